@@ -1,0 +1,41 @@
+"""Pipelined training on unequal devices, and fast collectives, over MPI.
+
+The names in `__all__` are the public API. Every module is private.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from hetps._errors import HetpsError, MismatchError, PeerTimeoutError
+
+if TYPE_CHECKING:
+    from hetps._api.parameter_server import ParameterServer
+    from hetps._collectives.communicator import Communicator, init
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Communicator",
+    "HetpsError",
+    "MismatchError",
+    "ParameterServer",
+    "PeerTimeoutError",
+    "init",
+]
+
+# Loaded on first use, so that a launcher or a data loader's child imports next to nothing.
+_LAZY = {
+    "Communicator": "hetps._collectives.communicator",
+    "ParameterServer": "hetps._api.parameter_server",
+    "init": "hetps._collectives.communicator",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'hetps' has no attribute {name!r}")
+    return getattr(_import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Collective algorithms, their executor, their shared-memory forms, and the public calls."""

@@ -1,0 +1,43 @@
+"""The reduction ops, and which dtypes each accepts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hetps._devices import accumulator, is_float
+from hetps._errors import HetpsError, suggest
+
+_BITWISE = {"bor": np.bitwise_or, "band": np.bitwise_and, "bxor": np.bitwise_xor}
+_LOGICAL = {"lor": np.logical_or, "land": np.logical_and, "lxor": np.logical_xor}
+_ORDERED = {"min": np.minimum, "max": np.maximum}
+OPS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "prod": np.multiply,
+    "mean": np.add,
+    **_ORDERED,
+    **_LOGICAL,
+    **_BITWISE,
+}
+
+
+@dataclass(frozen=True)
+class Reduction:
+    op: str
+    combine: np.ufunc
+    dtype: np.dtype[Any]
+    """What the values are converted to while they are combined."""
+
+
+def reduction(op: str, dtype: np.dtype[Any]) -> Reduction:
+    if not isinstance(op, str) or op not in OPS:
+        raise HetpsError(f"there is no op {op!r}. {suggest(op, OPS)}")
+    if op == "mean" and not (is_float(dtype) or dtype.kind == "c"):
+        raise HetpsError(
+            f"the mean of {dtype} values would be truncated; convert them to floats, or use 'sum'"
+        )
+    if op in _BITWISE and dtype.kind not in "biu":
+        raise HetpsError(f"{op!r} works on the bits of integers and booleans, not on {dtype}")
+    if op in _ORDERED and dtype.kind == "c":
+        raise HetpsError(f"complex numbers have no {op}; reduce their real or absolute values")
+    return Reduction(op, OPS[op], np.dtype(bool) if op in _LOGICAL else accumulator(dtype))

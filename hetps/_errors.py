@@ -1,0 +1,40 @@
+"""The exception types, and the phrases that their messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class HetpsError(Exception):
+    """Any failure that hetps reports. The message names the cause and the way out."""
+
+    __module__ = "hetps"
+
+
+class MismatchError(HetpsError):
+    """The ranks disagree on a collective call. Every rank gets it, and may carry on."""
+
+    __module__ = "hetps"
+
+
+class PeerTimeoutError(HetpsError):
+    """Other ranks did not arrive in time. The communicator cannot be used again."""
+
+    __module__ = "hetps"
+
+
+class InputError(HetpsError):
+    """Bad arguments, job file or data: exit status 2, where other failures give 1."""
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """The way out of a misspelling: the nearest choice if one is near, and all of them."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    near = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
+    guess = f"Did you mean {by_lower_case[near[0]]!r}? " if near else ""
+    return f"{guess}Choose from: {', '.join(by_lower_case.values())}."
+
+
+def count(number: int, noun: str) -> str:
+    """'1 stage', '2 stages', '1,024 minibatches'."""
+    ending = "" if number == 1 else "es" if noun.endswith(("ch", "s")) else "s"
+    return f"{number:,} {noun}{ending}"

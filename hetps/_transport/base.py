@@ -1,0 +1,67 @@
+"""What one rank can do: send, receive and compute. MPI and the simulator both provide it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from enum import IntEnum, auto
+from typing import TypeVar
+
+from hetps._devices import Array
+from hetps._transport.loop import Future, Loop
+
+T = TypeVar("T")
+
+
+class Topic(IntEnum):
+    """Keeps conversations between the same two ranks apart."""
+
+    USER = auto()
+    OPENING = auto()
+    SHARE = auto()
+    PLAN = auto()
+    ACTIVATION = auto()
+    GRADIENT = auto()
+    REQUEST = auto()
+    ORDER = auto()
+    SNAPSHOT = auto()
+    PUBLICATION = auto()
+    JOURNAL = auto()
+    CONTROL = auto()
+
+    def tag(self, index: int = 0) -> int:
+        """The tag of one of several conversations on this topic."""
+        return index * _TOPICS + self
+
+
+_TOPICS = len(Topic)
+
+
+class Transport(ABC):
+    """One rank's end of a network.
+
+    Buffers are C-contiguous and must be left alone until their transfer is done. Messages with
+    the same ranks and tag match in order. A receive may be longer than its message only if
+    both are under `PIECE_BYTES`.
+    """
+
+    rank: int
+    size: int
+    loop: Loop
+
+    @abstractmethod
+    def send(self, buffer: Array, dest: int, tag: int) -> Future[None]: ...
+
+    @abstractmethod
+    def receive(self, buffer: Array, source: int, tag: int) -> Future[None]: ...
+
+    @abstractmethod
+    def poll(self) -> bool:
+        """Moves transfers along in the middle of a computation. True if any has finished."""
+
+    @abstractmethod
+    async def compute(self, work: Callable[[], T], cost: float, slowdown: float = 1.0) -> T:
+        """Runs `work`, of about `cost` operations, as a device `slowdown` times slower would."""
+
+
+PIECE_BYTES = 4 << 20
+"""Longer buffers travel in pieces: Open MPI counts in 32 bits, and a waiting rank stays awake
+only while it sees transfers finish."""

@@ -1,0 +1,130 @@
+"""A small event loop for coroutines that await only transfers, each other and time.
+
+asyncio cannot poll MPI or run on a virtual clock, and its task switch costs more than a
+small message does. An exception in any task leaves `Loop.run` at once: a rank that has
+failed must not carry on in part.
+"""
+
+import heapq
+import itertools
+import math
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
+from typing import Any, Generic, TypeVar, cast
+
+T = TypeVar("T")
+
+
+class Future(Generic[T]):
+    """A value that arrives later."""
+
+    __slots__ = ("_waiters", "done", "value")
+    value: T
+
+    def __init__(self) -> None:
+        self.done = False
+        self._waiters: list[_Task[Any]] = []
+
+    def set(self, value: T) -> None:
+        self.done, self.value = True, value
+        for task in self._waiters:
+            task.ready.append(task)
+        self._waiters.clear()
+
+    def __await__(self) -> Generator["Future[T]", None, T]:
+        if not self.done:
+            yield self
+        return self.value
+
+
+class _Task(Future[T]):
+    __slots__ = ("coroutine", "ready")
+
+    def __init__(self, coroutine: Coroutine[Any, Any, T], ready: "deque[_Task[Any]]") -> None:
+        super().__init__()
+        self.coroutine, self.ready = coroutine, ready
+
+    def step(self) -> None:
+        try:
+            self.coroutine.send(None)._waiters.append(self)
+        except StopIteration as stop:
+            self.set(cast(T, stop.value))
+
+
+class Loop:
+    """Runs tasks until they all wait, then lets `advance` find something that has happened.
+
+    `advance(until)` returns once it has set some future, or the clock has reached `until`.
+    """
+
+    def __init__(self, now: Callable[[], float], advance: Callable[[float], None]) -> None:
+        self.now, self._advance = now, advance
+        self._ready: deque[_Task[Any]] = deque()
+        self._timers: list[tuple[float, int, Future[None]]] = []
+        self._order = itertools.count()
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        task = _Task(coroutine, self._ready)
+        self._ready.append(task)
+        return task
+
+    async def gather(self, coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+        """Runs the coroutines side by side."""
+        tasks = [self.spawn(coroutine) for coroutine in coroutines]
+        return [await task for task in tasks]
+
+    def sleep_until(self, time: float) -> Future[None]:
+        """Waits for `time`, and in any case until the messages at hand have been dealt with."""
+        timer: Future[None] = Future()
+        heapq.heappush(self._timers, (time, next(self._order), timer))
+        return timer
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        main, ready, timers = self.spawn(coroutine), self._ready, self._timers
+        while True:
+            while ready:
+                ready.popleft().step()
+            if main.done:
+                return main.value
+            self._advance(timers[0][0] if timers else math.inf)
+            if not ready and timers and timers[0][0] <= self.now():
+                heapq.heappop(timers)[2].set(None)
+
+
+async def wait_all(awaitables: Iterable[Awaitable[object]]) -> None:
+    for awaitable in awaitables:
+        await awaitable
+
+
+class Signal:
+    """Wakes the tasks that wait for some state to change."""
+
+    def __init__(self) -> None:
+        self._next: Future[None] = Future()
+
+    def notify(self) -> None:
+        current, self._next = self._next, Future()
+        current.set(None)
+
+    def wait(self) -> Future[None]:
+        return self._next
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._next
+
+
+class Queue(Generic[T]):
+    """Hands items from one task to another, in order."""
+
+    def __init__(self) -> None:
+        self._items: deque[T] = deque()
+        self._changed = Signal()
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        self._changed.notify()
+
+    async def get(self) -> T:
+        await self._changed.until(self._items.__len__)
+        return self._items.popleft()

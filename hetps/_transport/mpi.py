@@ -1,0 +1,148 @@
+"""The transport of a real run: non-blocking MPI, the wall clock, and a deadline on every wait."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from hetps._devices import Array, as_bytes
+from hetps._errors import PeerTimeoutError
+from hetps._transport.base import PIECE_BYTES, Transport
+from hetps._transport.loop import Future, Loop, wait_all
+from hetps._transport.world import load_mpi
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+T = TypeVar("T")
+
+# A wait spins, then lets other ranks have the core, then sleeps: quick on free cores, fair on
+# shared ones, and nearly idle when long.
+_SPIN_SECONDS = 20e-6
+_YIELD_SECONDS = 5e-3
+_NAP_SECONDS = 1e-3
+
+# The most oversleep that later emulated steps make up for.
+_MAX_CREDIT_SECONDS = 2e-3
+
+
+@dataclass(slots=True)
+class _Transfer:
+    future: Future[None]
+    peer: int
+    sending: bool
+    pieces_left: int
+
+
+class MpiTransport(Transport):
+    """Works on a private duplicate of `comm`, so that no message of the user's can match."""
+
+    def __init__(self, comm: "MPI.Intracomm", timeout: float) -> None:
+        self._mpi = load_mpi()
+        self.rank, self.size = comm.Get_rank(), comm.Get_size()
+        self.loop = Loop(time.perf_counter, self._advance)
+        self.timeout = timeout
+        self.hosts: list[str] = []
+        """Each rank's host, once known, for the message of a timeout."""
+        self._requests: list[MPI.Request] = []
+        self._transfers: list[_Transfer] = []
+        self._overslept = 0.0
+        self._comm, duplicating = comm.Idup()
+        self._wait(duplicating.Test, lambda: ())
+
+    def send(self, buffer: Array, dest: int, tag: int) -> Future[None]:
+        return self._start(self._comm.Isend, buffer, dest, tag, sending=True)
+
+    def receive(self, buffer: Array, source: int, tag: int) -> Future[None]:
+        return self._start(self._comm.Irecv, buffer, source, tag, sending=False)
+
+    def _start(
+        self, begin: Callable[..., Any], buffer: Array, peer: int, tag: int, sending: bool
+    ) -> Future[None]:
+        memory = as_bytes(buffer)
+        starts = range(0, len(memory) or 1, PIECE_BYTES)
+        transfer = _Transfer(Future(), peer, sending, len(starts))
+        for start in starts:
+            piece = memory[start : start + PIECE_BYTES]
+            self._requests.append(begin((piece, self._mpi.BYTE), peer, tag))
+            self._transfers.append(transfer)
+        return transfer.future
+
+    def poll(self) -> bool:
+        finished = self._mpi.Request.Testsome(self._requests)
+        if not finished:
+            return False
+        for index in sorted(finished, reverse=True):
+            del self._requests[index]
+            transfer = self._transfers.pop(index)
+            transfer.pieces_left -= 1
+            if not transfer.pieces_left:
+                transfer.future.set(None)
+        return True
+
+    async def compute(self, work: Callable[[], T], cost: float, slowdown: float = 1.0) -> T:
+        # CPU time leaves out the wait for a shared core, which the emulated step then absorbs.
+        start, cpu_start = time.perf_counter(), time.thread_time()
+        result = work()
+        end = start + slowdown * (time.thread_time() - cpu_start) - self._overslept
+        await self.loop.sleep_until(end)
+        if slowdown > 1:
+            self._overslept = min(time.perf_counter() - end, _MAX_CREDIT_SECONDS)
+        return result
+
+    async def flush(self) -> None:
+        """Waits until all that was sent has left."""
+        await wait_all([transfer.future for transfer in self._transfers if transfer.sending])
+
+    def abandon(self) -> None:
+        """Withdraws the receives still posted, which MPI would complain of when it ends."""
+        for request, transfer in zip(self._requests, self._transfers, strict=True):
+            if not transfer.sending:
+                request.Cancel()
+        self.poll()
+
+    def wait_for(self, absent: Callable[[], list[int]]) -> None:
+        """Waits until no rank is `absent` from something outside MPI, such as shared memory."""
+
+        def arrived() -> bool:
+            # An absent rank may be stuck on a send of ours or the user's that needs MPI to run.
+            self._comm.Iprobe()
+            return not absent()
+
+        self._wait(arrived, absent)
+
+    def _advance(self, until: float) -> None:
+        if until == math.inf:
+            self._wait(self.poll, self._awaited)
+            return
+        while not self.poll() and (left := until - time.perf_counter()) > 0:
+            time.sleep(min(left, _NAP_SECONDS))
+
+    def _awaited(self) -> set[int]:
+        sources = {transfer.peer for transfer in self._transfers if not transfer.sending}
+        peers = sources or {transfer.peer for transfer in self._transfers}
+        return peers - {self.rank} or peers
+
+    def _wait(self, finished: Callable[[], bool], awaited: Callable[[], Iterable[int]]) -> None:
+        start = time.perf_counter()
+        while not finished():
+            waited = time.perf_counter() - start
+            if waited > self.timeout:
+                raise self._timed_out(awaited())
+            if waited > _YIELD_SECONDS:
+                time.sleep(_NAP_SECONDS)
+            elif waited > _SPIN_SECONDS:
+                os.sched_yield()
+
+    def _timed_out(self, ranks: Iterable[int]) -> PeerTimeoutError:
+        names = [
+            f"rank {rank} on {self.hosts[rank]}" if self.hosts else f"rank {rank}"
+            for rank in sorted(ranks)
+        ]
+        return PeerTimeoutError(
+            f"rank {self.rank} waited {self.timeout:g} s for "
+            f"{', '.join(names) or 'the other ranks to create the communicator'}. "
+            "Look for what holds them up, or raise the timeout if they are only slow."
+        )

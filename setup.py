@@ -1,0 +1,17 @@
+"""Declares the optional C extension. All other metadata is in setup.cfg."""
+
+from setuptools import Extension, setup
+
+setup(
+    ext_modules=[
+        Extension(
+            "hetps._collectives._native",
+            sources=["hetps/_collectives/_native.c"],
+            depends=["hetps/_collectives/kernels.h"],
+            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            extra_compile_args=["-O3", "-std=gnu11"],
+            py_limited_api=True,
+            optional=True,
+        )
+    ]
+)
