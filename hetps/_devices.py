@@ -20,7 +20,7 @@ def dtype_named(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        return np.empty(0, ml_dtypes.bfloat16).dtype
     return np.dtype(name)
 
 

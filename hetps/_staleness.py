@@ -1,5 +1,6 @@
 """The one staleness rule, which workers, servers and the audit all use."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 FOREVER = 2**62
@@ -61,3 +62,9 @@ class Staleness:
     def global_threshold(self) -> int | None:
         """The most updates of another worker that a minibatch may lack."""
         return None if self.bound is None else self.last_served_by(0) - 1
+
+
+def lacking(minibatch: int, worker: int, sees: Sequence[int]) -> tuple[int, int]:
+    """The local and the global staleness of a minibatch that saw `sees[j]` updates of worker j."""
+    others = (seen for other, seen in enumerate(sees) if other != worker)
+    return minibatch - 1 - sees[worker], max(0, minibatch - 1 - min(others, default=minibatch))

@@ -1,0 +1,71 @@
+"""The `hetps` command: arguments in, text out. Each command is a module with `add` and `run`."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+from hetps import __version__
+from hetps._cli import audit, bench, demo, doctor, init, train
+from hetps._errors import HetpsError, InputError
+from hetps._transport.world import is_first_rank
+
+_COMMANDS = (demo, init, train, audit, bench, doctor)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        usage = " ".join(self.format_usage().split())
+        raise InputError(f"{message}\n{usage}")
+
+    def print_help(self, file: object = None) -> None:
+        if is_first_rank():
+            super().print_help()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = _Parser(
+        prog="hetps",
+        description="Train one model across unequal devices, and benchmark collectives.",
+        epilog="Under mpirun or srun a command uses the ranks it is given; else it starts its own.",
+    )
+    parser.add_argument("--version", action="version", version=f"hetps {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", dest="command")
+    by_name = {}
+    for module in _COMMANDS:
+        name, summary = module.__name__.rpartition(".")[2], module.__doc__
+        by_name[name] = commands.add_parser(
+            name, help=summary, description=summary, allow_abbrev=False
+        )
+        by_name[name].set_defaults(run=module.run, words=words, main=main)
+        module.add(by_name[name])
+    try:
+        args, unknown = parser.parse_known_args(words)
+        if unknown:
+            by_name.get(args.command, parser).error(f"unknown arguments: {' '.join(unknown)}")
+        if args.command is None:
+            parser.print_help()
+            return 2
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except HetpsError as error:
+        return _report(error)
+    except BrokenPipeError:
+        # The reader has seen enough, as `head` does. Python must not flush into the pipe again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _report(error: HetpsError) -> int:
+    if is_first_rank():
+        print(f"hetps: {error}", file=sys.stderr, flush=True)
+    else:
+        # A launcher may end the job at the first failure, before rank 0 has said why.
+        time.sleep(0.5)
+    return 2 if isinstance(error, InputError) else 1

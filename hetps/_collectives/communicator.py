@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
@@ -78,10 +78,9 @@ class Communicator:
                 self._disagree(Signature(all_reduce_call(op, "auto", array.dtype), array.shape))
             if result is not None:
                 return result
-        result = self._all_reduce(x, op, out, algorithm)
-        return result
+        return self._all_reduce(x, op, out, algorithm)
 
-    def _all_reduce(self, x: Any, op: str, out: Any, algorithm: str) -> Any:
+    def _all_reduce(self, x: T, op: str, out: Any, algorithm: str) -> T:
         try:
             source = view(x)
             how = reduction(op, source.dtype)
@@ -109,7 +108,7 @@ class Communicator:
             if not agreed:
                 self._disagree(signature)
             operands.write_back()
-        return like(x, target) if out is None else out
+        return cast(T, like(x, target) if out is None else out)
 
     def barrier(self) -> None:
         """Returns once every rank has called it."""

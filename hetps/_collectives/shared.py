@@ -58,7 +58,9 @@ class SharedMemory(Medium):
     def __init__(self, transport: MpiTransport, memory: mmap.mmap) -> None:
         super().__init__(transport)
         slots = np.frombuffer(memory, np.uint8).reshape(transport.size, 2, -1).swapaxes(0, 1)
-        self._headers = [[slot[:_HEADER_BYTES].data.cast("Q") for slot in turn] for turn in slots]
+        self._headers: list[list[memoryview]] = [
+            [slot[:_HEADER_BYTES].data.cast("Q") for slot in turn] for turn in slots
+        ]
         self._payloads = slots[:, :, _HEADER_BYTES:]
 
     def meet(self, digest: int) -> bool:

@@ -1,0 +1,1 @@
+"""Samples, and the order in which workers get them."""

@@ -42,6 +42,12 @@ def launcher() -> Launcher | None:
     return None
 
 
+def is_first_rank() -> bool:
+    """Whether this process is the one that speaks for the job."""
+    started = launcher()
+    return started is None or started.rank == 0
+
+
 def load_mpi() -> Any:
     """The module `mpi4py.MPI`. The first call starts MPI."""
     try:

@@ -1,0 +1,73 @@
+"""Audits a folder: its record, and for a training run also its job, weights and arithmetic."""
+
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from hetps._api import folder as run_folder
+from hetps._api.cores import limit_threads
+from hetps._api.prepare import prepare
+from hetps._audit.checks import Finding, check
+from hetps._audit.history import History
+from hetps._audit.replay import ImpossibleOrder, replay
+from hetps._errors import InputError
+from hetps._job import file as job_file
+
+# Of the largest weight in a parameter. On the machine of the run a replay gives the same bits.
+_TOLERANCE = {"float32": 1e-5, "float64": 1e-9}
+
+
+def audit(folder: Path, history: History, with_replay: bool = False) -> list[Finding]:
+    trained = history.header.source == "train"
+    if with_replay and not trained:
+        raise InputError(
+            "--replay needs a run of `hetps train`; only your own loop can recompute the updates "
+            "that it gave a ParameterServer."
+        )
+    findings = check(history)
+    if trained:
+        findings.append(_belongs_together(folder, history))
+    if with_replay and all(finding.passed for finding in findings):
+        findings.append(_replays(folder, history))
+    return findings
+
+
+def _belongs_together(folder: Path, history: History) -> Finding:
+    job, problems = job_file.load(folder / job_file.FILE_NAME), []
+    if (job.rule, len(job.workers)) != (history.header.rule, history.header.workers):
+        problems.append(f"the record has other bounds or workers than {job_file.FILE_NAME}")
+    if not (folder / run_folder.WEIGHTS).is_file():
+        problems.append(f"there is no {run_folder.WEIGHTS}")
+    elif run_folder.weights_sha256(folder) != history.ending.weights_sha256:
+        problems.append(f"{run_folder.WEIGHTS} is not the file that the run wrote")
+    return Finding("files", "the job, the record and the weights belong together", problems)
+
+
+def _replays(folder: Path, history: History) -> Finding:
+    blueprint, dataset = prepare(job_file.load(folder / job_file.FILE_NAME))
+    if blueprint.header() != history.header or max(history.totals) > blueprint.minibatches:
+        return Finding("replay", "", ["the job's model, cuts or length are not those recorded"])
+    limit_threads(history.ending.threads)
+    try:
+        with np.errstate(all="ignore"):
+            expected = replay(blueprint, dataset.train, history)
+    except ImpossibleOrder as error:
+        return Finding("replay", "", [str(error)])
+    saved = safetensors.numpy.load_file(folder / run_folder.WEIGHTS)
+    errors = {
+        name: float(np.abs(saved[name] - value).max() / (np.abs(saved[name]).max() or 1))
+        for name, value in expected.items()
+        if value.size
+    }
+    tolerance, worst = _TOLERANCE[blueprint.model.dtype.name], max(errors.values())
+    problems = [
+        f"{name} differs from the serial result by {error:.1e} of its largest value (if the data "
+        "and the record are unchanged, replay on the run's own kind of CPU: rounding adds up)"
+        for name, error in errors.items()
+        if not error <= tolerance
+    ]
+    closeness = f"to {worst:.1e}" if worst else "bit for bit"
+    return Finding(
+        "replay", f"a serial rerun of the record gives the weights {closeness}", problems
+    )

@@ -1,0 +1,293 @@
+"""The parameter server of `hetps train`, for a training loop of the user's own."""
+
+import numbers
+import os
+from collections.abc import Callable, Coroutine, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from hetps import _record
+from hetps._api.folder import claim
+from hetps._collectives.communicator import Communicator, init
+from hetps._collectives.operands import like, view_out
+from hetps._collectives.signature import Signature
+from hetps._devices import Array, accumulator, view
+from hetps._errors import HetpsError, count, suggest
+from hetps._layout import Parameter, make_blocks, named, shard_evenly
+from hetps._runtime.journal import Journal, collect
+from hetps._server.links import ServerLink
+from hetps._server.replica import Replica
+from hetps._server.service import Service
+from hetps._server.shard import Shard, shards_of
+from hetps._staleness import Staleness
+from hetps._transport.base import Topic
+from hetps._transport.channel import Channel
+from hetps._transport.loop import Signal
+from hetps._transport.world import world
+
+T = TypeVar("T")
+
+
+class ParameterServer:
+    """Keeps global weights on the last `servers` ranks, and holds the others to a staleness bound.
+
+    Construct it on every rank, with a dict of arrays or tensors; rank 0's values are the start.
+    Workers push once per wave of `Nm` updates, and run at most `D` waves ahead of the slowest;
+    `D=None` sets no bound. With `record`, `hetps audit` can check that folder afterwards.
+    """
+
+    worker: int | None
+    """This rank's number among the workers, or None on a server."""
+    workers: int
+
+    def __init__(
+        self,
+        params: Mapping[str, Any],
+        D: int | None = 1,
+        Nm: int = 1,
+        servers: int = 1,
+        record: str | os.PathLike[str] | None = None,
+    ) -> None:
+        # A communicator of its own keeps its messages apart from the user's collectives.
+        self._comm = comm = Communicator(world(), timeout=init()._transport.timeout)
+        try:
+            _check_settings(D, Nm, servers, comm.size)
+            start = _views(params)
+        except HetpsError as problem:
+            comm._refuse("ParameterServer", problem)
+        described = ", ".join(f"{name}: {a.dtype}{list(a.shape)}" for name, a in start.items())
+        settings = f"{D=}, {Nm=}, {servers=}, record={record is not None}"
+        comm._agree("ParameterServer", Signature(f"ParameterServer({{{described}}}, {settings})"))
+
+        self.workers = comm.size - servers
+        self.worker = comm.rank if comm.rank < self.workers else None
+        self._likes = {
+            name: (params[name], start[name].shape, start[name].dtype) for name in params
+        }
+        self._rule = Staleness(delay=int(Nm), wave=int(Nm), bound=None if D is None else int(D))
+        self._blocks = make_blocks(
+            [Parameter(name, a.shape, accumulator(a.dtype)) for name, a in start.items()]
+        )
+        self._segments = shard_evenly(self._blocks, range(self.workers, comm.size))
+        self._folder = None if record is None else Path(record)
+        self._start_record()
+        transport, self._changed = comm._transport, Signal()
+        self._journal = Journal(transport, writer=self.workers)
+        owners = [range(self.workers)] * len(self._blocks)
+        self._service = Service(transport, self._rule, owners, self._journal)
+        self._shards = self._run("ParameterServer", self._distribute(start))
+        self._replicas = [
+            Replica(self._service, block, comm.rank, link, eager=False)
+            for block, segments in zip(self._blocks, self._segments, strict=True)
+            if self.worker is not None
+            and (link := ServerLink(self._service, block, self._changed, segments))
+        ]
+        self._links = [transport.loop.spawn(replica.link.run()) for replica in self._replicas]
+        self._pushes = 0
+        self._pulled = self._over = False
+
+    @property
+    def clock(self) -> int:
+        """How many waves this worker has sent."""
+        sent = self._rule.wave_end(self._pushes) if self._over else self._pushes
+        return sent // self._rule.wave
+
+    def pull(self, out: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Weights with all of this worker's updates, and enough of the others' for the bound."""
+        self._require("pull", worker=True)
+        targets = None if out is None else self._matching("out", out, view_out)
+        minibatch = self._pushes + 1
+        self._run("pull", self._refresh(minibatch, always=self._pushes % self._rule.wave == 0))
+        versions = [replica.version(minibatch) for replica in self._replicas]
+        if self._folder and not self._pulled:
+            for block, used in enumerate(versions):
+                self._journal.record(
+                    _record.Use(
+                        self._comm.rank, minibatch, block, "forward", used.sees, used.pulled
+                    )
+                )
+        self._pulled = True
+        weights = named(self._blocks, (version.values for version in versions))
+        if out is None or targets is None:
+            return self._as_given(weights)
+        for name, target in targets.items():
+            np.copyto(target, weights[name], casting="unsafe")
+        return dict(out)
+
+    def push(self, updates: Mapping[str, Any]) -> None:
+        """Adds `updates` to the weights. They are copied, and leave when their wave is complete."""
+        self._require("push", worker=True)
+        arrays = self._matching("updates", updates, _view_update)
+        for replica in self._replicas:
+            block = replica.block
+            replica.add(block.flatten(arrays, self._service.pool.lease(block.size, block.dtype)))
+        self._pushes, self._pulled = self._pushes + 1, False
+        self._run("push", self._deliver())
+
+    def close(self) -> dict[str, Any]:
+        """Waits for all workers, and returns the start plus every update."""
+        self._require("close", worker=True)
+        for replica in self._replicas:
+            replica.close()
+        return self._finish("close", self._leave())
+
+    def serve(self) -> dict[str, Any]:
+        """Serves until every worker has closed, and returns what `close` returns."""
+        self._require("serve", worker=False)
+        return self._finish("serve", self._serve())
+
+    async def _distribute(self, start: dict[str, Array]) -> list[Shard]:
+        """Sends rank 0's weights to the servers."""
+        transport, flats = self._service.transport, {}
+        for block, segments in zip(self._blocks, self._segments, strict=True):
+            flats[block.index] = flat = block.flatten(start)
+            for segment in segments:
+                if transport.rank == 0:
+                    self._channel(segment.rank, block.index).send(None, flat[segment.span])
+                elif transport.rank == segment.rank:
+                    await self._channel(0, block.index).receive_into(flat[segment.span])
+        await self._comm._transport.flush()
+        return shards_of(self._service, self._blocks, self._segments, lambda b: flats[b.index])
+
+    async def _refresh(self, minibatch: int, always: bool) -> None:
+        for replica in self._replicas if always else ():
+            replica.link.pull(minibatch)
+        await self._changed.until(
+            lambda: (
+                False not in [r.ready(minibatch) and not r.link.unanswered for r in self._replicas]
+            )
+        )
+
+    async def _deliver(self) -> None:
+        # Nothing moves while the user computes, and other workers may be waiting for this wave.
+        await self._comm._transport.flush()
+        # Only a snapshot lets go of the waves sent. Minibatch 1 is never held back.
+        if self._replicas[0].unconfirmed_waves > 1:
+            await self._refresh(1, always=True)
+
+    async def _leave(self) -> None:
+        for link in self._links:
+            await link
+        self._journal.send(last=True)
+
+    async def _serve(self) -> None:
+        transport = self._service.transport
+
+        async def run_shards() -> None:
+            await transport.loop.gather(shard.run() for shard in self._shards)
+            self._journal.send(last=True)
+
+        writes = transport.rank == self.workers
+        await transport.loop.gather([run_shards(), *([self._write_record()] if writes else [])])
+        for shard in self._shards:
+            for rank in range(transport.size):
+                self._channel(rank, shard.block).send(None, shard.values)
+
+    def _start_record(self) -> None:
+        problem = None
+        if self._folder and self._comm.rank == self.workers:
+            blocks = [
+                _record.BlockInfo([p.name for p in block.parameters], [s.rank for s in segments])
+                for block, segments in zip(self._blocks, self._segments, strict=True)
+            ]
+            header = _record.Header(
+                _record.FORMAT, "ParameterServer", self._rule, self.workers, blocks
+            )
+            try:
+                claim(self._folder, _record.FILE_NAME, _record.encode(header))
+            except HetpsError as error:
+                problem = str(error)
+        if problem := self._comm._share(problem, str | None)[self.workers]:
+            raise HetpsError(problem)
+
+    async def _write_record(self) -> None:
+        path = self._folder / _record.FILE_NAME if self._folder else Path(os.devnull)
+        with path.open("ab") as file:
+            await collect(self._service.transport, lambda rank, batch: file.write(batch.record))
+            file.write(_record.encode(_record.Ending(self._shards[0].sees)))
+
+    def _finish(self, call: str, part: Coroutine[Any, Any, None]) -> dict[str, Any]:
+        async def final_weights() -> list[Array]:
+            await part
+            flats = [np.empty(block.size, block.dtype) for block in self._blocks]
+            await self._service.transport.loop.gather(
+                self._channel(segment.rank, block).receive_into(flat[segment.span])
+                for block, flat in enumerate(flats)
+                for segment in self._segments[block]
+            )
+            await self._comm._transport.flush()
+            return flats
+
+        self._over = True
+        return self._as_given(named(self._blocks, self._run(call, final_weights())))
+
+    def _channel(self, peer: int, block: int) -> Channel[None]:
+        return Channel(self._service.transport, peer, Topic.PUBLICATION, block)
+
+    def _run(self, call: str, coroutine: Coroutine[Any, Any, T]) -> T:
+        return self._comm._guard(call, lambda: self._comm._transport.loop.run(coroutine))
+
+    def _require(self, call: str, worker: bool) -> None:
+        if self._over:
+            raise HetpsError(f"{call}() came after this ParameterServer was closed")
+        if worker != (self.worker is not None):
+            role, instead = ("a server", "serve()") if worker else ("a worker", "pull and push")
+            raise HetpsError(f"rank {self._comm.rank} is {role}: call {instead}, not {call}()")
+
+    def _matching(
+        self, what: str, given: Mapping[str, Any], view_one: Callable[..., Array]
+    ) -> dict[str, Array]:
+        if not isinstance(given, Mapping):
+            raise HetpsError(f"{what} must be a dict like params, not {type(given).__name__}")
+        for name in given.keys() - self._likes.keys():
+            raise HetpsError(f"{what} has the unknown name {name!r}. {suggest(name, self._likes)}")
+        arrays = {}
+        for name, (_, shape, dtype) in self._likes.items():
+            if name not in given:
+                raise HetpsError(f"{what} lacks {name!r}; it needs every name in params")
+            try:
+                arrays[name] = view_one(given[name], shape, dtype)
+            except HetpsError as error:
+                raise HetpsError(f"{what}[{name!r}]: {error}") from None
+        return arrays
+
+    def _as_given(self, weights: dict[str, Array]) -> dict[str, Any]:
+        """Copies, of the kind and dtype that `params` had."""
+        return {
+            name: like(original, weights[name].astype(dtype))
+            for name, (original, _, dtype) in self._likes.items()
+        }
+
+
+def _check_settings(bound: object, wave: object, servers: object, ranks: int) -> None:
+    least = {"D": (0 if bound is None else bound, 0), "Nm": (wave, 1), "servers": (servers, 1)}
+    for name, (value, lowest) in least.items():
+        if not isinstance(value, numbers.Integral) or int(value) < lowest:
+            raise HetpsError(f"{name} must be a whole number from {lowest} up, not {value!r}")
+    assert isinstance(servers, numbers.Integral)
+    if int(servers) >= ranks:
+        raise HetpsError(
+            f"{count(int(servers), 'server')} and a worker need {int(servers) + 1} ranks, but "
+            f"there are {ranks}; launch with mpirun -n {int(servers) + 1} or more"
+        )
+
+
+def _views(params: Mapping[str, Any]) -> dict[str, Array]:
+    if not isinstance(params, Mapping) or not params or not all(isinstance(k, str) for k in params):
+        raise HetpsError("params must be a dict from names to arrays or tensors, and not empty")
+    # Sorted, so that ranks may list them in any order.
+    return {name: view(params[name]) for name in sorted(params)}
+
+
+def _view_update(update: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    array = view(update)
+    if array.shape != shape or not np.can_cast(
+        accumulator(array.dtype), accumulator(dtype), "same_kind"
+    ):
+        raise HetpsError(
+            f"it is {array.dtype} with shape {array.shape}, but the parameter is {dtype} with "
+            f"shape {shape}"
+        )
+    return array

@@ -1,0 +1,134 @@
+"""Runs a job: on the ranks that MPI gave, or on simulated ones."""
+
+import socket
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from hetps._api import folder as run_folder
+from hetps._api.cores import share_cores, threads_in_use
+from hetps._api.prepare import prepare
+from hetps._data import samples
+from hetps._data.samples import Dataset
+from hetps._errors import HetpsError, InputError, count
+from hetps._job.spec import Job
+from hetps._nn.build import build_model
+from hetps._runtime.blueprint import Blueprint
+from hetps._runtime.chief import Outcome, Progress
+from hetps._runtime.rank import needs_data, play
+from hetps._transport.channel import share
+from hetps._transport.mpi import MpiTransport
+from hetps._transport.simulated import Hardware, Simulation
+from hetps._transport.world import end_job, end_job_on_uncaught_exception, world
+
+T = TypeVar("T")
+
+Display = Callable[[Blueprint], AbstractContextManager[Callable[[Progress], None]]]
+
+_START_UP_SECONDS = 1800.0
+
+
+def train(load_job: Callable[[], Job], out: Path, display: Display) -> dict[str, Any] | None:
+    """Call on every rank. Rank 0 alone reads the job and writes `out`, and returns the summary."""
+    comm = world()
+    end_job_on_uncaught_exception()
+    transport = MpiTransport(comm, _START_UP_SECONDS)
+    run, is_chief = transport.loop.run, transport.rank == 0
+    transport.hosts = run(share(transport, socket.gethostname(), str))
+    blueprint, dataset = _prepare_everywhere(transport, load_job, out)
+    run(share_cores(transport))
+    _together(transport, lambda: run_folder.start(out, blueprint) if is_chief else None)
+
+    transport.timeout = blueprint.job.train.timeout
+    outcome = None
+    try:
+        # The chief reports a NaN loss; every rank's warnings would only bury that.
+        with ExitStack() as stack, np.errstate(all="ignore"):
+            if is_chief:
+                files = stack.enter_context(run_folder.streams(out, blueprint))
+                show = stack.enter_context(display(blueprint))
+                outcome = run(play(transport, blueprint, dataset, files, show))
+            else:
+                run(play(transport, blueprint, dataset, None))
+            run(transport.flush())
+    except (HetpsError, OSError) as error:
+        status = 2 if isinstance(error, InputError) else 1
+        end_job(f"{blueprint.role_name(transport.rank)}: {error}", status)
+    transport.timeout = max(transport.timeout, _START_UP_SECONDS)
+    return _together(transport, lambda: _conclude(out, blueprint, outcome) if outcome else None)
+
+
+def simulate(job: Job, out: Path, hardware: Hardware, seed: int) -> dict[str, Any]:
+    """The same ranks in this process, on a virtual clock. `seed` chooses the order of events."""
+    blueprint, dataset = prepare(job)
+    run_folder.start(out, blueprint)
+    with run_folder.streams(out, blueprint) as files, np.errstate(all="ignore"):
+        outcome, *_ = Simulation(job.ranks, hardware, seed).run(
+            lambda rank: play(rank, blueprint, dataset, None if rank.rank else files)
+        )
+    assert outcome
+    return run_folder.finish(out, blueprint, outcome, threads_in_use(), simulated=True)
+
+
+def _conclude(out: Path, blueprint: Blueprint, outcome: Outcome) -> dict[str, Any]:
+    from hetps._report.page import render  # Matplotlib is slow to import.
+
+    summary = run_folder.finish(out, blueprint, outcome, threads_in_use())
+    page = render(out, blueprint.job, summary)
+    (out / run_folder.REPORT).write_text(page, encoding="utf-8")
+    return summary
+
+
+def _prepare_everywhere(
+    transport: MpiTransport, load_job: Callable[[], Job], out: Path
+) -> tuple[Blueprint, Dataset | None]:
+    def check() -> tuple[Blueprint, Dataset]:
+        job = load_job()
+        if job.ranks != transport.size:
+            raise InputError(
+                f"this job needs {count(job.ranks, 'rank')}: {_ranks_explained(job)}. It was "
+                f"started with {transport.size}; launch it with -n {job.ranks}."
+            )
+        run_folder.check_unused(out)
+        return prepare(job)
+
+    checked = _together(transport, lambda: check() if transport.rank == 0 else None)
+    brief = (msgspec.json.encode(checked[0].job), len(checked[1].train)) if checked else None
+    brief = transport.loop.run(share(transport, brief, tuple[bytes, int] | None))[0]
+    assert brief
+    job, size = msgspec.json.decode(brief[0], type=Job), brief[1]
+
+    def follow() -> tuple[Blueprint, Dataset | None]:
+        blueprint = Blueprint(job, build_model(job.model, job.train.seed), size)
+        dataset = samples.load(job.data) if needs_data(blueprint, transport.rank) else None
+        if dataset and len(dataset.train) != size:
+            raise InputError(f"{dataset.train.source} differs from rank 0's; copy it again.")
+        return blueprint, dataset
+
+    return _together(transport, lambda: checked or follow())
+
+
+def _ranks_explained(job: Job) -> str:
+    stages = " + ".join(str(table.stages * table.count) for table in job.worker)
+    return (
+        f"{stages} for the stages of {count(len(job.workers), 'worker')}, "
+        f"and {count(job.sync.servers or 0, 'server')}"
+    )
+
+
+def _together(transport: MpiTransport, action: Callable[[], T]) -> T:
+    """Runs `action` on every rank. If it fails on any, all raise the lowest rank's error."""
+    failure = None
+    try:
+        result = action()
+    except (HetpsError, OSError) as error:
+        where = f"on {socket.gethostname()}, " if transport.rank else ""
+        failure = (isinstance(error, InputError), f"{where}{error}")
+    for reported in transport.loop.run(share(transport, failure, tuple[bool, str] | None)):
+        if reported:
+            raise (InputError if reported[0] else HetpsError)(reported[1])
+    return result

@@ -1,0 +1,1 @@
+"""Checks what a run recorded against its bounds, and recomputes it."""

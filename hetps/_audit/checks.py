@@ -1,0 +1,151 @@
+"""What the record must show. Each check yields its violations in words."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from hetps._audit.history import History
+from hetps._errors import count
+from hetps._record import Use
+from hetps._staleness import FOREVER, lacking
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    claim: str
+    """What holds if there are no problems."""
+    problems: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return not self.problems
+
+
+def check(history: History) -> list[Finding]:
+    rule, updates = history.header.rule, count(sum(history.totals), "update")
+    own, others = worst_staleness(history)
+    bound = "none" if rule.global_threshold is None else rule.global_threshold
+    findings = [
+        ("local staleness", f"at most {own} seen, bound {rule.local_threshold}", _local),
+        ("global staleness", f"at most {others} seen, bound {bound}", _global),
+        ("exactly once", f"{updates} added to every parameter, in order", _exactly_once),
+        ("provenance", "every version used was a state that the global weights had", _provenance),
+    ]
+    if history.header.source == "train":
+        findings.append(("passes", "each backward pass ran on its forward pass's weights", _passes))
+    return [Finding(topic, claim, list(find(history))) for topic, claim, find in findings]
+
+
+def worst_staleness(history: History) -> tuple[int, int]:
+    own = others = 0
+    for use in history.forward:
+        # Nothing is lacking from a worker whose every update is there.
+        pairs = enumerate(zip(use.sees, history.totals, strict=True))
+        sees = [FOREVER if seen == all_ and j != use.worker else seen for j, (seen, all_) in pairs]
+        lags = lacking(use.minibatch, use.worker, sees)
+        own, others = max(own, lags[0]), max(others, lags[1])
+    return own, others
+
+
+def _name(history: History, use: Use) -> str:
+    parameter = ", ".join(history.header.blocks[use.block].parameters[:1])
+    return f"minibatch {use.minibatch} of worker {use.worker} ({parameter})"
+
+
+def _out_of_range(seen: int, least: int, most: int) -> str | None:
+    if least <= seen <= most:
+        return None
+    if least == most:
+        return f"exactly {least}"
+    return f"at least {least}" if seen < least else f"at most {most}"
+
+
+def _local(history: History) -> Iterator[str]:
+    rule = history.header.rule
+    for use in history.forward:
+        seen, least = use.sees[use.worker], rule.own(use.minibatch)
+        most = least if rule.exact else min(use.minibatch - 1, history.totals[use.worker])
+        if needed := _out_of_range(seen, least, most):
+            yield f"{_name(history, use)} saw {seen} of its own updates, and must see {needed}"
+
+
+def _global(history: History) -> Iterator[str]:
+    rule = history.header.rule
+    for use in history.forward:
+        for other, (seen, total) in enumerate(zip(use.sees, history.totals, strict=True)):
+            least = min(rule.others(use.minibatch), total)
+            needed = _out_of_range(seen, least, least if rule.exact else total)
+            if needed and other != use.worker:
+                yield (
+                    f"{_name(history, use)} saw {count(seen, 'update')} of worker {other}, "
+                    f"and must see {needed}"
+                )
+
+
+def _exactly_once(history: History) -> Iterator[str]:
+    wave = history.header.rule.wave
+    for block, info in enumerate(history.header.blocks):
+        for holder in info.holders:
+            added: list[list[tuple[int, int]]] = [[] for _ in history.totals]
+            for addition in history.additions.get((block, holder), ()):
+                for worker in addition.workers:
+                    added[worker].append((addition.first, addition.last))
+            for worker, total in enumerate(history.totals):
+                waves = ((n + 1, min(n + wave, total)) for n in range(0, total, wave))
+                wrong = (pair for pair in zip_longest(added[worker], waves) if pair[0] != pair[1])
+                if pair := next(wrong, None):
+                    found, due = ("{} to {}".format(*s) if s else "none" for s in pair)
+                    yield (
+                        f"of worker {worker}'s updates to {', '.join(info.parameters[:1])}, "
+                        f"rank {holder} added {found} where {due} should come"
+                    )
+
+
+def _provenance(history: History) -> Iterator[str]:
+    states: dict[tuple[int, int], set[tuple[int, ...]]] = {}
+    for block, info in enumerate(history.header.blocks):
+        for holder in info.holders:
+            sees = [0] * history.header.workers
+            states[block, holder] = {tuple(sees)}
+            for addition in history.additions.get((block, holder), ()):
+                for worker in addition.workers:
+                    sees[worker] = addition.last
+                if not history.header.rule.combined or len(set(sees)) == 1:
+                    states[block, holder].add(tuple(sees))
+
+    latest: dict[tuple[int, int], tuple[int, ...]] = {}
+    for use in history.forward:
+        snapshot, own = history.snapshot_of(use), use.sees[use.worker]
+        holders = history.header.blocks[use.block].holders
+        added_itself = own - use.pulled
+        if (
+            any(snapshot not in states[use.block, holder] for holder in holders)
+            or added_itself < 0
+            or (added_itself and history.header.rule.combined)
+        ):
+            yield f"{_name(history, use)} saw {list(use.sees)}, which no pull can have given"
+        now = (*snapshot, own)
+        before, latest[use.worker, use.block] = latest.get((use.worker, use.block), now), now
+        if any(new < old for new, old in zip(now, before, strict=True)):
+            yield f"{_name(history, use)} lost updates that the minibatch before it saw"
+
+
+def _passes(history: History) -> Iterator[str]:
+    due = (
+        (worker, minibatch, block)
+        for worker, total in enumerate(history.totals)
+        for minibatch in range(1, total + 1)
+        for block in range(len(history.header.blocks))
+    )
+    for key, forward, backward in zip_longest(due, history.forward, history.backward):
+        keys = [(use.worker, use.minibatch, use.block) for use in (forward, backward) if use]
+        if keys != [key, key]:
+            worker, minibatch, _ = min([key, *keys] if key else keys)
+            yield f"minibatch {minibatch} of worker {worker} is missing, or recorded too often"
+            return
+        if (forward.sees, forward.pulled) != (backward.sees, backward.pulled):
+            yield (
+                f"{_name(history, forward)} saw {list(forward.sees)} going forward and "
+                f"{list(backward.sees)} going backward"
+            )

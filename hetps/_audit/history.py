@@ -1,0 +1,80 @@
+"""A run's record, read and sorted."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from hetps import _record
+from hetps._errors import HetpsError
+from hetps._record import Addition, Ending, Header, Use
+
+
+@dataclass(frozen=True)
+class History:
+    header: Header
+    ending: Ending
+    forward: list[Use]
+    """By worker, then minibatch, then block; and so is `backward`."""
+    backward: list[Use]
+    additions: dict[tuple[int, int], list[Addition]]
+    """By block and holder, in the order in which the holder made them."""
+
+    @property
+    def totals(self) -> list[int]:
+        return self.ending.minibatches
+
+    def snapshot_of(self, use: Use) -> tuple[int, ...]:
+        """The updates that came from the global weights."""
+        return (*use.sees[: use.worker], use.pulled, *use.sees[use.worker + 1 :])
+
+    def versions(self) -> Iterator[dict[str, object]]:
+        for use in self.forward:
+            for parameter in self.header.blocks[use.block].parameters:
+                yield {
+                    "worker": use.worker,
+                    "minibatch": use.minibatch,
+                    "parameter": parameter,
+                    "sees": use.sees,
+                }
+
+
+def load(folder: Path) -> History:
+    try:
+        entries = list(_record.read(folder))
+    except _record.DamagedRecord as error:
+        raise HetpsError(f"audit failed: {error}") from None
+    header, ending = (entries[0], entries[-1]) if entries else (None, None)
+    if not isinstance(header, Header) or not isinstance(ending, Ending):
+        raise HetpsError(
+            f"audit failed: {_record.FILE_NAME} lacks its first or last line. "
+            "The run is still going, did not finish, or the file was cut."
+        )
+    uses: dict[str, list[Use]] = {"forward": [], "backward": []}
+    additions = defaultdict(list)
+    for number, entry in enumerate(entries, 1):
+        if not _fits(entry, header) or (1 < number < len(entries)) != isinstance(
+            entry, Use | Addition
+        ):
+            raise HetpsError(f"audit failed: entry {number} does not fit the record's header.")
+        if isinstance(entry, Use):
+            uses[entry.during].append(entry)
+        elif isinstance(entry, Addition):
+            additions[entry.block, entry.holder].append(entry)
+    for during in uses.values():
+        during.sort(key=lambda use: (use.worker, use.minibatch, use.block))
+    return History(header, ending, uses["forward"], uses["backward"], dict(additions))
+
+
+def _fits(entry: _record.Entry, header: Header) -> bool:
+    if isinstance(entry, Header):
+        rule, held = entry.rule, all(block.holders for block in entry.blocks)
+        return held and bool(entry.blocks) and min(rule.delay, rule.wave, (rule.bound or 0) + 1) > 0
+    if isinstance(entry, Ending):
+        return len(entry.minibatches) == header.workers
+    if entry.block >= len(header.blocks):
+        return False
+    if isinstance(entry, Use):
+        return entry.worker < len(entry.sees) == header.workers
+    known = entry.holder in header.blocks[entry.block].holders
+    return known and max(entry.workers, default=header.workers) < header.workers

@@ -1,0 +1,1 @@
+"""Times collectives side by side, and checks their results."""

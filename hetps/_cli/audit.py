@@ -1,0 +1,45 @@
+"""Check a run against its staleness bounds."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from hetps._api.audit import audit
+from hetps._audit import history
+from hetps._errors import HetpsError, count
+from hetps._transport.world import is_first_rank
+
+_PROBLEMS_SHOWN = 5
+
+
+def add(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the run's folder")
+    parser.add_argument(
+        "--versions", action="store_true", help="print what each minibatch saw, as JSON Lines"
+    )
+    parser.add_argument(
+        "--replay", action="store_true", help="recompute the run serially, and compare the weights"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if not is_first_rank():
+        return 0
+    recorded = history.load(args.folder)
+    findings = audit(args.folder, recorded, args.replay)
+    if args.versions:
+        sys.stdout.writelines(json.dumps(version) + "\n" for version in recorded.versions())
+    for finding in findings:
+        if finding.passed and not args.versions:
+            print(f"ok      {finding.topic}: {finding.claim}")
+        elif not finding.passed:
+            heading = f"FAILED  {finding.topic}: {count(len(finding.problems), 'violation')}"
+            stream = sys.stderr if args.versions else sys.stdout
+            print(heading, *finding.problems[:_PROBLEMS_SHOWN], sep="\n        ", file=stream)
+    if failed := [finding.topic for finding in findings if not finding.passed]:
+        sys.stdout.flush()
+        raise HetpsError(f"audit failed: {', '.join(failed)}")
+    if not args.versions:
+        print("audit passed")
+    return 0

@@ -1,0 +1,96 @@
+"""Say what this installation can do, what is wrong with it, and how to mend that."""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Literal
+
+from hetps import __version__
+from hetps._api.cores import usable_cores
+from hetps._cli.launch import find_mpiexec, python_on_ranks
+from hetps._collectives.communicator import init
+from hetps._collectives.shared import has_extension
+from hetps._data import idx
+from hetps._errors import HetpsError, count
+from hetps._transport.world import is_first_rank, launcher, library_name
+
+_PROBE_SECONDS = 60
+
+Line = tuple[Literal["ok", "note", "FAILED"], str]
+
+
+def add(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--probe", action="store_true", help=argparse.SUPPRESS)
+
+
+def run(args: argparse.Namespace) -> int:
+    ranks = list(_try_ranks() if launcher() else _launch_probe())
+    lines = [*_installation(), *ranks]
+    if is_first_rank():
+        text = "\n".join(f"{verdict:<7} {words}" for verdict, words in lines)
+        print(json.dumps(ranks) if args.probe else text)
+    return int(any(verdict == "FAILED" for verdict, _ in lines))
+
+
+def _installation() -> Iterator[Line]:
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("numpy", "mpi4py"))
+    yield "ok", f"hetps {__version__}, Python {platform.python_version()}, {versions}"
+    yield "ok", f"{count(len(usable_cores()), 'core')} usable on {platform.machine()}"
+    if has_extension():
+        yield "ok", "the C extension is built"
+    else:
+        yield (
+            "note",
+            (
+                "no C extension: small collectives within a host are many times slower. "
+                "Install a C compiler and Python's headers, and reinstall hetps"
+            ),
+        )
+    try:
+        yield "ok", f"PyTorch {metadata.version('torch')}"
+    except metadata.PackageNotFoundError:
+        yield "note", "no PyTorch; for jobs with model.torch: pip install torch"
+    try:
+        yield "ok", f"Fashion-MNIST is in {idx.find('fashion-mnist', None)}"
+    except HetpsError as error:
+        yield "note", str(error)
+
+
+def _try_ranks() -> Iterator[Line]:
+    import numpy as np
+
+    try:
+        comm = init(timeout=_PROBE_SECONDS)
+        total = comm.all_reduce(np.full(1 << 16, comm.rank + 1))
+    except HetpsError as error:
+        yield "FAILED", str(error)
+        return
+    hosts = count(len(set(comm._transport.hosts)), "host")
+    yield "ok", f"{library_name()} runs {count(comm.size, 'rank')} on {hosts}"
+    right = bool((total == comm.size * (comm.size + 1) // 2).all())
+    result = "works" if right else "gave a wrong sum"
+    yield "ok" if right else "FAILED", f"all-reduce {result}, through {comm._medium.description}"
+
+
+def _launch_probe() -> Iterator[Line]:
+    try:
+        command, environment = python_on_ranks(2, ["-P", "-m", "hetps", "doctor", "--probe"])
+    except HetpsError as error:
+        yield "FAILED", str(error)
+        return
+    yield "ok", f"the launcher is {find_mpiexec()}"
+    # Both MPIs end their ranks on this variable; killing the launcher would leave them behind.
+    environment["MPIEXEC_TIMEOUT"] = str(_PROBE_SECONDS)
+    probe = subprocess.run(
+        command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    reports = [line for line in probe.stdout.splitlines() if line.startswith("[[")]
+    if reports:
+        yield from json.loads(reports[0])
+    else:
+        said = (probe.stderr or probe.stdout).strip().replace("\n", os.linesep + " " * 8)
+        yield "FAILED", f"two ranks did not start. The launcher said:\n{' ' * 8}{said}"

@@ -1,0 +1,39 @@
+"""Write a commented job file."""
+
+import argparse
+from pathlib import Path
+
+from hetps._errors import InputError
+from hetps._transport.world import is_first_rank
+
+TEMPLATES = {
+    path.stem: path for path in sorted(Path(__file__).with_name("templates").glob("*.toml"))
+}
+
+
+def add(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "template",
+        nargs="?",
+        default="digits",
+        choices=TEMPLATES,
+        metavar="TEMPLATE",
+        help=f"{', '.join(TEMPLATES)} (default: digits)",
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("job.toml"), metavar="FILE", help="(default: job.toml)"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if not is_first_rank():
+        return 0
+    try:
+        with args.out.open("xb") as file:
+            file.write(TEMPLATES[args.template].read_bytes())
+    except OSError as error:
+        raise InputError(
+            f"cannot write {args.out}: {error.strerror}; name another file with --out."
+        ) from None
+    print(f"wrote {args.out}; run it with: hetps train {args.out}")
+    return 0

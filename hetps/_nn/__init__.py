@@ -1,0 +1,1 @@
+"""Models and their stages, the loss, and optimizers. Nothing here owns weights."""

@@ -1,0 +1,18 @@
+"""Softmax cross-entropy."""
+
+import numpy as np
+
+from hetps._devices import Array
+
+
+def cross_entropy(scores: Array, labels: Array, batch_size: int) -> tuple[float, Array]:
+    """The summed loss of these samples, and the gradient of the mean over a whole minibatch."""
+    rows = np.arange(len(labels))
+    shifted = scores - scores.max(axis=1, keepdims=True)
+    gradient = np.exp(shifted)
+    totals = gradient.sum(axis=1, keepdims=True)
+    loss = float((np.log(totals[:, 0]) - shifted[rows, labels]).sum())
+    gradient /= totals
+    gradient[rows, labels] -= 1
+    gradient /= batch_size
+    return loss, gradient

@@ -1,0 +1,97 @@
+"""record.jsonl: what each minibatch saw and what each server added. The audit reads it.
+
+One JSON object per line: a header, the ranks' entries as they arrived, and an ending.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from hetps._errors import InputError
+from hetps._staleness import Staleness
+
+FILE_NAME = "record.jsonl"
+FORMAT = 1
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Number = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class BlockInfo(msgspec.Struct):
+    parameters: list[str]
+    holders: list[int]
+    """The ranks that add updates to the global weights of this block, or to a part of them."""
+
+
+class Header(msgspec.Struct, tag="header"):
+    format: int
+    source: Literal["train", "ParameterServer"]
+    rule: Staleness
+    workers: _Number
+    blocks: list[BlockInfo]
+
+
+class Use(msgspec.Struct, tag="use"):
+    """A pass ran on a buffer that held updates 1 to `sees[j]` of each worker j."""
+
+    worker: _Count
+    minibatch: _Number
+    block: _Count
+    during: Literal["forward", "backward"]
+    sees: tuple[_Count, ...]
+    pulled: _Count
+    """How many of the worker's own updates came with the snapshot; it added the rest itself."""
+
+
+class Addition(msgspec.Struct, tag="add"):
+    """A holder added the updates of minibatches `first` to `last` of each of `workers`."""
+
+    holder: _Count
+    block: _Count
+    workers: tuple[_Count, ...]
+    first: _Number
+    last: _Number
+
+
+class Ending(msgspec.Struct, tag="end"):
+    minibatches: list[_Count]
+    """How many updates each worker made."""
+    weights_sha256: str | None = None
+    threads: _Number = 1
+    """Of BLAS on rank 0. Another number may round differently."""
+
+
+Entry = Header | Use | Addition | Ending
+
+
+class _Format(msgspec.Struct):
+    format: int
+
+
+def encode(entry: Entry) -> bytes:
+    return msgspec.json.encode(entry) + b"\n"
+
+
+class DamagedRecord(ValueError):
+    """A line is not an entry."""
+
+
+def read(folder: Path) -> Iterator[Entry]:
+    path = folder / FILE_NAME
+    if not path.is_file():
+        raise InputError(
+            f"{path} does not exist. Name a folder that `hetps train` wrote, or the `record=` "
+            "folder of a ParameterServer."
+        )
+    decoder = msgspec.json.Decoder(Entry)
+    with path.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            try:
+                if number == 1 and msgspec.json.decode(line, type=_Format).format > FORMAT:
+                    raise InputError(f"{path} is from a later hetps; upgrade to read it.")
+                if line.strip():
+                    yield decoder.decode(line)
+            except (msgspec.DecodeError, UnicodeDecodeError) as error:
+                raise DamagedRecord(f"line {number} of {FILE_NAME} is damaged: {error}") from None

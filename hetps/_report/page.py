@@ -1,0 +1,83 @@
+"""Lays a run's figures out on one page."""
+
+import io
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from hetps._job import file as job_file
+from hetps._job.spec import Job
+from hetps._report import plots, series
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: white;
+       max-width: 1100px; margin: 2em auto; padding: 0 1em }
+h2 { margin: 1.6em 0 0; font-size: 1.15em } p { margin: .2em 0; color: #57606a }
+svg { width: 100%; height: auto } pre { background: #f6f8fa; padding: 1em; overflow: auto }
+dl { display: flex; flex-wrap: wrap; gap: .5em 2.5em } dt { color: #57606a; font-size: .85em }
+dd { margin: 0; font-size: 1.4em }
+"""
+
+
+def render(folder: Path, job: Job, summary: dict[str, Any]) -> str:
+    rounds = max(summary["minibatches"])
+    timeline = series.timeline(folder, closeup(job, summary["minibatches"][0]))
+    sections = [
+        (
+            "Learning",
+            "Evaluations are left out of the time.",
+            plots.learning(series.curves(folder, rounds)),
+        ),
+        (
+            "The pipeline",
+            "A stretch from the middle of the run; the numbers are minibatches. "
+            "Open trace.json in Perfetto to see all of it.",
+            plots.pipeline(timeline),
+        ),
+        (
+            "Staleness against its bound",
+            "How many earlier updates the weights lacked: the worker's own (local), and "
+            "those of the other worker furthest behind (global). The worst parameter counts.",
+            plots.staleness(*series.staleness(folder, rounds), job.rule),
+        ),
+        ("Where the time went", "Per rank, over the whole run.", plots.time_spent(timeline)),
+    ]
+    facts = {
+        "mode and schedule": f"{job.sync.mode}, {job.pipeline.schedule}",
+        "ranks": summary["ranks"],
+        "samples": f"{summary['samples']:,}",
+        f"seconds, {summary['timing']}": f"{summary['seconds']:.2f}",
+        f"samples/s, {summary['timing']}": f"{summary['samples_per_second']:,.0f}",
+    }
+    if "test_accuracy" in summary:
+        facts["test accuracy"] = f"{summary['test_accuracy']:.2%}"
+    title = f"hetps run: {escape(folder.resolve().name)}"
+    return "\n".join(
+        [
+            '<!doctype html><html lang="en"><meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width">',
+            f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1><dl>",
+            *(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in facts.items()),
+            "</dl>",
+            *(f"<h2>{name}</h2><p>{note}</p>{svg(figure)}" for name, note, figure in sections),
+            f"<h2>The job</h2><pre>{escape(job_file.dumps(job))}</pre></html>\n",
+        ]
+    )
+
+
+def closeup(job: Job, minibatches: int) -> range:
+    """Enough minibatches to show the pattern, and few enough to tell apart."""
+    length = max(3, 4 * job.rule.delay, 2 * job.rule.wave)
+    first = max(1, (minibatches - length) // 2)
+    return range(first, first + length)
+
+
+def svg(figure: Figure) -> str:
+    text = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(text, format="svg", metadata=blank)
+    return text.getvalue()[text.getvalue().index("<svg") :]

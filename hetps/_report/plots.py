@@ -1,0 +1,115 @@
+"""The figures of a training run."""
+
+from collections import defaultdict
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from hetps import _trace
+from hetps._report.series import Curves, Points, Timeline
+from hetps._staleness import Staleness
+
+_WIDTH = 11.0
+_LEGEND_WORKERS = 8
+_COLOURS = {
+    "forward": "#2f6fba",
+    "backward": "#e08a1e",
+    "update": "#3a9d5d",
+    _trace.SERVE: "#7b5cb8",
+    _trace.WAIT_FOR_WEIGHTS: "#f2b8b5",
+    _trace.WAIT_FOR_PIPELINE: "#e6e8eb",
+    _trace.EVALUATION: "#b9dde0",
+}
+_REST = "messages, or idle"
+
+
+def learning(curves: Curves) -> Figure:
+    figure, (loss, *accuracy) = _figure(3.2, columns=2 if curves.test_accuracy else 1)
+    _plot(loss, curves.loss, label="training", color=_COLOURS["forward"], linewidth=1)
+    loss.set(xlabel="seconds of training", ylabel="loss", ylim=(0, None))
+    for axes in accuracy:
+        style = {"color": _COLOURS["backward"], "marker": "o", "markersize": 3}
+        _plot(loss, curves.test_loss, label="test", **style)
+        _plot(axes, curves.test_accuracy, **style)
+        axes.set(xlabel="seconds of training", ylabel="test accuracy, %")
+    loss.legend(frameon=False)
+    return figure
+
+
+def staleness(own: dict[int, Points], others: dict[int, Points], rule: Staleness) -> Figure:
+    panels = [("local", own, rule.local_threshold), ("global", others, rule.global_threshold)]
+    figure, columns = _figure(3.0, columns=min(2, len(own)))
+    for axes, (kind, workers, bound) in zip(columns, panels, strict=False):
+        for worker, points in workers.items():
+            label = f"worker {worker}" if worker < _LEGEND_WORKERS else None
+            _plot(axes, points, label=label, drawstyle="steps-post", linewidth=1, alpha=0.8)
+        if bound is not None:
+            axes.axhline(bound, color="#c0392b", linestyle="--", label="bound")
+        top = max(bound or 1, *(lag for points in workers.values() for _, lag in points))
+        axes.set(xlabel="minibatch", ylabel=f"{kind} staleness", ylim=(-0.05 * top, 1.1 * top))
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    figure.legend(*columns[0].get_legend_handles_labels(), **_legend_above(_LEGEND_WORKERS + 1))
+    return figure
+
+
+def pipeline(timeline: Timeline) -> Figure:
+    figure, axes = _rank_rows(timeline.roles)
+    start, stop = timeline.window
+    bars = defaultdict(list)
+    for event in timeline.events:
+        left, width = (event.ts - start) / 1e3, event.dur / 1e3
+        bars[event.pid, event.name].append((left, width))
+        shown = event.ts >= start and event.ts + event.dur <= stop
+        digits = len(str(event.args.minibatch))
+        if shown and event.args.minibatch and event.dur > 0.0075 * digits * (stop - start):
+            place = {"ha": "center", "va": "center", "color": "white", "fontsize": 7}
+            axes.text(left + width / 2, event.pid, str(event.args.minibatch), place)
+    for name in reversed(_COLOURS):
+        for rank in range(len(timeline.roles)):
+            axes.broken_barh(bars[rank, name], (rank - 0.4, 0.8), facecolor=_COLOURS[name])
+    axes.set(xlim=(0, (stop - start) / 1e3), xlabel="milliseconds")
+    present = {event.name for event in timeline.events}
+    patches = [Patch(color=colour, label=n) for n, colour in _COLOURS.items() if n in present]
+    figure.legend(handles=patches, **_legend_above(len(patches)))
+    return figure
+
+
+def time_spent(timeline: Timeline) -> Figure:
+    figure, axes = _rank_rows(timeline.roles)
+    ranks, used = range(len(timeline.roles)), [0.0] * len(timeline.roles)
+    for name, colour in _COLOURS.items():
+        seconds = [spent[name] for spent in timeline.seconds]
+        if any(seconds):
+            axes.barh(ranks, seconds, left=used, color=colour, label=name)
+            used = [before + more for before, more in zip(used, seconds, strict=True)]
+    rest = [max(used) - before for before in used]
+    axes.barh(ranks, rest, left=used, color="white", edgecolor="#c9ccd1", label=_REST)
+    axes.set(xlabel="seconds")
+    figure.legend(**_legend_above(len(_COLOURS) + 1))
+    return figure
+
+
+def _figure(height: float, columns: int = 1) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(_WIDTH, height), layout="constrained")
+    panels = [figure.add_subplot(1, columns, column + 1) for column in range(columns)]
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def _rank_rows(roles: list[str]) -> tuple[Figure, Axes]:
+    figure, (axes,) = _figure(1.0 + 0.36 * len(roles))
+    axes.set_yticks(range(len(roles)), roles)
+    axes.set_ylim(len(roles) - 0.5, -0.5)
+    return figure, axes
+
+
+def _legend_above(columns: int) -> dict[str, Any]:
+    return {"loc": "outside upper center", "ncols": columns, "frameon": False, "fontsize": 9}
+
+
+def _plot(axes: Axes, points: Points, **style: Any) -> None:
+    axes.plot([x for x, _ in points], [y for _, y in points], **style)

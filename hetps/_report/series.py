@@ -1,0 +1,80 @@
+"""Boils a run's files down to what can be drawn, in memory that does not grow with the run."""
+
+import csv
+from collections import defaultdict
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+from hetps import _record, _trace
+from hetps._runtime import metrics
+from hetps._staleness import lacking
+
+_POINTS = 400
+_TIMELINE_EVENTS = 20_000
+
+Points = list[tuple[float, float]]
+
+
+@dataclass
+class Curves:
+    """Against seconds of training."""
+
+    loss: Points = field(default_factory=list)
+    test_loss: Points = field(default_factory=list)
+    test_accuracy: Points = field(default_factory=list)
+
+
+def curves(folder: Path, rounds: int) -> Curves:
+    result, stride, losses = Curves(), -(-rounds // _POINTS), []
+    with (folder / metrics.FILE_NAME).open(encoding="utf-8") as file:
+        for row in csv.DictReader(file):
+            seconds, round_ = float(row["seconds"]), int(row["round"])
+            if row["loss"]:
+                losses.append(float(row["loss"]))
+            if losses and (round_ % stride == 0 or round_ == rounds):
+                result.loss.append((seconds, sum(losses) / len(losses)))
+                losses.clear()
+            if row["test_accuracy"]:
+                result.test_loss.append((seconds, float(row["test_loss"])))
+                result.test_accuracy.append((seconds, 100 * float(row["test_accuracy"])))
+    return result
+
+
+def staleness(folder: Path, rounds: int) -> tuple[dict[int, Points], dict[int, Points]]:
+    """Local and global: per worker, the worst staleness in each stretch of minibatches."""
+    stride = -(-rounds // _POINTS)
+    worst: list[defaultdict[int, dict[float, float]]] = [defaultdict(dict), defaultdict(dict)]
+    for use in _record.read(folder):
+        if isinstance(use, _record.Use) and use.during == "forward":
+            stretch = (use.minibatch - 1) // stride * stride + 1
+            for kind, lag in zip(worst, lacking(use.minibatch, use.worker, use.sees), strict=True):
+                kind[use.worker][stretch] = max(lag, kind[use.worker].get(stretch, 0))
+    own, others = ({w: sorted(lags.items()) for w, lags in sorted(kind.items())} for kind in worst)
+    return own, others
+
+
+@dataclass
+class Timeline:
+    roles: list[str]
+    seconds: list[defaultdict[str, float]]
+    """Per rank, the time spent on each kind of event over the whole run."""
+    window: tuple[float, float]
+    """In microseconds."""
+    events: list[_trace.Event]
+
+
+def timeline(folder: Path, minibatches: range) -> Timeline:
+    """With the events from the time in which worker 0 ran `minibatches`."""
+    roles, start, stop = [], float("inf"), 0.0
+    seconds: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for event in _trace.read(folder):
+        if event.ph == "M":
+            roles.append(event.args.name or "")
+            continue
+        seconds[event.pid][event.name] += event.dur / 1e6
+        if event.pid == 0 and (event.args.minibatch or 0) in minibatches:
+            start, stop = min(start, event.ts), max(stop, event.ts + event.dur)
+    inside = (e for e in _trace.read(folder) if e.dur and e.ts < stop and e.ts + e.dur > start)
+    events = list(islice(inside, _TIMELINE_EVENTS))
+    return Timeline(roles, [seconds[rank] for rank in range(len(roles))], (start, stop), events)

@@ -1,0 +1,219 @@
+"""Rank 0's second job: writing the run's files, evaluating, and deciding when the run ends.
+
+For an evaluation the chief pauses every stage where it stands. Nothing is drained, so the
+staleness is that of a run without evaluations, and the pause can be left out of the time.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import BinaryIO, Literal, TextIO
+
+import numpy as np
+
+from hetps._data.samples import Samples
+from hetps._devices import Array
+from hetps._layout import named
+from hetps._runtime.blueprint import Blueprint
+from hetps._runtime.control import Command, Pause, Run, Stop
+from hetps._runtime.evaluation import Score, evaluate
+from hetps._runtime.journal import Batch, Journal, Loss, collect
+from hetps._runtime.metrics import Metrics
+from hetps._server.links import assemble
+from hetps._server.messages import Publication
+from hetps._server.service import Service
+from hetps._staleness import FOREVER
+from hetps._transport.base import Topic
+from hetps._transport.channel import Channel
+from hetps._transport.loop import Queue, Signal
+
+_MINIBATCH = attrgetter("minibatch")
+
+Reason = Literal["completed", "target_accuracy", "max_seconds", "diverged"]
+
+
+@dataclass(frozen=True)
+class Files:
+    trace: BinaryIO
+    record: BinaryIO
+    metrics: TextIO
+
+
+@dataclass(frozen=True)
+class Progress:
+    samples: int
+    seconds: float
+    loss: float | None
+    accuracy: float | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reason: Reason
+    weights: dict[str, Array]
+    minibatches: list[int]
+    samples: int
+    seconds: float
+    score: Score | None
+    seconds_to_target: float | None
+    first_bad_loss: Loss | None
+
+
+@dataclass(frozen=True)
+class _Published:
+    weights: dict[str, Array]
+    sees: tuple[int, ...]
+    at_rest: bool
+
+
+class Chief:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        service: Service,
+        journal: Journal,
+        test: Samples | None,
+        files: Files,
+        show: Callable[[Progress], None],
+    ) -> None:
+        self._blueprint, self._service, self._journal = blueprint, service, journal
+        self._test, self._files, self._show = test, files, show
+        self._settings, self._rule = blueprint.job.train, blueprint.rule
+        self._metrics = Metrics(files.metrics, len(blueprint.workers))
+        self._news: Queue[_Published | None] = Queue()
+        """Published weights, or None when there is a new reason to stop."""
+        self._positions: dict[int, int] = {}
+        self._reported = Signal()
+        self._paused_seconds = 0.0
+        self._evaluated = 0
+        self._score: Score | None = None
+        self._out_of_time = False
+        self._seconds_to_target: float | None = None
+        self._first_bad_loss: Loss | None = None
+        self._limits = self._open_limits()
+
+    async def run(self) -> Outcome:
+        """Returns when every rank has sent its last batch."""
+        loop = self._service.transport.loop
+        collecting = loop.spawn(collect(self._service.transport, self._take))
+        loop.spawn(self._fetch())
+        self._resume()
+        while True:
+            news = await self._news.get()
+            if news and not news.at_rest and min(news.sees) >= min(self._limits):
+                loop.spawn(self._fetch())  # The same round is about to come again, at rest.
+                continue
+            seconds = self._seconds()
+            await self._pause()
+            paused_at = loop.now()
+            if news is None:
+                self._limits = self._nearest_limits()
+            elif reason := self._judge(news, seconds):
+                break
+            else:
+                loop.spawn(self._fetch())
+            self._paused_seconds += loop.now() - paused_at
+            self._resume()
+        self._tell([Stop()] * len(self._limits))
+        await collecting
+        self._metrics.finish(self._score)
+        return Outcome(
+            reason,
+            news.weights,
+            list(news.sees),
+            self._metrics.samples,
+            seconds,
+            self._score,
+            self._seconds_to_target,
+            self._first_bad_loss,
+        )
+
+    def _judge(self, news: _Published, seconds: float) -> Reason | None:
+        """Evaluates, and gives the reason to end the run here, if there is one."""
+        if self._test:
+            self._score = evaluate(self._blueprint.model, news.weights, self._test)
+        self._evaluated, target = min(news.sees), self._settings.target_accuracy
+        reached = bool(target and self._score and self._score.accuracy >= target)
+        if reached and self._seconds_to_target is None:
+            self._seconds_to_target = seconds
+        if news.at_rest:
+            if self._first_bad_loss or not all(np.isfinite(w).all() for w in news.weights.values()):
+                return "diverged"
+            if self._evaluated == self._blueprint.minibatches:
+                return "completed"
+            if reached or self._out_of_time:
+                return "target_accuracy" if reached else "max_seconds"
+            self._limits = self._open_limits()
+        elif reached:
+            # Updates in flight will still change the weights, so they are judged again at rest.
+            self._limits = self._nearest_limits()
+        self._metrics.score(self._evaluated, self._score)
+        return None
+
+    def _next_evaluation(self) -> int:
+        every = self._service.publish_every or FOREVER
+        return self._rule.wave_end((self._evaluated // every + 1) * every)
+
+    def _open_limits(self) -> list[int]:
+        limit = self._blueprint.minibatches
+        if self._rule.exact and self._settings.target_accuracy:
+            # Else timing would decide where the run stops. Exact versions do not feel the drain.
+            limit = min(limit, self._next_evaluation())
+        return [limit] * len(self._blueprint.workers)
+
+    def _nearest_limits(self) -> list[int]:
+        """The soonest that each worker can come to rest without leaving another stranded."""
+        started = [0] * len(self._limits)
+        for rank, position in self._positions.items():
+            worker = self._blueprint.stages[rank].worker
+            started[worker] = max(started[worker], position)
+        ends = [
+            min(limit, self._rule.wave_end(position + 1))
+            for limit, position in zip(self._limits, started, strict=True)
+        ]
+        least = max(ends) if self._rule.lockstep else self._rule.others(max(ends))
+        return [max(end, least) for end in ends]
+
+    async def _pause(self) -> None:
+        self._positions.clear()
+        self._tell([Pause()] * len(self._limits))
+        await self._reported.until(lambda: len(self._positions) == len(self._blueprint.stages))
+
+    def _resume(self) -> None:
+        self._tell([Run(limit) for limit in self._limits])
+
+    def _tell(self, by_worker: Sequence[Command]) -> None:
+        for rank, role in enumerate(self._blueprint.stages):
+            Channel(self._service.transport, rank, Topic.CONTROL).send(by_worker[role.worker])
+
+    async def _fetch(self) -> None:
+        blocks, segments = self._blueprint.blocks, self._blueprint.segments
+        parts = await self._service.transport.loop.gather(
+            assemble(self._service, block, segments[block.index], Topic.PUBLICATION, Publication)
+            for block in blocks
+        )
+        header, weights = parts[0][0], named(blocks, (values for _, values in parts))
+        self._news.put(_Published(weights, header.sees, header.at_rest))
+
+    def _take(self, rank: int, batch: Batch) -> None:
+        self._files.trace.write(batch.trace)
+        self._files.record.write(batch.record)
+        for loss in batch.losses:
+            self._metrics.add(loss, self._paused_seconds)
+            if not math.isfinite(loss.total):
+                if not self._first_bad_loss:
+                    self._news.put(None)
+                self._first_bad_loss = min(self._first_bad_loss or loss, loss, key=_MINIBATCH)
+        self._metrics.write_before(min(self._next_evaluation(), *self._limits))
+        if batch.position is not None:
+            self._positions[rank] = batch.position
+            self._reported.notify()
+        if self._seconds() > (self._settings.max_seconds or math.inf) and not self._out_of_time:
+            self._out_of_time = True
+            self._news.put(None)
+        accuracy = self._score.accuracy if self._score else None
+        self._show(Progress(self._metrics.samples, self._seconds(), self._metrics.loss, accuracy))
+
+    def _seconds(self) -> float:
+        return self._journal.seconds() - self._paused_seconds

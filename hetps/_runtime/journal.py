@@ -1,0 +1,84 @@
+"""Each rank's trace, record and losses, on their way to the one rank that writes files.
+
+They leave in small batches, so that memory stays flat and hosts need no common file system.
+"""
+
+from collections.abc import Callable
+
+import msgspec
+import numpy as np
+
+from hetps import _record, _trace
+from hetps._transport.base import Topic, Transport
+from hetps._transport.channel import Channel
+
+_BATCH_SECONDS = 0.25
+_BATCH_BYTES = 1 << 16
+
+
+class Loss(msgspec.Struct, array_like=True):
+    worker: int
+    minibatch: int
+    samples: int
+    total: float
+    """Summed over the samples."""
+    seconds: float
+
+
+class Batch(msgspec.Struct, array_like=True):
+    trace: bytearray = msgspec.field(default_factory=bytearray)
+    record: bytearray = msgspec.field(default_factory=bytearray)
+    losses: list[Loss] = msgspec.field(default_factory=list)
+    position: int | None = None
+    """A stage's answer to a pause: the last minibatch that it has started."""
+    last: bool = False
+
+
+class Journal:
+    def __init__(self, transport: Transport, writer: int) -> None:
+        self._rank, self._now = transport.rank, transport.loop.now
+        self._channel: Channel[None] = Channel(transport, writer, Topic.JOURNAL)
+        self._batch = Batch()
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self._origin = self._sent = self._now()
+
+    def seconds(self) -> float:
+        return self._now() - self._origin
+
+    def record(self, entry: _record.Entry) -> None:
+        self._batch.record += _record.encode(entry)
+        self._send_if_due()
+
+    def trace(self, name: str, start: float, minibatch: int | None = None) -> None:
+        span = _trace.span(self._rank, name, start - self._origin, self.seconds(), minibatch)
+        self._batch.trace += span
+        self._send_if_due()
+
+    def loss(self, worker: int, minibatch: int, samples: int, total: float) -> None:
+        self._batch.losses.append(Loss(worker, minibatch, samples, total, self.seconds()))
+
+    def send(self, position: int | None = None, last: bool = False) -> None:
+        batch, self._batch, self._sent = self._batch, Batch(), self._now()
+        batch.position, batch.last = position, last
+        self._channel.send(None, np.frombuffer(msgspec.msgpack.encode(batch), np.uint8))
+
+    def _send_if_due(self) -> None:
+        full = len(self._batch.trace) + len(self._batch.record) > _BATCH_BYTES
+        if full or self._now() - self._sent > _BATCH_SECONDS:
+            self.send()
+
+
+async def collect(transport: Transport, take: Callable[[int, Batch], object]) -> None:
+    """Hands every rank's batches to `take`, until each has sent its last."""
+    decoder = msgspec.msgpack.Decoder(Batch)
+
+    async def listen(rank: int) -> None:
+        channel: Channel[None] = Channel(transport, rank, Topic.JOURNAL)
+        batch = Batch()
+        while not batch.last:
+            _, (encoded,) = await channel.receive()
+            take(rank, batch := decoder.decode(encoded.data))
+
+    await transport.loop.gather(listen(rank) for rank in range(transport.size))

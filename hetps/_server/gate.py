@@ -1,0 +1,75 @@
+"""The server's policy, free of arrays and I/O: requests in, orders out."""
+
+from collections import deque
+from collections.abc import Iterator
+
+from hetps._server.messages import Answer, Apply, Finish, Order, Publish, Pull, Push, Request
+from hetps._staleness import FOREVER, Staleness
+
+
+class Gate:
+    """Orders the pushes to one block, and holds each pull back until the bound can be met.
+
+    Every server with a part of the block obeys the same gate, so no parameter is ever served
+    with a push in one half and not the other.
+    """
+
+    def __init__(self, rule: Staleness, workers: int, publish_every: int | None = None) -> None:
+        """With `publish_every`, weights are published after that many rounds, and at rest."""
+        self._rule, self._publish_every = rule, publish_every
+        self._applied = [0] * workers
+        self._queued: list[deque[Push]] = [deque() for _ in range(workers)]
+        self._held: list[deque[int]] = [deque() for _ in range(workers)]
+        self._closed: set[int] = set()
+        self._halted: set[int] = set()
+        self._unpublished = False
+
+    def handle(self, worker: int, request: Request) -> Iterator[Order]:
+        if isinstance(request, Push):
+            self._queued[worker].append(request)
+            if not self._rule.lockstep:
+                yield from self._apply([worker])
+            elif all(self._queued):
+                # Lockstep workers pull for a round before they push the next, so the weights
+                # that a pull needs have not been overwritten when it comes.
+                yield from self._apply(list(range(len(self._queued))))
+        elif isinstance(request, Pull):
+            self._held[worker].append(request.minibatch)
+        else:
+            self._closed.add(worker)
+        yield from self._release()
+        yield from self._publish_at_rest()
+        if len(self._closed) == len(self._applied):
+            yield Finish()
+
+    def _apply(self, workers: list[int]) -> Iterator[Order]:
+        before = min(self._applied)
+        for worker in workers:
+            push = self._queued[worker].popleft()
+            self._applied[worker] = push.last
+            if push.halt:
+                self._halted.add(worker)
+            yield Apply(worker)
+        self._unpublished = True
+        every = self._publish_every
+        if every and min(self._applied) // every > before // every:
+            yield Publish(at_rest=False)
+
+    def _done(self, worker: int) -> bool:
+        return worker in self._closed and not self._queued[worker]
+
+    def _release(self) -> Iterator[Order]:
+        clocks = (clock for worker, clock in enumerate(self._applied) if not self._done(worker))
+        serves_until = self._rule.last_served_by(min(clocks, default=FOREVER))
+        for worker, held in enumerate(self._held):
+            while held and held[0] <= serves_until:
+                held.popleft()
+                yield Answer(worker, min(serves_until, FOREVER))
+
+    def _publish_at_rest(self) -> Iterator[Order]:
+        workers = range(len(self._applied))
+        resting = all(worker in self._halted or self._done(worker) for worker in workers)
+        if self._publish_every and self._unpublished and resting:
+            self._unpublished = False
+            self._halted.clear()
+            yield Publish(at_rest=True)

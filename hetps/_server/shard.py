@@ -1,0 +1,129 @@
+"""One server's part of one block."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hetps import _trace
+from hetps._devices import Array
+from hetps._layout import Block, Segment
+from hetps._record import Addition
+from hetps._server.gate import Gate
+from hetps._server.messages import (
+    Answer,
+    Apply,
+    Close,
+    Finish,
+    Order,
+    Publication,
+    Push,
+    Request,
+    Snapshot,
+)
+from hetps._server.service import EVALUATOR, Service, Step
+from hetps._transport.base import Topic
+from hetps._transport.channel import Channel
+from hetps._transport.loop import Queue
+
+
+class Shard:
+    """Carries out the orders of the block's gate, which the block's first server runs.
+
+    Weights are never changed in place. Each sum goes into the buffer that the push came in,
+    so a snapshot that is still on its way needs no copy.
+    """
+
+    def __init__(
+        self,
+        service: Service,
+        block: int,
+        segments: Sequence[Segment],
+        values: Array,
+        step: Step | None = None,
+    ) -> None:
+        """With `step`, pushes are gradients, and the weights change once per round."""
+        self._service, self.block, self._step = service, block, step
+        self._servers = [segment.rank for segment in segments]
+        self._owners = service.owners[block]
+        self.values = values
+        self.sees = [0] * len(self._owners)
+        self._gradient: Array | None = None
+        self._pushes: list[Queue[tuple[Push, Array]]] = [Queue() for _ in self._owners]
+        self._orders: Queue[Order] = Queue()
+
+    async def run(self) -> None:
+        """Returns when every worker has closed."""
+        transport = self._service.transport
+        leads = transport.rank == self._servers[0]
+        gate = Gate(self._service.rule, len(self._owners), self._service.publish_every)
+        tasks = [self._listen(worker, gate if leads else None) for worker in range(len(self.sees))]
+        await transport.loop.gather([*tasks, self._obey(), *([] if leads else [self._follow()])])
+
+    async def _listen(self, worker: int, gate: Gate | None) -> None:
+        requests: Channel[Request] = self._channel(self._owners[worker], Topic.REQUEST, Request)
+        followers = [self._channel(rank, Topic.ORDER) for rank in self._servers[1:]]
+        request = None
+        while not isinstance(request, Close):
+            request, arrays = await requests.receive(self._service.lease)
+            if isinstance(request, Push):
+                self._pushes[worker].put((request, arrays[0]))
+            for order in gate.handle(worker, request) if gate else ():
+                self._orders.put(order)
+                for follower in followers:
+                    follower.send(order)
+
+    async def _follow(self) -> None:
+        orders: Channel[Order] = self._channel(self._servers[0], Topic.ORDER, Order)
+        order = None
+        while not isinstance(order, Finish):
+            order, _ = await orders.receive()
+            self._orders.put(order)
+
+    async def _obey(self) -> None:
+        while not isinstance(order := await self._orders.get(), Finish):
+            if isinstance(order, Apply):
+                self._apply(order.worker, *await self._pushes[order.worker].get())
+            elif isinstance(order, Answer):
+                snapshot = Snapshot(tuple(self.sees), order.serves_until)
+                self._channel(self._owners[order.worker], Topic.SNAPSHOT).send(
+                    snapshot, self.values
+                )
+            else:
+                publication = Publication(tuple(self.sees), order.at_rest)
+                self._channel(EVALUATOR, Topic.PUBLICATION).send(publication, self.values)
+
+    def _apply(self, worker: int, push: Push, update: Array) -> None:
+        transport, log = self._service.transport, self._service.log
+        start = transport.loop.now()
+        if self._step is None:
+            self.values = np.add(self.values, update, out=update)
+        else:
+            if self._gradient is not None:
+                np.add(self._gradient, update, out=update)
+            self._gradient = update
+            if worker == len(self.sees) - 1:
+                update = self._step(update, self.values, push.last)
+                self.values, self._gradient = np.add(self.values, update, out=update), None
+        self.sees[worker] += push.last - push.first + 1
+        log.record(Addition(transport.rank, self.block, (worker,), push.first, push.last))
+        log.trace(_trace.SERVE, start)
+
+    def _channel(self, peer: int, topic: Topic, incoming: object = None) -> Channel[Any]:
+        return Channel(self._service.transport, peer, topic, self.block, incoming)
+
+
+def shards_of(
+    service: Service,
+    blocks: Sequence[Block],
+    segments: Sequence[Sequence[Segment]],
+    starting_weights: Callable[[Block], Array],
+    make_step: Callable[[], Step | None] = lambda: None,
+) -> list[Shard]:
+    """The shards that this rank holds."""
+    return [
+        Shard(service, block.index, held, starting_weights(block)[part.span].copy(), make_step())
+        for block, held in zip(blocks, segments, strict=True)
+        for part in held
+        if part.rank == service.transport.rank
+    ]

@@ -1,0 +1,59 @@
+"""trace.json: every rank's timeline in the Chrome trace format, one event to a line.
+
+The lines let a long run be written and read without being held in memory.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+FILE_NAME = "trace.json"
+FORMAT = 1
+
+WAIT_FOR_WEIGHTS = "wait for weights"
+WAIT_FOR_PIPELINE = "wait for pipeline"
+EVALUATION = "evaluation"
+SERVE = "serve"
+
+
+class Details(msgspec.Struct, omit_defaults=True):
+    minibatch: int | None = None
+    name: str | None = None
+
+
+class Event(msgspec.Struct):
+    name: str
+    ph: str
+    pid: int
+    tid: int
+    ts: float
+    """Microseconds since training began, as `dur` is."""
+    dur: float
+    args: Details
+
+
+def span(rank: int, name: str, start: float, end: float, minibatch: int | None = None) -> bytes:
+    microseconds = round(start * 1e6, 1), round((end - start) * 1e6, 1)
+    return b",\n" + msgspec.json.encode(
+        Event(name, "X", rank, 0, *microseconds, Details(minibatch))
+    )
+
+
+def opening(roles: Sequence[str]) -> bytes:
+    names = [
+        msgspec.json.encode(Event("process_name", "M", rank, 0, 0, 0, Details(name=role)))
+        for rank, role in enumerate(roles)
+    ]
+    return b'{"format":%d,"displayTimeUnit":"ms","traceEvents":[\n' % FORMAT + b",\n".join(names)
+
+
+CLOSING = b"\n]}\n"
+
+
+def read(folder: Path) -> Iterator[Event]:
+    decoder = msgspec.json.Decoder(Event)
+    with (folder / FILE_NAME).open("rb") as lines:
+        for line in lines:
+            if line.startswith(b'{"name"'):
+                yield decoder.decode(line.rstrip(b",\r\n"))

@@ -1,0 +1,63 @@
+"""These tests run on every rank at once: mpiexec -n 3 python -m pytest --only-mpi tests/mpi"""
+
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from mpi4py import MPI
+
+import hetps
+
+MEDIA = {
+    "extension": {},
+    "python": {"HETPS_EXTENSION": "0"},
+    "messages": {"HETPS_SHARED_MEMORY": "0"},
+}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent == Path(__file__).parent:
+            item.add_marker(pytest.mark.mpi(min_size=2))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config):
+    if MPI.COMM_WORLD.rank:
+        config.pluginmanager.getplugin("terminalreporter")._tw._file = tempfile.TemporaryFile("w")  # noqa: SIM115
+
+
+def pytest_runtest_logreport(report):
+    # The other ranks would wait for this one in the middle of the test.
+    if report.failed:
+        print(f"\nrank {MPI.COMM_WORLD.rank}: {report.nodeid}\n{report.longreprtext}", flush=True)
+        time.sleep(0.5)
+        MPI.COMM_WORLD.Abort(1)
+
+
+@pytest.fixture(scope="session", params=MEDIA)
+def make_comm(request):
+    def make(timeout=60):
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in MEDIA[request.param].items():
+                patch.setenv(name, value)
+            return hetps.Communicator(MPI.COMM_WORLD, timeout=timeout)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def comm(make_comm):
+    return make_comm()
+
+
+@pytest.fixture
+def shared_folder():
+    world = MPI.COMM_WORLD
+    folder = Path(world.bcast(tempfile.mkdtemp() if world.rank == 0 else None))
+    yield folder
+    world.Barrier()
+    if world.rank == 0:
+        shutil.rmtree(folder)

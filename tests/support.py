@@ -1,0 +1,122 @@
+"""A tiny task, and ways to run it."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import tomli_w
+
+from hetps._api.audit import audit
+from hetps._api.train import simulate
+from hetps._audit import history
+from hetps._cli.launch import python_on_ranks
+from hetps._job import file as job_file
+from hetps._transport.simulated import Hardware
+
+ROOT = Path(__file__).parent.parent
+SIZES = [5, 7, 6, 3]
+
+_random = np.random.default_rng(0)
+X = _random.normal(size=(43, SIZES[0]))
+Y = X[:, :3].argmax(axis=1)
+START = {
+    name: _random.normal(size=shape) / 2
+    for layer, (inputs, outputs) in enumerate(pairwise(SIZES))
+    for name, shape in [(f"{2 * layer}.weight", (outputs, inputs)), (f"{2 * layer}.bias", outputs)]
+}
+
+
+def worker(stages=1, **keys):
+    return {"devices": ["cpu"] * stages, **keys}
+
+
+def write_job(folder, workers=None, **tables):
+    """The tiny task in float64 and file order, with `tables` merged in. None removes a key."""
+    np.savez(folder / "data.npz", x=X, y=Y)
+    safetensors.numpy.save_file(START, folder / "start.safetensors")
+    job = {
+        "model": {"name": "mlp", "sizes": SIZES, "dtype": "float64", "init": "start.safetensors"},
+        "data": {"train": "data.npz", "test": "data.npz", "shuffle": False},
+        "train": {"steps": 12, "batch_size": 4},
+    }
+    for name, keys in tables.items():
+        job[name] = {k: v for k, v in (job.get(name, {}) | keys).items() if v is not None}
+    path = folder / "job.toml"
+    path.write_text(tomli_w.dumps(job | {"worker": workers or [worker(2, count=2)]}))
+    return path
+
+
+class Run:
+    def __init__(self, folder):
+        self.folder = folder
+
+    @property
+    def weights(self):
+        return safetensors.numpy.load_file(self.folder / "weights.safetensors")
+
+    @property
+    def summary(self):
+        return json.loads((self.folder / "summary.json").read_text())
+
+    @property
+    def metrics(self):
+        return list(csv.DictReader((self.folder / "metrics.csv").read_text().splitlines()))
+
+    @property
+    def history(self):
+        return history.load(self.folder)
+
+    def failures(self, replay=True):
+        findings = audit(self.folder, self.history, replay)
+        return {finding.topic: finding.problems for finding in findings if not finding.passed}
+
+    def sees(self):
+        seen = {
+            (v["worker"], v["minibatch"], v["parameter"]): v["sees"]
+            for v in self.history.versions()
+        }
+        return lambda *key: seen[key]
+
+
+def simulated(folder, workers=None, order=0, disorder=1.5, **tables):
+    """Messages take about as long as passes, so that `order` really reorders them."""
+    job = job_file.load(write_job(folder, workers, **tables))
+    simulate(job, folder / "run", Hardware(1e-4, 1e7, 1e6, disorder), order)
+    return Run(folder / "run")
+
+
+@contextmanager
+def scratch():
+    """For property tests, whose examples must not share a folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def assert_close(weights, expected):
+    assert weights.keys() == expected.keys()
+    for name, value in expected.items():
+        np.testing.assert_allclose(weights[name], value, rtol=0, atol=1e-9, err_msg=name)
+
+
+def python(*arguments, ranks=None, cwd=None, env=None):
+    """Runs Python, under mpiexec if `ranks` is given."""
+    words = [str(argument) for argument in arguments]
+    command, environment = (
+        python_on_ranks(ranks, words) if ranks else ([sys.executable, *words], dict(os.environ))
+    )
+    environment |= {"MPIEXEC_TIMEOUT": "150", **(env or {})}
+    return subprocess.run(
+        command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=180
+    )
+
+
+def hetps(*words, **options):
+    return python("-m", "hetps", *words, **options)

@@ -1,0 +1,162 @@
+"""Whole commands and scripts, on real ranks."""
+
+import json
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from hetps._audit.checks import worst_staleness
+
+import reference
+from support import ROOT, START, Run, X, Y, assert_close, hetps, python, worker, write_job
+
+
+def train(tmp_path, *arguments, ranks=None, **tables):
+    result = hetps(
+        "train", write_job(tmp_path, *arguments, **tables), "--out", tmp_path / "run", ranks=ranks
+    )
+    return result, Run(tmp_path / "run")
+
+
+def test_the_demo_learns_audits_and_benchmarks(tmp_path):
+    result = hetps("demo", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "audit passed" in result.stdout
+    assert "geometric mean" in result.stdout
+    assert "\x1b" not in result.stdout
+    run = Run(tmp_path / "runs/demo")
+    assert run.summary["test_accuracy"] > 0.94
+    assert json.loads((run.folder / "trace.json").read_text())["traceEvents"]
+    assert (run.folder / "report.html").read_text().count("<svg") == 4
+
+
+def test_a_deterministic_run_under_mpiexec_equals_the_serial_loop(tmp_path):
+    tables = [worker(3, cuts=[1, 2], batch_size=5), worker(2, cuts=[4], batch_size=3, jitter=0.5)]
+    sync = {"D": 1, "servers": 2, "deterministic": True}
+    result, run = train(tmp_path, tables, ranks=7, train={"steps": 20}, sync=sync)
+    assert result.returncode == 0, result.stderr
+    sees = reference.least_seen(3, 3, 1, workers=2)
+    assert_close(run.weights, reference.stale_sgd(START, X, Y, [5, 3], 20, sees, lr=0.05))
+
+
+@pytest.mark.parametrize("tables", [[worker(2, batch_size=3, count=3)], [worker(batch_size=9)]])
+def test_bsp_by_all_reduce_equals_one_process(tmp_path, tables):
+    result, run = train(tmp_path, tables, sync={"mode": "bsp"})
+    assert result.returncode == 0, result.stderr
+    assert_close(run.weights, reference.delayed_descent(START, X, Y, 9, 12, delay=1, lr=0.05))
+
+
+def test_a_fast_worker_reaches_the_bound_on_real_ranks(tmp_path):
+    tables = [worker(2), worker(2, slowdown=100)]
+    result, run = train(tmp_path, tables, train={"steps": 30}, sync={"D": 2, "servers": 2})
+    assert result.returncode == 0, result.stderr
+    assert worst_staleness(run.history) == (1, 6)
+    assert run.summary["timing"] == "emulated"
+    assert run.failures() == {}
+
+
+def test_the_pytorch_example_learns_and_replays(tmp_path):
+    result = hetps("train", ROOT / "examples/torch.toml", "--out", tmp_path / "run")
+    assert result.returncode == 0, result.stderr
+    assert Run(tmp_path / "run").summary["test_accuracy"] > 0.9
+    assert hetps("audit", tmp_path / "run", "--replay").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("ranks", "tables", "status", "message"),
+    [
+        (4, {}, 2, "needs 5 ranks: 4 for the stages of 2 workers, and 1 server"),
+        (5, {"sync": {"DD": 1}}, 2, "unknown key"),
+        (5, {"data": {"train": "nowhere.npz"}}, 2, "cannot read the data file"),
+        (5, {"model": {"dtype": "float32"}, "optimizer": {"lr": 1e30}}, 1, "the loss became NaN"),
+    ],
+)
+def test_an_error_is_printed_once(tmp_path, ranks, tables, status, message):
+    result, run = train(tmp_path, ranks=ranks, **tables)
+    assert result.returncode == status
+    assert result.stderr.count(message) == 1
+    assert "Traceback" not in result.stderr
+    assert run.folder.exists() == (status == 1)
+
+
+def test_an_exception_in_one_stage_ends_the_job(tmp_path):
+    (tmp_path / "faulty.py").write_text(
+        "from torch import nn\n"
+        "class Fault(nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return 1 / 0 if self.training else x\n"
+        "def build():\n"
+        "    return nn.Sequential(nn.Linear(5, 3), Fault())\n"
+    )
+    model = {"name": None, "sizes": None, "init": None, "torch": "faulty:build"}
+    result, _ = train(tmp_path, [worker(2)], model=model)
+    assert result.returncode == 1
+    assert result.stderr.count("ZeroDivisionError") == 1
+    assert "rank 1 on" in result.stderr
+
+
+@pytest.mark.parametrize("failing", ["comm.rank == 2", "True"])
+def test_an_uncaught_exception_ends_the_job_with_one_traceback(failing):
+    script = (
+        f"import hetps; comm = hetps.init(); comm.barrier(); 1 / (not {failing}); comm.barrier()"
+    )
+    result = python("-c", script, ranks=3)
+    assert result.returncode == 1
+    assert result.stderr.count("ZeroDivisionError") == 1
+    assert re.search(r"rank \d on \S+ failed", result.stderr)
+
+
+def test_a_launcher_of_another_mpi_is_noticed():
+    foreign = {"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}
+    result = hetps("bench", "all_reduce", env=foreign)
+    assert result.returncode == 2
+    assert re.search(r"srun started 4 ranks, but mpi4py loaded \w+.*pip uninstall", result.stderr)
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    controller, terminal = pty.openpty()
+    command = [sys.executable, "-m", "hetps", "train", write_job(tmp_path, [worker()])]
+    environment = os.environ | {"TERM": "xterm", "MPIEXEC_TIMEOUT": "150"}
+    subprocess.run(command, cwd=tmp_path, stdout=terminal, env=environment, timeout=180, check=True)
+    shown = os.read(controller, 1 << 16).decode(errors="replace")
+    os.close(controller)
+    os.close(terminal)
+    assert re.search(r"\x1b.*loss \d.*samples/s.*left", shown)
+
+
+def test_importing_starts_no_mpi_and_loads_nothing_heavy():
+    script = "import sys, hetps; hetps.init, hetps.ParameterServer; print(*sys.modules)"
+    loaded = set(python("-c", script).stdout.split())
+    assert "hetps._collectives.communicator" in loaded
+    assert not loaded & {"mpi4py.MPI", "torch", "cupy", "matplotlib"}
+
+
+@pytest.mark.parametrize(("env", "threads"), [({}, 1), ({"OMP_NUM_THREADS": "2"}, 2)])
+def test_cores_are_shared_out_unless_the_user_set_a_number(tmp_path, env, threads):
+    cores = len(os.sched_getaffinity(0))
+    if not 2 <= cores <= 8:
+        pytest.skip("needs more ranks than cores, and two cores to share")
+    job = write_job(tmp_path, [worker(count=cores)])
+    assert hetps("train", job, "--out", tmp_path / "run", env=env).returncode == 0
+    assert Run(tmp_path / "run").history.ending.threads == threads
+
+
+def test_doctor_tries_real_ranks():
+    result = hetps("doctor", env={"HETPS_EXTENSION": "0"})
+    assert result.returncode == 0, result.stdout
+    assert "no C extension" in result.stdout
+    assert "all-reduce works" in result.stdout
+
+
+def test_the_python_examples_run(tmp_path):
+    result = python(ROOT / "examples/all_reduce.py", ranks=3)
+    assert f"sum {np.full(4, 6.0)}, max {np.full(4, 3.0)}" in result.stdout
+    result = python(ROOT / "examples/parameter_server.py", tmp_path / "record", ranks=4)
+    assert float(result.stdout.split()[-1]) < 1e-6
+    assert hetps("audit", tmp_path / "record").returncode == 0
+    assert hetps("audit", tmp_path / "record", "--replay").returncode == 2
