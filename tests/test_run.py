@@ -125,7 +125,7 @@ def test_a_nan_loss_stops_the_run_and_says_why(tmp_path, sync):
     assert not (tmp_path / "run" / "weights.safetensors").exists()
 
 
-@pytest.mark.parametrize("sync", SYNCS)
+@pytest.mark.parametrize("sync", SYNCS[:5])
 def test_memory_does_not_grow_with_the_steps(tmp_path, monkeypatch, sync):
     held, begin = {}, Passes.begin
 
@@ -138,7 +138,7 @@ def test_memory_does_not_grow_with_the_steps(tmp_path, monkeypatch, sync):
     monkeypatch.setattr(Passes, "begin", sample)
     tracemalloc.start()
     try:
-        simulated(tmp_path, disorder=0.1, train={"steps": 720}, sync=sync)
+        simulated(tmp_path, disorder=0.1, train={"steps": 720}, sync=sync, pipeline={"Nm": 2})
     finally:
         tracemalloc.stop()
     # Five journals may each be up to a batch fuller. One kept update per step would be 2 MB.

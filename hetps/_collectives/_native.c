@@ -202,7 +202,8 @@ static uint64_t fold_shape(uint64_t digest, const Py_buffer *array) {
 
 static bool suit(const Py_buffer *x, const Py_buffer *out, const Kernel *kernel) {
     uintptr_t from = (uintptr_t)x->buf, to = (uintptr_t)out->buf, bytes = (uintptr_t)x->len;
-    if (x->ndim != out->ndim || x->len != out->len || ((from | to) & (kernel->itemsize - 1)))
+    bool aligned = !bytes || !((from | to) & (kernel->itemsize - 1));
+    if (x->ndim != out->ndim || x->len != out->len || !aligned)
         return false;
     for (int axis = 0; axis < x->ndim; axis++)
         if (x->shape[axis] != out->shape[axis])

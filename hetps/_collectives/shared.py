@@ -26,7 +26,7 @@ from hetps._transport.mpi import MpiTransport
 from hetps._transport.shared_memory import map_shared
 
 _HEADER_BYTES = 64
-_PAYLOAD_BYTES = int(os.environ.get("PB", 128)) << 10
+_PAYLOAD_BYTES = 128 << 10
 _ROUND, _DIGEST = 0, 1
 
 

@@ -30,7 +30,7 @@ class Dealer:
 
     def size(self, worker: int, minibatch: int) -> int:
         span = self._span(worker, minibatch)
-        return span.stop - span.start
+        return int(span.stop - span.start)
 
     def rows(self, worker: int, minibatch: int) -> Array:
         span, epoch = self._span(worker, minibatch), (minibatch - 1) // self.rounds_per_epoch

@@ -71,7 +71,10 @@ def render(folder: Path, job: Job, summary: dict[str, Any]) -> str:
 def closeup(job: Job, minibatches: int) -> range:
     """Enough minibatches to show the pattern, and few enough to tell apart."""
     length = max(3, 4 * job.rule.delay, 2 * job.rule.wave)
-    first = max(1, (minibatches - length) // 2)
+    every, middle = job.train.eval_every or 1, minibatches // 2
+    if length < every < minibatches:
+        middle = middle // every * every + every // 2  # Between two evaluations.
+    first = max(1, middle - length // 2)
     return range(first, first + length)
 
 

@@ -72,7 +72,8 @@ class StageLoop:
         self._cost = sum(blueprint.model.layers[index].cost for index in role.layers)
         self._jitter = random.Random(f"{blueprint.job.train.seed} {role.worker} {role.stage}")
         self._limit = self._started = self._updated = 0
-        self._paused = self._stopped = False
+        self._paused = self._stopped = self._busy = False
+        self._rested = Signal()
 
     async def run(self) -> None:
         job, role, loop = self._blueprint.job, self._role, self._transport.loop
@@ -89,7 +90,10 @@ class StageLoop:
                 if action and (obstacle := self._obstacle(action)):
                     obstacles.append(obstacle)
                 elif action:
+                    self._busy = True
                     await self._perform(action)
+                    self._busy = False
+                    self._rested.notify()
                     heads[number] = next(queues[number], None)
                     break
             else:
@@ -114,6 +118,7 @@ class StageLoop:
             elif isinstance(command, Stop):
                 self._stopped = True
             else:
+                await self._rested.until(lambda: not self._busy)
                 self._journal.send(position=self._started)
             self._changed.notify()
 
@@ -130,7 +135,7 @@ class StageLoop:
             if False in [replica.ready(minibatch) for replica in self._replicas]:
                 return _trace.WAIT_FOR_WEIGHTS
         source = {Work.FORWARD: self._before, Work.BACKWARD: self._after}.get(work)
-        if source and action[1:] not in source.arrived and self._samples_in(action):
+        if source and action[1:] not in source.arrived:
             return _trace.WAIT_FOR_PIPELINE
         return None
 
@@ -151,15 +156,17 @@ class StageLoop:
             if minibatch > self._started:
                 self._started = minibatch
                 self._passes.begin(minibatch)
-            if not (samples := self._samples_in(action)):
-                return
             source, run, target, passes = (
                 (self._before, self._passes.forward, self._after, 1)
                 if work is Work.FORWARD
                 else (self._after, self._passes.backward, self._before, 2)
             )
             given = source.arrived.pop(piece) if source else ()
-            made = await self._compute(lambda: run(*piece, given), passes * samples * self._cost)
+            # An empty piece still travels, so that no stage overtakes the one before it.
+            samples = self._samples_in(action)
+            made = await self._compute(
+                lambda: run(*piece, given) if samples else (), passes * samples * self._cost
+            )
             if target:
                 target.send(piece, made)
         self._journal.trace(work.value, start, minibatch)
