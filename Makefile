@@ -6,7 +6,7 @@ VENV ?= .venv
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-SOURCES := setup.cfg setup.py $(wildcard hetps/_collectives/*.[ch])
+SOURCES := setup.cfg setup.py $(wildcard hetps/_collectives/native/*)
 # The tests' reference. The library itself takes any PyTorch from 2.4.
 TORCH := torch==2.13.0
 

@@ -1,13 +1,15 @@
 """Declares the optional C extension. All other metadata is in setup.cfg."""
 
+from pathlib import Path
+
 from setuptools import Extension, setup
 
 setup(
     ext_modules=[
         Extension(
             "hetps._collectives._native",
-            sources=["hetps/_collectives/_native.c"],
-            depends=["hetps/_collectives/kernels.h"],
+            sources=["hetps/_collectives/native/module.c"],
+            depends=sorted(map(str, Path("hetps/_collectives/native").glob("*.h"))),
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             extra_compile_args=["-O3", "-std=gnu11"],
             py_limited_api=True,

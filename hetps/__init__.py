@@ -11,23 +11,34 @@ from hetps._errors import HetpsError, MismatchError, PeerTimeoutError
 if TYPE_CHECKING:
     from hetps._api.parameter_server import ParameterServer
     from hetps._collectives.communicator import Communicator, init
+    from hetps._collectives.nonblocking import Handle
+    from hetps._collectives.plan import Plan, Step
+    from hetps._collectives.registry import register_algorithm
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Communicator",
+    "Handle",
     "HetpsError",
     "MismatchError",
     "ParameterServer",
     "PeerTimeoutError",
+    "Plan",
+    "Step",
     "init",
+    "register_algorithm",
 ]
 
 # Loaded on first use, so that a launcher or a data loader's child imports next to nothing.
 _LAZY = {
     "Communicator": "hetps._collectives.communicator",
     "ParameterServer": "hetps._api.parameter_server",
+    "Handle": "hetps._collectives.nonblocking",
+    "Plan": "hetps._collectives.plan",
+    "Step": "hetps._collectives.plan",
     "init": "hetps._collectives.communicator",
+    "register_algorithm": "hetps._collectives.registry",
 }
 
 

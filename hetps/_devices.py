@@ -1,5 +1,6 @@
 """Arrays: views of the user's arrays and tensors, and the pool that large buffers come from."""
 
+import functools
 import sys
 import weakref
 from collections import defaultdict
@@ -15,8 +16,14 @@ Array = NDArray[Any]
 _CACHE_LINE = 64
 
 
+@functools.cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """Cached, because NumPy takes microseconds over it."""
+    return str(dtype)
+
+
 def dtype_named(name: str) -> np.dtype[Any]:
-    """The dtype whose `str` is `name`."""
+    """The inverse of `dtype_name`."""
     if name == "bfloat16":
         import ml_dtypes
 
@@ -98,7 +105,10 @@ class Pool:
     def lease(self, size: int, dtype: DTypeLike) -> Array:
         nbytes = size * np.dtype(dtype).itemsize
         free = self._free[nbytes]
-        storage = free.pop() if free else _aligned(nbytes)
+        try:
+            storage = free.pop()
+        except IndexError:
+            storage = _aligned(nbytes)
         # Behind a memoryview, NumPy makes later views refer to the lease, not to the storage.
         lease = np.frombuffer(storage.data, dtype)
         weakref.finalize(lease, free.append, storage).atexit = False

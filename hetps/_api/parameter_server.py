@@ -3,6 +3,7 @@
 import numbers
 import os
 from collections.abc import Callable, Coroutine, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,10 +11,10 @@ import numpy as np
 
 from hetps import _record
 from hetps._api.folder import claim
+from hetps._collectives.call import Call, Form
 from hetps._collectives.communicator import Communicator, init
-from hetps._collectives.operands import like, view_out
-from hetps._collectives.signature import Signature
-from hetps._devices import Array, accumulator, view
+from hetps._collectives.operands import form_of, like, view_out
+from hetps._devices import Array, accumulator, dtype_named, view
 from hetps._errors import HetpsError, count, suggest
 from hetps._layout import Parameter, make_blocks, named, shard_evenly
 from hetps._runtime.journal import Journal, collect
@@ -51,29 +52,29 @@ class ParameterServer:
         record: str | os.PathLike[str] | None = None,
     ) -> None:
         # A communicator of its own keeps its messages apart from the user's collectives.
-        self._comm = comm = Communicator(world(), timeout=init()._transport.timeout)
+        self._comm = comm = Communicator(world(), timeout=init()._engine.transport.timeout)
+        self._engine = comm._engine
         try:
             _check_settings(D, Nm, servers, comm.size)
             start = _views(params)
+            described = ", ".join(f"{name}: {a.dtype}{list(a.shape)}" for name, a in start.items())
+            settings = f"{D=}, {Nm=}, {servers=}, record={record is not None}"
+            call = Call(f"ParameterServer({{{described}}}, {settings})")
         except HetpsError as problem:
-            comm._refuse("ParameterServer", problem)
-        described = ", ".join(f"{name}: {a.dtype}{list(a.shape)}" for name, a in start.items())
-        settings = f"{D=}, {Nm=}, {servers=}, record={record is not None}"
-        comm._agree("ParameterServer", Signature(f"ParameterServer({{{described}}}, {settings})"))
+            call = Call("ParameterServer", problem=str(problem))
+        self._engine.insist(call, "ParameterServer")
 
         self.workers = comm.size - servers
         self.worker = comm.rank if comm.rank < self.workers else None
-        self._likes = {
-            name: (params[name], start[name].shape, start[name].dtype) for name in params
-        }
+        self._likes = {name: (params[name], form_of(start[name])) for name in params}
         self._rule = Staleness(delay=int(Nm), wave=int(Nm), bound=None if D is None else int(D))
         self._blocks = make_blocks(
             [Parameter(name, a.shape, accumulator(a.dtype)) for name, a in start.items()]
         )
         self._segments = shard_evenly(self._blocks, range(self.workers, comm.size))
         self._folder = None if record is None else Path(record)
-        self._start_record()
-        transport, self._changed = comm._transport, Signal()
+        self._engine.together(self._start_record)
+        transport, self._changed = self._engine.transport, Signal()
         self._journal = Journal(transport, writer=self.workers)
         owners = [range(self.workers)] * len(self._blocks)
         self._service = Service(transport, self._rule, owners, self._journal)
@@ -148,7 +149,7 @@ class ParameterServer:
                     self._channel(segment.rank, block.index).send(None, flat[segment.span])
                 elif transport.rank == segment.rank:
                     await self._channel(0, block.index).receive_into(flat[segment.span])
-        await self._comm._transport.flush()
+        await self._engine.transport.flush()
         return shards_of(self._service, self._blocks, self._segments, lambda b: flats[b.index])
 
     async def _refresh(self, minibatch: int, always: bool) -> None:
@@ -162,7 +163,7 @@ class ParameterServer:
 
     async def _deliver(self) -> None:
         # Nothing moves while the user computes, and other workers may be waiting for this wave.
-        await self._comm._transport.flush()
+        await self._engine.transport.flush()
         # Only a snapshot lets go of the waves sent. Minibatch 1 is never held back.
         if self._replicas[0].unconfirmed_waves > 1:
             await self._refresh(1, always=True)
@@ -186,7 +187,6 @@ class ParameterServer:
                 self._channel(rank, shard.block).send(None, shard.values)
 
     def _start_record(self) -> None:
-        problem = None
         if self._folder and self._comm.rank == self.workers:
             blocks = [
                 _record.BlockInfo([p.name for p in block.parameters], [s.rank for s in segments])
@@ -195,12 +195,7 @@ class ParameterServer:
             header = _record.Header(
                 _record.FORMAT, "ParameterServer", self._rule, self.workers, blocks
             )
-            try:
-                claim(self._folder, _record.FILE_NAME, _record.encode(header))
-            except HetpsError as error:
-                problem = str(error)
-        if problem := self._comm._share(problem, str | None)[self.workers]:
-            raise HetpsError(problem)
+            claim(self._folder, _record.FILE_NAME, _record.encode(header))
 
     async def _write_record(self) -> None:
         path = self._folder / _record.FILE_NAME if self._folder else Path(os.devnull)
@@ -217,7 +212,7 @@ class ParameterServer:
                 for block, flat in enumerate(flats)
                 for segment in self._segments[block]
             )
-            await self._comm._transport.flush()
+            await self._engine.transport.flush()
             return flats
 
         self._over = True
@@ -227,7 +222,8 @@ class ParameterServer:
         return Channel(self._service.transport, peer, Topic.PUBLICATION, block)
 
     def _run(self, call: str, coroutine: Coroutine[Any, Any, T]) -> T:
-        return self._comm._guard(call, lambda: self._comm._transport.loop.run(coroutine))
+        with closing(coroutine):
+            return self._engine.run(call, lambda: coroutine)
 
     def _require(self, call: str, worker: bool) -> None:
         if self._over:
@@ -237,18 +233,18 @@ class ParameterServer:
             raise HetpsError(f"rank {self._comm.rank} is {role}: call {instead}, not {call}()")
 
     def _matching(
-        self, what: str, given: Mapping[str, Any], view_one: Callable[..., Array]
+        self, what: str, given: Mapping[str, Any], view_one: Callable[[Any, Form], Array]
     ) -> dict[str, Array]:
         if not isinstance(given, Mapping):
             raise HetpsError(f"{what} must be a dict like params, not {type(given).__name__}")
         for name in given.keys() - self._likes.keys():
             raise HetpsError(f"{what} has the unknown name {name!r}. {suggest(name, self._likes)}")
         arrays = {}
-        for name, (_, shape, dtype) in self._likes.items():
+        for name, (_, form) in self._likes.items():
             if name not in given:
                 raise HetpsError(f"{what} lacks {name!r}; it needs every name in params")
             try:
-                arrays[name] = view_one(given[name], shape, dtype)
+                arrays[name] = view_one(given[name], form)
             except HetpsError as error:
                 raise HetpsError(f"{what}[{name!r}]: {error}") from None
         return arrays
@@ -256,8 +252,8 @@ class ParameterServer:
     def _as_given(self, weights: dict[str, Array]) -> dict[str, Any]:
         """Copies, of the kind and dtype that `params` had."""
         return {
-            name: like(original, weights[name].astype(dtype))
-            for name, (original, _, dtype) in self._likes.items()
+            name: like(original, weights[name].astype(dtype_named(form.dtype)))
+            for name, (original, form) in self._likes.items()
         }
 
 
@@ -281,13 +277,10 @@ def _views(params: Mapping[str, Any]) -> dict[str, Array]:
     return {name: view(params[name]) for name in sorted(params)}
 
 
-def _view_update(update: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    array = view(update)
-    if array.shape != shape or not np.can_cast(
-        accumulator(array.dtype), accumulator(dtype), "same_kind"
+def _view_update(update: Any, form: Form) -> Array:
+    array, summed_as = view(update), accumulator(dtype_named(form.dtype))
+    if array.shape != form.shape or not np.can_cast(
+        accumulator(array.dtype), summed_as, "same_kind"
     ):
-        raise HetpsError(
-            f"it is {array.dtype} with shape {array.shape}, but the parameter is {dtype} with "
-            f"shape {shape}"
-        )
+        raise HetpsError(f"it is {form_of(array)}, but the parameter is {form}")
     return array

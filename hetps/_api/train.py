@@ -1,10 +1,9 @@
 """Runs a job: on the ranks that MPI gave, or on simulated ones."""
 
-import socket
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -20,12 +19,10 @@ from hetps._nn.build import build_model
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.chief import Outcome, Progress
 from hetps._runtime.rank import needs_data, play
-from hetps._transport.channel import share
+from hetps._transport.channel import share, together
 from hetps._transport.mpi import MpiTransport
 from hetps._transport.simulated import Hardware, Simulation
 from hetps._transport.world import end_job, end_job_on_uncaught_exception, world
-
-T = TypeVar("T")
 
 Display = Callable[[Blueprint], AbstractContextManager[Callable[[Progress], None]]]
 
@@ -38,10 +35,9 @@ def train(load_job: Callable[[], Job], out: Path, display: Display) -> dict[str,
     end_job_on_uncaught_exception()
     transport = MpiTransport(comm, _START_UP_SECONDS)
     run, is_chief = transport.loop.run, transport.rank == 0
-    transport.hosts = run(share(transport, socket.gethostname(), str))
     blueprint, dataset = _prepare_everywhere(transport, load_job, out)
     run(share_cores(transport))
-    _together(transport, lambda: run_folder.start(out, blueprint) if is_chief else None)
+    together(transport, lambda: run_folder.start(out, blueprint) if is_chief else None)
 
     transport.timeout = blueprint.job.train.timeout
     outcome = None
@@ -59,7 +55,7 @@ def train(load_job: Callable[[], Job], out: Path, display: Display) -> dict[str,
         status = 2 if isinstance(error, InputError) else 1
         end_job(f"{blueprint.role_name(transport.rank)}: {error}", status)
     transport.timeout = max(transport.timeout, _START_UP_SECONDS)
-    return _together(transport, lambda: _conclude(out, blueprint, outcome) if outcome else None)
+    return together(transport, lambda: _conclude(out, blueprint, outcome) if outcome else None)
 
 
 def simulate(job: Job, out: Path, hardware: Hardware, seed: int) -> dict[str, Any]:
@@ -96,7 +92,7 @@ def _prepare_everywhere(
         run_folder.check_unused(out)
         return prepare(job)
 
-    checked = _together(transport, lambda: check() if transport.rank == 0 else None)
+    checked = together(transport, lambda: check() if transport.rank == 0 else None)
     brief = (msgspec.json.encode(checked[0].job), len(checked[1].train)) if checked else None
     brief = transport.loop.run(share(transport, brief, tuple[bytes, int] | None))[0]
     assert brief
@@ -109,7 +105,7 @@ def _prepare_everywhere(
             raise InputError(f"{dataset.train.source} differs from rank 0's; copy it again.")
         return blueprint, dataset
 
-    return _together(transport, lambda: checked or follow())
+    return together(transport, lambda: checked or follow())
 
 
 def _ranks_explained(job: Job) -> str:
@@ -118,17 +114,3 @@ def _ranks_explained(job: Job) -> str:
         f"{stages} for the stages of {count(len(job.workers), 'worker')}, "
         f"and {count(job.sync.servers or 0, 'server')}"
     )
-
-
-def _together(transport: MpiTransport, action: Callable[[], T]) -> T:
-    """Runs `action` on every rank. If it fails on any, all raise the lowest rank's error."""
-    failure = None
-    try:
-        result = action()
-    except (HetpsError, OSError) as error:
-        where = f"on {socket.gethostname()}, " if transport.rank else ""
-        failure = (isinstance(error, InputError), f"{where}{error}")
-    for reported in transport.loop.run(share(transport, failure, tuple[bool, str] | None)):
-        if reported:
-            raise (InputError if reported[0] else HetpsError)(reported[1])
-    return result

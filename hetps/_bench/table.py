@@ -1,64 +1,79 @@
 """Results in the table of nccl-tests, so that parsers of that table read them."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from hetps._bench.measure import Row, Timing
-
-TYPE_NAMES = {"float32": "float", "float64": "double", "float16": "half"}
-OP_NAMES = {"mean": "avg"}
+from hetps._bench.results import Results, Row, Timing
 
 _TIMING_HEADS = f"{'time':>9} {'algbw':>7} {'busbw':>7} {'#wrong':>6}"
 _TIMING_UNITS = f"{'(us)':>9} {'(GB/s)':>7} {'(GB/s)':>7} {'':>6}"
-HEADING = [
-    f"# {'':<51}{'out-of-place':^33} {'in-place':^33}".rstrip(),
-    f"# {'size':>10} {'count':>13} {'type':>9} {'redop':>7} {'root':>7} "
-    f"{_TIMING_HEADS}  {_TIMING_HEADS}",
-    f"# {'(B)':>10} {'(elements)':>13} {'':>25} {_TIMING_UNITS}  {_TIMING_UNITS}".rstrip(),
-]
+IMPLEMENTATION = "# Implementation: "
 
 
-def _bandwidths(row: Row, timing: Timing, ranks: int) -> tuple[float, float]:
-    algorithm = row.nbytes / timing.seconds / 1e9
-    return algorithm, algorithm * 2 * (ranks - 1) / ranks
+def preamble(results: Results) -> Iterator[str]:
+    yield f"# Collective test starting: {results.collective}"
+    yield f"# hetps {results.versions['hetps']} on {results.mpi}; medians of alternating rounds"
+    for rank, host in enumerate(results.hosts):
+        yield f"#  Rank {rank:>2} on {host} device cpu, through {results.transport}"
 
 
-def line(row: Row, implementation: str, ranks: int) -> str:
-    cells = []
-    for timing in row.timings[implementation]:
-        algorithm, bus = _bandwidths(row, timing, ranks)
-        wrong = "N/A" if timing.wrong is None else timing.wrong
-        cells.append(f"{timing.seconds * 1e6:>9.2f} {algorithm:>7.2f} {bus:>7.2f} {wrong:>6}")
-    dtype, op = TYPE_NAMES.get(row.dtype.name, row.dtype.name), OP_NAMES.get(row.op, row.op)
-    return f"{row.nbytes:>12} {row.count:>13} {dtype:>9} {op:>7} {-1:>7} {'  '.join(cells)}"
+def heading(implementation: str) -> Iterator[str]:
+    yield "#"
+    yield IMPLEMENTATION + implementation
+    yield f"# {'':<51}{'out-of-place':^33} {'in-place':^33}".rstrip()
+    labels = f"{'size':>10} {'count':>13} {'type':>9} {'redop':>7} {'root':>7}"
+    yield f"# {labels} {_TIMING_HEADS}  {_TIMING_HEADS}"
+    yield f"# {'(B)':>10} {'(elements)':>13} {'':>25} {_TIMING_UNITS}  {_TIMING_UNITS}".rstrip()
 
 
-def footer(rows: Sequence[Row], implementation: str, ranks: int) -> Iterator[str]:
-    timings = [(row, timing) for row in rows for timing in row.timings[implementation]]
-    wrong = sum(timing.wrong or 0 for _, timing in timings)
-    average = statistics.fmean(_bandwidths(row, timing, ranks)[1] for row, timing in timings)
+def line(results: Results, row: Row) -> str:
+    cells = (
+        f"{timing.time_us:>9.2f} {row.algbw(timing):>7.2f} {results.busbw(row, timing):>7.2f} "
+        f"{'N/A' if timing.wrong is None else timing.wrong:>6}"
+        for timing in row.timings
+    )
+    labels = f"{row.size:>12} {row.count:>13} {row.type:>9} {row.op or 'none':>7} {row.root:>7}"
+    return f"{labels} {'  '.join(cells)}"
+
+
+def count_wrong(results: Results, implementation: str) -> int:
+    rows = results.implementations[implementation]
+    return sum(timing.wrong or 0 for row in rows for timing in row.timings)
+
+
+def footer(results: Results, implementation: str) -> Iterator[str]:
+    wrong = count_wrong(results, implementation)
     yield f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}"
-    yield f"# Avg bus bandwidth    : {average:g}"
+    yield f"# Avg bus bandwidth    : {results.average_busbw(implementation):g}"
 
 
-def ratios(rows: Sequence[Row], implementations: Sequence[str]) -> Iterator[str]:
-    """How many times as fast as MPI, or else as the last one named, each of the others is."""
-    baseline = "mpi" if "mpi" in implementations else implementations[-1]
-    others = [name for name in implementations if name != baseline]
-    speeds = [
-        [
-            theirs.seconds / ours.seconds
-            for name in others
-            for ours, theirs in zip(row.timings[name], row.timings[baseline], strict=True)
-        ]
-        for row in rows
-    ]
-    means = [statistics.geometric_mean(column) for column in zip(*speeds, strict=True)]
-    yield f"# Speed as a ratio to {baseline}, measured; above 1 is faster"
-    yield f"# {'size (B)':>14}" + "".join(f"{name:>14}{'in place':>10}" for name in others)
-    for label, values in [
-        *zip((r.nbytes for r in rows), speeds, strict=True),
-        ("geometric mean", means),
-    ]:
-        cells = (f"{value:>{9 if n % 2 else 13}.2f}x" for n, value in enumerate(values))
-        yield f"# {label:>14}" + "".join(cells)
+def summary(results: Results) -> Iterator[str]:
+    """The spread of each time, the ratios to MPI or else to the last one named, and the limit."""
+    names, tables = list(results.implementations), results.implementations
+    baseline = "mpi" if "mpi" in names else names[-1]
+    sizes = [row.size for row in tables[baseline]]
+    columns = [["size (B)", "", *map(str, sizes), "geometric mean"]]
+    for name in (name for name in names if name != baseline):
+        for place, label in enumerate(("out of place", "in place")):
+            pairs = zip(tables[name], tables[baseline], strict=True)
+            speeds = [b.timings[place].time_us / a.timings[place].time_us for a, b in pairs]
+            cells = (f"{speed:.2f}x" for speed in [*speeds, statistics.geometric_mean(speeds)])
+            columns.append([f"{name}/{baseline}", label, *cells])
+    for name in names:
+        spreads = (f"{max(map(_spread, row.timings)):.0%}" for row in tables[name])
+        columns.append([name, "spread", *spreads, ""])
+    yield "#"
+    yield "# Measured. A ratio above 1 is faster; spread is between the quartiles of the rounds."
+    if limit := results.limit:
+        yield f"# The limit is the algbw of {limit.what}."
+        ours = [(row.algbw(row.out_of_place), limit.algbw[row.size]) for row in tables[names[0]]]
+        columns.append(["limit", "GB/s", *(f"{most:.3g}" for _, most in ours), ""])
+        columns.append([names[0], "of limit", *(f"{got / most:.0%}" for got, most in ours), ""])
+    widths = [max(map(len, column)) for column in columns]
+    for cells_ in zip(*columns, strict=True):
+        yield f"# {'  '.join(map(str.rjust, cells_, widths))}".rstrip()
+
+
+def _spread(timing: Timing) -> float:
+    low, high = timing.quartiles_us or (0, 0)
+    return (high - low) / timing.time_us

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
         ],
         "Audit what every minibatch saw": ["audit", out, "--replay"],
         "Time all-reduce beside MPI's": shlex.split(
-            "bench all_reduce --impl hetps,mpi -b 8 -e 32M -f 16 -n 10"
+            "bench all_reduce --impl hetps,mpi -b 8 -e 32M -f 16"
         ),
     }
     for number, (title, words) in enumerate(steps.items(), 1):

@@ -69,11 +69,14 @@ def _try_ranks() -> Iterator[Line]:
     except HetpsError as error:
         yield "FAILED", str(error)
         return
-    hosts = count(len(set(comm._transport.hosts)), "host")
+    hosts = count(len(set(comm._engine.transport.hosts)), "host")
     yield "ok", f"{library_name()} runs {count(comm.size, 'rank')} on {hosts}"
     right = bool((total == comm.size * (comm.size + 1) // 2).all())
     result = "works" if right else "gave a wrong sum"
-    yield "ok" if right else "FAILED", f"all-reduce {result}, through {comm._medium.description}"
+    yield (
+        "ok" if right else "FAILED",
+        f"all-reduce {result}, through {comm._engine.medium.description}",
+    )
 
 
 def _launch_probe() -> Iterator[Line]:

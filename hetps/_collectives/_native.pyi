@@ -10,20 +10,30 @@ def kernels() -> list[tuple[str, str]]:
     """The op and dtype of each kernel, by index."""
 
 class Board:
-    """Both methods return `out`; False if the ranks disagree; None if they did not start."""
-
     def __init__(
         self,
         memory: mmap.mmap,
         rank: int,
         size: int,
         spin: bool,
+        reach: bool,
         wait: Callable[[int], None],
-        recipes: dict[str, dict[np.dtype[Any], tuple[int, int]]],
+        recipes: list[dict[str | None, dict[np.dtype[Any], tuple[int, int | None, int]]]],
         /,
     ) -> None: ...
-    def all_reduce(self, x: object, op: object, out: object, /) -> Any:
-        """The whole public call, for plain arrays that have a recipe."""
-
-    def reduce(self, digest: int, kernel: int, x: Array, out: Array, /) -> Any:
-        """The reduction alone, for arrays that Python has prepared."""
+    def bind(
+        self, general: Callable[..., Any], fail: Callable[[int, BaseException], object], /
+    ) -> Callable[..., Any]: ...
+    def run(
+        self,
+        digest: int,
+        kind: int,
+        root: int,
+        kernel: int | None,
+        routes: bytes,
+        longest: int,
+        x: Array,
+        out: Array,
+        /,
+    ) -> bool: ...
+    def meet(self, digest: int, /) -> bool: ...

@@ -1,25 +1,24 @@
 """The public collectives."""
 
-import atexit
 import math
 import numbers
 import os
-import socket
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+import weakref
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from hetps._collectives.algorithms import ALL_REDUCE
-from hetps._collectives.operands import Operands, like, view_out
-from hetps._collectives.reductions import reduction
-from hetps._collectives.shared import best_medium
-from hetps._collectives.signature import Signature, all_reduce_call, mismatch
+from hetps._collectives import fusion
+from hetps._collectives.call import Call
+from hetps._collectives.engine import Engine
+from hetps._collectives.nonblocking import NonBlocking
+from hetps._collectives.operands import checked_rank, form_of, view_out, writable_view
 from hetps._devices import Array, as_tensor, is_tensor, view
-from hetps._errors import HetpsError, PeerTimeoutError, suggest
+from hetps._errors import HetpsError, PeerTimeoutError
+from hetps._transport import departures
 from hetps._transport.base import Topic
-from hetps._transport.channel import Channel, share
+from hetps._transport.channel import Channel
 from hetps._transport.mpi import MpiTransport
 from hetps._transport.world import end_job_on_uncaught_exception, load_mpi, world
 
@@ -30,13 +29,29 @@ T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 1800.0
 
+_ALL_REDUCE, _REDUCE, _REDUCE_SCATTER, _BROADCAST, _SCATTER, _GATHER, _ALL_GATHER, _ALL_TO_ALL = (
+    range(8)
+)
+_BARRIER, _SPLIT = Call("barrier()"), Call("split()")
+
+# These stay until the process ends, so that their last sends can still be delivered.
+_have_sent: set["Communicator"] = set()
+
 
 class Communicator:
     """Collectives among the ranks of an mpi4py communicator, all of which must construct it.
 
-    A call that has waited `timeout` seconds raises `PeerTimeoutError`. One thread at a time may
-    use a communicator.
+    `x` is a NumPy array or a PyTorch tensor of any numeric dtype and layout, and is never changed
+    unless `out` names it. The result is of the same kind, and is written to `out` if that is
+    given. `op` is sum, prod, mean, min, max, lor, land, lxor, bor, band or bxor. Arrays are cut
+    along axis 0 as `numpy.array_split` cuts.
+
+    Ranks that disagree on a call all get `MismatchError`. A call that has waited `timeout`
+    seconds raises `PeerTimeoutError`. One thread at a time may use a communicator.
     """
+
+    nonblocking: NonBlocking
+    """The same collectives, returning a `Handle` at once: `comm.nonblocking.all_reduce(x)`."""
 
     def __init__(self, comm: "MPI.Intracomm", *, timeout: float = DEFAULT_TIMEOUT) -> None:
         if not isinstance(comm, load_mpi().Intracomm) or not comm:
@@ -44,89 +59,124 @@ class Communicator:
                 f"expected an mpi4py intracommunicator that this rank is in, not {comm!r}; "
                 "hetps.init() gives all ranks"
             )
-        self._transport = transport = MpiTransport(comm, _checked_timeout(timeout))
-        transport.hosts = transport.loop.run(share(transport, socket.gethostname(), str))
-        self._medium = transport.loop.run(best_medium(transport))
-        self._shortcut = self._medium.shortcut
-        self._interrupted: str | None = None
-        atexit.register(self._leave, os.getpid())
+        transport = MpiTransport(comm, _checked_timeout(timeout))
+        self._engine = Engine(transport)
+        spare = transport.duplicate(comm)
+        self.nonblocking = NonBlocking(lambda: Communicator(spare, timeout=transport.timeout))
+        # Calls that are still under way keep `nonblocking` alive, and need the spare.
+        weakref.finalize(self.nonblocking, _leave, self._engine, spare, os.getpid())
 
     @property
     def rank(self) -> int:
-        return self._transport.rank
+        return self._engine.team.rank
 
     @property
     def size(self) -> int:
-        return self._transport.size
+        return self._engine.team.size
 
     def __repr__(self) -> str:
-        return f"<hetps.Communicator: rank {self.rank} of {self.size}, {self._medium.description}>"
+        medium = self._engine.medium.description
+        return f"<hetps.Communicator: rank {self.rank} of {self.size}, {medium}>"
 
-    def all_reduce(self, x: T, op: str = "sum", out: Any = None, algorithm: str = "auto") -> T:
-        """Combines every rank's `x`, element by element. All ranks get the same bits.
+    def all_reduce(self, x: Any, op: str = "sum", out: Any = None, algorithm: str = "auto") -> Any:
+        """Every rank's `x` combined, element by element. All ranks get the same bits."""
+        return self._engine.shortcut(_ALL_REDUCE, x, op, 0, out, algorithm)
 
-        `op` is sum, prod, mean, min, max, lor, land, lxor, bor, band or bxor. The result is
-        written to `out` if that is given, which may be `x`. `algorithm` is "auto" or "ring".
-        """
-        if algorithm == "auto":
-            try:
-                result: T = self._shortcut(x, op, out)
-            except BaseException as error:
-                self._fail("all_reduce", error)
-            if result is False:
-                array = view(x)
-                self._disagree(Signature(all_reduce_call(op, "auto", array.dtype), array.shape))
-            if result is not None:
-                return result
-        return self._all_reduce(x, op, out, algorithm)
+    def reduce(
+        self, x: Any, op: str = "sum", root: int = 0, out: Any = None, algorithm: str = "auto"
+    ) -> Any:
+        """Every rank's `x` combined on the root, and None elsewhere."""
+        return self._engine.shortcut(_REDUCE, x, op, root, out, algorithm)
 
-    def _all_reduce(self, x: T, op: str, out: Any, algorithm: str) -> T:
-        try:
-            source = view(x)
-            how = reduction(op, source.dtype)
-            algorithms = ("auto", *ALL_REDUCE)
-            if algorithm not in algorithms:
-                raise HetpsError(f"no algorithm {algorithm!r}. {suggest(algorithm, algorithms)}")
-            if out is None:
-                target = np.empty(source.shape, source.dtype)
-            else:
-                target = view_out(out, source.shape, source.dtype)
-        except HetpsError as problem:
-            self._refuse("all_reduce", problem)
+    def reduce_scatter(
+        self, x: Any, op: str = "sum", out: Any = None, algorithm: str = "auto"
+    ) -> Any:
+        """This rank's piece of every rank's `x` combined."""
+        return self._engine.shortcut(_REDUCE_SCATTER, x, op, 0, out, algorithm)
 
-        signature = Signature(all_reduce_call(op, algorithm, source.dtype), source.shape)
-        # Overflow gives infinity without a word, as it does in C and in MPI.
-        with np.errstate(all="ignore"):
-            operands = Operands(source, target, how.dtype)
-            arguments = (signature.digest(), how, operands.x, operands.out)
-            if algorithm == "auto":
-                agreed = self._guard("all_reduce", self._medium.all_reduce, *arguments)
-            else:
-                agreed = self._guard(
-                    "all_reduce", self._medium.all_reduce_by, algorithm, *arguments
-                )
-            if not agreed:
-                self._disagree(signature)
-            operands.write_back()
-        return cast(T, like(x, target) if out is None else out)
+    def broadcast(self, x: Any, root: int = 0, out: Any = None, algorithm: str = "auto") -> Any:
+        """The root's `x`. Other ranks may pass None."""
+        return self._engine.shortcut(_BROADCAST, x, None, root, out, algorithm)
 
-    def barrier(self) -> None:
+    def scatter(self, x: Any, root: int = 0, out: Any = None, algorithm: str = "auto") -> Any:
+        """This rank's piece of the root's `x`. Other ranks may pass None."""
+        return self._engine.shortcut(_SCATTER, x, None, root, out, algorithm)
+
+    def gather(self, x: Any, root: int = 0, out: Any = None, algorithm: str = "auto") -> Any:
+        """All ranks' arrays, of any lengths, joined on the root, and None elsewhere."""
+        return self._engine.shortcut(_GATHER, x, None, root, out, algorithm)
+
+    def all_gather(self, x: Any, out: Any = None, algorithm: str = "auto") -> Any:
+        """All ranks' arrays, of any lengths, joined."""
+        return self._engine.shortcut(_ALL_GATHER, x, None, 0, out, algorithm)
+
+    def all_to_all(
+        self,
+        x: Any,
+        split_axis: int = 0,
+        concat_axis: int = 0,
+        out: Any = None,
+        algorithm: str = "auto",
+    ) -> Any:
+        """Piece `rank` of every rank's `x`, cut on `split_axis` and joined on `concat_axis`."""
+        if split_axis == 0 == concat_axis:
+            return self._engine.shortcut(_ALL_TO_ALL, x, None, 0, out, algorithm)
+        return self._engine.call(
+            _ALL_TO_ALL, x, None, 0, out, algorithm, axes=(split_axis, concat_axis)
+        )
+
+    def all_reduce_many(
+        self,
+        arrays: Any,
+        op: str = "sum",
+        out: Any = None,
+        algorithm: str = "auto",
+        bucket_bytes: int = 1 << 20,
+    ) -> Any:
+        """`all_reduce` of each array in a list or dict. Small ones share calls, in buckets."""
+        return fusion.all_reduce_many(
+            self._engine,
+            lambda x, into: self.all_reduce(x, op, into, algorithm),
+            arrays,
+            op,
+            out,
+            bucket_bytes,
+        )
+
+    def barrier(self, algorithm: str = "auto") -> None:
         """Returns once every rank has called it."""
-        self._agree("barrier", Signature("barrier()"))
+        problem = f"a barrier has only the algorithm 'auto', not {algorithm!r}"
+        self._engine.insist(
+            _BARRIER if algorithm == "auto" else Call("barrier", problem=problem), "barrier"
+        )
+
+    def split(self, color: int | str | None) -> "Communicator | None":
+        """A communicator of the ranks with the same `color`, in their order. None joins none."""
+        color = int(color) if isinstance(color, numbers.Integral) else color
+        problem = f"color must be a whole number, text or None, not {type(color).__name__}"
+        fine = isinstance(color, int | str | None)
+        self._engine.insist(_SPLIT if fine else Call("split", problem=problem), "split")
+        colors, transport = self._engine.share("split", repr(color), str), self._engine.transport
+        # Every rank is here by now, so MPI's blocking call cannot wait for long.
+        part: Any = transport.comm.Split(colors.index(repr(color)), self.rank)
+        try:
+            return None if color is None else Communicator(part, timeout=transport.timeout)
+        finally:
+            part.Free()
 
     def send(self, x: Any, dest: int) -> None:
         """Sends a copy of `x`, and returns without waiting for the `recv`."""
         channel, copy = self._channel(dest), np.array(view(x), order="C")
-        self._guard("send", channel.send, is_tensor(x), copy)
-        self._transport.poll()
+        _have_sent.add(self)
+        self._engine.guard("send", channel.send, is_tensor(x), copy)
+        self._engine.transport.poll()
 
     def recv(self, source: int, out: Any = None) -> Any:
-        """The next array or tensor that `source` sent here, written to `out` if that is given.
+        """The next array or tensor that `source` sent here.
 
         If `out` does not fit, the error has the array that arrived as its attribute `received`.
         """
-        channel = self._channel(source)
-        target = None if out is None else view_out(out, view(out).shape, view(out).dtype)
+        channel, target = self._channel(source), None if out is None else writable_view(out)
 
         def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
             fits = target is not None and (target.shape, target.dtype) == (shape, dtype)
@@ -134,67 +184,36 @@ class Communicator:
                 return target
             return np.empty(shape, dtype)
 
-        run = self._transport.loop.run
-        was_tensor, (array,) = self._guard("recv", lambda: run(channel.receive(allocate)))
+        was_tensor, (array,) = self._engine.run("recv", lambda: channel.receive(allocate))
         if out is None:
             return as_tensor(array) if was_tensor else array
         if array is not target:
             try:
-                view_out(out, array.shape, array.dtype)[...] = array
+                view_out(out, form_of(array))[...] = array
             except HetpsError as error:
                 error.received = array  # type: ignore[attr-defined]
                 raise
         return out
 
     def _channel(self, peer: int) -> Channel[bool]:
-        if not isinstance(peer, numbers.Integral) or not 0 <= peer < self.size:
-            raise HetpsError(f"there is no rank {peer!r}; the ranks are 0 to {self.size - 1}")
-        return Channel(self._transport, int(peer), Topic.USER, incoming=bool)
+        transport = self._engine.transport
+        return Channel(transport, checked_rank(peer, self.size), Topic.USER, incoming=bool)
 
-    def _agree(self, call: str, signature: Signature) -> None:
-        if not self._guard(call, self._medium.meet, signature.digest()):
-            self._disagree(signature)
 
-    def _disagree(self, signature: Signature) -> NoReturn:
-        raise mismatch(self._share(str(signature), str))
-
-    def _refuse(self, call: str, problem: HetpsError) -> NoReturn:
-        """Takes part before it raises: the other ranks' arguments may be good."""
-        self._agree(call, Signature(f"{call} with bad arguments: {problem}"))
-        raise problem from None
-
-    def _share(self, value: T, kind: Any) -> list[T]:
-        run = self._transport.loop.run
-        return self._guard("an exchange", lambda: run(share(self._transport, value, kind)))
-
-    def _guard(self, call: str, action: Callable[..., T], *arguments: object) -> T:
-        """Runs what talks to other ranks. Cut short, it leaves them out of step for good."""
-        if self._interrupted:
-            raise HetpsError(
-                f"this communicator cannot be used since its {self._interrupted} was cut short; "
-                "end the job, or make a new hetps.Communicator on every rank"
-            )
-        try:
-            return action(*arguments)
-        except BaseException as error:
-            self._fail(call, error)
-
-    def _fail(self, call: str, error: BaseException) -> NoReturn:
-        self._interrupted = call
-        self._shortcut = lambda x, op, out: None
-        if isinstance(error, PeerTimeoutError):
-            raise PeerTimeoutError(f"in {call}, {error}") from None
-        raise error
-
-    def _leave(self, process: int) -> None:
-        if os.getpid() != process or load_mpi().Is_finalized():
-            return
-        try:
-            if not self._interrupted:
-                self._transport.loop.run(self._transport.flush())
-        except PeerTimeoutError as error:
-            print(f"hetps: a send was never received: {error}", file=sys.stderr)
-        self._transport.abandon()
+def _leave(engine: Engine, spare: "MPI.Intracomm", process: int) -> None:
+    """Runs when a communicator is dropped, or at exit. MPICH has only about 2,000 to give out."""
+    if os.getpid() != process or load_mpi().Is_finalized():
+        return
+    try:
+        if not engine.interrupted:
+            engine.run("the last send", engine.transport.flush)
+    except PeerTimeoutError as error:
+        print(f"hetps: {error}", file=sys.stderr)
+    if engine.interrupted:
+        engine.transport.abandon()
+    else:
+        engine.transport.comm.Free()
+        spare.Free()
 
 
 def _checked_timeout(timeout: float) -> float:
@@ -217,6 +236,7 @@ def init(*, timeout: float | None = None) -> Communicator:
         comm = world()
         end_job_on_uncaught_exception()
         _world = Communicator(comm, timeout=DEFAULT_TIMEOUT if timeout is None else timeout)
+        departures.watch(_world._engine.transport.duplicate(comm))
     elif timeout is not None:
-        _world._transport.timeout = _checked_timeout(timeout)
+        _world._engine.transport.timeout = _checked_timeout(timeout)
     return _world

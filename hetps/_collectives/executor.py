@@ -1,83 +1,152 @@
 """The one loop that runs every plan.
 
-The array is cut into slices, and the plan runs on each. A few slices are under way at once,
-each in its own lane, so one lane's chunk is on the wire while another's is being reduced:
+Long chunks are cut into slices, and the plan runs once per slice. A few slices are under way at
+once, each in its own lane, so that one lane's message is on the wire while another's is reduced:
 
-    lane 0   send ---- reduce  send ---- copy | send ----
-    lane 1      send ---- reduce  send ---- copy | send --
+    lane 0   send ---- reduce  send ---- | send ----
+    lane 1      send ---- reduce  send ---- | send --
 """
 
+import functools
+import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from hetps._collectives.plan import Plan, Verb
-from hetps._devices import Array
-from hetps._partition import split_evenly
+from hetps._collectives.plan import Plan, Step
+from hetps._collectives.task import Task
+from hetps._devices import Array, Pool
 from hetps._transport.base import Topic, Transport
 from hetps._transport.loop import Future, wait_all
 
-CHUNK_BYTES = 512 << 10
-LANES = 2
+SLICE_BYTES = int(os.environ.get("SB", 512)) << 10
+LANES = int(os.environ.get("LN", 4))
+
+_pool = Pool()
 
 
 async def execute(
     plan: Plan,
+    task: Task,
     transport: Transport,
-    ranks: Sequence[int],
-    combine: np.ufunc,
     x: Array,
     out: Array,
+    ranks: Sequence[int] | None = None,
     conversation: int = 0,
-    chunk_bytes: int | None = None,
+    slice_bytes: int = SLICE_BYTES,
 ) -> None:
-    """Runs `plan` among `ranks` from flat `x` into `out`, which is `x` or apart from it.
+    """Runs `plan` from flat `x` into `out`, which are apart or have the same chunks in one place.
 
-    Plans that run at the same time between the same ranks need different `conversation`s.
+    `ranks` are the team's in `transport`. Plans that run between the same ranks at the same time
+    need different `conversation`s.
     """
-    chunk_size = max(1, (chunk_bytes or CHUNK_BYTES) // x.itemsize)
-    length = plan.chunks * chunk_size
-    starts = range(0, len(x), length)
+    lengths = task.cut_into(plan.chunks)
+    inputs = {c: x[span] for c, span in task.spans(task.collective.has, lengths).items()}
+    results = {c: out[span] for c, span in task.spans(task.collective.wants, lengths).items()}
+    in_place = inputs.keys() & results.keys() if np.may_share_memory(x, out) else set()
+    dtype = task.reduction.dtype if task.reduction else task.dtype
+    longest = max(lengths)
+    width = max(1, slice_bytes // dtype.itemsize if plan.pipelined else longest)
+    starts = range(0, longest, width)
 
-    async def run_lane(number: int) -> None:
-        tag = Topic.PLAN.tag(conversation * LANES + number)
-        lane = _Lane(transport, ranks, tag, combine, np.empty(min(chunk_size, len(x)), x.dtype))
-        for start in starts[number::LANES]:
-            result = out[start : start + length]
-            await lane.run(plan, result if x is out else x[start : start + length], result)
+    async def run_lane(lane: int) -> None:
+        tag = Topic.PLAN.tag(conversation * LANES + lane)
+        for start in starts[lane::LANES]:
+            cut = slice(start, start + width)
+            homes = {chunk: result[cut] for chunk, result in results.items()}
+            values = {c: homes[c] if c in in_place else whole[cut] for c, whole in inputs.items()}
+            sizes = [len(range(length)[cut]) for length in lengths]
+            await _Slice(task, dtype, transport, tag, sizes, values, homes).run(plan, ranks)
 
-    await transport.loop.gather(run_lane(number) for number in range(min(LANES, len(starts))))
+    if len(starts) == 1:
+        await run_lane(0)
+    else:
+        await transport.loop.gather(run_lane(lane) for lane in range(min(LANES, len(starts))))
 
 
-class _Lane:
+class _Slice:
+    """A chunk's value is read from x until it is first written, which saves copying x to out.
+
+    New values go to their home in out. While a send is still reading that, they go to a spare
+    buffer instead, so no step ever waits for a send.
+    """
+
     def __init__(
-        self, transport: Transport, ranks: Sequence[int], tag: int, combine: np.ufunc, spare: Array
+        self,
+        task: Task,
+        dtype: np.dtype[Any],
+        transport: Transport,
+        tag: int,
+        sizes: list[int],
+        values: dict[int, Array],
+        homes: dict[int, Array],
     ) -> None:
-        self._transport, self._ranks, self._tag = transport, ranks, tag
-        self._combine, self._spare = combine, spare
+        self._task, self._dtype, self._transport, self._tag = task, dtype, transport, tag
+        self._sizes, self._values, self._homes = sizes, values, homes
+        self._sends: list[Future[None]] = []
+        self._reading_home: dict[int, list[Future[None]]] = {}
 
-    async def run(self, plan: Plan, x: Array, out: Array) -> None:
-        cuts = split_evenly(len(x), plan.chunks)
-        results = [out[cut] for cut in cuts]
-        # A chunk is read from x until it is first written, which saves copying x to out.
-        values = list(results) if x is out else [x[cut] for cut in cuts]
-        sends: list[list[Future[None]]] = [[] for _ in cuts]
-        for verb, chunk, peer in plan.steps:
-            value, result, rank = values[chunk], results[chunk], self._ranks[peer]
-            if verb is Verb.SEND:
-                sends[chunk].append(self._transport.send(value, rank, self._tag))
-                continue
-            overwrites = value is result
-            arrival = self._spare[: len(value)] if overwrites and verb is Verb.REDUCE else result
-            if overwrites and arrival is result:
-                await wait_all(sends[chunk])
-            await self._transport.receive(arrival, rank, self._tag)
-            if verb is Verb.REDUCE:
-                if overwrites:
-                    await wait_all(sends[chunk])
-                self._combine(arrival, value, out=result)
-            values[chunk] = result
-        for value, result, pending in zip(values, results, sends, strict=True):
-            if value is not result:
-                result[...] = value
-            await wait_all(pending)
+    async def run(self, plan: Plan, ranks: Sequence[int] | None) -> None:
+        for step, spent in zip(plan.steps, _last_uses(plan), strict=True):
+            peer = ranks[step.peer] if ranks else step.peer
+            if step.verb == "send":
+                self._send(step.chunks, peer)
+            else:
+                buffer = self._buffer_for(step)
+                await self._transport.receive(buffer, peer, self._tag)
+                self._take(step, buffer)
+            for chunk in spent:
+                if chunk not in self._homes:
+                    del self._values[chunk]
+        await wait_all(self._sends)
+        for chunk, home in self._homes.items():
+            if self._task.reduction:
+                self._task.reduction.finish(self._value(chunk), self._task.team.size, home)
+            elif self._values[chunk] is not home:
+                home[...] = self._values[chunk]
+
+    def _send(self, chunks: Sequence[int], peer: int) -> None:
+        values = [self._value(chunk) for chunk in chunks]
+        message = values[0] if len(values) == 1 else np.concatenate(values, dtype=self._dtype)
+        self._sends.append(sent := self._transport.send(message, peer, self._tag))
+        if message is self._homes.get(chunks[0]):
+            self._reading_home.setdefault(chunks[0], []).append(sent)
+
+    def _buffer_for(self, step: Step) -> Array:
+        chunk, *others = step.chunks
+        home = None if others else self._free_home(chunk)
+        if home is not None and (step.verb == "receive" or home is not self._values[chunk]):
+            return home
+        size = sum(self._sizes[chunk] for chunk in step.chunks)
+        if not SLICE_BYTES // 16 < size * self._dtype.itemsize <= SLICE_BYTES:
+            return np.empty(size, self._dtype)
+        return _pool.lease(SLICE_BYTES // self._dtype.itemsize, self._dtype)[:size]
+
+    def _take(self, step: Step, buffer: Array) -> None:
+        start = 0
+        for chunk in step.chunks:
+            stop = start + self._sizes[chunk]
+            value = buffer if len(step.chunks) == 1 else buffer[start:stop]
+            if step.verb == "reduce" and (reduction := self._task.reduction):
+                # The lower rank's value first, so that two ranks that swap get the same bits.
+                pair = (value, self._value(chunk))[:: 1 if step.peer < self._task.team.rank else -1]
+                home = self._free_home(chunk)
+                value = reduction.combine(*pair, out=value if home is None else home)
+            self._values[chunk], start = value, stop
+
+    def _value(self, chunk: int) -> Array:
+        return self._values[chunk].astype(self._dtype, copy=False)
+
+    def _free_home(self, chunk: int) -> Array | None:
+        home = self._homes.get(chunk)
+        if home is None or home.dtype != self._dtype:
+            return None
+        return home if all(sent.done for sent in self._reading_home.get(chunk, ())) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _last_uses(plan: Plan) -> list[list[int]]:
+    """For each step, the chunks that no later step names."""
+    last = {chunk: n for n, step in enumerate(plan.steps) for chunk in step.chunks}
+    return [[c for c in step.chunks if last[c] == n] for n, step in enumerate(plan.steps)]

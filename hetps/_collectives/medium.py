@@ -1,100 +1,93 @@
 """How the ranks of a communicator meet. It depends on the communicator, never on a call."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from hetps._collectives.algorithms import ALL_REDUCE
-from hetps._collectives.executor import execute
-from hetps._collectives.reductions import Reduction
+from hetps._collectives.call import Call
+from hetps._collectives.task import Task
 from hetps._devices import Array, as_bytes
 from hetps._transport.base import Topic
 from hetps._transport.loop import wait_all
 from hetps._transport.mpi import MpiTransport
 
 _DIGEST_BYTES = 16  # Eight are used; the rest keeps every dtype aligned.
-_SMALL_BYTES = 4096
 
 
 class Medium(ABC):
-    """Every call opens alike, whatever its arguments, so ranks that disagree still meet.
+    """Rounds in which every rank gives every other a digest and up to `capacity` bytes.
 
-    `meet` and the reductions return whether all ranks gave the same digest. If they did not,
-    nothing has been written. Arrays are flat, and `out` is `x` or apart from it.
+    Every call opens with one, whatever its arguments, so ranks that disagree still meet, and a
+    timeout knows exactly who is absent. The methods return whether all digests were the same.
+    If they were not, nothing has been written.
     """
 
     description: str
+    capacity: int
+    shares_memory = False
 
     def __init__(self, transport: MpiTransport) -> None:
         self._transport = transport
+        self._peers = [rank for rank in range(transport.size) if rank != transport.rank]
 
     @abstractmethod
-    def meet(self, digest: int) -> bool: ...
+    def _round(self, digest: int, payloads: Sequence[Array]) -> Sequence[Array] | None:
+        """From bytes for each rank, or for none, to room that starts with the bytes from each."""
 
-    @abstractmethod
-    def all_reduce(self, digest: int, reduction: Reduction, x: Array, out: Array) -> bool:
-        """By the best algorithm for this medium."""
+    def meet(self, digest: int, /) -> bool:
+        return self._round(digest, ()) is not None
 
-    def all_reduce_by(
-        self, algorithm: str, digest: int, reduction: Reduction, x: Array, out: Array
-    ) -> bool:
-        if not self.meet(digest):
-            return False
-        transport = self._transport
-        plan = ALL_REDUCE[algorithm](transport.rank, transport.size)
-        ranks = range(transport.size)
-        transport.loop.run(execute(plan, transport, ranks, reduction.combine, x, out))
-        self._finish(reduction, out)
+    def direct(self, digest: int, task: Task, x: Array, out: Array) -> bool:
+        """The algorithm "direct": every rank gives every other what it wants, round by round."""
+        me, width = self._transport.rank, self.capacity // x.itemsize
+        for start in range(0, task.longest or 1, width):
+            cut = slice(start, start + width)
+            sends = [x[given][cut] for given, _ in task.routes]
+            homes = [out[gotten][cut] for _, gotten in task.routes]
+            rooms = self._round(digest, [as_bytes(send) for send in sends])
+            if rooms is None:
+                return False
+            values = [r[: home.nbytes].view(x.dtype) for r, home in zip(rooms, homes, strict=True)]
+            values[me] = sends[me]
+            if task.reduction:
+                task.reduction.fold(values, homes[me])
+            else:
+                for home, value in zip(homes, values, strict=True):
+                    home[...] = value
         return True
 
-    def shortcut(self, x: object, op: object, out: object, /) -> Any:
-        """A whole `all_reduce` on unchecked arguments: the result, False, or None to decline."""
-        return None
+    def speed_up(
+        self, general: Callable[..., Any], fail: Callable[[int, BaseException], object], /
+    ) -> Callable[..., Any]:
+        """A stand-in for `Engine.call` that makes the common calls itself, if it can."""
+        return general
 
-    def _fold(self, reduction: Reduction, values: Sequence[Array], out: Array) -> None:
-        """Combines one value per rank in rank order, so that every rank gets the same bits."""
-        so_far = values[0]
-        for value in values[1:]:
-            so_far = reduction.combine(so_far, value, out=out)
-        if so_far is not out:
-            out[...] = so_far
-        self._finish(reduction, out)
-
-    def _finish(self, reduction: Reduction, out: Array) -> None:
-        if reduction.op == "mean":
-            out /= self._transport.size
+    def learn(self, call: Call, task: Task, most_bytes: int) -> None:  # noqa: B027
+        """Lets the stand-in take calls like this one, of any shape and root, up to that size."""
 
 
 class Messages(Medium):
-    """Every rank tells every other, so a timeout knows exactly who is absent."""
-
     description = "MPI messages"
+    capacity = 4096
 
-    def meet(self, digest: int) -> bool:
-        return self._exchange(digest, np.empty(0, np.uint8)) is not None
+    def __init__(self, transport: MpiTransport) -> None:
+        super().__init__(transport)
+        rows = np.empty((2, transport.size, _DIGEST_BYTES + self.capacity), np.uint8)
+        self._outgoing, self._incoming = list(rows[0]), list(rows[1])
+        self._digests = rows.view(np.uint64)[:, :, 0]
+        self._rooms = list(rows[1, :, _DIGEST_BYTES:])
 
-    def all_reduce(self, digest: int, reduction: Reduction, x: Array, out: Array) -> bool:
-        if x.nbytes > _SMALL_BYTES:
-            return self.all_reduce_by("ring", digest, reduction, x, out)
-        values = self._exchange(digest, x)
-        if values is not None:
-            self._fold(reduction, list(values), out)
-        return values is not None
-
-    def _exchange(self, digest: int, payload: Array) -> Array | None:
-        """Every rank's payload, one to a row."""
+    def _round(self, digest: int, payloads: Sequence[Array]) -> Sequence[Array] | None:
         transport, tag = self._transport, Topic.OPENING.tag()
-        end = _DIGEST_BYTES + payload.nbytes
-        rows = np.empty((transport.size, _DIGEST_BYTES + _SMALL_BYTES), np.uint8)
-        digests, mine = rows.view(np.uint64)[:, 0], rows[transport.rank, :end]
-        digests[transport.rank] = digest
-        mine[_DIGEST_BYTES:] = as_bytes(payload)
-        peers = [peer for peer in range(transport.size) if peer != transport.rank]
-        receives = [transport.receive(rows[peer], peer, tag) for peer in peers]
-        sends = [transport.send(mine, peer, tag) for peer in peers]
-        transport.loop.run(wait_all(receives + sends))
-        if any(theirs != digest for theirs in digests.tolist()):
-            return None
-        return rows[:, _DIGEST_BYTES:end].view(payload.dtype)
+        self._digests[0] = self._digests[1, transport.rank] = digest
+        transfers = []
+        for peer in self._peers:
+            end = _DIGEST_BYTES + (len(payloads[peer]) if payloads else 0)
+            if payloads:
+                self._outgoing[peer][_DIGEST_BYTES:end] = payloads[peer]
+            transfers.append(transport.send(self._outgoing[peer][:end], peer, tag))
+            transfers.append(transport.receive(self._incoming[peer], peer, tag))
+        transport.loop.run(wait_all(transfers))
+        return self._rooms if set(self._digests[1].tolist()) == {digest} else None

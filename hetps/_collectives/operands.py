@@ -1,50 +1,131 @@
-"""Brings any array or tensor into the flat, contiguous form that algorithms work on, and back."""
+"""Checks a rank's own arguments, and brings any array into the flat form that algorithms take."""
 
+import numbers
 from typing import Any
 
 import numpy as np
 
-from hetps._devices import Array, as_tensor, is_tensor, view
-from hetps._errors import HetpsError
+from hetps._collectives import registry
+from hetps._collectives.call import Call, Form
+from hetps._collectives.collective import Collective, Holding, Team
+from hetps._collectives.reductions import reduction
+from hetps._collectives.task import Task
+from hetps._devices import Array, as_tensor, dtype_name, is_tensor, view
+from hetps._errors import HetpsError, suggest
 
 
-def view_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """A view of the user's `out`, which must be able to take the result."""
+def checked_rank(rank: object, size: int) -> int:
+    if not isinstance(rank, int | numbers.Integral) or not 0 <= int(rank) < size:
+        raise HetpsError(f"there is no rank {rank!r}; the ranks are 0 to {size - 1}")
+    return int(rank)
+
+
+def writable_view(out: Any) -> Array:
     target = view(out)
-    if (target.shape, target.dtype) != (shape, dtype):
-        raise HetpsError(
-            f"out is {target.dtype} with shape {target.shape}, but the result is {dtype} with "
-            f"shape {shape}; pass an out like the result, or none"
-        )
-    repeats = any(n > 1 and not step for n, step in zip(shape, target.strides, strict=True))
+    repeats = 0 in target.strides and any(
+        length > 1 and not step for length, step in zip(target.shape, target.strides, strict=True)
+    )
     if not target.flags.writeable or isinstance(out, np.generic) or (repeats and target.size):
         raise HetpsError("out is read-only or broadcast; pass an array that can be written to")
     return target
 
 
-class Operands:
-    """`x` and `out` as flat arrays of `dtype`, copied only where their form requires it."""
+def form_of(array: Array) -> Form:
+    return Form(dtype_name(array.dtype), array.shape)
 
-    def __init__(self, source: Array, target: Array, dtype: np.dtype[Any]) -> None:
-        self._target = target
-        self._direct = _is_plain(target, dtype)
-        if self._direct and _is_plain(source, dtype):
-            self.x, self.out = source.reshape(-1), target.reshape(-1)
-            if np.may_share_memory(source, target):
-                same = source is target or source.ctypes.data == target.ctypes.data
-                self.x = self.out if same else self.x.copy()
-        else:
-            self.x = source.astype(dtype, order="C").reshape(-1)
-            self.out = target.reshape(-1) if self._direct else self.x
+
+def view_out(out: Any, form: Form) -> Array:
+    target = writable_view(out)
+    if form_of(target) != form:
+        raise HetpsError(
+            f"out is {form_of(target)}, but the result is {form}; pass an out like the result"
+        )
+    return target
+
+
+def describe(
+    collective: Collective,
+    team: Team,
+    x: Any,
+    op: Any,
+    root: Any,
+    out: Any,
+    algorithm: Any,
+    axes: Any,
+) -> tuple[Call, Array | None, Array | None]:
+    """The call, with views of x and out. Bad arguments are not raised: the others must hear."""
+    try:
+        root = checked_rank(root, team.size)
+        if algorithm != "auto" and algorithm not in (known := registry.names(collective)):
+            advice = suggest(algorithm, ["auto", *known])
+            raise HetpsError(f"{collective.name} has no algorithm {algorithm!r}. {advice}")
+        bystander = team.rank != root
+        needs_no_x = bystander and collective.has is Holding.ALL_ON_ROOT
+        gets_nothing = bystander and collective.wants is Holding.ALL_ON_ROOT
+        source = None if x is None and needs_no_x else view(x)
+        target = None if out is None or gets_nothing else writable_view(out)
+        if source is not None:
+            if collective.reduces:
+                reduction(op, source.dtype)
+            if collective.chunks(team.size):
+                axes = tuple(_checked_axis(axis, source) for axis in axes)
+    except HetpsError as problem:
+        return Call(collective.name, problem=str(problem)), None, None
+    x_form, out_form = (None if array is None else form_of(array) for array in (source, target))
+    return (
+        Call(collective.name, op, root, algorithm, axes, x_form, out_form, is_tensor(x)),
+        source,
+        target,
+    )
+
+
+def _checked_axis(axis: object, x: Array) -> int:
+    if not isinstance(axis, int | numbers.Integral) or not -x.ndim <= int(axis) < x.ndim:
+        advice = "" if x.ndim else "; give it one with reshape(1)"
+        raise HetpsError(f"an array of shape {x.shape} has no axis {axis!r}{advice}")
+    return int(axis) % x.ndim
+
+
+class Operands:
+    """`x` and `out` as flat, contiguous arrays, copied only where their form requires it."""
+
+    def __init__(
+        self, task: Task, axes: tuple[int, int], source: Array | None, target: Array | None
+    ) -> None:
+        nothing = np.empty(0, task.dtype)
+        if source is None or not task.collective.has.of(task.team, 1):
+            source = nothing
+        self._target = nothing if target is None else target
+        if axes != (0, 0):
+            # Pieces travel with the axis to join them on first, so that they line up on arrival.
+            self._target = np.moveaxis(self._target, axes[1], 0)
+            pieces = np.array_split(source, task.team.size, axes[0])
+            source = np.concatenate(
+                [np.moveaxis(piece, axes[1], 0).reshape(-1) for piece in pieces], dtype=task.dtype
+            )
+        self._direct = _is_plain(self._target)
+        self.x = (source if _is_plain(source) else source.copy()).reshape(-1)
+        self.out = (
+            self._target.reshape(-1) if self._direct else np.empty(self._target.size, task.dtype)
+        )
+        if np.may_share_memory(self.x, self.out) and not self._in_place(task):
+            self.x = self.x.copy()
+
+    def _in_place(self, task: Task) -> bool:
+        """Whether this rank's own chunks lie in the same place in both, and no others overlap."""
+        given, gotten = task.routes[task.team.rank]
+        ours, theirs = self.x[given], self.out[gotten]
+        same = ours.size > 0 and ours.ctypes.data == theirs.ctypes.data
+        return same and task.collective.has is not Holding.ROW
 
     def write_back(self) -> None:
         if not self._direct:
-            np.copyto(self._target, self.out.reshape(self._target.shape), casting="unsafe")
+            self._target[...] = self.out.reshape(self._target.shape)
 
 
-def _is_plain(array: Array, dtype: np.dtype[Any]) -> bool:
+def _is_plain(array: Array) -> bool:
     flags = array.flags
-    return array.dtype == dtype and flags.c_contiguous and flags.aligned
+    return flags.c_contiguous and flags.aligned
 
 
 def like(original: object, result: Array) -> Any:

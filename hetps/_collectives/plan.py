@@ -1,33 +1,39 @@
 """A collective algorithm as data: the steps that each rank takes on the chunks of an array."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from enum import Enum, auto
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from hetps._collectives.collective import Team
+
+Verb = Literal["send", "receive", "reduce"]
 
 
-class Verb(Enum):
-    SEND = auto()
-    """Start sending this rank's value of the chunk, and go on."""
-    RECEIVE = auto()
-    """Wait for the peer's value of the chunk, and take it."""
-    REDUCE = auto()
-    """Wait for the peer's value of the chunk, and combine it with this rank's."""
+class Step:
+    """One message, of one chunk or several.
+
+    "send" starts sending this rank's values of the chunks, and goes on. "receive" waits for the
+    peer's values, and takes them. "reduce" waits for them, and combines them with this rank's.
+    """
+
+    __slots__ = ("chunks", "peer", "verb")
+
+    def __init__(self, verb: Verb, chunks: int | Iterable[int], peer: int) -> None:
+        self.verb, self.peer = verb, peer
+        self.chunks = tuple(chunks) if isinstance(chunks, Iterable) else (chunks,)
+
+    def __repr__(self) -> str:
+        return f"Step({self.verb!r}, {list(self.chunks)}, {self.peer})"
 
 
-class Step(NamedTuple):
-    verb: Verb
-    chunk: int
-    peer: int
-
-
-@dataclass(frozen=True)
 class Plan:
-    """One rank's part. It says nothing of sizes: the executor cuts the array and pipelines."""
+    """One rank's steps on an array of `chunks` chunks.
 
-    chunks: int
-    steps: tuple[Step, ...]
+    It says nothing of sizes. If `pipelined`, long chunks are cut into slices, and the steps run
+    on a few slices at a time, so that sending overlaps reducing and working memory stays small.
+    """
+
+    def __init__(self, chunks: int, steps: Iterable[Step], pipelined: bool = True) -> None:
+        self.chunks, self.steps, self.pipelined = chunks, tuple(steps), pipelined
 
 
-Algorithm = Callable[[int, int], Plan]
-"""From a rank and the number of ranks to that rank's plan."""
+Algorithm = Callable[[Team], Plan]

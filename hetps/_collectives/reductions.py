@@ -1,11 +1,12 @@
 """The reduction ops, and which dtypes each accepts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from hetps._devices import accumulator, is_float
+from hetps._devices import Array, accumulator, is_float
 from hetps._errors import HetpsError, suggest
 
 _BITWISE = {"bor": np.bitwise_or, "band": np.bitwise_and, "bxor": np.bitwise_xor}
@@ -27,6 +28,22 @@ class Reduction:
     combine: np.ufunc
     dtype: np.dtype[Any]
     """What the values are converted to while they are combined."""
+
+    def finish(self, total: Array, ranks: int, out: Array) -> None:
+        """Writes the result to `out`, which may be `total`, from everyone's combined values."""
+        if self.op == "mean":
+            np.divide(total, ranks, out=out, casting="unsafe")
+        elif total is not out:
+            np.copyto(out, total, casting="unsafe")
+
+    def fold(self, values: Sequence[Array], out: Array) -> None:
+        """Combines one value per rank in rank order, so that every rank gets the same bits."""
+        total, *others = (value.astype(self.dtype, copy=False) for value in values)
+        # With more than two, a later value may be `out` itself.
+        into = out if len(values) == 2 and out.dtype == self.dtype else None
+        for value in others:
+            total = into = self.combine(total, value, out=into)
+        self.finish(total, len(values), out)
 
 
 def reduction(op: str, dtype: np.dtype[Any]) -> Reduction:

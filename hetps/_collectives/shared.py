@@ -1,32 +1,39 @@
 """Collectives within one host, through shared memory.
 
-Each rank has two slots and posts its rounds to them in turn: first the payload and the call's
-digest, then the round's number. It waits until all have posted that round, and reads their slots.
+Each pair of ranks has two boxes, and in every round each rank posts to one of them: first the
+payload and the digest, then the round's number. After a round the boxes change direction:
 
-    rank 0   [ round 8 | digest | payload ] [ round 7 | digest | payload ]
-    rank 1   [ round 6 | digest | payload ] [ round 7 | digest | payload ]   <- awaited
+    round 7   rank 0 --> [ box a ] --> rank 1      rank 0 <-- [ box b ] <-- rank 1
+    round 8   rank 0 <-- [ box a ] <-- rank 1      rank 0 --> [ box b ] --> rank 1
 
-Whoever has posted round 8 has finished reading round 7, so once all have, round 9 may take
-its place. _native.c follows the same protocol for the common ops and dtypes.
+So a rank writes only where it has just read. That needs no acknowledgement, and the cache lines
+are already its own, where a fixed direction would move each of them twice. The code in native/
+follows the same protocol. The box from a rank to itself holds the number of its last round.
 """
 
+import functools
 import mmap
 import os
 import platform
+import struct
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from hetps._collectives.call import Call, seed
+from hetps._collectives.collective import KINDS
 from hetps._collectives.medium import Medium, Messages
-from hetps._collectives.reductions import Reduction
-from hetps._collectives.signature import Signature, all_reduce_call
-from hetps._devices import Array
+from hetps._collectives.task import Task
+from hetps._devices import Array, as_bytes, dtype_name
 from hetps._transport.channel import share
 from hetps._transport.mpi import MpiTransport
 from hetps._transport.shared_memory import map_shared
 
 _HEADER_BYTES = 64
-_PAYLOAD_BYTES = 128 << 10
+_PAGE_BYTES = 4096
+_BYTES_PER_RANK = int(os.environ.get("PB", 256)) << 10
 _ROUND, _DIGEST = 0, 1
 
 
@@ -40,92 +47,111 @@ def has_extension() -> bool:
 
 async def best_medium(transport: MpiTransport) -> Medium:
     """The fastest medium that every rank can use."""
+    size = transport.size
+    if size == 1 or len(set(transport.hosts)) > 1:
+        return Messages(transport)
     # Python has no memory fence, so alone it needs a CPU that keeps stores in order.
-    able = has_extension() or platform.machine() in ("x86_64", "AMD64")
-    willing = able and os.environ.get("HETPS_SHARED_MEMORY") != "0"
-    votes = await share(transport, (willing, has_extension()), tuple[bool, bool])
-    if transport.size > 1 and len(set(transport.hosts)) == 1 and all(vote[0] for vote in votes):
-        memory = await map_shared(transport, transport.size * 2 * (_HEADER_BYTES + _PAYLOAD_BYTES))
-        if memory is not None:
-            native = all(vote[1] for vote in votes)
-            return (NativeSharedMemory if native else SharedMemory)(transport, memory)
-    return Messages(transport)
+    able = has_extension() or platform.machine() == "x86_64"
+    vote = (able and os.environ.get("HETPS_SHARED_MEMORY") != "0", has_extension(), _pid_space())
+    willing, native, spaces = zip(
+        *await share(transport, vote, tuple[bool, bool, str]), strict=True
+    )
+    capacity = max(1, _BYTES_PER_RANK // size // _PAGE_BYTES) * _PAGE_BYTES
+    if not all(willing) or not (
+        memory := await map_shared(transport, size**2 * (_HEADER_BYTES + capacity))
+    ):
+        return Messages(transport)
+    if all(native):
+        return NativeSharedMemory(transport, memory, reach=all(spaces) and len(set(spaces)) == 1)
+    return SharedMemory(transport, memory)
+
+
+def _pid_space() -> str:
+    """Ranks may name each other by process id only if this is the same for all."""
+    try:
+        return str(Path("/proc/self/ns/pid").readlink())
+    except OSError:
+        return ""
 
 
 class SharedMemory(Medium):
     description = "shared memory, in Python"
+    shares_memory = True
 
     def __init__(self, transport: MpiTransport, memory: mmap.mmap) -> None:
         super().__init__(transport)
-        slots = np.frombuffer(memory, np.uint8).reshape(transport.size, 2, -1).swapaxes(0, 1)
-        self._headers: list[list[memoryview]] = [
-            [slot[:_HEADER_BYTES].data.cast("Q") for slot in turn] for turn in slots
-        ]
-        self._payloads = slots[:, :, _HEADER_BYTES:]
+        boxes = np.frombuffer(memory, np.uint8).reshape(transport.size, transport.size, -1)
+        self.capacity = boxes.shape[2] - _HEADER_BYTES
+        # The boxes that this rank reads after an even round, and after an odd one.
+        turns = (boxes[:, transport.rank], boxes[transport.rank])
+        self._headers = [[box[:_HEADER_BYTES].data.cast("Q") for box in turn] for turn in turns]
+        self._rooms = [list(turn[:, _HEADER_BYTES:]) for turn in turns]
+        self._own = self._headers[0][transport.rank]
 
-    def meet(self, digest: int) -> bool:
-        return self._post(self._next_round(), digest)
+    def _round(self, digest: int, payloads: Sequence[Array]) -> Sequence[Array] | None:
+        last: int = self._own[_ROUND]
+        for peer in self._peers if payloads else ():
+            self._rooms[last % 2][peer][: len(payloads[peer])] = payloads[peer]
+        return self._rooms[1 - last % 2] if self.meet(digest) else None
 
-    def all_reduce(self, digest: int, reduction: Reduction, x: Array, out: Array) -> bool:
-        length = _PAYLOAD_BYTES // x.itemsize
-        for start in range(0, len(x) or 1, length):
-            chunk, round_ = x[start : start + length], self._next_round()
-            values = list(self._payloads[round_ % 2, :, : chunk.nbytes].view(x.dtype))
-            values[self._transport.rank][...] = chunk
-            if not self._post(round_, digest):
-                return False
-            self._fold(reduction, values, out[start : start + length])
-        return True
-
-    def _next_round(self) -> int:
-        even, odd = self._headers
-        return max(even[self._transport.rank][_ROUND], odd[self._transport.rank][_ROUND]) + 1
-
-    def _post(self, round_: int, digest: int) -> bool:
-        headers = self._headers[round_ % 2]
-        mine = headers[self._transport.rank]
-        mine[_DIGEST] = digest
-        mine[_ROUND] = round_
+    def meet(self, digest: int, /) -> bool:
+        self._own[_ROUND] = round_ = self._own[_ROUND] + 1
+        for peer in self._peers:
+            header = self._headers[1 - round_ % 2][peer]
+            header[_DIGEST] = digest
+            header[_ROUND] = round_
         self._wait(round_)
-        return all(header[_DIGEST] == digest for header in headers)
+        return all(self._headers[round_ % 2][peer][_DIGEST] == digest for peer in self._peers)
 
     def _wait(self, round_: int) -> None:
-        headers = list(enumerate(self._headers[round_ % 2]))
-        self._transport.wait_for(lambda: [r for r, header in headers if header[_ROUND] != round_])
+        headers = self._headers[round_ % 2]
+        self._transport.wait_for(lambda: [p for p in self._peers if headers[p][_ROUND] != round_])
 
 
 class NativeSharedMemory(SharedMemory):
     description = "shared memory, with the C extension"
 
-    def __init__(self, transport: MpiTransport, memory: mmap.mmap) -> None:
+    def __init__(self, transport: MpiTransport, memory: mmap.mmap, reach: bool) -> None:
+        """With `reach`, large copies go straight between the ranks' arrays, where allowed."""
         from hetps._collectives import _native
 
         super().__init__(transport, memory)
-        self._kernels = {
-            (op, np.dtype(dtype)): index for index, (op, dtype) in enumerate(_native.kernels())
-        }
-        recipes: dict[str, dict[np.dtype[Any], tuple[int, int]]] = {}
-        for (op, dtype), index in self._kernels.items():
-            digest = Signature(all_reduce_call(op, "auto", dtype)).digest()
-            recipes.setdefault(op, {})[dtype] = (digest, index)
+        self._kernels = {names: index for index, names in enumerate(_native.kernels())}
+        self._recipes: list[dict[str | None, dict[np.dtype[Any], tuple[int, int | None, int]]]]
+        self._recipes = [{} for _ in KINDS]
         spin = transport.size <= (os.cpu_count() or 1)
-        self._board = _native.Board(
-            memory, transport.rank, transport.size, spin, self._wait, recipes
+        self._board = board = _native.Board(
+            memory, transport.rank, transport.size, spin, reach, self._wait, self._recipes
         )
-        self.shortcut = self._board.all_reduce  # type: ignore[method-assign]
-        self._nothing = np.empty(0, np.float64)
+        # Bound here and not wrapped: a Python call costs as much as a small collective.
+        self.meet, self.speed_up = board.meet, board.bind  # type: ignore[method-assign]
 
-    def all_reduce(self, digest: int, reduction: Reduction, x: Array, out: Array) -> bool:
-        kernel = self._kernels.get((reduction.op, reduction.dtype))
-        if kernel is None:
-            return super().all_reduce(digest, reduction, x, out)
-        return self._reduce(digest, kernel, x, out)
+    def direct(self, digest: int, task: Task, x: Array, out: Array) -> bool:
+        kernel = self._kernel(task)
+        if task.reduction and kernel is None:
+            return super().direct(digest, task, x, out)
+        kind, longest = KINDS.index(task.collective), task.longest * x.itemsize
+        arrays = (as_bytes(x), as_bytes(out))
+        return self._board.run(
+            digest, kind, task.team.root, kernel, _packed(task), longest, *arrays
+        )
 
-    def _post(self, round_: int, digest: int) -> bool:
-        # An empty reduction is one round, with the fences that Python lacks.
-        return self._reduce(digest, 0, self._nothing, self._nothing)
+    def learn(self, call: Call, task: Task, most_bytes: int) -> None:
+        kernel, known = (
+            self._kernel(task),
+            self._recipes[KINDS.index(task.collective)].setdefault(call.op, {}),
+        )
+        if task.dtype not in known and (kernel is not None or not task.reduction):
+            known[task.dtype] = (seed(call), kernel, most_bytes)
 
-    def _reduce(self, digest: int, kernel: int, x: Array, out: Array) -> bool:
-        result = self._board.reduce(digest, kernel, x, out)
-        assert result is not None, "prepared arrays suit the extension"
-        return result is not False
+    def _kernel(self, task: Task) -> int | None:
+        op = task.reduction.op if task.reduction else ""
+        return self._kernels.get((op, dtype_name(task.dtype)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _packed(task: Task) -> bytes:
+    """The task's routes as an array of `Route` in C."""
+    spans = (span for route in task.routes for span in route)
+    numbers = [n * task.dtype.itemsize for s in spans for n in (s.start, s.stop - s.start)]
+    return struct.pack(f"{len(numbers)}N", *numbers)

@@ -1,6 +1,5 @@
 """Reading and writing job files."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ from hetps._errors import InputError
 from hetps._job.complete import complete
 from hetps._job.parse import parse
 from hetps._job.spec import Job
+from hetps._text import read_text
 
 FILE_NAME = "job.toml"
 MAX_BYTES = 16 << 20
@@ -51,29 +51,12 @@ def _without_none(value: Any) -> Any:
 
 
 def _read(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_BYTES, "`hetps init` writes a job file.")
     try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(
-            f"cannot read the job file {path}: {error.strerror}. `hetps init` writes one."
-        ) from None
-    if len(raw) > MAX_BYTES:
-        raise InputError(f"{path} is over {MAX_BYTES >> 20} MiB, so it cannot be a job file.")
-    try:
-        return tomllib.loads(re.sub(r"\r\n?", "\n", _decode(raw)))
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise InputError(f"{path} is not valid TOML: {reason}. `hetps init` writes one.") from None
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")
 
 
 def _apply(setting: str, tables: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
-"""Lays a run's figures out on one page."""
+"""Lays figures out on one page."""
 
 import io
+from collections.abc import Iterable, Iterator, Mapping
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from hetps._bench.results import Results
+from hetps._errors import count
 from hetps._job import file as job_file
 from hetps._job.spec import Job
 from hetps._report import plots, series
@@ -22,29 +25,21 @@ dd { margin: 0; font-size: 1.4em }
 """
 
 
+MARK = '<meta name="generator" content="hetps">'
+
+
+def page(title: str, parts: Iterable[str]) -> str:
+    head = f'<!doctype html><html lang="en"><meta charset="utf-8">{MARK}'
+    head += '<meta name="viewport" content="width=device-width">'
+    head += f"<title>{escape(title)}</title><style>{_STYLE}</style>"
+    return "\n".join([head, *parts, "</html>\n"])
+
+
 def render(folder: Path, job: Job, summary: dict[str, Any]) -> str:
-    rounds = max(summary["minibatches"])
-    timeline = series.timeline(folder, closeup(job, summary["minibatches"][0]))
-    sections = [
-        (
-            "Learning",
-            "Evaluations are left out of the time.",
-            plots.learning(series.curves(folder, rounds)),
-        ),
-        (
-            "The pipeline",
-            "A stretch from the middle of the run; the numbers are minibatches. "
-            "Open trace.json in Perfetto to see all of it.",
-            plots.pipeline(timeline),
-        ),
-        (
-            "Staleness against its bound",
-            "How many earlier updates the weights lacked: the worker's own (local), and "
-            "those of the other worker furthest behind (global). The worst parameter counts.",
-            plots.staleness(*series.staleness(folder, rounds), job.rule),
-        ),
-        ("Where the time went", "Per rank, over the whole run.", plots.time_spent(timeline)),
-    ]
+    return page(f"hetps run: {folder.resolve().name}", run_parts(folder, job, summary))
+
+
+def run_parts(folder: Path, job: Job, summary: dict[str, Any]) -> Iterator[str]:
     facts = {
         "mode and schedule": f"{job.sync.mode}, {job.pipeline.schedule}",
         "ranks": summary["ranks"],
@@ -54,18 +49,56 @@ def render(folder: Path, job: Job, summary: dict[str, Any]) -> str:
     }
     if "test_accuracy" in summary:
         facts["test accuracy"] = f"{summary['test_accuracy']:.2%}"
-    title = f"hetps run: {escape(folder.resolve().name)}"
-    return "\n".join(
-        [
-            '<!doctype html><html lang="en"><meta charset="utf-8">',
-            '<meta name="viewport" content="width=device-width">',
-            f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1><dl>",
-            *(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in facts.items()),
-            "</dl>",
-            *(f"<h2>{name}</h2><p>{note}</p>{svg(figure)}" for name, note, figure in sections),
-            f"<h2>The job</h2><pre>{escape(job_file.dumps(job))}</pre></html>\n",
-        ]
+    yield _heading(f"Run {folder.resolve().name}", facts)
+
+    rounds = max(summary["minibatches"])
+    timeline = series.timeline(folder, closeup(job, summary["minibatches"][0]))
+    yield _section(
+        "Learning",
+        "Evaluations are left out of the time.",
+        plots.learning(series.curves(folder, rounds)),
     )
+    yield _section(
+        "The pipeline",
+        "A stretch from the middle of the run; the numbers are minibatches. "
+        "Open trace.json in Perfetto to see all of it.",
+        plots.pipeline(timeline),
+    )
+    yield _section(
+        "Staleness against its bound",
+        "How many earlier updates the weights lacked: the worker's own (local), and "
+        "those of the other worker furthest behind (global). The worst parameter counts.",
+        plots.staleness(*series.staleness(folder, rounds), job.rule),
+    )
+    yield _section(
+        "Where the time went", "Per rank, over the whole run.", plots.time_spent(timeline)
+    )
+    yield f"<h2>The job</h2><pre>{escape(job_file.dumps(job))}</pre>"
+
+
+def benchmark_parts(files: dict[str, Results]) -> Iterator[str]:
+    """One figure for each collective, with every file and implementation that timed it."""
+    for collective in dict.fromkeys(results.collective for results in files.values()):
+        alike = {name: each for name, each in files.items() if each.collective == collective}
+        facts = {
+            name: ", ".join(
+                filter(None, (count(each.ranks, "rank") if each.ranks else None, each.mpi))
+            )
+            or "-"
+            for name, each in alike.items()
+        }
+        yield _heading(f"Benchmark of {collective or 'a collective'}", facts)
+        note = "Measured, out of place. Bands lie between the quartiles of the rounds."
+        yield _section("Latency and bandwidth", note, plots.benchmark(alike))
+
+
+def _heading(title: str, facts: Mapping[str, object]) -> str:
+    items = (f"<div><dt>{escape(k)}</dt><dd>{escape(str(v))}</dd></div>" for k, v in facts.items())
+    return f"<h1>{escape(title)}</h1><dl>{''.join(items)}</dl>"
+
+
+def _section(title: str, note: str, figure: Figure) -> str:
+    return f"<h2>{title}</h2><p>{note}</p>{svg(figure)}"
 
 
 def closeup(job: Job, minibatches: int) -> range:

@@ -1,4 +1,4 @@
-"""The figures of a training run."""
+"""The figures of a training run, and of a benchmark."""
 
 from collections import defaultdict
 from typing import Any
@@ -9,6 +9,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from hetps import _trace
+from hetps._bench.results import Results
 from hetps._report.series import Curves, Points, Timeline
 from hetps._staleness import Staleness
 
@@ -89,6 +90,42 @@ def time_spent(timeline: Timeline) -> Figure:
     axes.barh(ranks, rest, left=used, color="white", edgecolor="#c9ccd1", label=_REST)
     axes.set(xlabel="seconds")
     figure.legend(**_legend_above(len(_COLOURS) + 1))
+    return figure
+
+
+def benchmark(files: dict[str, Results]) -> Figure:
+    figure, (latency, bandwidth) = _figure(4.0, columns=2)
+    for source, results in files.items():
+        prefix = f"{source}: " if len(files) > 1 else ""
+        curves = defaultdict(list)
+        for name, rows in results.implementations.items():
+            for row in rows:
+                curves[" ".join(filter(None, (prefix + name, row.type, row.op)))].append(row)
+        for label, rows in curves.items():
+            sizes, timings = [row.size for row in rows], [row.out_of_place for row in rows]
+            # A dollar sign would start a formula, and an underscore hide the label.
+            text = " " + label.replace("$", r"\$")
+            (line,) = latency.plot(sizes, [t.time_us for t in timings], ".-", label=text)
+            low, high = zip(*(t.quartiles_us or (t.time_us,) * 2 for t in timings), strict=True)
+            latency.fill_between(sizes, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
+            rates = [row.algbw(row.out_of_place) for row in rows]
+            bandwidth.plot(sizes, rates, ".-", color=line.get_color())
+        if results.limit:
+            _plot(
+                bandwidth,
+                list(results.limit.algbw.items()),
+                color="grey",
+                linestyle="--",
+                label="measured limit",
+            )
+    latency.set(ylabel="time, microseconds", yscale="log")
+    bandwidth.set(ylabel="algbw, GB/s", yscale="log")
+    for axes in (latency, bandwidth):
+        axes.set_xscale("log", base=2)
+        axes.set_xlabel("size, bytes")
+        handles, labels = axes.get_legend_handles_labels()
+        if distinct := dict(zip(labels, handles, strict=True)):
+            axes.legend(distinct.values(), distinct, frameon=False, fontsize=9)
     return figure
 
 

@@ -7,8 +7,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from hetps._collectives.algorithms import ring_all_reduce
+from hetps._collectives.call import Call, agree_on
+from hetps._collectives.collective import Team
 from hetps._collectives.executor import execute
+from hetps._collectives.operands import form_of
+from hetps._collectives.registry import plan_for
 from hetps._devices import Array
 from hetps._layout import Block, Segment
 from hetps._record import Addition
@@ -166,5 +169,8 @@ class AllReduceLink(Link):
 async def sum_among(
     transport: Transport, ranks: Sequence[int], values: Array, conversation: int
 ) -> None:
-    plan = ring_all_reduce(ranks.index(transport.rank), len(ranks))
-    await execute(plan, transport, ranks, np.add, values, values, conversation)
+    team = Team(ranks.index(transport.rank), len(ranks), 0, (0,) * len(ranks))
+    summing = Call("all_reduce", "sum", x=form_of(values))
+    task = agree_on(summing, team).task
+    plan = plan_for(task.collective, "ring", team)
+    await execute(plan, task, transport, values, values, ranks, conversation)

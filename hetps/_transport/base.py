@@ -26,6 +26,7 @@ class Topic(IntEnum):
     PUBLICATION = auto()
     JOURNAL = auto()
     CONTROL = auto()
+    PROBE = auto()
 
     def tag(self, index: int = 0) -> int:
         """The tag of one of several conversations on this topic."""

@@ -1,13 +1,15 @@
 """Ordered messages between two ranks: a typed header, then arrays as plain buffers."""
 
 import functools
+import socket
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
 
-from hetps._devices import Array, dtype_named
+from hetps._devices import Array, dtype_name, dtype_named
+from hetps._errors import HetpsError, InputError
 from hetps._transport.base import Topic, Transport
 from hetps._transport.loop import wait_all
 
@@ -19,9 +21,6 @@ Allocate = Callable[[Shape, np.dtype[Any]], Array]
 # A frame is the length of the header and as much of it as fits; any rest follows on its own.
 _FRAME_BYTES = 512
 _LENGTH_BYTES = 8
-
-# NumPy takes microseconds to name a dtype.
-_dtype_name = functools.cache(str)
 
 
 @functools.cache
@@ -40,7 +39,7 @@ class Channel(Generic[T]):
 
     def send(self, header: object, *arrays: Array) -> None:
         """Returns at once. The arrays are C-contiguous, and are never written to again."""
-        kinds = [(array.shape, _dtype_name(array.dtype)) for array in arrays]
+        kinds = [(array.shape, dtype_name(array.dtype)) for array in arrays]
         encoded = msgspec.msgpack.encode((header, kinds))
         framed = np.frombuffer(len(encoded).to_bytes(_LENGTH_BYTES) + encoded, np.uint8)
         self._transport.send(framed[:_FRAME_BYTES], self._peer, self._tag)
@@ -77,3 +76,17 @@ async def share(transport: Transport, value: T, kind: Any) -> list[T]:
         channel.send(value)
     replies = await transport.loop.gather(channel.receive() for channel in channels)
     return [header for header, _ in replies]
+
+
+def together(transport: Transport, action: Callable[[], T]) -> T:
+    """Runs `action` on every rank. If it fails on any, all raise the lowest rank's error."""
+    failure = None
+    try:
+        result = action()
+    except (HetpsError, OSError) as error:
+        where = f"on {socket.gethostname()}, " if transport.rank else ""
+        failure = (isinstance(error, InputError), f"{where}{error}")
+    for reported in transport.loop.run(share(transport, failure, tuple[bool, str] | None)):
+        if reported:
+            raise (InputError if reported[0] else HetpsError)(reported[1])
+    return result

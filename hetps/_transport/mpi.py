@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -9,7 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from hetps._devices import Array, as_bytes
 from hetps._errors import PeerTimeoutError
+from hetps._transport import departures
 from hetps._transport.base import PIECE_BYTES, Transport
+from hetps._transport.channel import share
 from hetps._transport.loop import Future, Loop, wait_all
 from hetps._transport.world import load_mpi
 
@@ -23,6 +26,9 @@ T = TypeVar("T")
 _SPIN_SECONDS = 20e-6
 _YIELD_SECONDS = 5e-3
 _NAP_SECONDS = 1e-3
+
+# What a rank sent before it left has this long to arrive.
+_GRACE_SECONDS = 3.0
 
 # The most oversleep that later emulated steps make up for.
 _MAX_CREDIT_SECONDS = 2e-3
@@ -45,18 +51,25 @@ class MpiTransport(Transport):
         self.loop = Loop(time.perf_counter, self._advance)
         self.timeout = timeout
         self.hosts: list[str] = []
-        """Each rank's host, once known, for the message of a timeout."""
+        """Each rank's host."""
         self._requests: list[MPI.Request] = []
         self._transfers: list[_Transfer] = []
         self._overslept = 0.0
-        self._comm, duplicating = comm.Idup()
-        self._wait(duplicating.Test, lambda: ())
+        self.suspects: Callable[[], Iterable[int]] = self._awaited
+        """Whom to blame for a long wait. A role that listens to everyone may know better."""
+        self.comm = self.duplicate(comm)
+        self.hosts = self.loop.run(share(self, socket.gethostname(), str))
+
+    def duplicate(self, comm: "MPI.Intracomm") -> "MPI.Intracomm":
+        copy, duplicating = comm.Idup()
+        self.wait(duplicating.Test, lambda: ())
+        return copy
 
     def send(self, buffer: Array, dest: int, tag: int) -> Future[None]:
-        return self._start(self._comm.Isend, buffer, dest, tag, sending=True)
+        return self._start(self.comm.Isend, buffer, dest, tag, sending=True)
 
     def receive(self, buffer: Array, source: int, tag: int) -> Future[None]:
-        return self._start(self._comm.Irecv, buffer, source, tag, sending=False)
+        return self._start(self.comm.Irecv, buffer, source, tag, sending=False)
 
     def _start(
         self, begin: Callable[..., Any], buffer: Array, peer: int, tag: int, sending: bool
@@ -108,14 +121,14 @@ class MpiTransport(Transport):
 
         def arrived() -> bool:
             # An absent rank may be stuck on a send of ours or the user's that needs MPI to run.
-            self._comm.Iprobe()
+            self.comm.Iprobe()
             return not absent()
 
-        self._wait(arrived, absent)
+        self.wait(arrived, absent)
 
     def _advance(self, until: float) -> None:
         if until == math.inf:
-            self._wait(self.poll, self._awaited)
+            self.wait(self.poll, self.suspects)
             return
         while not self.poll() and (left := until - time.perf_counter()) > 0:
             time.sleep(min(left, _NAP_SECONDS))
@@ -125,24 +138,30 @@ class MpiTransport(Transport):
         peers = sources or {transfer.peer for transfer in self._transfers}
         return peers - {self.rank} or peers
 
-    def _wait(self, finished: Callable[[], bool], awaited: Callable[[], Iterable[int]]) -> None:
-        start = time.perf_counter()
+    def wait(self, finished: Callable[[], bool], awaited: Callable[[], Iterable[int]]) -> None:
+        """Polls `finished`. If that takes too long, the error names the `awaited` ranks."""
+        start, next_roll_call = time.perf_counter(), _GRACE_SECONDS
         while not finished():
             waited = time.perf_counter() - start
             if waited > self.timeout:
-                raise self._timed_out(awaited())
+                raise PeerTimeoutError(
+                    f"rank {self.rank} waited {self.timeout:g} s for {self._names(awaited())}. "
+                    "Look for what holds them up, or raise the timeout if they are only slow."
+                )
+            if waited > next_roll_call:
+                next_roll_call += 1
+                if (ranks := list(awaited())) and (gone := departures.among(self.comm, ranks)):
+                    raise PeerTimeoutError(
+                        f"rank {self.rank} is waiting for {self._names(gone)}, whose program has "
+                        "ended. Every rank must make the same calls before it exits."
+                    )
             if waited > _YIELD_SECONDS:
                 time.sleep(_NAP_SECONDS)
             elif waited > _SPIN_SECONDS:
                 os.sched_yield()
 
-    def _timed_out(self, ranks: Iterable[int]) -> PeerTimeoutError:
-        names = [
-            f"rank {rank} on {self.hosts[rank]}" if self.hosts else f"rank {rank}"
-            for rank in sorted(ranks)
-        ]
-        return PeerTimeoutError(
-            f"rank {self.rank} waited {self.timeout:g} s for "
-            f"{', '.join(names) or 'the other ranks to create the communicator'}. "
-            "Look for what holds them up, or raise the timeout if they are only slow."
+    def _names(self, ranks: Iterable[int]) -> str:
+        names = (
+            f"rank {n} on {self.hosts[n]}" if self.hosts else f"rank {n}" for n in sorted(ranks)
         )
+        return ", ".join(names) or "the other ranks to create the communicator"

@@ -58,6 +58,11 @@ def load_mpi() -> Any:
     return MPI
 
 
+def allows_threads() -> bool:
+    """Whether two threads may be in MPI at once."""
+    return bool(load_mpi().Query_thread() == load_mpi().THREAD_MULTIPLE)
+
+
 def library_name() -> str:
     name, version = load_mpi().get_vendor()
     return f"{name} {'.'.join(map(str, version))}"

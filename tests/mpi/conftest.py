@@ -1,6 +1,7 @@
 """These tests run on every rank at once: mpiexec -n 3 python -m pytest --only-mpi tests/mpi"""
 
 import shutil
+import socket
 import tempfile
 import time
 from pathlib import Path
@@ -13,7 +14,7 @@ import hetps
 MEDIA = {
     "extension": {},
     "python": {"HETPS_EXTENSION": "0"},
-    "messages": {"HETPS_SHARED_MEMORY": "0"},
+    "hosts": {},
 }
 
 
@@ -39,11 +40,16 @@ def pytest_runtest_logreport(report):
 
 @pytest.fixture(scope="session", params=MEDIA)
 def make_comm(request):
-    def make(timeout=60):
+    def make(ranks=MPI.COMM_WORLD.size):
+        """Of the first `ranks` ranks; None on the others."""
+        world = MPI.COMM_WORLD
         with pytest.MonkeyPatch.context() as patch:
             for name, value in MEDIA[request.param].items():
                 patch.setenv(name, value)
-            return hetps.Communicator(MPI.COMM_WORLD, timeout=timeout)
+            if request.param == "hosts":
+                patch.setattr(socket, "gethostname", lambda: f"host{world.rank % 3}")
+            part = world.Split(world.rank < ranks)
+            return hetps.Communicator(part, timeout=60) if world.rank < ranks else None
 
     return make
 

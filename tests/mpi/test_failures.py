@@ -35,14 +35,54 @@ def test_ranks_that_disagree_all_learn_how_and_can_go_on(comm, odd_one, message)
     assert comm.all_reduce(np.ones(3)).tolist() == [comm.size] * 3
 
 
+@pytest.mark.parametrize(
+    ("usual", "odd", "message"),
+    [
+        (("broadcast", np.ones(4), 0), ("broadcast", np.ones(4), 1), "root=1"),
+        (("broadcast", np.ones(4)), ("broadcast", np.ones(5)), r"\(5,\)"),
+        (("scatter", None, 1), ("scatter", None, 1), "not NoneType"),
+        (("gather", np.ones((4, 2))), ("gather", np.ones((5, 3))), r"\(5, 3\)"),
+        (("all_gather", np.ones(4)), ("all_gather", np.ones(4, "f4")), "float32"),
+        (("all_gather", np.ones(4)), ("gather", np.ones(4)), "1: gather"),
+        (("all_gather", np.ones(4)), ("all_gather", np.ones(())), "has no axis 0"),
+        (("reduce", np.ones(4)), ("reduce", np.ones(4), "sum", 99), "no rank 99"),
+        (("reduce_scatter", np.ones(10**5)), ("reduce_scatter", np.ones(9)), r"\(9,\)"),
+        (("all_to_all", np.ones((4, 4))), ("all_to_all", np.ones((4, 4)), 1), "split_axis=1"),
+        (("all_reduce_many", [np.ones(2)] * 99), ("all_reduce_many", [np.ones(3)]), r"\(3,\)"),
+        (("barrier",), ("split", 0), "split"),
+    ],
+)
+def test_every_call_notices_a_rank_that_disagrees(comm, usual, odd, message):
+    name, *arguments = odd if comm.rank == 1 else usual
+    with pytest.raises(hetps.MismatchError, match=message):
+        getattr(comm, name)(*arguments)
+    comm.barrier()
+
+
+def test_one_ranks_wrong_out_is_reported_everywhere_and_nothing_is_written(comm):
+    out = np.zeros(comm.size + (comm.rank == 1))
+    with pytest.raises(hetps.HetpsError, match="on rank 1, out is"):
+        comm.all_gather(np.ones(1), out=out)
+    assert not out.any()
+
+
+def test_dropped_communicators_are_given_back_to_mpi():
+    # MPICH has about 2,000, and each of these takes two.
+    for _ in range(1100):
+        comm = hetps.Communicator(MPI.COMM_SELF)
+    assert comm.size == 1
+
+
 @pytest.mark.parametrize("call", ["all_reduce", "barrier", "recv"])
 def test_a_timeout_names_the_absent_rank_its_host_and_the_call(make_comm, call):
     comm = make_comm()
-    comm._transport.timeout = 0.5
+    comm.all_reduce(np.ones(9))
+    comm._engine.transport.timeout = 0.5
     arguments = {"all_reduce": [np.ones(9)], "barrier": [], "recv": [1]}[call]
     MPI.COMM_WORLD.Barrier()
     if comm.rank != 1:
-        expected = rf"in {call}, rank \d waited 0.5 s for .*rank 1 on {socket.gethostname()}"
+        host = "host1" if "messages" in repr(comm) else socket.gethostname()
+        expected = rf"in {call}, rank \d waited 0.5 s for .*rank 1 on {host}"
         with pytest.raises(hetps.PeerTimeoutError, match=expected):
             getattr(comm, call)(*arguments)
         with pytest.raises(hetps.HetpsError, match="cannot be used"):

@@ -1,82 +1,33 @@
-import functools
-
 import ml_dtypes
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 from mpi4py import MPI
 
 import hetps
 
-ALGORITHMS = ["auto", "ring"]
-FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64, np.longdouble, ">f4"]
-INTEGERS = [bool, "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"]
-ARITHMETIC = {"sum": np.add, "prod": np.multiply}
-ORDER = {"min": np.minimum, "max": np.maximum}
-LOGIC = {"lor": np.logical_or, "land": np.logical_and, "lxor": np.logical_xor}
-BITS = {"bor": np.bitwise_or, "band": np.bitwise_and, "bxor": np.bitwise_xor}
-UFUNCS = ARITHMETIC | ORDER | LOGIC | BITS | {"mean": np.add}
-CASES = [
-    *((op, dtype) for dtype in FLOATS for op in [*ARITHMETIC, *ORDER, *LOGIC, "mean"]),
-    *((op, dtype) for dtype in INTEGERS for op in [*ARITHMETIC, *ORDER, *LOGIC, *BITS]),
-    *((op, dtype) for dtype in ["c8", "c16"] for op in [*ARITHMETIC, "mean"]),
-]
-LAYOUTS = {
-    "plain": np.copy,
-    "fortran": lambda x: np.array(x, order="F"),
-    "strided": lambda x: np.stack([x, x], axis=-1, dtype=x.dtype)[..., 0],
-    "reversed": lambda x: np.flip(np.flip(x).copy()) if x.ndim else x.copy(),
-    "unaligned": lambda x: np.frombuffer(bytearray(b"?" + x.tobytes()), x.dtype, x.size, 1).reshape(
-        x.shape
-    ),
-}
+from arrays import CASES, ORDER, inputs, outcome
 
-
-def inputs(size, shape, dtype):
-    """Whole numbers, so that every order of reduction gives the same result."""
-    values = np.random.default_rng(1).integers(-2, 3, (size, *shape)).astype(dtype)
-    return [values[rank, ...] for rank in range(size)]
-
-
-def expected(arrays, op):
-    result = functools.reduce(UFUNCS[op], arrays)
-    return np.asarray(
-        result / np.array(len(arrays), result.dtype) if op == "mean" else result
-    ).astype(arrays[0].dtype)
+ALGORITHMS = ["auto", "ring", "doubling", "mpi"]
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_every_op_and_dtype_equals_numpy(comm, algorithm):
     for op, dtype in CASES:
-        arrays = inputs(comm.size, (3, 67), dtype)
+        arrays = inputs([(3, 67)] * comm.size, dtype)
         result = comm.all_reduce(arrays[comm.rank], op, algorithm=algorithm)
         assert result.dtype == np.dtype(dtype)
-        assert (result == expected(arrays, op)).all(), (op, dtype)
+        assert (result == outcome("all_reduce", arrays, comm.rank, op)).all(), (op, dtype)
 
 
-@settings(max_examples=120, phases=[Phase.generate])
-@given(
-    case=st.sampled_from(CASES),
-    shape=st.lists(st.sampled_from([0, 1, 2, 13, 41]), max_size=3).map(tuple),
-    algorithm=st.sampled_from(ALGORITHMS),
-    # Each rank takes its own entry: the layout is no part of what they must agree on.
-    layouts=st.lists(
-        st.tuples(st.sampled_from(list(LAYOUTS)), st.sampled_from([None, "x", *LAYOUTS])),
-        min_size=3,
-        max_size=3,
-    ),
-)
-def test_any_shape_and_layout_equals_numpy(comm, case, shape, algorithm, layouts):
-    (op, dtype), (layout, target) = case, layouts[comm.rank % 3]
-    arrays = inputs(comm.size, shape, dtype)
-    x = LAYOUTS[layout](arrays[comm.rank])
-    out = x if target == "x" else target and LAYOUTS[target](np.ones(shape, dtype))
-    result = comm.all_reduce(x, op, out=out, algorithm=algorithm)
-    assert (result.shape, result.dtype) == (shape, x.dtype)
-    assert (result == expected(arrays, op)).all()
-    assert out is None or result is out
-    assert out is x or (x == arrays[comm.rank]).all()
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("op", ["sum", "prod", "mean", "max"])
+def test_every_16_bit_float_rounds_as_in_numpy(comm, dtype, op):
+    every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    arrays = [np.random.default_rng(rank).permutation(every) for rank in range(comm.size)]
+    with np.errstate(all="ignore"):
+        wide = outcome("all_reduce", [array.astype(np.float32) for array in arrays], 0, op)
+        result = comm.all_reduce(arrays[comm.rank], op, algorithm="direct").astype(np.float32)
+        np.testing.assert_array_equal(result, wide.astype(dtype).astype(np.float32))
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

@@ -1,0 +1,65 @@
+"""Two sets of results, size by size."""
+
+from dataclasses import dataclass
+
+from hetps._bench.reading import OSU
+from hetps._bench.results import Results, Row
+from hetps._errors import InputError, suggest
+
+# For these, OSU prints one rank's block where nccl-tests prints the whole buffer.
+_BY_BLOCK_IN_OSU = ("all_gather", "all_to_all", "gather", "scatter")
+
+
+@dataclass(frozen=True)
+class Pair:
+    size: int
+    label: str
+    before_us: float
+    after_us: float
+
+    @property
+    def speed(self) -> float:
+        """Of the second, as a multiple of the first."""
+        return self.before_us / self.after_us
+
+
+def choose(results: Results, wanted: str | None) -> str:
+    if wanted and wanted not in results.implementations:
+        raise InputError(
+            f"there is no table {wanted!r}. {suggest(wanted, results.implementations)}"
+        )
+    return wanted or next(iter(results.implementations))
+
+
+def pairs(first: Results, first_table: str, second: Results, second_table: str) -> list[Pair]:
+    """The out-of-place times of the cases that both have."""
+    if first.collective and second.collective and first.collective != second.collective:
+        raise InputError(f"one file times {first.collective} and the other {second.collective}.")
+    scales = [1, 1]
+    if (first_table == OSU) != (second_table == OSU):
+        osu, other = (first, second) if first_table == OSU else (second, first)
+        if osu.collective in _BY_BLOCK_IN_OSU and not other.ranks:
+            raise InputError(
+                "OSU's sizes are per rank, so keep the `# Rank` lines in the other file."
+            )
+        scales[osu is second] = (other.ranks or 1) if osu.collective in _BY_BLOCK_IN_OSU else 1
+
+    befores: dict[int, list[Row]] = {}
+    for row in first.implementations[first_table]:
+        befores.setdefault(row.size * scales[0], []).append(row)
+    found = []
+    for after in second.implementations[second_table]:
+        size = after.size * scales[1]
+        if before := next((row for row in befores.get(size, ()) if _alike(row, after)), None):
+            label = " ".join(filter(None, (after.type or before.type, after.op or before.op)))
+            found.append(Pair(size, label, before.out_of_place.time_us, after.out_of_place.time_us))
+    if not found:
+        raise InputError(
+            "the two have no size, type and op in common; run both with the same flags."
+        )
+    return found
+
+
+def _alike(a: Row, b: Row) -> bool:
+    same_root = -1 in (a.root, b.root) or a.root == b.root
+    return same_root and all(x == y for x, y in ((a.type, b.type), (a.op, b.op)) if x and y)

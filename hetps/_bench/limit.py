@@ -1,0 +1,35 @@
+"""What the hardware allows, measured in the same run: a memory copy, or the link between hosts."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from hetps._bench.links import Prober
+from hetps._bench.measure import Settings, alternate
+from hetps._bench.results import Limit, bus_factor
+from hetps._collectives.communicator import Communicator
+
+
+def measure_limit(comm: Communicator, collective: str, sizes: Iterable[int]) -> Limit:
+    hosts = comm._engine.transport.hosts
+    leaders = [hosts.index(host) for host in dict.fromkeys(hosts)]
+    if len(leaders) == 1:
+        return Limit("a memory copy on every rank at once", {n: _copy_rate(comm, n) for n in sizes})
+    prober, rate = Prober(comm), np.inf
+    # Round the hosts in turn, so that no two transfers share a link.
+    for sender, receiver in zip(leaders, [*leaders[1:], leaders[0]], strict=True):
+        if comm.rank in (sender, receiver):
+            rate = min(rate, prober.one_way(sender, receiver))
+        comm.barrier()
+    rate = float(comm.all_reduce(np.array(rate), "min"))
+    algbw = rate / bus_factor(collective, len(leaders))
+    return Limit(f"the slowest link between hosts, {rate:.3g} GB/s", dict.fromkeys(sizes, algbw))
+
+
+def _copy_rate(comm: Communicator, size: int) -> float:
+    # Half a page out of step: some CPUs copy many times slower between equal offsets in a page.
+    gap = (2048 - size) % 4096
+    memory = np.ones(2 * size + gap, np.uint8).data
+    source, target = memory[:size], memory[size + gap :]
+    (timing,) = alternate(comm, [(target.__setitem__, (slice(None), source))], Settings(seconds=0))
+    return size / timing.time_us / 1e3

@@ -1,0 +1,157 @@
+"""Latency and bandwidth between every pair of ranks, and a verdict on them."""
+
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from hetps._bench.results import FORMAT
+from hetps._collectives.communicator import Communicator
+from hetps._devices import Array
+from hetps._transport.base import Topic
+from hetps._transport.loop import wait_all
+
+_FIRST_BYTES, _MOST_BYTES = 256 << 10, 32 << 20
+_LONG_ENOUGH_SECONDS = 0.06
+_TRIES, _PINGS = 3, 50
+_SLOW = 1 / 3  # Of the upper quartile of its kind. Healthy links within a host differ twofold.
+
+
+class Link(msgspec.Struct):
+    ranks: tuple[int, int]
+    latency_us: float
+    one_way: tuple[float, float]
+    """GB/s from the first rank to the second, and back."""
+    both_ways: float
+    """GB/s, summed over the two directions."""
+
+
+class Survey(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    collective: str = "links"
+    hosts: list[str]
+    mpi: str
+    versions: dict[str, str]
+    links: list[Link]
+    all_at_once: float
+    """GB/s per rank when every rank sends to every other, until the last has finished."""
+
+
+def rounds(hosts: Sequence[str]) -> list[list[tuple[int, int]]]:
+    """All pairs, in rounds in which no two share a rank, or a host's link to the others."""
+    schedule: list[tuple[list[tuple[int, int]], set[int | str]]] = []
+    # In the order of a round-robin tournament, first fit finds close to the fewest rounds.
+    for a, b in sorted(
+        itertools.combinations(range(len(hosts)), 2), key=lambda p: sum(p) % len(hosts)
+    ):
+        needs: set[int | str] = {a, b} if hosts[a] == hosts[b] else {a, b, hosts[a], hosts[b]}
+        free = next((each for each in schedule if not each[1] & needs), None)
+        if free is None:
+            schedule.append(free := ([], set()))
+        free[0].append((a, b))
+        free[1].update(needs)
+    return [pairs for pairs, _ in schedule]
+
+
+class Prober:
+    """Times plain MPI transfers. The best of a few tries counts: noise only ever slows a link."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._transport = comm._engine.transport
+        self._outgoing, self._incoming = np.ones((2, _MOST_BYTES), np.uint8)
+
+    def latency_us(self, peer: int) -> float:
+        transport, ping, best = self._transport, np.zeros(1), np.inf
+        turns = [transport.comm.Isend, transport.comm.Irecv][:: 1 if transport.rank < peer else -1]
+        for _ in range(_PINGS):
+            start = time.perf_counter()
+            for begin in turns:
+                transport.wait(begin(ping, peer, Topic.PROBE).Test, lambda: [peer])
+            best = min(best, time.perf_counter() - start)
+        return 1e6 * best / 2
+
+    def one_way(self, sender: int, receiver: int) -> float:
+        if self._transport.rank == sender:
+            return self.rate([receiver], [])
+        return self.rate([], [sender])
+
+    def rate(self, to: Sequence[int], sources: Sequence[int]) -> float:
+        """GB/s to or from each peer. All ranks that take part must be each other's peers."""
+        peers, size, best = sorted({*to, *sources}), _FIRST_BYTES, 0.0
+        most, tries = _MOST_BYTES // len(peers), 0
+        while tries < _TRIES:
+            size = min(size, most)
+            self._greatest(0.0, peers)
+            start = time.perf_counter()
+            rooms = [self._incoming[n * size : (n + 1) * size] for n in range(len(sources))]
+            self._transfer(
+                [(self._outgoing[:size], peer) for peer in to],
+                list(zip(rooms, sources, strict=True)),
+            )
+            seconds = self._greatest(time.perf_counter() - start, peers)
+            if seconds < _LONG_ENOUGH_SECONDS and size < most:
+                size, best, tries = 4 * size, 0.0, 0
+            else:
+                best, tries = max(best, size / seconds / 1e9), tries + 1
+        return best
+
+    def _greatest(self, value: float, peers: Sequence[int]) -> float:
+        mine, theirs = np.array([value]), np.zeros((len(peers), 1))
+        self._transfer([(mine, peer) for peer in peers], list(zip(theirs, peers, strict=True)))
+        return max(value, float(theirs.max()))
+
+    def _transfer(self, sends: list[tuple[Array, int]], receives: list[tuple[Array, int]]) -> None:
+        transport = self._transport
+        transfers = [transport.receive(*receive, Topic.PROBE) for receive in receives]
+        transfers += [transport.send(*send, Topic.PROBE) for send in sends]
+        transport.loop.run(wait_all(transfers))
+
+
+def survey(comm: Communicator, **facts: Any) -> Survey:
+    engine, prober, mine = comm._engine, Prober(comm), []
+    for pairs in rounds(engine.transport.hosts):
+        for a, b in (pair for pair in pairs if comm.rank in pair):
+            peer = a + b - comm.rank
+            latency, rates = prober.latency_us(peer), (prober.one_way(a, b), prober.one_way(b, a))
+            link = Link((a, b), latency, rates, 2 * prober.rate([peer], [peer]))
+            mine += [link] * (comm.rank == a)
+        comm.barrier()
+    peers = [rank for rank in range(comm.size) if rank != comm.rank]
+    sent = len(peers) * prober.rate(peers, peers)
+    links = [link for each in engine.share("links", mine, list[Link]) for link in each]
+    links.sort(key=lambda link: link.ranks)
+    return Survey(links=links, all_at_once=sent, **facts)
+
+
+def slow_links(result: Survey, expected: float | None = None) -> list[Link]:
+    """Those below `expected` GB/s either way; without that, those far below others like them."""
+    slow = []
+    for between_hosts in (False, True):
+        alike = [link for link in result.links if _crosses(result, link) == between_hosts]
+        rates = sorted(max(link.one_way) for link in alike)
+        if rates:
+            floor = _SLOW * rates[3 * len(rates) // 4] if expected is None else expected
+            slow += [link for link in alike if min(link.one_way) < floor]
+    return slow
+
+
+def blame(result: Survey, slow: list[Link]) -> Iterator[str]:
+    """Names a host if all its links to others are slow while some are not, and else the links."""
+    crossing = [link for link in result.links if _crosses(result, link)]
+    unexplained = list(slow)
+    for host in dict.fromkeys(result.hosts) if any(link not in slow for link in crossing) else ():
+        own = [link for link in crossing if host in (result.hosts[rank] for rank in link.ranks)]
+        if all(link in slow for link in own):
+            best = max(min(link.one_way) for link in own)
+            yield f"host {host} is slow: its links to other hosts reach {best:.3g} GB/s at most"
+            unexplained = [link for link in unexplained if link not in own]
+    for link in unexplained:
+        a, b = (f"rank {rank} on {result.hosts[rank]}" for rank in link.ranks)
+        yield f"the link between {a} and {b} is slow: {min(link.one_way):.3g} GB/s"
+
+
+def _crosses(result: Survey, link: Link) -> bool:
+    return result.hosts[link.ranks[0]] != result.hosts[link.ranks[1]]

@@ -1,0 +1,78 @@
+"""A benchmark's results, and their JSON file."""
+
+import statistics
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from hetps._errors import InputError
+
+FORMAT = 1
+
+_Microseconds = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Timing(msgspec.Struct):
+    time_us: _Microseconds
+    """The median over rounds."""
+    quartiles_us: tuple[float, float] | None = None
+    wrong: int | None = None
+    """Elements, over all ranks. None if unchecked."""
+
+
+class Row(msgspec.Struct):
+    size: int
+    count: int | None
+    type: str | None
+    op: str | None
+    root: int
+    out_of_place: Timing
+    in_place: Timing | None = None
+
+    @property
+    def timings(self) -> list[Timing]:
+        return [timing for timing in (self.out_of_place, self.in_place) if timing]
+
+    def algbw(self, timing: Timing) -> float:
+        """In GB/s."""
+        return self.size / timing.time_us / 1e3
+
+
+class Limit(msgspec.Struct):
+    what: str
+    algbw: dict[int, float]
+    """By size: the GB/s that an algorithm would reach if it waited for nothing but `what`."""
+
+
+class Results(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    collective: str | None
+    ranks: int | None
+    hosts: list[str] = []
+    mpi: str | None = None
+    transport: str | None = None
+    versions: dict[str, str] = {}
+    implementations: dict[str, list[Row]]
+    limit: Limit | None = None
+
+    def busbw(self, row: Row, timing: Timing) -> float:
+        return row.algbw(timing) * bus_factor(self.collective, self.ranks or 1)
+
+    def average_busbw(self, implementation: str) -> float:
+        rows = self.implementations[implementation]
+        return statistics.fmean(self.busbw(row, t) for row in rows for t in row.timings)
+
+
+def bus_factor(collective: str | None, ranks: int) -> float:
+    """How much of the size must cross the busiest link, as nccl-tests has it."""
+    if collective in ("broadcast", "reduce", "sendrecv"):
+        return 1.0
+    return (2 if collective == "all_reduce" else 1) * (ranks - 1) / ranks
+
+
+def write(path: Path, results: msgspec.Struct) -> None:
+    try:
+        path.write_bytes(msgspec.json.format(msgspec.json.encode(results)) + b"\n")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}; name another file.") from None

@@ -1,0 +1,49 @@
+"""Finds the fastest algorithm at each size, on the ranks at hand."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from hetps._bench.measure import Settings, timings
+from hetps._bench.workload import Case, bind_hetps
+from hetps._collectives import registry
+from hetps._collectives.choice import Band
+from hetps._collectives.collective import COLLECTIVES
+from hetps._collectives.communicator import Communicator
+from hetps._errors import HetpsError
+
+_WORTH_A_SWITCH = 1.1  # Less than this is often noise.
+_HOPELESS = 3.0
+_BANDWIDTH_BYTES = 1 << 20
+
+
+def race(comm: Communicator, cases: Sequence[Case]) -> Iterator[tuple[Case, dict[str, float]]]:
+    """Each algorithm's microseconds, for cases of one collective in rising order of size."""
+    names = registry.names(COLLECTIVES[cases[0].name], built_in=True)
+    for case in cases:
+        binders = {name: partial(bind_hetps, comm, name) for name in names}
+        if registry.DIRECT in names and comm._engine.medium.shares_memory:
+            # Only "auto" takes the extension's shortcut, and untuned it means "direct".
+            binders[registry.DIRECT] = partial(bind_hetps, comm, "auto")
+        result = timings(comm, case, binders, Settings(seconds=0.05), in_place=False)
+        if wrong := [name for name, timing in result.items() if timing.wrong]:
+            raise HetpsError(
+                f"{', '.join(wrong)} gave wrong results for {case.name}; nothing was saved."
+            )
+        times = {name: timing.time_us for name, timing in result.items()}
+        yield case, times
+        if case.size >= _BANDWIDTH_BYTES:
+            names = [name for name in names if times[name] < _HOPELESS * min(times.values())]
+
+
+def bands(times_by_size: dict[int, dict[str, float]]) -> list[Band]:
+    """The crossovers. Each lies halfway, on a log scale, between two sizes that were measured."""
+    result: list[Band] = []
+    previous = 0
+    for size, times in times_by_size.items():
+        best = min(times, key=times.__getitem__)
+        current = times.get(result[-1].algorithm, math.inf) if result else math.inf
+        if current > _WORTH_A_SWITCH * times[best]:
+            result.append(Band(math.isqrt(previous * size), best))
+        previous = size
+    return result

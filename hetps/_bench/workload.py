@@ -1,0 +1,160 @@
+"""One benchmark case: its buffers, the bare call of each implementation, and the right answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hetps._collectives.collective import COLLECTIVES, Holding
+from hetps._collectives.communicator import Communicator
+from hetps._collectives.reductions import OPS
+from hetps._devices import Array, accumulator
+from hetps._transport.world import load_mpi, world
+
+SENDRECV = "sendrecv"
+NAMES = (*COLLECTIVES, SENDRECV)
+
+_PERIOD = 251  # Of the test pattern: a prime, so that no misplaced piece goes unseen.
+_BLOCK_BYTES = 16
+
+Bound = tuple[Callable[..., object], tuple[Any, ...]]
+"""A function and its arguments, so that no wrapper is timed with either side."""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    count: int
+    """Elements in one rank's block where a buffer is cut per rank, and else in the buffer."""
+    dtype: np.dtype[Any]
+    op: str | None
+    root: int
+    ranks: int
+
+    @property
+    def size(self) -> int:
+        return self.count * self.dtype.itemsize * (self.ranks if is_cut(self.name) else 1)
+
+
+def is_cut(name: str) -> bool:
+    return name != SENDRECV and COLLECTIVES[name].chunks(2) is not None
+
+
+def count_for(name: str, size: int, itemsize: int, ranks: int) -> int:
+    block = size // ranks // _BLOCK_BYTES * _BLOCK_BYTES if is_cut(name) else size
+    return block // itemsize
+
+
+class Workload:
+    """In place, the smaller buffer is this rank's block of the larger, as in NCCL."""
+
+    def __init__(self, case: Case, rank: int, in_place: bool) -> None:
+        self.case, self.rank, self.in_place = case, rank, in_place
+        kind, whole = COLLECTIVES.get(case.name), case.size // case.dtype.itemsize
+        own = slice(rank * case.count, (rank + 1) * case.count)
+        x_part = own if kind and kind.has is Holding.OWN else slice(None)
+        out_part = own if kind and kind.wants is Holding.OWN else slice(None)
+        first = np.empty(whole, case.dtype)
+        second = first if in_place else np.empty(whole, case.dtype)
+        self.x = first[x_part]
+        self.out = self.x if in_place and x_part == out_part else second[out_part]
+        self.gets = not kind or kind.wants is not Holding.ALL_ON_ROOT or rank == case.root
+        self.reset()
+        if in_place and case.op:
+            first.fill(0)  # Other values would overflow, being reduced again and again.
+
+    def reset(self) -> None:
+        self.out.fill(99)
+        self.x[...] = self._tiled(self._pattern(self.rank), 0, len(self.x))
+
+    def count_wrong(self) -> int:
+        """After `reset` and one call."""
+        case, rank, wrong = self.case, self.rank, 0
+        cut_x = case.name in ("scatter", "reduce_scatter", "all_to_all")
+        if case.op:
+            wide = accumulator(case.dtype)
+            patterns = np.array([self._pattern(each) for each in range(case.ranks)], wide)
+            total = OPS[case.op].reduce(patterns, dtype=wide)
+            blocks = [(total / case.ranks if case.op == "mean" else total).astype(case.dtype)]
+        elif len(self.out) > case.count:
+            blocks = [self._pattern(each) for each in range(case.ranks)]
+        else:
+            blocks = [
+                self._pattern((rank - 1) % case.ranks if case.name == SENDRECV else case.root)
+            ]
+        for block, pattern in zip(np.split(self.out, len(blocks)), blocks, strict=True):
+            expected = self._tiled(pattern, rank * case.count if cut_x else 0, case.count)
+            wrong += int(np.count_nonzero(block != expected))
+        return wrong if self.gets else 0
+
+    def _pattern(self, rank: int) -> Array:
+        """Small whole numbers, whose reduction is exact in any order."""
+        values = np.random.default_rng(rank).integers(0, 8, _PERIOD)
+        if self.case.op == "prod":
+            values = np.where(values, 1, 2 if rank < 6 else -1)
+        return values.astype(self.case.dtype)
+
+    @staticmethod
+    def _tiled(pattern: Array, start: int, count: int) -> Array:
+        return np.tile(np.roll(pattern, -start), count // _PERIOD + 1)[:count]
+
+
+def bind_hetps(comm: Communicator, algorithm: str, work: Workload) -> Bound:
+    case, x, out = work.case, work.x, work.out
+    if case.name == SENDRECV:
+
+        def shift() -> None:
+            comm.send(x, (comm.rank + 1) % comm.size)
+            comm.recv((comm.rank - 1) % comm.size, out)
+
+        return shift, ()
+    kind = COLLECTIVES[case.name]
+    settings = [case.op] * kind.reduces + [case.root] * kind.rooted
+    axes = [0, 0] * (kind.has is Holding.ROW)
+    return getattr(comm, case.name), (x, *settings, *axes, out, algorithm)
+
+
+def mpi_lacks(case: Case) -> str | None:
+    if case.op and (accumulator(case.dtype) != case.dtype or case.op == "mean"):
+        return f"MPI has no {case.op} of {case.dtype}"
+    return f"not every MPI can count to {case.count}" if case.count >= 2**31 else None
+
+
+def bind_mpi(work: Workload) -> Bound:
+    mpi, comm, case, root = load_mpi(), world(), work.case, work.case.root
+    # With the datatype given, mpi4py need not work it out on each call.
+    plain = case.dtype if case.op else np.dtype(f"u{case.dtype.itemsize}")
+    x, out = ((a.view(plain), mpi.Datatype.fromcode(plain.char)) for a in (work.x, work.out))
+    op = getattr(mpi, (case.op or "sum").upper())
+    source = mpi.IN_PLACE if work.in_place and work.gets else x
+    match case.name:
+        case "all_reduce":
+            return comm.Allreduce, (source, out, op)
+        case "reduce":
+            return comm.Reduce, (source, out if work.gets else None, op, root)
+        case "reduce_scatter" if work.in_place:
+            work.out = work.x[: case.count]  # MPI leaves the result at the front.
+            return comm.Reduce_scatter_block, (source, x, op)
+        case "reduce_scatter":
+            return comm.Reduce_scatter_block, (x, out, op)
+        case "broadcast":
+            # MPI has only the in-place form, so its root is spared the copy from x to out.
+            work.gets = work.rank != root
+            return comm.Bcast, (out if work.gets else x, root)
+        case "scatter":
+            return comm.Scatter, (x, source if work.in_place and work.rank == root else out, root)
+        case "gather":
+            return comm.Gather, (source, out, root)
+        case "all_gather":
+            return comm.Allgather, (source, out)
+        case "all_to_all":
+            return comm.Alltoall, (source, out)
+    right, left = (work.rank + 1) % case.ranks, (work.rank - 1) % case.ranks
+    if work.in_place:
+        return comm.Sendrecv_replace, (x, right, 0, left, 0)
+    return comm.Sendrecv, (x, right, 0, out, left, 0)
+
+
+PEERS: dict[str, Callable[[Workload], Bound]] = {"mpi": bind_mpi}
+"""The implementations that are not hetps's."""

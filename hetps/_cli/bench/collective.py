@@ -1,0 +1,78 @@
+"""hetps bench COLLECTIVE"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
+
+from hetps._bench import table
+from hetps._bench.limit import measure_limit
+from hetps._bench.measure import Binder, Settings, measure
+from hetps._bench.results import Results
+from hetps._bench.workload import PEERS, bind_hetps
+from hetps._cli.bench.cases import cases
+from hetps._cli.bench.output import facts, save, say
+from hetps._collectives import registry
+from hetps._collectives.collective import COLLECTIVES
+from hetps._collectives.communicator import Communicator
+from hetps._errors import HetpsError, InputError, suggest
+
+_AVERAGES: list[Callable[[list[float]], float]] = [itemgetter(0), statistics.fmean, min, max]
+
+
+def _implementations(args: argparse.Namespace) -> list[str]:
+    kind = COLLECTIVES.get(args.collective)
+    known = list(dict.fromkeys(["hetps", *(registry.names(kind) if kind else ()), *PEERS]))
+    names = list(dict.fromkeys(name.strip().lower() for name in args.impl.split(",")))
+    for name in (name for name in names if name not in known):
+        raise InputError(f"--impl: {args.collective} has no {name!r}. {suggest(name, known)}")
+    return names
+
+
+def check(args: argparse.Namespace, ranks: int) -> None:
+    cases(args, args.collective, ranks, "mpi" in _implementations(args))
+
+
+def run(args: argparse.Namespace, comm: Communicator) -> None:
+    names, kind = _implementations(args), COLLECTIVES.get(args.collective)
+    todo, left_out = cases(args, args.collective, comm.size, "mpi" in names)
+    binders: dict[str, Binder] = {
+        name: PEERS.get(name) or partial(bind_hetps, comm, "auto" if name == "hetps" else name)
+        for name in names
+    }
+    iterations = (args.iters or 20) * args.agg_iters if args.agg_iters > 1 else args.iters
+    settings = Settings(iterations, args.warmup_iters, bool(args.check), _AVERAGES[args.average])
+    results = Results(
+        collective=args.collective,
+        ranks=comm.size,
+        transport=comm._engine.medium.description,
+        implementations={name: [] for name in names},
+        **facts(comm),
+    )
+    say(*table.preamble(results), *(f"# Left out: {reason}" for reason in left_out))
+    # The first table is printed as it is measured, and the others afterwards.
+    say(*table.heading(names[0]))
+    for case in todo:
+        rows = measure(comm, case, binders, settings, rooted=bool(kind and kind.rooted))
+        for name, row in rows.items():
+            results.implementations[name].append(row)
+        say(table.line(results, rows[names[0]]))
+    say(*table.footer(results, names[0]))
+    for name in names[1:]:
+        say(
+            *table.heading(name),
+            *(table.line(results, row) for row in results.implementations[name]),
+        )
+        say(*table.footer(results, name))
+    results.limit = measure_limit(comm, args.collective, sorted({case.size for case in todo}))
+    say(*table.summary(results))
+    save(comm, args.json, results)
+
+    if any(table.count_wrong(results, name) for name in names):
+        raise HetpsError("some results were wrong; see the column #wrong.")
+    if (average := results.average_busbw(names[0])) < (args.min_busbw or 0):
+        raise HetpsError(
+            f"the average bus bandwidth of {names[0]} is {average:.3g} GB/s, "
+            f"below the {args.min_busbw:g} asked for."
+        )

@@ -1,0 +1,45 @@
+"""hetps bench --tune [COLLECTIVE]"""
+
+import argparse
+
+from hetps._bench.tune import bands, race
+from hetps._cli.bench.cases import cases
+from hetps._cli.bench.output import say
+from hetps._collectives import choice
+from hetps._collectives.collective import COLLECTIVES
+from hetps._collectives.communicator import Communicator
+from hetps._errors import InputError
+
+
+def _names(args: argparse.Namespace) -> list[str]:
+    return [args.collective] if args.collective else list(COLLECTIVES)
+
+
+def check(args: argparse.Namespace, ranks: int) -> None:
+    if not set(_names(args)) <= set(COLLECTIVES):
+        raise InputError(
+            f"{args.collective} has nothing to tune. Choose from: {', '.join(COLLECTIVES)}."
+        )
+    if "all" in (args.op, args.datatype, args.root) or args.json:
+        raise InputError(
+            "--tune takes one op, type and root, and saves to HETPS_TUNING, not --json."
+        )
+    for name in _names(args):
+        cases(args, name, ranks, with_mpi=False)
+
+
+def run(args: argparse.Namespace, comm: Communicator) -> None:
+    engine, table = comm._engine, {}
+    engine.chooser = choice.Chooser(engine.medium, {})  # An earlier tuning must not bias this one.
+    key = choice.cluster_key(engine.transport.hosts, engine.medium)
+    say(f"# Tuning for {key}; measured, in microseconds, fastest first")
+    for name in _names(args):
+        measured = {}
+        for case, times in race(comm, cases(args, name, comm.size, with_mpi=False)[0]):
+            measured[case.size] = times
+            ranked = (f"{each} {times[each]:.1f}" for each in sorted(times, key=times.__getitem__))
+            say(f"{name:<15}{case.size:>10}  {', '.join(ranked)}")
+        table[name] = bands(measured)
+        say(f"# {name}: " + ", ".join(f"{b.algorithm} from {b.from_bytes} B" for b in table[name]))
+    engine.together(lambda: choice.save(key, table) if comm.rank == 0 else None)
+    say(f"# Saved in {choice.tuning_path()}")

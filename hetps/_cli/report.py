@@ -1,0 +1,59 @@
+"""Draw runs and benchmark results on one self-contained page."""
+
+import argparse
+import json
+from pathlib import Path
+
+from hetps._api import folder as run_folder
+from hetps._bench import reading
+from hetps._bench.results import Results
+from hetps._errors import InputError
+from hetps._job import file as job_file
+from hetps._transport.world import is_first_rank
+
+
+def add(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="a run's folder, a benchmark's results, or a folder of results as JSON",
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("report.html"),
+        metavar="FILE",
+        help="(default: report.html)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if not is_first_rank():
+        return 0
+    from hetps._report import page  # Matplotlib is slow to import.
+
+    parts: list[str] = []
+    results: dict[str, Results] = {}
+    for path in args.paths:
+        if (path / job_file.FILE_NAME).is_file():
+            try:
+                summary = json.loads((path / run_folder.SUMMARY).read_bytes())
+                parts += page.run_parts(path, job_file.load(path / job_file.FILE_NAME), summary)
+            except (OSError, ValueError, KeyError) as error:
+                raise InputError(f"{path} is not the folder of a finished run: {error}") from None
+            continue
+        files = sorted(path.glob("*.json")) if path.is_dir() else [path]
+        if not files:
+            raise InputError(f"{path} holds neither a run nor any benchmark's JSON.")
+        results |= {str(file): reading.read(file) for file in files}
+    text = page.page("hetps report", [*parts, *page.benchmark_parts(results)])
+    try:
+        if args.out.is_file() and page.MARK.encode() not in args.out.read_bytes():
+            raise InputError(f"{args.out} exists and is no report; name another file with --out.")
+        args.out.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {args.out}: {error.strerror}; name another file.") from None
+    print(f"wrote {args.out}")
+    return 0

@@ -1,0 +1,79 @@
+"""What each collective means: the chunks that a rank starts with, and those it must end with.
+
+The checker, the executor and the shared-memory forms all work from this one table.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from hetps._errors import HetpsError, suggest
+
+
+class Team(NamedTuple):
+    """All that an algorithm is told."""
+
+    rank: int
+    size: int
+    root: int
+    hosts: tuple[int, ...]
+    """For each rank, a number that it shares with the ranks on its host."""
+
+
+class Holding(Enum):
+    ALL = auto()
+    ALL_ON_ROOT = auto()
+    OWN = auto()
+    """Chunk number `rank`."""
+    ROW = auto()
+    """Of a square of chunks, in which chunk `i * size + j` goes from rank i to rank j."""
+    COLUMN = auto()
+
+    def of(self, team: Team, chunks: int) -> range:
+        rank, size = team.rank, team.size
+        match self:
+            case Holding.OWN:
+                return range(rank, rank + 1)
+            case Holding.ROW:
+                return range(rank * size, (rank + 1) * size)
+            case Holding.COLUMN:
+                return range(rank, size * size, size)
+        return range(chunks if self is Holding.ALL or rank == team.root else 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Collective:
+    name: str
+    has: Holding
+    wants: Holding
+    reduces: bool = False
+
+    @property
+    def rooted(self) -> bool:
+        return Holding.ALL_ON_ROOT in (self.has, self.wants)
+
+    def chunks(self, ranks: int) -> int | None:
+        """How many chunks there must be, or None if an algorithm may choose."""
+        if self.has is Holding.ROW:
+            return ranks * ranks
+        return ranks if Holding.OWN in (self.has, self.wants) else None
+
+
+KINDS = (
+    Collective("all_reduce", Holding.ALL, Holding.ALL, reduces=True),
+    Collective("reduce", Holding.ALL, Holding.ALL_ON_ROOT, reduces=True),
+    Collective("reduce_scatter", Holding.ALL, Holding.OWN, reduces=True),
+    Collective("broadcast", Holding.ALL_ON_ROOT, Holding.ALL),
+    Collective("scatter", Holding.ALL_ON_ROOT, Holding.OWN),
+    Collective("gather", Holding.OWN, Holding.ALL_ON_ROOT),
+    Collective("all_gather", Holding.OWN, Holding.ALL),
+    Collective("all_to_all", Holding.ROW, Holding.COLUMN),
+)
+"""The C extension knows a collective by its index here."""
+COLLECTIVES = {collective.name: collective for collective in KINDS}
+
+
+def collective_named(name: str) -> Collective:
+    if name not in COLLECTIVES:
+        raise HetpsError(f"there is no collective {name!r}. {suggest(name, COLLECTIVES)}")
+    return COLLECTIVES[name]

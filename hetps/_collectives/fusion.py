@@ -1,0 +1,98 @@
+"""Reduces many arrays in few calls, by packing the small ones into buckets."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hetps._collectives.call import Call
+from hetps._collectives.engine import Engine
+from hetps._collectives.operands import form_of, like, view_out
+from hetps._collectives.reductions import reduction
+from hetps._devices import Array, view
+from hetps._errors import HetpsError
+
+_NAME = "all_reduce_many"
+
+
+def all_reduce_many(
+    engine: Engine,
+    reduce: Callable[[Array, Array], object],
+    arrays: Any,
+    op: str,
+    out: Any,
+    bucket_bytes: int,
+) -> Any:
+    """`reduce(x, out)` is the all-reduce for one bucket."""
+    try:
+        keys, sources, targets = _views(arrays, op, out)
+        if not isinstance(bucket_bytes, int) or bucket_bytes < 0:
+            raise HetpsError(f"bucket_bytes must be a whole number from 0 up, not {bucket_bytes!r}")
+        forms = ", ".join(f"{key!r}: {form_of(x)}" for key, x in zip(keys, sources, strict=True))
+        call = Call(f"{_NAME}({op=}, {bucket_bytes=}) of {{{forms}}}")
+    except HetpsError as problem:
+        call = Call(_NAME, problem=str(problem))
+    engine.insist(call, _NAME)
+
+    for bucket in _buckets(sources, bucket_bytes):
+        if len(bucket) == 1:
+            reduce(sources[bucket[0]], targets[bucket[0]])
+            continue
+        packed = np.concatenate([sources[index] for index in bucket], axis=None)
+        reduce(packed, packed)
+        start = 0
+        for target in (targets[index] for index in bucket):
+            target[...] = packed[start : (start := start + target.size)].reshape(target.shape)
+    if out is not None:
+        return out
+    results = {key: like(arrays[key], target) for key, target in zip(keys, targets, strict=True)}
+    return (
+        {key: results[key] for key in arrays}
+        if isinstance(arrays, Mapping)
+        else list(results.values())
+    )
+
+
+def _keys(what: str, arrays: object) -> list[Any]:
+    if isinstance(arrays, Mapping):
+        # Sorted, so that ranks may have filled their dicts in any order.
+        return sorted(arrays, key=repr)
+    if isinstance(arrays, list | tuple):
+        return list(range(len(arrays)))
+    raise HetpsError(f"{what} must be a list or a dict of arrays, not {type(arrays).__name__}")
+
+
+def _views(arrays: Any, op: str, out: Any) -> tuple[list[Any], list[Array], list[Array]]:
+    keys, sources, targets = _keys("the first argument", arrays), [], []
+    if out is not None and _keys("out", out) != keys:
+        raise HetpsError("out must have the same length, or the same keys, as the arrays")
+    for key in keys:
+        try:
+            sources.append(source := view(arrays[key]))
+            reduction(op, source.dtype)
+            fresh = out is None
+            targets.append(
+                np.empty(source.shape, source.dtype)
+                if fresh
+                else view_out(out[key], form_of(source))
+            )
+        except HetpsError as error:
+            raise HetpsError(f"array {key!r}: {error}") from None
+    return keys, sources, targets
+
+
+def _buckets(arrays: Sequence[Array], bucket_bytes: int) -> Iterator[list[int]]:
+    """Indices of arrays of one dtype. One that would take a good part of a bucket goes alone:
+    copying it twice would cost more than a call of its own."""
+    filling: dict[np.dtype[Any], tuple[list[int], int]] = {}
+    for index, array in enumerate(arrays):
+        if array.nbytes > bucket_bytes // 16:
+            yield [index]
+            continue
+        bucket, nbytes = filling.get(array.dtype, ([], 0))
+        if nbytes + array.nbytes > bucket_bytes:
+            yield bucket
+            bucket, nbytes = [], 0
+        bucket.append(index)
+        filling[array.dtype] = (bucket, nbytes + array.nbytes)
+    yield from (bucket for bucket, _ in filling.values())

@@ -1,0 +1,323 @@
+/* The shared-memory collectives of shared.py, at the speed of the memory.
+ *
+ * This file turns Python's arguments into routes. Python keeps all that need not be fast:
+ * unusual arrays, uneven lengths, long waits and errors.
+ */
+
+#define PY_SSIZE_T_CLEAN
+#include "algorithms.h"
+
+/* A call in which all ranks have arrays of one shape, which divide evenly where they are cut. */
+typedef struct {
+    Kind kind;
+    int root, ndim;
+    bool gives, gets;        /* Whether this rank's x and out take part. */
+    bool cuts_x, joins_out;  /* Whether x has a piece for each rank, and out one from each. */
+    const Py_ssize_t *shape; /* Of x, but for its first axis. */
+    Py_ssize_t x_rows, out_rows;
+    size_t piece;            /* The bytes on each route. */
+} Regular;
+
+static Regular regular(const Board *board, Kind kind, int root) {
+    bool is_root = board->rank == root;
+    return (Regular){
+        .kind = kind,
+        .root = root,
+        .gives = is_root || (kind != BROADCAST && kind != SCATTER),
+        .gets = is_root || (kind != REDUCE && kind != GATHER),
+        .cuts_x = kind == REDUCE_SCATTER || kind == SCATTER || kind == ALL_TO_ALL,
+        .joins_out = kind == GATHER || kind == ALL_GATHER || kind == ALL_TO_ALL,
+    };
+}
+
+/* Takes the shapes from x, or from out where a rank passed no x. */
+static bool measure(Regular *call, const Py_buffer *model, bool is_x, int ranks) {
+    Py_ssize_t rows = model->ndim ? model->shape[0] : 1, pieces = is_x && call->cuts_x ? ranks : 1;
+    if (rows % pieces || (!model->ndim && (call->cuts_x || call->joins_out)))
+        return false;
+    call->ndim = model->ndim;
+    call->shape = model->shape;
+    call->x_rows = rows / pieces * (call->cuts_x ? ranks : 1);
+    call->out_rows = rows / pieces * (call->joins_out ? ranks : 1);
+    call->piece = (size_t)(model->len / pieces);
+    return true;
+}
+
+static bool fits(const Regular *call, const Py_buffer *out) {
+    for (int axis = 0; out->ndim == call->ndim && axis < out->ndim; axis++)
+        if (out->shape[axis] != (axis ? call->shape[axis] : call->out_rows))
+            return false;
+    return out->ndim == call->ndim;
+}
+
+static PyObject *allocate(const Board *board, const Regular *call, PyObject *dtype) {
+    PyObject *shape = PyTuple_New(call->ndim);
+    for (int axis = 0; shape && axis < call->ndim; axis++) {
+        PyObject *length = PyLong_FromSsize_t(axis ? call->shape[axis] : call->out_rows);
+        if (!length || PyTuple_SetItem(shape, axis, length) < 0)
+            Py_CLEAR(shape);
+    }
+    PyObject *array = shape ? PyObject_CallFunctionObjArgs(board->empty, shape, dtype, NULL) : NULL;
+    Py_XDECREF(shape);
+    return array;
+}
+
+static void lay_routes(Board *board, const Regular *call) {
+    bool to_all = call->kind != REDUCE && call->kind != GATHER;
+    bool from_all = call->kind != BROADCAST && call->kind != SCATTER;
+    for (int rank = 0; rank < board->size; rank++) {
+        bool sends = call->gives && (to_all || rank == call->root);
+        bool receives = call->gets && (from_all || rank == call->root);
+        board->routes[rank] = (Route){
+            {sends && call->cuts_x ? rank * call->piece : 0, sends ? call->piece : 0},
+            {receives && call->joins_out ? rank * call->piece : 0, receives ? call->piece : 0}};
+    }
+}
+
+/* The arrays are aligned, and either apart or with this rank's own piece in one place. */
+static bool placed_well(const Board *board, const Py_buffer *x, const Py_buffer *out) {
+    uintptr_t from = (uintptr_t)x->buf, to = (uintptr_t)out->buf;
+    const Route *own = &board->routes[board->rank];
+    if ((x->len && from & (x->itemsize - 1)) || (out->len && to & (out->itemsize - 1)))
+        return false;
+    return from + x->len <= to || to + out->len <= from ||
+           from + own->send.start == to + own->receive.start;
+}
+
+/* `digest` in call.py does the same. */
+static uint64_t mix(uint64_t digest, Py_ssize_t number) {
+    digest = (digest + (uint64_t)number + 1) * 0x9E3779B97F4A7C15u;
+    return digest ^ digest >> 32;
+}
+
+static const Kernel *kernel_at(PyObject *index) {
+    return index == Py_None ? NULL : &KERNELS[PyLong_AsSize_t(index) % KERNEL_COUNT];
+}
+
+/* After a failure the buffers are never let go: a late rank may still reach into them. */
+static void release(Outcome outcome, Py_buffer *x, Py_buffer *out) {
+    if (outcome != FAILED) {
+        PyBuffer_Release(x);
+        PyBuffer_Release(out);
+    }
+}
+
+/* A plain NumPy array's dtype, which the array keeps alive, or NULL. */
+static PyObject *dtype_of(const Board *board, PyObject *array) {
+    if ((PyObject *)Py_TYPE(array) != board->ndarray)
+        return NULL;
+    PyObject *dtype = PyObject_GetAttr(array, board->dtype_attribute);
+    Py_XDECREF(dtype);
+    return dtype;
+}
+
+/* The result; False if the ranks' digests differ; NotImplemented if the call is not regular. */
+static PyObject *attempt(Board *board, PyObject *const *args) {
+    PyObject *x = args[1], *op = args[2], *out = args[4], *made = NULL;
+    Kind kind = (Kind)(PyLong_AsSize_t(args[0]) % KINDS);
+    int overflow;
+    long root = PyLong_CheckExact(args[3]) ? PyLong_AsLongAndOverflow(args[3], &overflow) : -1;
+    Regular shape = regular(board, kind, (int)root);
+    Py_buffer from = {0}, to = {0};
+    PyObject *result = Py_NotImplemented;
+    Outcome outcome = DISAGREED;
+
+    bool has_x = x != Py_None, has_out = shape.gets && out != Py_None;
+    PyObject *dtype = dtype_of(board, has_x ? x : out);
+    PyObject *by_dtype = PyDict_GetItem(PyList_GetItem(board->recipes, kind), op);
+    PyObject *recipe = dtype && by_dtype ? PyDict_GetItem(by_dtype, dtype) : NULL;
+    if (!recipe || root < 0 || root >= board->size || (shape.gives && !has_x) ||
+        (has_x && has_out && out != x && dtype_of(board, out) != dtype))
+        goto leave;
+    if ((has_out && PyObject_GetBuffer(out, &to, PyBUF_ND | PyBUF_WRITABLE) < 0) ||
+        (has_x && !(has_out && out == x) && PyObject_GetBuffer(x, &from, PyBUF_ND) < 0)) {
+        PyErr_Clear();
+        goto leave;
+    }
+    const Py_buffer *source = has_out && out == x ? &to : &from;
+    if (!measure(&shape, has_x ? source : &to, has_x, board->size) || (has_out && !fits(&shape, &to)))
+        goto leave;
+    size_t total = shape.piece * (shape.cuts_x || shape.joins_out ? board->size : 1);
+    if (total > PyLong_AsSize_t(PyTuple_GetItem(recipe, 2)))
+        goto leave;
+    if (shape.gets && !has_out &&
+        (!(out = made = allocate(board, &shape, dtype)) ||
+         PyObject_GetBuffer(out, &to, PyBUF_ND | PyBUF_WRITABLE) < 0)) {
+        result = NULL;
+        goto leave;
+    }
+    lay_routes(board, &shape);
+    if (shape.gives && !placed_well(board, source, &to))
+        goto leave;
+
+    uint64_t digest = mix(PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(recipe, 0)), root);
+    for (int axis = 0; axis < shape.ndim; axis++)
+        digest = mix(digest, axis ? shape.shape[axis] : shape.x_rows);
+    Call call = {board, kernel_at(PyTuple_GetItem(recipe, 1)), source->buf, to.buf, digest, 0, NULL};
+    outcome = run(&call, kind, shape.root, board->routes, shape.piece);
+    result = outcome == FAILED ? NULL : outcome == DISAGREED ? Py_False : shape.gets ? out : Py_None;
+
+leave:
+    Py_XINCREF(result);
+    release(outcome, &from, &to);
+    Py_XDECREF(made);
+    return result;
+}
+
+/* Takes the kind, x, op, root, out and algorithm as the user gave them. */
+static PyObject *board_shortcut(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    Board *board = (Board *)self;
+    if (count != 6 || !board->general)
+        return PyErr_Format(PyExc_TypeError, "expected a bound board and 6 arguments");
+    bool automatic = args[5] == board->automatic ||
+                     (PyUnicode_Check(args[5]) && !PyUnicode_Compare(args[5], board->automatic));
+    PyObject *result = automatic ? attempt(board, args) : Py_NewRef(Py_NotImplemented);
+    if (!result) {
+        PyObject *type, *error, *traceback;
+        PyErr_Fetch(&type, &error, &traceback);
+        PyErr_NormalizeException(&type, &error, &traceback);
+        result = PyObject_CallFunctionObjArgs(board->fail, args[0], error, NULL);
+        Py_XDECREF(type);
+        Py_XDECREF(error);
+        Py_XDECREF(traceback);
+    } else if (result == Py_False || result == Py_NotImplemented) {
+        PyObject *opened = result == Py_False ? Py_True : Py_False;
+        Py_DECREF(result);
+        result = PyObject_CallFunctionObjArgs(board->general, args[0], args[1], args[2], args[3],
+                                              args[4], args[5], opened, NULL);
+    }
+    return result;
+}
+
+static PyObject *board_bind(PyObject *self, PyObject *args) {
+    Board *board = (Board *)self;
+    if (!PyArg_ParseTuple(args, "OO", &board->general, &board->fail))
+        return NULL;
+    Py_INCREF(board->general);
+    Py_INCREF(board->fail);
+    return PyObject_GetAttrString(self, "shortcut");
+}
+
+static PyObject *board_run(PyObject *self, PyObject *args) {
+    Board *board = (Board *)self;
+    unsigned long long digest;
+    int kind, root;
+    PyObject *kernel;
+    const char *routes;
+    Py_ssize_t route_bytes, longest;
+    Py_buffer x, out;
+    if (!PyArg_ParseTuple(args, "KiiOy#ny*w*", &digest, &kind, &root, &kernel, &routes,
+                          &route_bytes, &longest, &x, &out))
+        return NULL;
+    memcpy(board->routes, routes, MIN((size_t)route_bytes, board->size * sizeof(Route)));
+    Call call = {board, kernel_at(kernel), x.buf, out.buf, digest, 0, NULL};
+    Outcome outcome = run(&call, (Kind)kind, root, board->routes, (size_t)longest);
+    release(outcome, &x, &out);
+    return outcome == FAILED ? NULL : PyBool_FromLong(outcome == AGREED);
+}
+
+static PyObject *board_meet(PyObject *self, PyObject *digest) {
+    Call call = {.board = (Board *)self, .digest = PyLong_AsUnsignedLongLongMask(digest)};
+    call.round = atomic_load_explicit(&inbox(&call, call.board->rank)->round, memory_order_relaxed);
+    Outcome outcome = meet(&call);
+    take_gil(&call);
+    return outcome == FAILED ? NULL : PyBool_FromLong(outcome == AGREED);
+}
+
+static int board_traverse(PyObject *self, visitproc visit, void *arg) {
+    Py_VISIT(((Board *)self)->wait);
+    Py_VISIT(((Board *)self)->general);
+    Py_VISIT(((Board *)self)->fail);
+    Py_VISIT((PyObject *)Py_TYPE(self));
+    return 0;
+}
+
+static void board_dealloc(PyObject *self) {
+    Board *board = (Board *)self;
+    PyTypeObject *type = Py_TYPE(self);
+    PyObject_GC_UnTrack(self);
+    PyBuffer_Release(&board->memory);
+    PyMem_Free(board->routes);
+    PyMem_Free(board->operands);
+    Py_XDECREF(board->wait);
+    Py_XDECREF(board->recipes);
+    Py_XDECREF(board->general);
+    Py_XDECREF(board->fail);
+    Py_XDECREF(board->automatic);
+    Py_XDECREF(board->ndarray);
+    Py_XDECREF(board->empty);
+    Py_XDECREF(board->dtype_attribute);
+    PyObject_GC_Del(self);
+    Py_DECREF(type);
+}
+
+static PyObject *board_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    Board *board = (Board *)PyType_GenericAlloc(type, 0);
+    PyObject *wait, *recipes, *numpy = NULL;
+    int spin, reach;
+    bool made = board &&
+                PyArg_ParseTuple(args, "w*iippOO!", &board->memory, &board->rank, &board->size,
+                                 &spin, &reach, &wait, &PyList_Type, &recipes) &&
+                (numpy = PyImport_ImportModule("numpy")) &&
+                (board->ndarray = PyObject_GetAttrString(numpy, "ndarray")) &&
+                (board->empty = PyObject_GetAttrString(numpy, "empty")) &&
+                (board->dtype_attribute = PyUnicode_InternFromString("dtype")) &&
+                (board->automatic = PyUnicode_InternFromString("auto")) &&
+                (board->routes = PyMem_Calloc(board->size, sizeof *board->routes)) &&
+                (board->operands = PyMem_Calloc(board->size, sizeof *board->operands));
+    Py_XDECREF(numpy);
+    if (!made) {
+        Py_XDECREF((PyObject *)board);
+        return PyErr_Occurred() ? NULL : PyErr_NoMemory();
+    }
+    board->wait = Py_NewRef(wait);
+    board->recipes = Py_NewRef(recipes);
+    board->spins = spin ? SPINS : 0;
+    board->pid = reach ? getpid() : 0;
+    board->box_bytes = (size_t)board->memory.len / board->size / board->size;
+    return (PyObject *)board;
+}
+
+static PyMethodDef board_methods[] = {
+    {"shortcut", (PyCFunction)(void (*)(void))board_shortcut, METH_FASTCALL, NULL},
+    {"bind", board_bind, METH_VARARGS, NULL},
+    {"run", board_run, METH_VARARGS, NULL},
+    {"meet", board_meet, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyType_Spec board_spec = {
+    .name = "hetps._collectives._native.Board",
+    .basicsize = sizeof(Board),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .slots = (PyType_Slot[]){{Py_tp_new, board_new},
+                             {Py_tp_dealloc, board_dealloc},
+                             {Py_tp_traverse, board_traverse},
+                             {Py_tp_methods, board_methods},
+                             {0, NULL}},
+};
+
+static PyObject *list_kernels(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    PyObject *names = PyList_New(KERNEL_COUNT);
+    for (size_t index = 0; names && index < KERNEL_COUNT; index++) {
+        PyObject *name = Py_BuildValue("ss", KERNELS[index].op, KERNELS[index].dtype);
+        if (!name || PyList_SetItem(names, (Py_ssize_t)index, name) < 0)
+            Py_CLEAR(names);
+    }
+    return names;
+}
+
+static struct PyModuleDef module_definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "hetps._collectives._native",
+    .m_methods = (PyMethodDef[]){{"kernels", list_kernels, METH_NOARGS, NULL}, {NULL, NULL, 0, NULL}},
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&module_definition);
+    PyObject *type = module ? PyType_FromSpec(&board_spec) : NULL;
+    if (!type || PyModule_AddObjectRef(module, "Board", type) < 0)
+        Py_CLEAR(module);
+    Py_XDECREF(type);
+    return module;
+}
