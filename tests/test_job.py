@@ -62,6 +62,8 @@ def refusal(capsys, job, *words):
     ("setting", "message"),
     [
         ("train.epoch=3", "unknown key 'epoch' in train. Did you mean 'epochs'?"),
+        ("optimizer.learning_rate=1", "Did you mean 'lr'?"),
+        ("model.sizes=[5, 10000000, 10000000, 3]", "choose a smaller model"),
         ("sync.d=1", "Did you mean 'D'?"),
         ("sync.Nm=1", "It belongs under [pipeline]"),
         ("optimiser.lr=1", "Did you mean 'optimizer'?"),

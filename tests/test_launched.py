@@ -4,13 +4,17 @@ import json
 import os
 import pty
 import re
+import signal
 import subprocess
 import sys
+from importlib import metadata
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from hetps._audit.checks import worst_staleness
+from hetps._cli.launch import python_on_ranks
 
 import reference
 from support import ROOT, START, Run, X, Y, assert_close, hetps, python, worker, write_job
@@ -118,15 +122,70 @@ def test_a_launcher_of_another_mpi_is_noticed():
     assert re.search(r"srun started 4 ranks, but mpi4py loaded \w+.*pip uninstall", result.stderr)
 
 
-def test_a_terminal_gets_a_progress_bar(tmp_path):
+@pytest.mark.parametrize("own_launcher", [False, True])
+def test_a_terminal_gets_a_progress_bar(tmp_path, own_launcher):
     controller, terminal = pty.openpty()
-    command = [sys.executable, "-m", "hetps", "train", write_job(tmp_path, [worker()])]
-    environment = os.environ | {"TERM": "xterm", "MPIEXEC_TIMEOUT": "150"}
+    words = ["-m", "hetps", "train", str(write_job(tmp_path, [worker()]))]
+    command, environment = python_on_ranks(2, words)
+    command = command if own_launcher else [sys.executable, *words]
+    environment["MPIEXEC_TIMEOUT"] = "150"
     subprocess.run(command, cwd=tmp_path, stdout=terminal, env=environment, timeout=180, check=True)
     shown = os.read(controller, 1 << 16).decode(errors="replace")
     os.close(controller)
     os.close(terminal)
-    assert re.search(r"\x1b.*loss \d.*samples/s.*left", shown)
+    assert re.search(r"\x1b.*=.*loss \d.*samples/s.*left", shown)
+
+
+def test_an_interrupted_run_keeps_its_weights_and_passes_the_audit(tmp_path):
+    job = write_job(tmp_path, train={"steps": 10**9, "eval_every": 10**9})
+    command = [sys.executable, "-m", "hetps", "train", job, "--out", tmp_path / "run"]
+    environment = os.environ | {"MPIEXEC_TIMEOUT": "150"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=environment, **pipes) as process:
+        next(line for line in process.stdout if "samples/s" in line)
+        process.send_signal(signal.SIGINT)
+        _, errors = process.communicate(timeout=60)
+    assert (process.returncode, errors.count("hetps: interrupted")) == (1, 1)
+    assert Run(tmp_path / "run").summary["stopped"] == "interrupted"
+    assert Run(tmp_path / "run").failures() == {}
+
+
+def test_a_rank_that_exits_early_is_named():
+    script = "import hetps; comm = hetps.init(); comm.rank == 1 and exit(3); comm.barrier()"
+    result = python("-c", script, ranks=3)
+    assert result.returncode
+    assert re.search(r"rank 1 on \S+, whose program has ended", result.stderr)
+
+
+def test_a_killed_job_leaves_nothing_in_shared_memory():
+    script = (
+        "import os, numpy, hetps; comm = hetps.init(); comm.all_reduce(numpy.ones(10**6))\n"
+        "print(open('/proc/self/maps').read(), flush=True); comm.barrier(); os.kill(os.getpid(), 9)"
+    )
+    mapped = python("-c", script, ranks=2).stdout
+    assert "memfd:hetps" in mapped
+    assert not [path for path in re.findall(r"/dev/shm/\S+", mapped) if Path(path).exists()]
+
+
+def test_a_held_pull_that_times_out_names_the_slow_worker_and_not_the_server():
+    script = (
+        "import time, numpy, hetps; hetps.init().barrier(); hetps.init(timeout=3)\n"
+        "ps = hetps.ParameterServer({'w': numpy.zeros(2)}, D=0)\n"
+        "if ps.worker is None: ps.serve()\n"
+        "if ps.worker == 1: time.sleep(100)\n"
+        "while True: ps.push(ps.pull())"
+    )
+    result = python("-c", script, ranks=3)
+    assert re.search(
+        r"in pull, the server on rank 2 waited 3 s for rank 1 on \S+\. ", result.stderr
+    )
+
+
+def test_a_wheel_of_another_mpi_than_the_launchers_is_noticed_before_it_crashes():
+    if not any(metadata.distributions(name="mpich")):
+        pytest.skip("needs the mpich wheel")
+    result = hetps("doctor", env={"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "0"})
+    assert re.search(r"FAILED +Open MPI's mpirun.*pip uninstall mpich", result.stdout)
 
 
 def test_importing_starts_no_mpi_and_loads_nothing_heavy():

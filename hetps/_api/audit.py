@@ -34,6 +34,8 @@ def audit(folder: Path, history: History, with_replay: bool = False) -> list[Fin
 
 
 def _belongs_together(folder: Path, history: History) -> Finding:
+    if not (folder / job_file.FILE_NAME).is_file():
+        return Finding("files", "", [f"there is no {job_file.FILE_NAME}"])
     job, problems = job_file.load(folder / job_file.FILE_NAME), []
     if (job.rule, len(job.workers)) != (history.header.rule, history.header.workers):
         problems.append(f"the record has other bounds or workers than {job_file.FILE_NAME}")

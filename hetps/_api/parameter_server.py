@@ -15,7 +15,7 @@ from hetps._collectives.call import Call, Form
 from hetps._collectives.communicator import Communicator, init
 from hetps._collectives.operands import form_of, like, view_out
 from hetps._devices import Array, accumulator, dtype_named, view
-from hetps._errors import HetpsError, count, suggest
+from hetps._errors import HetpsError, PeerTimeoutError, count, suggest
 from hetps._layout import Parameter, make_blocks, named, shard_evenly
 from hetps._runtime.journal import Journal, collect
 from hetps._server.links import ServerLink
@@ -25,10 +25,12 @@ from hetps._server.shard import Shard, shards_of
 from hetps._staleness import Staleness
 from hetps._transport.base import Topic
 from hetps._transport.channel import Channel
-from hetps._transport.loop import Signal
+from hetps._transport.loop import Future, Signal
 from hetps._transport.world import world
 
 T = TypeVar("T")
+
+_VERDICT_SECONDS = 2.0  # How much longer than the first server the others wait.
 
 
 class ParameterServer:
@@ -86,6 +88,7 @@ class ParameterServer:
             and (link := ServerLink(self._service, block, self._changed, segments))
         ]
         self._links = [transport.loop.spawn(replica.link.run()) for replica in self._replicas]
+        self._verdict = self._leave_blame_to_first_server()
         self._pushes = 0
         self._pulled = self._over = False
 
@@ -137,7 +140,37 @@ class ParameterServer:
     def serve(self) -> dict[str, Any]:
         """Serves until every worker has closed, and returns what `close` returns."""
         self._require("serve", worker=False)
-        return self._finish("serve", self._serve())
+        try:
+            return self._finish("serve", self._serve())
+        except PeerTimeoutError as error:
+            self._announce(str(error).removeprefix("in serve, "))
+            raise
+
+    def _leave_blame_to_first_server(self) -> Future[None] | None:
+        """A worker sees only a silent server. The server knows which workers hold it up."""
+        transport = self._engine.transport
+        if transport.rank == self.workers:
+            gates = [shard.gate for shard in self._shards if shard.gate]
+            transport.suspects = lambda: (
+                {worker for gate in gates for worker in gate.laggards()} or transport.awaited()
+            )
+            return None
+
+        async def hear_verdict() -> None:
+            channel: Channel[str | None] = Channel(
+                transport, self.workers, Topic.CONTROL, incoming=str | None
+            )
+            if verdict := (await channel.receive())[0]:
+                raise PeerTimeoutError(f"the server on {verdict}")
+
+        transport.timeout += _VERDICT_SECONDS
+        return transport.loop.spawn(hear_verdict())
+
+    def _announce(self, verdict: str | None) -> None:
+        transport = self._engine.transport
+        for rank in range(transport.size) if transport.rank == self.workers else ():
+            if rank != transport.rank:
+                Channel(transport, rank, Topic.CONTROL).send(verdict)
 
     async def _distribute(self, start: dict[str, Array]) -> list[Shard]:
         """Sends rank 0's weights to the servers."""
@@ -212,6 +245,9 @@ class ParameterServer:
                 for block, flat in enumerate(flats)
                 for segment in self._segments[block]
             )
+            self._announce(None)
+            if self._verdict:
+                await self._verdict
             await self._engine.transport.flush()
             return flats
 
@@ -266,13 +302,15 @@ def _check_settings(bound: object, wave: object, servers: object, ranks: int) ->
     if int(servers) >= ranks:
         raise HetpsError(
             f"{count(int(servers), 'server')} and a worker need {int(servers) + 1} ranks, but "
-            f"there are {ranks}; launch with mpirun -n {int(servers) + 1} or more"
+            f"the job has {ranks}; launch with mpirun -n {int(servers) + 1} or more"
         )
 
 
 def _views(params: Mapping[str, Any]) -> dict[str, Array]:
-    if not isinstance(params, Mapping) or not params or not all(isinstance(k, str) for k in params):
+    if not isinstance(params, Mapping) or not params:
         raise HetpsError("params must be a dict from names to arrays or tensors, and not empty")
+    for name in (name for name in params if not isinstance(name, str)):
+        raise HetpsError(f"the names in params must be text, and {name!r} is not; use str(name)")
     # Sorted, so that ranks may list them in any order.
     return {name: view(params[name]) for name in sorted(params)}
 

@@ -1,5 +1,6 @@
 """Runs a job: on the ranks that MPI gave, or on simulated ones."""
 
+import signal
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
@@ -9,6 +10,7 @@ import msgspec
 import numpy as np
 
 from hetps._api import folder as run_folder
+from hetps._api import interruption
 from hetps._api.cores import share_cores, threads_in_use
 from hetps._api.prepare import prepare
 from hetps._data import samples
@@ -17,12 +19,12 @@ from hetps._errors import HetpsError, InputError, count
 from hetps._job.spec import Job
 from hetps._nn.build import build_model
 from hetps._runtime.blueprint import Blueprint
-from hetps._runtime.chief import Outcome, Progress
+from hetps._runtime.chief import Desk, Outcome, Progress
 from hetps._runtime.rank import needs_data, play
 from hetps._transport.channel import share, together
 from hetps._transport.mpi import MpiTransport
 from hetps._transport.simulated import Hardware, Simulation
-from hetps._transport.world import end_job, end_job_on_uncaught_exception, world
+from hetps._transport.world import end_job, join_job
 
 Display = Callable[[Blueprint], AbstractContextManager[Callable[[Progress], None]]]
 
@@ -31,9 +33,8 @@ _START_UP_SECONDS = 1800.0
 
 def train(load_job: Callable[[], Job], out: Path, display: Display) -> dict[str, Any] | None:
     """Call on every rank. Rank 0 alone reads the job and writes `out`, and returns the summary."""
-    comm = world()
-    end_job_on_uncaught_exception()
-    transport = MpiTransport(comm, _START_UP_SECONDS)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training starts, nothing can be lost.
+    transport = MpiTransport(join_job(), _START_UP_SECONDS)
     run, is_chief = transport.loop.run, transport.rank == 0
     blueprint, dataset = _prepare_everywhere(transport, load_job, out)
     run(share_cores(transport))
@@ -41,21 +42,21 @@ def train(load_job: Callable[[], Job], out: Path, display: Display) -> dict[str,
 
     transport.timeout = blueprint.job.train.timeout
     outcome = None
-    try:
-        # The chief reports a NaN loss; every rank's warnings would only bury that.
-        with ExitStack() as stack, np.errstate(all="ignore"):
-            if is_chief:
-                files = stack.enter_context(run_folder.streams(out, blueprint))
-                show = stack.enter_context(display(blueprint))
-                outcome = run(play(transport, blueprint, dataset, files, show))
-            else:
-                run(play(transport, blueprint, dataset, None))
-            run(transport.flush())
-    except (HetpsError, OSError) as error:
-        status = 2 if isinstance(error, InputError) else 1
-        end_job(f"{blueprint.role_name(transport.rank)}: {error}", status)
-    transport.timeout = max(transport.timeout, _START_UP_SECONDS)
-    return together(transport, lambda: _conclude(out, blueprint, outcome) if outcome else None)
+    with interruption.deferred() as interrupted:
+        try:
+            # The chief reports a NaN loss; every rank's warnings would only bury that.
+            with ExitStack() as stack, np.errstate(all="ignore"):
+                desk = None
+                if is_chief:
+                    files = stack.enter_context(run_folder.streams(out, blueprint))
+                    desk = Desk(files, stack.enter_context(display(blueprint)), interrupted)
+                outcome = run(play(transport, blueprint, dataset, desk))
+                run(transport.flush())
+        except (HetpsError, OSError) as error:
+            status = 2 if isinstance(error, InputError) else 1
+            end_job(f"{blueprint.role_name(transport.rank)}: {error}", status)
+        transport.timeout = max(transport.timeout, _START_UP_SECONDS)
+        return together(transport, lambda: _conclude(out, blueprint, outcome) if outcome else None)
 
 
 def simulate(job: Job, out: Path, hardware: Hardware, seed: int) -> dict[str, Any]:
@@ -64,7 +65,7 @@ def simulate(job: Job, out: Path, hardware: Hardware, seed: int) -> dict[str, An
     run_folder.start(out, blueprint)
     with run_folder.streams(out, blueprint) as files, np.errstate(all="ignore"):
         outcome, *_ = Simulation(job.ranks, hardware, seed).run(
-            lambda rank: play(rank, blueprint, dataset, None if rank.rank else files)
+            lambda rank: play(rank, blueprint, dataset, None if rank.rank else Desk(files))
         )
     assert outcome
     return run_folder.finish(out, blueprint, outcome, threads_in_use(), simulated=True)

@@ -24,6 +24,8 @@ def overview(blueprint: Blueprint) -> Iterator[str]:
     others = "unbounded" if rule.global_threshold is None else f"at most {rule.global_threshold}"
     yield ", ".join(settings)
     yield f"local staleness at most {rule.local_threshold}, global staleness {others}"
+    if job.optimizer.warmup_steps > blueprint.minibatches:
+        yield f"note: the run ends before its {job.optimizer.warmup_steps:,} steps of warm-up do"
 
 
 def ranks(blueprint: Blueprint) -> Iterator[str]:

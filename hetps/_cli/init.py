@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from hetps._errors import InputError
+from hetps._errors import InputError, suggest
 from hetps._transport.world import is_first_rank
 
 TEMPLATES = {
@@ -11,12 +11,19 @@ TEMPLATES = {
 }
 
 
+def _template(word: str) -> str:
+    if word in TEMPLATES:
+        return word
+    advice = f"To name the file, use --out {word}." if "." in word else suggest(word, TEMPLATES)
+    raise argparse.ArgumentTypeError(f"there is no template {word!r}. {advice}")
+
+
 def add(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "template",
         nargs="?",
         default="digits",
-        choices=TEMPLATES,
+        type=_template,
         metavar="TEMPLATE",
         help=f"{', '.join(TEMPLATES)} (default: digits)",
     )

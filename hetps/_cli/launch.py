@@ -1,5 +1,6 @@
 """Starts ranks on this machine, for a command that was not started by a launcher."""
 
+import ctypes
 import os
 import shutil
 import signal
@@ -11,9 +12,7 @@ from collections.abc import Sequence
 from hetps._errors import HetpsError
 from hetps._transport.world import GET_AN_MPI
 
-TERMINAL_COLUMNS = "HETPS_TERMINAL_COLUMNS"
-"""Tells rank 0 that the pipe which it prints to ends at a terminal."""
-
+_PR_SET_PDEATHSIG = 1
 _OPEN_MPI_DEFAULTS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -44,16 +43,26 @@ def launch(ranks: int, words: Sequence[str]) -> int:
     """Runs `hetps WORDS` on that many ranks, and returns its exit status."""
     # -P: a folder called hetps where the user stands must not hide the installed package.
     command, environment = python_on_ranks(ranks, ["-P", "-m", "hetps", *words])
-    if sys.stdout.isatty():
-        environment[TERMINAL_COLUMNS] = str(shutil.get_terminal_size().columns)
     sys.stdout.flush()
-    with subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL) as job:
-        previous = signal.signal(signal.SIGTERM, lambda number, frame: job.terminate())
+    # In a session of its own the launcher hears each signal once, from here.
+    with subprocess.Popen(
+        command,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=_end_with_parent,
+    ) as job:
+        numbers = (signal.SIGINT, signal.SIGTERM)
+        previous = [signal.signal(number, lambda *_: job.terminate()) for number in numbers]
         try:
             status = job.wait()
-        except KeyboardInterrupt:
-            job.terminate()
-            raise
         finally:
-            signal.signal(signal.SIGTERM, previous)
+            for number, handler in zip(numbers, previous, strict=True):
+                signal.signal(number, handler)
     return status if status in (0, 2) else 1
+
+
+def _end_with_parent() -> None:
+    """Else a `kill -9` of this command would leave its ranks running."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

@@ -1,16 +1,15 @@
 """Shows how training is going: a bar on a terminal, plain lines elsewhere."""
 
-import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from hetps._cli.launch import TERMINAL_COLUMNS
+from hetps._cli import terminal
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.chief import Progress
 
-_BAR_SECONDS = 0.1
+_BAR_SECONDS, _MOST_BAR_COLUMNS = 0.1, 40
+_ERASE_LINE = "\r\x1b[K"
 _FIRST_LINE_SECONDS, _MOST_LINE_SECONDS = 0.5, 30.0
 
 Show = Callable[[Progress], None]
@@ -32,8 +31,7 @@ def status(progress: Progress, blueprint: Blueprint) -> tuple[float, str]:
 
 @contextmanager
 def display(blueprint: Blueprint) -> Iterator[Show]:
-    columns = os.environ.get(TERMINAL_COLUMNS)
-    with (_bar if columns or sys.stdout.isatty() else _lines)(blueprint) as show:
+    with (_bar if terminal.columns() else _lines)(blueprint) as show:
         yield lambda progress: show(progress) if progress.samples else None
 
 
@@ -54,21 +52,19 @@ def _lines(blueprint: Blueprint) -> Iterator[Show]:
 
 @contextmanager
 def _bar(blueprint: Blueprint) -> Iterator[Show]:
-    from rich import progress as rich
-    from rich.console import Console
-
-    console = Console(force_terminal=True, width=int(os.environ.get(TERMINAL_COLUMNS, 0)) or None)
-    columns = (rich.BarColumn(bar_width=None), rich.TextColumn("{task.description}"))
     due = 0.0
-    # No refreshing thread: it would take turns with the stage that this rank runs.
-    with rich.Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
-        task = bar.add_task("", total=1)
 
-        def show(progress: Progress) -> None:
-            nonlocal due
-            if progress.seconds >= due:
-                done, figures = status(progress, blueprint)
-                bar.update(task, completed=done, description=figures, refresh=True)
-                due = progress.seconds + _BAR_SECONDS
+    def show(progress: Progress) -> None:
+        nonlocal due
+        if progress.seconds >= due:
+            done, figures = status(progress, blueprint)
+            room = (terminal.columns() or 80) - 1
+            width = min(_MOST_BAR_COLUMNS, room - len(figures) - 3)
+            bar = f"[{'=' * round(done * width):<{width}}] " if width > 0 else ""
+            print(_ERASE_LINE + (bar + figures)[:room], end="", flush=True)
+            due = progress.seconds + _BAR_SECONDS
 
+    try:
         yield show
+    finally:
+        print(_ERASE_LINE, end="", flush=True)

@@ -1,7 +1,6 @@
 """Train the model of a job file."""
 
 import argparse
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from hetps._api.prepare import prepare
 from hetps._api.train import train
 from hetps._cli import describe, progress
 from hetps._cli.launch import launch
+from hetps._errors import HetpsError
 from hetps._job import file as job_file
 from hetps._runtime.blueprint import Blueprint
 from hetps._transport.world import is_first_rank, launcher
@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
     if args.dry_run:
         if is_first_rank():
             blueprint, _ = prepare(job_file.load(args.job, args.set))
+            folder.check_unused(out)
             print(*describe.overview(blueprint), "", *describe.ranks(blueprint), sep="\n")
         return 0
     if not launcher():
@@ -49,11 +50,15 @@ def run(args: argparse.Namespace) -> int:
         folder.check_unused(out)
         prepare(job)
         return launch(job.ranks, args.words)
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     if summary := train(lambda: job_file.load(args.job, args.set), out, _display):
         print(
-            _conclusion(summary), f"wrote {out}; its plots are in {out / folder.REPORT}", sep="\n"
+            _conclusion(summary),
+            f"wrote {out}; its plots are in {out / folder.REPORT}",
+            sep="\n",
+            flush=True,
         )
+        if summary["stopped"] == "interrupted":
+            raise HetpsError(f"interrupted; the weights so far are in {out / folder.WEIGHTS}.")
     return 0
 
 
@@ -69,7 +74,7 @@ def _conclusion(summary: dict[str, Any]) -> str:
         "trained on {samples:,} samples in {seconds:.2f} s, "
         "{samples_per_second:,.0f} samples/s ({timing})"
     )
-    if summary["stopped"] != "completed":
+    if summary["stopped"] not in ("completed", "interrupted"):
         text += "; stopped at {stopped}"
     if "test_accuracy" in summary:
         text += "; test accuracy {test_accuracy:.2%}"

@@ -20,7 +20,7 @@ from hetps._transport import departures
 from hetps._transport.base import Topic
 from hetps._transport.channel import Channel
 from hetps._transport.mpi import MpiTransport
-from hetps._transport.world import end_job_on_uncaught_exception, load_mpi, world
+from hetps._transport.world import join_job, load_mpi
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -233,8 +233,7 @@ def init(*, timeout: float | None = None) -> Communicator:
     """
     global _world
     if _world is None:
-        comm = world()
-        end_job_on_uncaught_exception()
+        comm = join_job()
         _world = Communicator(comm, timeout=DEFAULT_TIMEOUT if timeout is None else timeout)
         departures.watch(_world._engine.transport.duplicate(comm))
     elif timeout is not None:

@@ -17,6 +17,12 @@ _PLAIN_WORDS = {
     "array": "a list",
     "object": "a table",
 }
+_OTHER_NAMES = {
+    "learning_rate": "lr",
+    "wd": "weight_decay",
+    "layers": "sizes",
+    "batch": "batch_size",
+}
 
 
 def parse(tables: dict[str, Any]) -> Job:
@@ -55,7 +61,7 @@ def _check_words(value: Any, kind: inspect.Type, where: str) -> Any:
 
 
 def _unknown_key(key: str, where: str, known: list[str]) -> str:
-    job = inspect.type_info(Job)
+    job, meant = inspect.type_info(Job), _OTHER_NAMES.get(key.lower(), key)
     assert isinstance(job, inspect.StructType)
     homes = [
         f"[{table.name}]" if table.type is kind else f"[[{table.name}]]"
@@ -63,7 +69,7 @@ def _unknown_key(key: str, where: str, known: list[str]) -> str:
         if isinstance(kind := getattr(table.type, "item_type", table.type), inspect.StructType)
         and key in (field.name for field in kind.fields)
     ]
-    advice = f"It belongs under {' or '.join(homes)}." if homes else suggest(key, known)
+    advice = f"It belongs under {' or '.join(homes)}." if homes else suggest(meant, known)
     return f"unknown key {key!r}{f' in {where}' if where else ''}. {advice}"
 
 

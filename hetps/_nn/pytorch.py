@@ -67,6 +67,8 @@ class _TorchStage:
             for path, module in child.named_modules(prefix=prefix)
             for name, _ in module.named_parameters(recurse=False)
         ]
+        # The first backward pass imports much of PyTorch, which is no part of training's time.
+        torch.autograd.backward(torch.ones(1, requires_grad=True).clone(), torch.ones(1))
 
     def forward(self, weights: Weights, inputs: Values, context: Context) -> tuple[Values, Any]:
         training = context.stream is not None

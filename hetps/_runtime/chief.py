@@ -30,7 +30,7 @@ from hetps._transport.loop import Queue, Signal
 
 _MINIBATCH = attrgetter("minibatch")
 
-Reason = Literal["completed", "target_accuracy", "max_seconds", "diverged"]
+Reason = Literal["completed", "target_accuracy", "max_seconds", "interrupted", "diverged"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,15 @@ class Progress:
     seconds: float
     loss: float | None
     accuracy: float | None
+
+
+@dataclass(frozen=True)
+class Desk:
+    """The chief's ties to the world outside the run."""
+
+    files: Files
+    show: Callable[[Progress], None] = lambda progress: None
+    interrupted: Callable[[], bool] = lambda: False
 
 
 @dataclass(frozen=True)
@@ -74,13 +83,12 @@ class Chief:
         service: Service,
         journal: Journal,
         test: Samples | None,
-        files: Files,
-        show: Callable[[Progress], None],
+        desk: Desk,
     ) -> None:
         self._blueprint, self._service, self._journal = blueprint, service, journal
-        self._test, self._files, self._show = test, files, show
+        self._test, self._desk = test, desk
         self._settings, self._rule = blueprint.job.train, blueprint.rule
-        self._metrics = Metrics(files.metrics, len(blueprint.workers))
+        self._metrics = Metrics(desk.files.metrics, len(blueprint.workers))
         self._news: Queue[_Published | None] = Queue()
         """Published weights, or None when there is a new reason to stop."""
         self._positions: dict[int, int] = {}
@@ -88,7 +96,7 @@ class Chief:
         self._paused_seconds = 0.0
         self._evaluated = 0
         self._score: Score | None = None
-        self._out_of_time = False
+        self._cut_short: Reason | None = None
         self._seconds_to_target: float | None = None
         self._first_bad_loss: Loss | None = None
         self._limits = self._open_limits()
@@ -142,8 +150,8 @@ class Chief:
                 return "diverged"
             if self._evaluated == self._blueprint.minibatches:
                 return "completed"
-            if reached or self._out_of_time:
-                return "target_accuracy" if reached else "max_seconds"
+            if reached or self._cut_short:
+                return "target_accuracy" if reached else self._cut_short
             self._limits = self._open_limits()
         elif reached:
             # Updates in flight will still change the weights, so they are judged again at rest.
@@ -197,8 +205,8 @@ class Chief:
         self._news.put(_Published(weights, header.sees, header.at_rest))
 
     def _take(self, rank: int, batch: Batch) -> None:
-        self._files.trace.write(batch.trace)
-        self._files.record.write(batch.record)
+        self._desk.files.trace.write(batch.trace)
+        self._desk.files.record.write(batch.record)
         for loss in batch.losses:
             self._metrics.add(loss, self._paused_seconds)
             if not math.isfinite(loss.total):
@@ -209,11 +217,14 @@ class Chief:
         if batch.position is not None:
             self._positions[rank] = batch.position
             self._reported.notify()
-        if self._seconds() > (self._settings.max_seconds or math.inf) and not self._out_of_time:
-            self._out_of_time = True
+        out_of_time = self._seconds() > (self._settings.max_seconds or math.inf)
+        if not self._cut_short and (out_of_time or self._desk.interrupted()):
+            self._cut_short = "max_seconds" if out_of_time else "interrupted"
             self._news.put(None)
         accuracy = self._score.accuracy if self._score else None
-        self._show(Progress(self._metrics.samples, self._seconds(), self._metrics.loss, accuracy))
+        self._desk.show(
+            Progress(self._metrics.samples, self._seconds(), self._metrics.loss, accuracy)
+        )
 
     def _seconds(self) -> float:
         return self._journal.seconds() - self._paused_seconds

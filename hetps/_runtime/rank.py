@@ -1,11 +1,9 @@
 """Puts one rank's role together, and plays it."""
 
-from collections.abc import Callable
-
 from hetps._data.samples import Dataset
 from hetps._layout import Block
 from hetps._runtime.blueprint import Blueprint
-from hetps._runtime.chief import Chief, Files, Outcome, Progress
+from hetps._runtime.chief import Chief, Desk, Outcome
 from hetps._runtime.journal import Journal
 from hetps._runtime.passes import Passes
 from hetps._runtime.stage_loop import StageLoop
@@ -29,10 +27,9 @@ async def play(
     transport: Transport,
     blueprint: Blueprint,
     dataset: Dataset | None,
-    files: Files | None,
-    show: Callable[[Progress], None] = lambda progress: None,
+    desk: Desk | None,
 ) -> Outcome | None:
-    """Trains. Rank 0 has the `files`, and returns the outcome."""
+    """Trains. Rank 0 has the `desk`, and returns the outcome."""
     journal, data = Journal(transport, EVALUATOR), blueprint.job.data
     publish_every = blueprint.eval_every if data.name or data.test else FOREVER
     service = Service(transport, blueprint.rule, blueprint.owners, journal, publish_every)
@@ -44,10 +41,8 @@ async def play(
     await share(transport, None, None)
     journal.start_clock()
     chief = None
-    if files and dataset:
-        chief = transport.loop.spawn(
-            Chief(blueprint, service, journal, dataset.test, files, show).run()
-        )
+    if desk and dataset:
+        chief = transport.loop.spawn(Chief(blueprint, service, journal, dataset.test, desk).run())
     await transport.loop.gather(part.run() for part in parts)
     journal.send(last=True)
     return await chief if chief else None

@@ -42,6 +42,10 @@ class Gate:
         if len(self._closed) == len(self._applied):
             yield Finish()
 
+    def laggards(self) -> list[int]:
+        """The workers whose turn it is: they have neither closed nor a pull waiting here."""
+        return [n for n, held in enumerate(self._held) if not held and n not in self._closed]
+
     def _apply(self, workers: list[int]) -> Iterator[Order]:
         before = min(self._applied)
         for worker in workers:

@@ -51,16 +51,16 @@ class Shard:
         self._gradient: Array | None = None
         self._pushes: list[Queue[tuple[Push, Array]]] = [Queue() for _ in self._owners]
         self._orders: Queue[Order] = Queue()
+        leads = service.transport.rank == self._servers[0]
+        self.gate = Gate(service.rule, len(self._owners), service.publish_every) if leads else None
 
     async def run(self) -> None:
         """Returns when every worker has closed."""
-        transport = self._service.transport
-        leads = transport.rank == self._servers[0]
-        gate = Gate(self._service.rule, len(self._owners), self._service.publish_every)
-        tasks = [self._listen(worker, gate if leads else None) for worker in range(len(self.sees))]
-        await transport.loop.gather([*tasks, self._obey(), *([] if leads else [self._follow()])])
+        listening = [self._listen(worker) for worker in range(len(self.sees))]
+        following = [] if self.gate else [self._follow()]
+        await self._service.transport.loop.gather([*listening, self._obey(), *following])
 
-    async def _listen(self, worker: int, gate: Gate | None) -> None:
+    async def _listen(self, worker: int) -> None:
         requests: Channel[Request] = self._channel(self._owners[worker], Topic.REQUEST, Request)
         followers = [self._channel(rank, Topic.ORDER) for rank in self._servers[1:]]
         request = None
@@ -68,7 +68,7 @@ class Shard:
             request, arrays = await requests.receive(self._service.lease)
             if isinstance(request, Push):
                 self._pushes[worker].put((request, arrays[0]))
-            for order in gate.handle(worker, request) if gate else ():
+            for order in self.gate.handle(worker, request) if self.gate else ():
                 self._orders.put(order)
                 for follower in followers:
                     follower.send(order)

@@ -55,7 +55,7 @@ class MpiTransport(Transport):
         self._requests: list[MPI.Request] = []
         self._transfers: list[_Transfer] = []
         self._overslept = 0.0
-        self.suspects: Callable[[], Iterable[int]] = self._awaited
+        self.suspects: Callable[[], Iterable[int]] = self.awaited
         """Whom to blame for a long wait. A role that listens to everyone may know better."""
         self.comm = self.duplicate(comm)
         self.hosts = self.loop.run(share(self, socket.gethostname(), str))
@@ -133,7 +133,7 @@ class MpiTransport(Transport):
         while not self.poll() and (left := until - time.perf_counter()) > 0:
             time.sleep(min(left, _NAP_SECONDS))
 
-    def _awaited(self) -> set[int]:
+    def awaited(self) -> set[int]:
         sources = {transfer.peer for transfer in self._transfers if not transfer.sending}
         peers = sources or {transfer.peer for transfer in self._transfers}
         return peers - {self.rank} or peers

@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import re
 import socket
 import sys
 import time
 import traceback
 from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +19,9 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 # The MPIs come before Slurm: under mpirun, Slurm's step counts mpirun's daemons.
+_OPEN_MPI = "Open MPI's mpirun"
 _LAUNCHERS = (
-    ("Open MPI's mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
+    (_OPEN_MPI, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
     ("an MPICH-style mpiexec or srun", "PMI_SIZE", "PMI_RANK"),
     ("Slurm's srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
 )
@@ -50,12 +54,27 @@ def is_first_rank() -> bool:
 
 def load_mpi() -> Any:
     """The module `mpi4py.MPI`. The first call starts MPI."""
+    if "mpi4py.MPI" not in sys.modules:
+        _refuse_foreign_wheel()
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         reason = str(error).splitlines()[0]
         raise HetpsError(f"mpi4py found no MPI library ({reason}). {GET_AN_MPI}") from None
     return MPI
+
+
+def _refuse_foreign_wheel() -> None:
+    """Under Open MPI's launcher these crash as they start, before `world` could explain."""
+    started = launcher()
+    if not started or started.name != _OPEN_MPI or "MPI4PY_LIBMPI" in os.environ:
+        return
+    for wheel in ("mpich", "impi-rt"):
+        if any(metadata.distributions(name=wheel)):
+            raise InputError(
+                f"{started.name} started this job, but mpi4py would load the {wheel} wheel. Use "
+                f"that wheel's launcher (`hetps doctor` shows it), or: pip uninstall {wheel}"
+            )
 
 
 def allows_threads() -> bool:
@@ -82,7 +101,24 @@ def world() -> "MPI.Intracomm":
     return comm
 
 
-def end_job_on_uncaught_exception() -> None:
+def join_job() -> "MPI.Intracomm":
+    """All ranks. From here on a crash ends the job, and leaves nothing behind."""
+    comm = world()
+    _end_job_on_uncaught_exception()
+    _unlink_mpich_segments()
+    return comm
+
+
+def _unlink_mpich_segments() -> None:
+    """MPICH removes these only at a clean exit. Every rank has mapped them once MPI has started."""
+    with contextlib.suppress(OSError):
+        for path in re.findall(
+            r"/dev/shm/mpich_shm_\w+$", Path("/proc/self/maps").read_text(), re.M
+        ):
+            Path(path).unlink(missing_ok=True)
+
+
+def _end_job_on_uncaught_exception() -> None:
     """Left alone, MPI keeps the other ranks waiting for one that has crashed."""
     previous, process = sys.excepthook, os.getpid()
 
