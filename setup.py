@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy
 from setuptools import Extension, setup
 
 setup(
@@ -10,6 +11,7 @@ setup(
             "hetps._collectives._native",
             sources=["hetps/_collectives/native/module.c"],
             depends=sorted(map(str, Path("hetps/_collectives/native").glob("*.h"))),
+            include_dirs=[numpy.get_include()],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             extra_compile_args=["-O3", "-std=gnu11"],
             py_limited_api=True,

@@ -1,4 +1,3 @@
-import mmap
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +11,12 @@ def kernels() -> list[tuple[str, str]]:
 class Board:
     def __init__(
         self,
-        memory: mmap.mmap,
+        memory: memoryview,
         rank: int,
         size: int,
         spin: bool,
-        reach: bool,
         wait: Callable[[int], None],
-        recipes: list[dict[str | None, dict[np.dtype[Any], tuple[int, int | None, int]]]],
+        recipes: list[dict[str | None, dict[np.dtype[Any], bytes]]],
         /,
     ) -> None: ...
     def bind(
@@ -29,7 +27,7 @@ class Board:
         digest: int,
         kind: int,
         root: int,
-        kernel: int | None,
+        kernel: int,
         routes: bytes,
         longest: int,
         x: Array,

@@ -12,12 +12,10 @@ follows the same protocol. The box from a rank to itself holds the number of its
 """
 
 import functools
-import mmap
 import os
 import platform
 import struct
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,8 +31,10 @@ from hetps._transport.shared_memory import map_shared
 
 _HEADER_BYTES = 64
 _PAGE_BYTES = 4096
-_BYTES_PER_RANK = int(os.environ.get("PB", 256)) << 10
+_BYTES_PER_RANK = int(os.environ.get("PB", 512)) << 10
+_SKEW_BYTES = 2048  # Large arrays start near a page's edge, and copy badly to the same offset.
 _ROUND, _DIGEST = 0, 1
+_NO_KERNEL = -1
 
 
 def has_extension() -> bool:
@@ -52,33 +52,21 @@ async def best_medium(transport: MpiTransport) -> Medium:
         return Messages(transport)
     # Python has no memory fence, so alone it needs a CPU that keeps stores in order.
     able = has_extension() or platform.machine() == "x86_64"
-    vote = (able and os.environ.get("HETPS_SHARED_MEMORY") != "0", has_extension(), _pid_space())
-    willing, native, spaces = zip(
-        *await share(transport, vote, tuple[bool, bool, str]), strict=True
-    )
+    vote = (able and os.environ.get("HETPS_SHARED_MEMORY") != "0", has_extension())
+    willing, native = zip(*await share(transport, vote, tuple[bool, bool]), strict=True)
     capacity = max(1, _BYTES_PER_RANK // size // _PAGE_BYTES) * _PAGE_BYTES
-    if not all(willing) or not (
-        memory := await map_shared(transport, size**2 * (_HEADER_BYTES + capacity))
-    ):
+    nbytes = _SKEW_BYTES + size**2 * (_HEADER_BYTES + capacity)
+    if not all(willing) or not (mapping := await map_shared(transport, nbytes)):
         return Messages(transport)
-    if all(native):
-        return NativeSharedMemory(transport, memory, reach=all(spaces) and len(set(spaces)) == 1)
-    return SharedMemory(transport, memory)
-
-
-def _pid_space() -> str:
-    """Ranks may name each other by process id only if this is the same for all."""
-    try:
-        return str(Path("/proc/self/ns/pid").readlink())
-    except OSError:
-        return ""
+    memory = memoryview(mapping)[_SKEW_BYTES:]
+    return (NativeSharedMemory if all(native) else SharedMemory)(transport, memory)
 
 
 class SharedMemory(Medium):
     description = "shared memory, in Python"
     shares_memory = True
 
-    def __init__(self, transport: MpiTransport, memory: mmap.mmap) -> None:
+    def __init__(self, transport: MpiTransport, memory: memoryview) -> None:
         super().__init__(transport)
         boxes = np.frombuffer(memory, np.uint8).reshape(transport.size, transport.size, -1)
         self.capacity = boxes.shape[2] - _HEADER_BYTES
@@ -111,24 +99,23 @@ class SharedMemory(Medium):
 class NativeSharedMemory(SharedMemory):
     description = "shared memory, with the C extension"
 
-    def __init__(self, transport: MpiTransport, memory: mmap.mmap, reach: bool) -> None:
-        """With `reach`, large copies go straight between the ranks' arrays, where allowed."""
+    def __init__(self, transport: MpiTransport, memory: memoryview) -> None:
         from hetps._collectives import _native
 
         super().__init__(transport, memory)
         self._kernels = {names: index for index, names in enumerate(_native.kernels())}
-        self._recipes: list[dict[str | None, dict[np.dtype[Any], tuple[int, int | None, int]]]]
+        self._recipes: list[dict[str | None, dict[np.dtype[Any], bytes]]]
         self._recipes = [{} for _ in KINDS]
         spin = transport.size <= (os.cpu_count() or 1)
         self._board = board = _native.Board(
-            memory, transport.rank, transport.size, spin, reach, self._wait, self._recipes
+            memory, transport.rank, transport.size, spin, self._wait, self._recipes
         )
         # Bound here and not wrapped: a Python call costs as much as a small collective.
         self.meet, self.speed_up = board.meet, board.bind  # type: ignore[method-assign]
 
     def direct(self, digest: int, task: Task, x: Array, out: Array) -> bool:
         kernel = self._kernel(task)
-        if task.reduction and kernel is None:
+        if task.reduction and kernel == _NO_KERNEL:
             return super().direct(digest, task, x, out)
         kind, longest = KINDS.index(task.collective), task.longest * x.itemsize
         arrays = (as_bytes(x), as_bytes(out))
@@ -137,16 +124,14 @@ class NativeSharedMemory(SharedMemory):
         )
 
     def learn(self, call: Call, task: Task, most_bytes: int) -> None:
-        kernel, known = (
-            self._kernel(task),
-            self._recipes[KINDS.index(task.collective)].setdefault(call.op, {}),
-        )
-        if task.dtype not in known and (kernel is not None or not task.reduction):
-            known[task.dtype] = (seed(call), kernel, most_bytes)
+        kernel = self._kernel(task)
+        if kernel != _NO_KERNEL or not task.reduction:
+            recipe = struct.pack("QQQq", seed(call), most_bytes, task.dtype.itemsize, kernel)
+            self._recipes[KINDS.index(task.collective)].setdefault(call.op, {})[task.dtype] = recipe
 
-    def _kernel(self, task: Task) -> int | None:
+    def _kernel(self, task: Task) -> int:
         op = task.reduction.op if task.reduction else ""
-        return self._kernels.get((op, dtype_name(task.dtype)))
+        return self._kernels.get((op, dtype_name(task.dtype)), _NO_KERNEL)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,6 +5,9 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
 
 /* One copy of each loop per instruction set; the loader picks the best that the CPU has. */
 #if defined(__x86_64__) && defined(__GLIBC__) && __has_attribute(target_clones)
@@ -20,16 +23,24 @@
 #define INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
-/* In place of memcpy, which on some CPUs is many times slower between equal offsets in a page,
- * as two large arrays often are. Its streaming stores still win beyond the size of the caches. */
+/* `rep movsb` writes whole cache lines without first fetching them from the core that last read
+ * them, which makes filling a box several times faster. But on some CPUs it crawls between nearly
+ * equal offsets in a page, as two large arrays often have, and so may memcpy, which uses it. */
 PER_CPU static void copy_bytes(char *to, const char *from, size_t bytes) {
     typedef char Vector __attribute__((vector_size(32), aligned(1), may_alias));
-    if (bytes <= 1024 || bytes >= 8 << 20) {
+    if (bytes < 2048) {
         memcpy(to, from, bytes);
         return;
     }
     size_t at = -(uintptr_t)to % 64;
     memcpy(to, from, 64);
+#ifdef __x86_64__
+    if (((uintptr_t)to - (uintptr_t)from) % 4096 >= 64) {
+        to += at, from += at, bytes -= at;
+        __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(bytes) : : "memory");
+        return;
+    }
+#endif
     for (; at + 64 <= bytes; at += 64) {
         Vector low = *(const Vector *)(from + at), high = *(const Vector *)(from + at + 32);
         __asm__ volatile("" ::: "memory"); /* Or the compiler would call memcpy after all. */
@@ -37,6 +48,21 @@ PER_CPU static void copy_bytes(char *to, const char *from, size_t bytes) {
         *(Vector *)(to + at + 32) = high;
     }
     memcpy(to + bytes - 64, from + bytes - 64, 64);
+}
+
+/* Past the caches, for a result that is too large to stay in them. */
+static void stream_bytes(char *to, const char *from, size_t bytes) {
+    size_t at = 0;
+#ifdef __x86_64__
+    if (bytes >= 64) {
+        at = -(uintptr_t)to % 64;
+        memcpy(to, from, at);
+        for (; at + 64 <= bytes; at += 64)
+            for (size_t part = at; part < at + 64; part += 16)
+                _mm_stream_si128((void *)(to + part), _mm_loadu_si128((const void *)(from + part)));
+    }
+#endif
+    memcpy(to + at, from + at, bytes - at);
 }
 
 typedef void Combine(void *out, const void *left, const void *right, size_t bytes);

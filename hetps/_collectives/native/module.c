@@ -7,6 +7,26 @@
 #define PY_SSIZE_T_CLEAN
 #include "algorithms.h"
 
+/* Only to read an array's fields: the buffer protocol costs as much as a small collective. */
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#include <numpy/ndarraytypes.h>
+
+typedef struct {
+    char *data;
+    const Py_ssize_t *shape;
+    int ndim;
+    size_t bytes;
+} View;
+
+/* False unless the array is aligned, contiguous, and has these further flags. */
+static bool look_at(PyObject *object, int flags, size_t itemsize, View *view) {
+    PyArrayObject *array = (PyArrayObject *)object;
+    *view = (View){PyArray_BYTES(array), PyArray_DIMS(array), PyArray_NDIM(array), itemsize};
+    for (int axis = 0; axis < view->ndim; axis++)
+        view->bytes *= (size_t)view->shape[axis];
+    return PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY_RO | flags);
+}
+
 /* A call in which all ranks have arrays of one shape, which divide evenly where they are cut. */
 typedef struct {
     Kind kind;
@@ -31,7 +51,7 @@ static Regular regular(const Board *board, Kind kind, int root) {
 }
 
 /* Takes the shapes from x, or from out where a rank passed no x. */
-static bool measure(Regular *call, const Py_buffer *model, bool is_x, int ranks) {
+static bool measure(Regular *call, const View *model, bool is_x, int ranks) {
     Py_ssize_t rows = model->ndim ? model->shape[0] : 1, pieces = is_x && call->cuts_x ? ranks : 1;
     if (rows % pieces || (!model->ndim && (call->cuts_x || call->joins_out)))
         return false;
@@ -39,11 +59,11 @@ static bool measure(Regular *call, const Py_buffer *model, bool is_x, int ranks)
     call->shape = model->shape;
     call->x_rows = rows / pieces * (call->cuts_x ? ranks : 1);
     call->out_rows = rows / pieces * (call->joins_out ? ranks : 1);
-    call->piece = (size_t)(model->len / pieces);
+    call->piece = model->bytes / (size_t)pieces;
     return true;
 }
 
-static bool fits(const Regular *call, const Py_buffer *out) {
+static bool fits(const Regular *call, const View *out) {
     for (int axis = 0; out->ndim == call->ndim && axis < out->ndim; axis++)
         if (out->shape[axis] != (axis ? call->shape[axis] : call->out_rows))
             return false;
@@ -74,13 +94,11 @@ static void lay_routes(Board *board, const Regular *call) {
     }
 }
 
-/* The arrays are aligned, and either apart or with this rank's own piece in one place. */
-static bool placed_well(const Board *board, const Py_buffer *x, const Py_buffer *out) {
-    uintptr_t from = (uintptr_t)x->buf, to = (uintptr_t)out->buf;
+/* The arrays are either apart or have this rank's own piece in one place. */
+static bool placed_well(const Board *board, const View *x, const View *out) {
+    uintptr_t from = (uintptr_t)x->data, to = (uintptr_t)out->data;
     const Route *own = &board->routes[board->rank];
-    if ((x->len && from & (x->itemsize - 1)) || (out->len && to & (out->itemsize - 1)))
-        return false;
-    return from + x->len <= to || to + out->len <= from ||
+    return from + x->bytes <= to || to + out->bytes <= from ||
            from + own->send.start == to + own->receive.start;
 }
 
@@ -90,78 +108,65 @@ static uint64_t mix(uint64_t digest, Py_ssize_t number) {
     return digest ^ digest >> 32;
 }
 
-static const Kernel *kernel_at(PyObject *index) {
-    return index == Py_None ? NULL : &KERNELS[PyLong_AsSize_t(index) % KERNEL_COUNT];
-}
+/* What Python has worked out about one collective, op and dtype. */
+typedef struct {
+    uint64_t seed, most_bytes, itemsize;
+    int64_t kernel;
+} Recipe;
 
-/* After a failure the buffers are never let go: a late rank may still reach into them. */
-static void release(Outcome outcome, Py_buffer *x, Py_buffer *out) {
-    if (outcome != FAILED) {
-        PyBuffer_Release(x);
-        PyBuffer_Release(out);
-    }
+static const Kernel *kernel_at(int64_t index) {
+    return index < 0 ? NULL : &KERNELS[(size_t)index % KERNEL_COUNT];
 }
 
 /* A plain NumPy array's dtype, which the array keeps alive, or NULL. */
 static PyObject *dtype_of(const Board *board, PyObject *array) {
-    if ((PyObject *)Py_TYPE(array) != board->ndarray)
-        return NULL;
-    PyObject *dtype = PyObject_GetAttr(array, board->dtype_attribute);
-    Py_XDECREF(dtype);
-    return dtype;
+    bool plain = (PyObject *)Py_TYPE(array) == board->ndarray;
+    return plain ? (PyObject *)PyArray_DESCR((PyArrayObject *)array) : NULL;
 }
 
 /* The result; False if the ranks' digests differ; NotImplemented if the call is not regular. */
 static PyObject *attempt(Board *board, PyObject *const *args) {
-    PyObject *x = args[1], *op = args[2], *out = args[4], *made = NULL;
+    PyObject *x = args[1], *op = args[2], *out = args[4];
     Kind kind = (Kind)(PyLong_AsSize_t(args[0]) % KINDS);
     int overflow;
     long root = PyLong_CheckExact(args[3]) ? PyLong_AsLongAndOverflow(args[3], &overflow) : -1;
     Regular shape = regular(board, kind, (int)root);
-    Py_buffer from = {0}, to = {0};
-    PyObject *result = Py_NotImplemented;
-    Outcome outcome = DISAGREED;
 
     bool has_x = x != Py_None, has_out = shape.gets && out != Py_None;
     PyObject *dtype = dtype_of(board, has_x ? x : out);
     PyObject *by_dtype = PyDict_GetItem(PyList_GetItem(board->recipes, kind), op);
     PyObject *recipe = dtype && by_dtype ? PyDict_GetItem(by_dtype, dtype) : NULL;
     if (!recipe || root < 0 || root >= board->size || (shape.gives && !has_x) ||
-        (has_x && has_out && out != x && dtype_of(board, out) != dtype))
-        goto leave;
-    if ((has_out && PyObject_GetBuffer(out, &to, PyBUF_ND | PyBUF_WRITABLE) < 0) ||
-        (has_x && !(has_out && out == x) && PyObject_GetBuffer(x, &from, PyBUF_ND) < 0)) {
-        PyErr_Clear();
-        goto leave;
-    }
-    const Py_buffer *source = has_out && out == x ? &to : &from;
-    if (!measure(&shape, has_x ? source : &to, has_x, board->size) || (has_out && !fits(&shape, &to)))
-        goto leave;
-    size_t total = shape.piece * (shape.cuts_x || shape.joins_out ? board->size : 1);
-    if (total > PyLong_AsSize_t(PyTuple_GetItem(recipe, 2)))
-        goto leave;
-    if (shape.gets && !has_out &&
-        (!(out = made = allocate(board, &shape, dtype)) ||
-         PyObject_GetBuffer(out, &to, PyBUF_ND | PyBUF_WRITABLE) < 0)) {
-        result = NULL;
-        goto leave;
-    }
-    lay_routes(board, &shape);
-    if (shape.gives && !placed_well(board, source, &to))
-        goto leave;
+        (has_out && dtype_of(board, out) != dtype))
+        return Py_NewRef(Py_NotImplemented);
 
-    uint64_t digest = mix(PyLong_AsUnsignedLongLongMask(PyTuple_GetItem(recipe, 0)), root);
+    Recipe known;
+    memcpy(&known, PyBytes_AsString(recipe), sizeof known);
+    View from = {0}, to = {0};
+    if ((has_x && !look_at(x, 0, known.itemsize, &from)) ||
+        (has_out && !look_at(out, NPY_ARRAY_WRITEABLE, known.itemsize, &to)) ||
+        !measure(&shape, has_x ? &from : &to, has_x, board->size) || (has_out && !fits(&shape, &to)) ||
+        shape.piece * (shape.cuts_x || shape.joins_out ? board->size : 1) > known.most_bytes)
+        return Py_NewRef(Py_NotImplemented);
+    lay_routes(board, &shape);
+    if (shape.gives && has_out && !placed_well(board, &from, &to))
+        return Py_NewRef(Py_NotImplemented);
+
+    PyObject *result = has_out      ? Py_NewRef(out)
+                       : shape.gets ? allocate(board, &shape, dtype)
+                                    : Py_NewRef(Py_None);
+    if (!result)
+        return NULL;
+    uint64_t digest = mix(known.seed, root);
     for (int axis = 0; axis < shape.ndim; axis++)
         digest = mix(digest, axis ? shape.shape[axis] : shape.x_rows);
-    Call call = {board, kernel_at(PyTuple_GetItem(recipe, 1)), source->buf, to.buf, digest, 0, NULL};
-    outcome = run(&call, kind, shape.root, board->routes, shape.piece);
-    result = outcome == FAILED ? NULL : outcome == DISAGREED ? Py_False : shape.gets ? out : Py_None;
-
-leave:
-    Py_XINCREF(result);
-    release(outcome, &from, &to);
-    Py_XDECREF(made);
-    return result;
+    Call call = {.board = board, .kernel = kernel_at(known.kernel), .x = from.data, .digest = digest};
+    call.out = shape.gets ? PyArray_BYTES((PyArrayObject *)result) : NULL;
+    Outcome outcome = run(&call, kind, shape.root, board->routes, shape.piece);
+    if (outcome == AGREED)
+        return result;
+    Py_DECREF(result);
+    return outcome == FAILED ? NULL : Py_NewRef(Py_False);
 }
 
 /* Takes the kind, x, op, root, out and algorithm as the user gave them. */
@@ -201,18 +206,18 @@ static PyObject *board_bind(PyObject *self, PyObject *args) {
 static PyObject *board_run(PyObject *self, PyObject *args) {
     Board *board = (Board *)self;
     unsigned long long digest;
-    int kind, root;
-    PyObject *kernel;
+    int kind, root, kernel;
     const char *routes;
     Py_ssize_t route_bytes, longest;
     Py_buffer x, out;
-    if (!PyArg_ParseTuple(args, "KiiOy#ny*w*", &digest, &kind, &root, &kernel, &routes,
+    if (!PyArg_ParseTuple(args, "Kiiiy#ny*w*", &digest, &kind, &root, &kernel, &routes,
                           &route_bytes, &longest, &x, &out))
         return NULL;
     memcpy(board->routes, routes, MIN((size_t)route_bytes, board->size * sizeof(Route)));
-    Call call = {board, kernel_at(kernel), x.buf, out.buf, digest, 0, NULL};
+    Call call = {.board = board, .kernel = kernel_at(kernel), .x = x.buf, .out = out.buf, .digest = digest};
     Outcome outcome = run(&call, (Kind)kind, root, board->routes, (size_t)longest);
-    release(outcome, &x, &out);
+    PyBuffer_Release(&x);
+    PyBuffer_Release(&out);
     return outcome == FAILED ? NULL : PyBool_FromLong(outcome == AGREED);
 }
 
@@ -246,7 +251,6 @@ static void board_dealloc(PyObject *self) {
     Py_XDECREF(board->automatic);
     Py_XDECREF(board->ndarray);
     Py_XDECREF(board->empty);
-    Py_XDECREF(board->dtype_attribute);
     PyObject_GC_Del(self);
     Py_DECREF(type);
 }
@@ -254,14 +258,13 @@ static void board_dealloc(PyObject *self) {
 static PyObject *board_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     Board *board = (Board *)PyType_GenericAlloc(type, 0);
     PyObject *wait, *recipes, *numpy = NULL;
-    int spin, reach;
+    int spin;
     bool made = board &&
-                PyArg_ParseTuple(args, "w*iippOO!", &board->memory, &board->rank, &board->size,
-                                 &spin, &reach, &wait, &PyList_Type, &recipes) &&
+                PyArg_ParseTuple(args, "w*iipOO!", &board->memory, &board->rank, &board->size,
+                                 &spin, &wait, &PyList_Type, &recipes) &&
                 (numpy = PyImport_ImportModule("numpy")) &&
                 (board->ndarray = PyObject_GetAttrString(numpy, "ndarray")) &&
                 (board->empty = PyObject_GetAttrString(numpy, "empty")) &&
-                (board->dtype_attribute = PyUnicode_InternFromString("dtype")) &&
                 (board->automatic = PyUnicode_InternFromString("auto")) &&
                 (board->routes = PyMem_Calloc(board->size, sizeof *board->routes)) &&
                 (board->operands = PyMem_Calloc(board->size, sizeof *board->operands));
@@ -273,7 +276,6 @@ static PyObject *board_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     board->wait = Py_NewRef(wait);
     board->recipes = Py_NewRef(recipes);
     board->spins = spin ? SPINS : 0;
-    board->pid = reach ? getpid() : 0;
     board->box_bytes = (size_t)board->memory.len / board->size / board->size;
     return (PyObject *)board;
 }

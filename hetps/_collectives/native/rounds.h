@@ -48,15 +48,14 @@ typedef struct {
     PyObject_HEAD
     Py_buffer memory;
     int rank, size, spins;
-    pid_t pid;           /* 0 if the ranks cannot reach into each other's memory. */
     size_t box_bytes;
     Route *routes;       /* Room for one per rank, and so is `operands`. */
     const char **operands;
     PyObject *wait;      /* wait(round) returns when every rank has posted it, or raises. */
-    PyObject *recipes;   /* recipes[collective][op][dtype] is (digest, kernel, most bytes). */
+    PyObject *recipes;   /* recipes[collective][op][dtype] is a packed Recipe. */
     PyObject *general;   /* general(the shortcut's arguments, opened) makes any call. */
     PyObject *fail;      /* fail(kind, error) raises. */
-    PyObject *ndarray, *empty, *dtype_attribute, *automatic;
+    PyObject *ndarray, *empty, *automatic;
 } Board;
 
 typedef enum { FAILED = -1, DISAGREED, AGREED } Outcome;
@@ -67,6 +66,7 @@ typedef struct {
     const char *x;
     char *out;
     uint64_t digest, round;
+    bool streams;          /* Whether `out` is written past the caches. */
     PyThreadState *thread; /* Set while the GIL is released. */
 } Call;
 
