@@ -1,0 +1,21 @@
+"""An all-reduce of your own, proved right when it is registered. Time it with:
+
+hetps bench all_reduce --load examples/own_algorithm.py --impl relay,ring --ranks 3 -e 2M
+"""
+
+import hetps
+from hetps import Plan, Step
+
+
+def relay(team):
+    """The sum grows from the first rank to the last, and is then handed back."""
+    before, after = team.rank - 1, team.rank + 1
+    steps = []
+    if after < team.size:
+        steps = [Step("send", 0, after), Step("receive", 0, after)]
+    if before >= 0:
+        steps = [Step("reduce", 0, before), *steps, Step("send", 0, before)]
+    return Plan(chunks=1, steps=steps)
+
+
+hetps.register_algorithm("all_reduce", "relay", relay)
