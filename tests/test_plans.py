@@ -81,6 +81,11 @@ def everyone_sums_in_its_own_order(team):
     return Plan(1, [Step(verb, 0, peer) for verb in ("send", "reduce") for peer in others])
 
 
+def everyone_overwrites_what_it_is_sending(team):
+    others = [rank for rank in range(team.size) if rank != team.rank]
+    return Plan(1, [Step(verb, 0, peer) for verb in ("send", "receive") for peer in others])
+
+
 @pytest.mark.parametrize(
     ("algorithm", "flaw"),
     [
@@ -92,6 +97,7 @@ def everyone_sums_in_its_own_order(team):
         (edited(lambda steps, team: [Step("send", 0, team.rank)]), "not another rank"),
         (edited(lambda steps, team: [Step(s.verb, 99, s.peer) for s in steps]), "distinct chunks"),
         (edited(lambda steps, team: [Step("sned", 0, 0)]), "verb"),
+        (everyone_overwrites_what_it_is_sending, "deadlocks"),
         (everyone_sums_in_its_own_order, "bits will differ"),
         (lambda team: Plan(team.rank + 1, []), "same chunks"),
         (lambda team: [], "must return"),

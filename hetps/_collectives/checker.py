@@ -1,10 +1,10 @@
 """Proves plans right and free of deadlock, by running them on symbols in place of numbers.
 
-The executor never waits for a send, and matches each pair's messages in order. So what a plan
-computes does not depend on timing, and one symbolic run stands for every real one.
+The executor waits only where `Step` says, and matches each pair's messages in order. So what a
+plan computes does not depend on timing, and one symbolic run stands for every real one.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -66,6 +66,7 @@ class _Run:
                 self._sources[chunk].add(rank)
         self._mail: defaultdict[tuple[int, int], deque[tuple[Step, list[_Value]]]]
         self._mail = defaultdict(deque)
+        self._unread: list[Counter[int]] = [Counter() for _ in teams]
         self._recipes: dict[tuple[int, int], int] = {}
 
     def verify(self) -> None:
@@ -94,14 +95,16 @@ class _Run:
     def _advance(self, rank: int) -> int:
         """Takes the rank's steps until one must wait, and counts them."""
         steps, values, before = self._steps[rank], self._values[rank], len(self._steps[rank])
-        while steps and (steps[0].verb == "send" or self._mail[steps[0].peer, rank]):
+        while steps and self._can_take(rank, steps[0]):
             step = steps.popleft()
             if step.verb != "receive" and not all(chunk in values for chunk in step.chunks):
                 raise _Flaw(f"rank {rank} does not yet hold the chunks of its {step}")
             if step.verb == "send":
                 self._mail[rank, step.peer].append((step, [values[c] for c in step.chunks]))
+                self._unread[rank].update(step.chunks)
                 continue
             sent, arrivals = self._mail[step.peer, rank].popleft()
+            self._unread[step.peer].subtract(sent.chunks)
             if sent.chunks != step.chunks:
                 raise _Flaw(f"rank {rank}'s {step} meets rank {step.peer}'s {sent}")
             for chunk, theirs in zip(step.chunks, arrivals, strict=True):
@@ -110,6 +113,11 @@ class _Run:
                     self._reduce(rank, step, values[chunk], theirs) if reduces else theirs
                 )
         return before - len(steps)
+
+    def _can_take(self, rank: int, step: Step) -> bool:
+        if step.verb == "receive" and any(self._unread[rank][chunk] for chunk in step.chunks):
+            return False
+        return step.verb == "send" or bool(self._mail[step.peer, rank])
 
     def _reduce(self, rank: int, step: Step, ours: _Value, theirs: _Value) -> _Value:
         if twice := ours.ranks & theirs.ranks:

@@ -68,8 +68,8 @@ async def execute(
 class _Slice:
     """A chunk's value is read from x until it is first written, which saves copying x to out.
 
-    New values go to their home in out. While a send is still reading that, they go to a spare
-    buffer instead, so no step ever waits for a send.
+    New values go to their home in out. While a send is still reading that, a reduction goes to a
+    spare buffer instead, so that two ranks can swap.
     """
 
     def __init__(
@@ -93,6 +93,8 @@ class _Slice:
             if step.verb == "send":
                 self._send(step.chunks, peer)
             else:
+                if step.verb == "receive":
+                    await wait_all(self._reading_home.get(step.chunks[0], ()))
                 buffer = self._buffer_for(step)
                 await self._transport.receive(buffer, peer, self._tag)
                 self._take(step, buffer)

@@ -11,8 +11,9 @@ Verb = Literal["send", "receive", "reduce"]
 class Step:
     """One message, of one chunk or several.
 
-    "send" starts sending this rank's values of the chunks, and goes on. "receive" waits for the
-    peer's values, and takes them. "reduce" waits for them, and combines them with this rank's.
+    "send" starts sending this rank's values of the chunks, and goes on. "reduce" waits for the
+    peer's values, and combines them with this rank's. "receive" overwrites this rank's with them,
+    so it first waits for its earlier sends of those chunks.
     """
 
     __slots__ = ("chunks", "peer", "verb")
