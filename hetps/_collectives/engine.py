@@ -1,12 +1,13 @@
 """Carries one collective call from the user's arguments to its result."""
 
 from collections.abc import Callable, Coroutine
+from functools import cached_property
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
 import numpy as np
 
-from hetps._collectives import choice, library, registry
+from hetps._collectives import choice, library, registry, slices
 from hetps._collectives.call import Agreement, Call, Form, agree, agree_on, digest, guess, mismatch
 from hetps._collectives.collective import KINDS, Team
 from hetps._collectives.executor import execute
@@ -148,10 +149,16 @@ class Engine:
         if not self.medium.meet(opening):
             return False
         if plan:
-            self.transport.loop.run(execute(plan, task, self.transport, x, out))
+            short = task.longest * task.dtype.itemsize <= slices.SHORTEST
+            width = slices.LONGEST if short else self._slice_bytes
+            self.transport.loop.run(execute(plan, task, self.transport, x, out, slice_bytes=width))
         else:
             library.run(self.transport.comm, task, x, out)
         return True
+
+    @cached_property
+    def _slice_bytes(self) -> int:
+        return self.transport.loop.run(slices.fitting_slice(self.transport))
 
     def _all_gather(self, name: str, message: bytes, width: int) -> list[bytes]:
         mine = np.frombuffer(message[:width].ljust(width), np.uint8)

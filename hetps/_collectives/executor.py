@@ -14,14 +14,16 @@ from typing import Any
 
 import numpy as np
 
+from hetps._collectives import slices
 from hetps._collectives.plan import Plan, Step
 from hetps._collectives.task import Task
 from hetps._devices import Array, Pool
 from hetps._transport.base import Topic, Transport
 from hetps._transport.loop import Future, wait_all
 
-SLICE_BYTES = int(os.environ.get("SB", 512)) << 10
 LANES = int(os.environ.get("LN", 4))
+
+_POOLED_BYTES = range(64 << 10, slices.LONGEST + 1)
 
 _pool = Pool()
 
@@ -34,7 +36,7 @@ async def execute(
     out: Array,
     ranks: Sequence[int] | None = None,
     conversation: int = 0,
-    slice_bytes: int = SLICE_BYTES,
+    slice_bytes: int = 512 << 10,
 ) -> None:
     """Runs `plan` from flat `x` into `out`, which are apart or have the same chunks in one place.
 
@@ -121,9 +123,9 @@ class _Slice:
         if home is not None and (step.verb == "receive" or home is not self._values[chunk]):
             return home
         size = sum(self._sizes[chunk] for chunk in step.chunks)
-        if not SLICE_BYTES // 16 < size * self._dtype.itemsize <= SLICE_BYTES:
+        if size * self._dtype.itemsize not in _POOLED_BYTES:
             return np.empty(size, self._dtype)
-        return _pool.lease(SLICE_BYTES // self._dtype.itemsize, self._dtype)[:size]
+        return _pool.lease(1 << (size - 1).bit_length(), self._dtype)[:size]
 
     def _take(self, step: Step, buffer: Array) -> None:
         start = 0
