@@ -212,6 +212,13 @@ def test_doctor_tries_real_ranks():
     assert "all-reduce works" in result.stdout
 
 
+def test_the_data_parallel_example_learns_as_one_process_does():
+    pytest.importorskip("torch")
+    alone, shared = (python(ROOT / "examples/data_parallel.py", ranks=n).stdout for n in (1, 3))
+    assert float(alone.split()[-1]) < 0.1
+    assert float(shared.split()[-1]) == pytest.approx(float(alone.split()[-1]), abs=0.003)
+
+
 def test_the_python_examples_run(tmp_path):
     result = python(ROOT / "examples/all_reduce.py", ranks=3)
     assert f"sum {np.full(4, 6.0)}, max {np.full(4, 3.0)}" in result.stdout

@@ -8,7 +8,6 @@ once, each in its own lane, so that one lane's message is on the wire while anot
 """
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from hetps._devices import Array, Pool
 from hetps._transport.base import Topic, Transport
 from hetps._transport.loop import Future, wait_all
 
-LANES = int(os.environ.get("LN", 4))
+LANES = 3
 
 _POOLED_BYTES = range(64 << 10, slices.LONGEST + 1)
 

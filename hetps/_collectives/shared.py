@@ -31,7 +31,7 @@ from hetps._transport.shared_memory import map_shared
 
 _HEADER_BYTES = 64
 _PAGE_BYTES = 4096
-_BYTES_PER_RANK = int(os.environ.get("PB", 512)) << 10
+_BYTES_PER_RANK = 1 << 20
 _SKEW_BYTES = 2048  # Large arrays start near a page's edge, and copy badly to the same offset.
 _ROUND, _DIGEST = 0, 1
 _NO_KERNEL = -1

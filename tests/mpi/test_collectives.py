@@ -99,6 +99,15 @@ def test_large_arrays_in_and_out_of_place(comm, name, algorithm):
 
 
 @pytest.mark.parametrize("name", COLLECTIVES)
+def test_results_too_large_for_the_caches(teams, name):
+    if comm := teams[2]:
+        arrays = inputs([(2**22 + 6,)] * 2, np.float32)
+        expected = outcome(name, arrays, comm.rank)
+        out = None if expected is None else np.zeros(expected.size + 1, np.float32)[1:]
+        assert_same(call(comm, name, arrays[comm.rank], out=out), expected)
+
+
+@pytest.mark.parametrize("name", COLLECTIVES)
 def test_tensors_come_back_as_tensors(comm, name):
     torch = pytest.importorskip("torch")
     arrays = inputs([(7, 2)] * comm.size, np.float32)

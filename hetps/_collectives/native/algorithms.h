@@ -9,20 +9,11 @@ typedef enum {
     ALL_REDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, SCATTER, GATHER, ALL_GATHER, ALL_TO_ALL, KINDS
 } Kind;
 
-#ifndef P1
-#define P1 32
-#endif
-#ifndef P2
-#define P2 8
-#endif
-#ifndef P3
-#define P3 8
-#endif
 enum {
-    BLOCK_BYTES = P3 << 10,      /* Stays in the first-level cache. */
+    BLOCK_BYTES = 8 << 10,      /* Stays in the first-level cache. */
     GIL_BYTES = 32 << 10,       /* Smaller calls are over sooner than the GIL changes hands. */
-    ONE_ROUND_BYTES = P1 << 10, /* Sent to all peers; above it, two rounds move less. */
-    STREAM_BYTES = P2 << 20,     /* On one route; the ranks' arrays then overflow most caches. */
+    ONE_ROUND_BYTES = 32 << 10, /* Sent to all peers; above it, two rounds move less. */
+    STREAM_BYTES = 8 << 20,     /* On one route; the ranks' arrays then overflow most caches. */
 };
 
 static void deliver(const Call *call, char *to, const char *from, size_t bytes) {
@@ -38,11 +29,7 @@ static void fold(const Call *call, char *out, char *box, size_t bytes) {
     _Alignas(CACHE_LINE) char total[2 * BLOCK_BYTES], wide[2 * BLOCK_BYTES], block[BLOCK_BYTES];
     for (size_t at = 0; at < bytes; at += BLOCK_BYTES) {
         size_t length = MIN(BLOCK_BYTES, bytes - at);
-#ifdef V1
-        char *result = out && !call->streams ? out + at : block;
-#else
-        char *result = box ? box + at : !call->streams ? out + at : block;
-#endif
+        char *result = box ? box + at : call->streams ? block : out + at;
         if (kernel->widen) {
             kernel->widen(total, operands[0] + at, length / 2);
             for (int rank = 1; rank < ranks; rank++) {
@@ -59,8 +46,6 @@ static void fold(const Call *call, char *out, char *box, size_t bytes) {
             if (kernel->divide)
                 kernel->divide(result, ranks, length);
         }
-        if (box && result != box + at)
-            copy_bytes(box + at, result, length);
         if (out && result != out + at)
             deliver(call, out + at, result, length);
     }
@@ -159,7 +144,8 @@ static Outcome run(Call *call, Kind kind, int root, const Route *routes, size_t 
     if (longest > GIL_BYTES)
         release_gil(call);
     /* In place, the lines of `out` have just been read, and are in the cache anyway. */
-    call->streams = longest >= STREAM_BYTES && !(call->x == call->out && (call->kernel || kind == ALL_TO_ALL));
+    bool just_read = call->x == call->out && (call->kernel || kind == ALL_TO_ALL);
+    call->streams = longest >= STREAM_BYTES && !just_read;
     bool whole = kind == ALL_REDUCE || kind == REDUCE;
     Outcome outcome = whole && longest * (board->size - 1) > ONE_ROUND_BYTES
                           ? reduce_in_pieces(call, longest, kind == REDUCE ? root : -1)

@@ -160,7 +160,7 @@ static PyObject *attempt(Board *board, PyObject *const *args) {
     uint64_t digest = mix(known.seed, root);
     for (int axis = 0; axis < shape.ndim; axis++)
         digest = mix(digest, axis ? shape.shape[axis] : shape.x_rows);
-    Call call = {.board = board, .kernel = kernel_at(known.kernel), .x = from.data, .digest = digest};
+    Call call = {board, kernel_at(known.kernel), from.data, .digest = digest};
     call.out = shape.gets ? PyArray_BYTES((PyArrayObject *)result) : NULL;
     Outcome outcome = run(&call, kind, shape.root, board->routes, shape.piece);
     if (outcome == AGREED)
@@ -214,7 +214,7 @@ static PyObject *board_run(PyObject *self, PyObject *args) {
                           &route_bytes, &longest, &x, &out))
         return NULL;
     memcpy(board->routes, routes, MIN((size_t)route_bytes, board->size * sizeof(Route)));
-    Call call = {.board = board, .kernel = kernel_at(kernel), .x = x.buf, .out = out.buf, .digest = digest};
+    Call call = {board, kernel_at(kernel), x.buf, out.buf, .digest = digest};
     Outcome outcome = run(&call, (Kind)kind, root, board->routes, (size_t)longest);
     PyBuffer_Release(&x);
     PyBuffer_Release(&out);
