@@ -136,7 +136,9 @@ def test_bad_flags_are_refused_with_the_way_out(capsys, words, message):
     assert re.search(message, capsys.readouterr().err)
 
 
-@pytest.mark.parametrize("text", ["12.5", "12.5GB/s", "12500MB/s", "100gbit", "100 Gbps", "100Gb/s"])
+@pytest.mark.parametrize(
+    "text", ["12.5", "12.5GB/s", "12500MB/s", "100gbit", "100 Gbps", "100Gb/s"]
+)
 def test_a_rate_is_read_in_bits_or_bytes(text):
     assert rate(text) == pytest.approx(12.5)
 
