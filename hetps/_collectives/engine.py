@@ -1,21 +1,22 @@
 """Carries one collective call from the user's arguments to its result."""
 
+import contextvars
 from collections.abc import Callable, Coroutine
 from functools import cached_property
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import msgspec
 import numpy as np
 
 from hetps._collectives import choice, library, registry, slices
 from hetps._collectives.call import Agreement, Call, Form, agree, agree_on, digest, guess, mismatch
-from hetps._collectives.collective import KINDS, Team
+from hetps._collectives.collective import KINDS, Holding, Team
 from hetps._collectives.executor import execute
-from hetps._collectives.operands import Operands, describe, like
+from hetps._collectives.operands import Operands, describe, like, plain_operands
 from hetps._collectives.plan import Plan
 from hetps._collectives.shared import best_medium
 from hetps._collectives.task import Task
-from hetps._devices import Array, as_tensor
+from hetps._devices import Array, as_tensor, is_tensor, view
 from hetps._errors import HetpsError, PeerTimeoutError
 from hetps._transport.channel import share, together
 from hetps._transport.mpi import MpiTransport
@@ -25,19 +26,63 @@ T = TypeVar("T")
 # No call has these digests. The first says that a rank cannot tell what the others are doing.
 _UNSURE, _SETTLED = 0, 1
 _NOTE_BYTES = 240
+_REMEMBERED = 1024
+
+
+class _Prepared(NamedTuple):
+    """All of a call but its arrays."""
+
+    opening: int
+    task: Task
+    result: Form | None
+    algorithm: str
+    plan: Plan | None
 
 
 class Engine:
     def __init__(self, transport: MpiTransport) -> None:
         self.transport = transport
         self.medium = transport.loop.run(best_medium(transport))
-        self.shortcut = self.medium.speed_up(self.call, lambda k, e: self.fail(KINDS[k].name, e))
+        self.shortcut = self.medium.speed_up(self._repeat, lambda k, e: self.fail(KINDS[k].name, e))
         numbers = {host: number for number, host in enumerate(dict.fromkeys(transport.hosts))}
         self.team = Team(
             transport.rank, transport.size, 0, tuple(map(numbers.__getitem__, transport.hosts))
         )
         self.interrupted: str | None = None
         self.chooser = choice.Chooser(self.medium, self._rank_0s_tuning())
+        self._remembered: dict[tuple[object, ...], _Prepared] = {}
+        # Overflow gives infinity without a word, as it does in C and in MPI.
+        self._quietly = contextvars.Context().run
+        self._quietly(np.seterr, all="ignore")
+
+    def _repeat(
+        self, kind: int, x: Any, op: Any, root: Any, out: Any, algorithm: Any, opened: bool = False
+    ) -> Any:
+        """`call`, but quick for plain arrays like those of an earlier call."""
+        known = None
+        if type(x) is np.ndarray and type(root) is int and not opened:
+            try:  # noqa: SIM105  (suppress would cost a tenth of the call)
+                known = self._remembered.get((kind, op, root, algorithm, x.dtype, x.shape))
+            except TypeError:
+                pass
+        elif is_tensor(x) and KINDS[kind].has is not Holding.ALL_ON_ROOT:
+            # A root's tensor is left as it is, so that ranks that passed None learn of it.
+            return self._unwrap(kind, x, op, root, out, algorithm)
+        if known and (arrays := plain_operands(known.task, known.result, x, out)):
+            target, flat_x, flat_out = arrays
+            name = KINDS[kind].name
+            if self.guard(name, self._quietly, self._perform, known, flat_x, flat_out):
+                return target
+            opened = True
+        return self.call(kind, x, op, root, out, algorithm, opened)
+
+    def _unwrap(self, kind: int, x: Any, op: Any, root: Any, out: Any, algorithm: Any) -> Any:
+        try:
+            source, target = view(x), view(out) if is_tensor(out) else out
+        except HetpsError:
+            return self.call(kind, x, op, root, out, algorithm)
+        result = self.shortcut(kind, source, op, root, target, algorithm)
+        return None if result is None else as_tensor(result) if out is None else out
 
     def call(
         self,
@@ -58,16 +103,18 @@ class Engine:
         expected = agree_on(typical, team) if typical else None
         done, calls = False, None
         if typical and expected and call.out in (None, expected.result):
-            if algorithm == "auto" and call.axes == (0, 0):
-                self._teach_shortcut(typical, expected.task)
-            done, result = self._carry_out(digest(typical), call, expected, source, target)
+            prepared = self._prepare(digest(typical), call, expected)
+            if call.axes == (0, 0):
+                self._remember(kind, typical, prepared)
+            done, result = self._carry_out(prepared, call, source, target)
         elif not opened:
             self.guard(name, self.medium.meet, _UNSURE)
         if not done:
             calls = self.share(name, call, Call)
             if len({each.root for each in calls}) > 1:
                 raise mismatch(calls)
-            done, result = self._carry_out(_SETTLED, call, agree(calls, team), source, target)
+            prepared = self._prepare(_SETTLED, call, agree(calls, team))
+            done, result = self._carry_out(prepared, call, source, target)
         if result is None or out is not None:
             return None if result is None else out
         return as_tensor(result) if x is None and calls and calls[root].tensor else like(x, result)
@@ -118,32 +165,26 @@ class Engine:
             raise PeerTimeoutError(f"in {name}, {error}") from None
         raise error
 
-    def _carry_out(
-        self,
-        opening: int,
-        call: Call,
-        agreed: Agreement,
-        source: Array | None,
-        target: Array | None,
-    ) -> tuple[bool, Array | None]:
+    def _prepare(self, opening: int, call: Call, agreed: Agreement) -> _Prepared:
         task = agreed.task
-        if agreed.result and target is None:
-            target = np.empty(agreed.result.shape, task.dtype)
-        operands = Operands(task, call.axes, source, target)
         algorithm = self.chooser.choose(task, call.algorithm)
         planned = algorithm not in (registry.DIRECT, registry.MPI)
         plan = registry.plan_for(task.collective, algorithm, task.team) if planned else None
-        # Overflow gives infinity without a word, as it does in C and in MPI.
-        with np.errstate(all="ignore"):
-            done = self.guard(call.name, self._perform, opening, algorithm, plan, task, operands)
-        if done:
+        return _Prepared(opening, task, agreed.result, algorithm, plan)
+
+    def _carry_out(
+        self, prepared: _Prepared, call: Call, source: Array | None, target: Array | None
+    ) -> tuple[bool, Array | None]:
+        if prepared.result and target is None:
+            target = np.empty(prepared.result.shape, prepared.task.dtype)
+        operands = Operands(prepared.task, call.axes, source, target)
+        arrays = (operands.x, operands.out)
+        if done := self.guard(call.name, self._quietly, self._perform, prepared, *arrays):
             operands.write_back()
         return done, target
 
-    def _perform(
-        self, opening: int, algorithm: str, plan: Plan | None, task: Task, operands: Operands
-    ) -> bool:
-        x, out = operands.x, operands.out
+    def _perform(self, prepared: _Prepared, x: Array, out: Array) -> bool:
+        opening, task, _, algorithm, plan = prepared
         if algorithm == registry.DIRECT:
             return self.medium.direct(opening, task, x, out)
         if not self.medium.meet(opening):
@@ -167,9 +208,15 @@ class Engine:
         self.guard(name, self.medium.direct, _SETTLED, task, mine, rows.reshape(-1))
         return [row.tobytes() for row in rows]
 
-    def _teach_shortcut(self, call: Call, task: Task) -> None:
-        if (most_bytes := self.chooser.direct_up_to(task.collective)) >= 0:
-            self.medium.learn(call, task, most_bytes)
+    def _remember(self, kind: int, call: Call, prepared: _Prepared) -> None:
+        task = prepared.task
+        if len(self._remembered) >= _REMEMBERED:
+            self._remembered.clear()
+        assert call.x
+        key = (kind, call.op, call.root, call.algorithm, task.dtype, call.x.shape)
+        self._remembered[key] = prepared
+        if call.algorithm == "auto" and (most := self.chooser.direct_up_to(task.collective)) >= 0:
+            self.medium.learn(call, task, most)
 
     def _rank_0s_tuning(self) -> choice.Table:
         """Other hosts may have another file, or none, and all ranks must choose alike."""

@@ -1,5 +1,6 @@
 """How the ranks of a communicator meet. It depends on the communicator, never on a call."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,12 +9,15 @@ import numpy as np
 
 from hetps._collectives.call import Call
 from hetps._collectives.task import Task
-from hetps._devices import Array, as_bytes
+from hetps._devices import Array
 from hetps._transport.base import Topic
-from hetps._transport.loop import wait_all
 from hetps._transport.mpi import MpiTransport
 
-_DIGEST_BYTES = 16  # Eight are used; the rest keeps every dtype aligned.
+Rooms = tuple[Sequence[Array], Sequence[Array]]
+
+_DIGEST_BYTES = 16  # Twice what it needs, which keeps every dtype aligned.
+_PAGE_BYTES, _PAGES_PER_RANK = 4096, 8
+_TAG = Topic.OPENING.tag()
 
 
 class Medium(ABC):
@@ -33,29 +37,38 @@ class Medium(ABC):
         self._peers = [rank for rank in range(transport.size) if rank != transport.rank]
 
     @abstractmethod
-    def _round(self, digest: int, payloads: Sequence[Array]) -> Sequence[Array] | None:
-        """From bytes for each rank, or for none, to room that starts with the bytes from each."""
+    def _rooms(self, dtype: np.dtype[Any]) -> Rooms:
+        """For the next round: where the payload for each rank goes, and where each one's lands."""
+
+    @abstractmethod
+    def _round(self, digest: int, nbytes: Sequence[int]) -> bool:
+        """`nbytes` is the size of the payload for each of the other ranks."""
 
     def meet(self, digest: int, /) -> bool:
-        return self._round(digest, ()) is not None
+        return self._round(digest, [0] * len(self._peers))
 
     def direct(self, digest: int, task: Task, x: Array, out: Array) -> bool:
         """The algorithm "direct": every rank gives every other what it wants, round by round."""
         me, width = self._transport.rank, self.capacity // x.itemsize
         for start in range(0, task.longest or 1, width):
-            cut = slice(start, start + width)
-            sends = [x[given][cut] for given, _ in task.routes]
-            homes = [out[gotten][cut] for _, gotten in task.routes]
-            rooms = self._round(digest, [as_bytes(send) for send in sends])
-            if rooms is None:
+            routes = task.routes if task.longest <= width else task.routes_from(start, width)
+            (outgoing, incoming), nbytes = self._rooms(x.dtype), []
+            for peer in self._peers:
+                payload = x[routes[peer][0]]
+                outgoing[peer][: len(payload)] = payload
+                nbytes.append(payload.nbytes)
+            if not self._round(digest, nbytes):
                 return False
-            values = [r[: home.nbytes].view(x.dtype) for r, home in zip(rooms, homes, strict=True)]
-            values[me] = sends[me]
+            own, home = x[routes[me][0]], out[routes[me][1]]
             if task.reduction:
-                task.reduction.fold(values, homes[me])
-            else:
-                for home, value in zip(homes, values, strict=True):
-                    home[...] = value
+                values = [room[: len(home)] for room in incoming]
+                values[me] = own
+                task.reduction.fold(values, home)
+                continue
+            home[...] = own
+            for peer in self._peers:
+                home = out[routes[peer][1]]
+                home[...] = incoming[peer][: len(home)]
         return True
 
     def speed_up(
@@ -70,24 +83,28 @@ class Medium(ABC):
 
 class Messages(Medium):
     description = "MPI messages"
-    capacity = 4096
 
     def __init__(self, transport: MpiTransport) -> None:
         super().__init__(transport)
+        self.capacity = _PAGE_BYTES * max(1, _PAGES_PER_RANK // max(1, len(self._peers)))
         rows = np.empty((2, transport.size, _DIGEST_BYTES + self.capacity), np.uint8)
-        self._outgoing, self._incoming = list(rows[0]), list(rows[1])
-        self._digests = rows.view(np.uint64)[:, :, 0]
-        self._rooms = list(rows[1, :, _DIGEST_BYTES:])
+        self._outgoing, self._incoming = (
+            [side[peer].data for peer in self._peers] for side in rows
+        )
+        self._typed = typed_rooms(*rows[:, :, _DIGEST_BYTES:])
 
-    def _round(self, digest: int, payloads: Sequence[Array]) -> Sequence[Array] | None:
-        transport, tag = self._transport, Topic.OPENING.tag()
-        self._digests[0] = self._digests[1, transport.rank] = digest
-        transfers = []
-        for peer in self._peers:
-            end = _DIGEST_BYTES + (len(payloads[peer]) if payloads else 0)
-            if payloads:
-                self._outgoing[peer][_DIGEST_BYTES:end] = payloads[peer]
-            transfers.append(transport.send(self._outgoing[peer][:end], peer, tag))
-            transfers.append(transport.receive(self._incoming[peer], peer, tag))
-        transport.loop.run(wait_all(transfers))
-        return self._rooms if set(self._digests[1].tolist()) == {digest} else None
+    def _rooms(self, dtype: np.dtype[Any]) -> Rooms:
+        return self._typed(dtype)
+
+    def _round(self, digest: int, nbytes: Sequence[int]) -> bool:
+        head, messages = digest.to_bytes(_DIGEST_BYTES), []
+        for room, length in zip(self._outgoing, nbytes, strict=True):
+            room[:_DIGEST_BYTES] = head
+            messages.append(room[: _DIGEST_BYTES + length])
+        self._transport.exchange(self._peers, messages, self._incoming, _TAG)
+        return all(room[:_DIGEST_BYTES] == head for room in self._incoming)
+
+
+def typed_rooms(outgoing: Array, incoming: Array) -> Callable[[np.dtype[Any]], Rooms]:
+    """From rows of bytes, one for each rank, to the same rows in any dtype."""
+    return functools.cache(lambda dtype: (list(outgoing.view(dtype)), list(incoming.view(dtype))))

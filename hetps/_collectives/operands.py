@@ -123,6 +123,28 @@ class Operands:
             self._target[...] = self.out.reshape(self._target.shape)
 
 
+def plain_operands(
+    task: Task, result: Form | None, x: Array, out: Any
+) -> tuple[Array | None, Array, Array] | None:
+    """The result, and `x` and `out` made flat. None if they need the care of `Operands`."""
+    if not _is_plain(x):
+        return None
+    flat = x.ravel()
+    if result is None:
+        return None, flat, flat[:0]
+    if out is None:
+        out = np.empty(result.shape, task.dtype)
+    elif (
+        type(out) is not np.ndarray
+        or (out.shape, out.dtype) != (result.shape, task.dtype)
+        or not out.flags.carray
+        or (task.collective.chunks(1) if out is x else np.may_share_memory(x, out))
+    ):
+        return None
+    gives = task.collective.has is not Holding.ALL_ON_ROOT or task.team.rank == task.team.root
+    return out, flat if gives else flat[:0], out.ravel()
+
+
 def _is_plain(array: Array) -> bool:
     flags = array.flags
     return flags.c_contiguous and flags.aligned

@@ -38,7 +38,9 @@ class Reduction:
 
     def fold(self, values: Sequence[Array], out: Array) -> None:
         """Combines one value per rank in rank order, so that every rank gets the same bits."""
-        total, *others = (value.astype(self.dtype, copy=False) for value in values)
+        if out.dtype != self.dtype:
+            values = [value.astype(self.dtype) for value in values]
+        total, *others = values
         # With more than two, a later value may be `out` itself.
         into = out if len(values) == 2 and out.dtype == self.dtype else None
         for value in others:

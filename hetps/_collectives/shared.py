@@ -22,7 +22,7 @@ import numpy as np
 
 from hetps._collectives.call import Call, seed
 from hetps._collectives.collective import KINDS
-from hetps._collectives.medium import Medium, Messages
+from hetps._collectives.medium import Medium, Messages, Rooms, typed_rooms
 from hetps._collectives.task import Task
 from hetps._devices import Array, as_bytes, dtype_name
 from hetps._transport.channel import share
@@ -35,6 +35,7 @@ _BYTES_PER_RANK = 1 << 20
 _SKEW_BYTES = 2048  # Large arrays start near a page's edge, and copy badly to the same offset.
 _ROUND, _DIGEST = 0, 1
 _NO_KERNEL = -1
+_SPINS = 300  # Tens of microseconds, where every rank has a core.
 
 
 def has_extension() -> bool:
@@ -73,23 +74,33 @@ class SharedMemory(Medium):
         # The boxes that this rank reads after an even round, and after an odd one.
         turns = (boxes[:, transport.rank], boxes[transport.rank])
         self._headers = [[box[:_HEADER_BYTES].data.cast("Q") for box in turn] for turn in turns]
-        self._rooms = [list(turn[:, _HEADER_BYTES:]) for turn in turns]
+        rooms = [turn[:, _HEADER_BYTES:] for turn in turns]
+        self._typed = (typed_rooms(*rooms), typed_rooms(*rooms[::-1]))
         self._own = self._headers[0][transport.rank]
+        self._spins = _SPINS if transport.size <= (os.cpu_count() or 1) else 1
 
-    def _round(self, digest: int, payloads: Sequence[Array]) -> Sequence[Array] | None:
+    def _rooms(self, dtype: np.dtype[Any]) -> Rooms:
         last: int = self._own[_ROUND]
-        for peer in self._peers if payloads else ():
-            self._rooms[last % 2][peer][: len(payloads[peer])] = payloads[peer]
-        return self._rooms[1 - last % 2] if self.meet(digest) else None
+        return self._typed[last % 2](dtype)
+
+    def _round(self, digest: int, nbytes: Sequence[int]) -> bool:
+        return self.meet(digest)
 
     def meet(self, digest: int, /) -> bool:
         self._own[_ROUND] = round_ = self._own[_ROUND] + 1
+        outgoing, incoming = self._headers[1 - round_ % 2], self._headers[round_ % 2]
         for peer in self._peers:
-            header = self._headers[1 - round_ % 2][peer]
-            header[_DIGEST] = digest
-            header[_ROUND] = round_
-        self._wait(round_)
-        return all(self._headers[round_ % 2][peer][_DIGEST] == digest for peer in self._peers)
+            outgoing[peer][_DIGEST] = digest
+            outgoing[peer][_ROUND] = round_
+        agreed = True
+        for peer in self._peers:
+            for _ in range(self._spins):
+                if incoming[peer][_ROUND] == round_:
+                    break
+            else:
+                self._wait(round_)
+            agreed &= incoming[peer][_DIGEST] == digest
+        return agreed
 
     def _wait(self, round_: int) -> None:
         headers = self._headers[round_ % 2]
@@ -106,9 +117,8 @@ class NativeSharedMemory(SharedMemory):
         self._kernels = {names: index for index, names in enumerate(_native.kernels())}
         self._recipes: list[dict[str | None, dict[np.dtype[Any], bytes]]]
         self._recipes = [{} for _ in KINDS]
-        spin = transport.size <= (os.cpu_count() or 1)
         self._board = board = _native.Board(
-            memory, transport.rank, transport.size, spin, self._wait, self._recipes
+            memory, transport.rank, transport.size, self._spins > 1, self._wait, self._recipes
         )
         # Bound here and not wrapped: a Python call costs as much as a small collective.
         self.meet, self.speed_up = board.meet, board.bind  # type: ignore[method-assign]

@@ -58,3 +58,11 @@ class Task:
         return [
             (common(in_x, wants.of(p, chunks)), common(in_out, has.of(p, chunks))) for p in peers
         ]
+
+    def routes_from(self, start: int, width: int) -> list[tuple[slice, slice]]:
+        """Of each route, at most `width` elements from `start` on."""
+
+        def part(span: slice) -> slice:
+            return slice(span.start + start, min(span.stop, span.start + start + width))
+
+        return [(part(given), part(gotten)) for given, gotten in self.routes]

@@ -66,3 +66,9 @@ class Transport(ABC):
 PIECE_BYTES = 4 << 20
 """Longer buffers travel in pieces: Open MPI counts in 32 bits, and a waiting rank stays awake
 only while it sees transfers finish."""
+
+
+def pieces(memory: Array) -> list[Array]:
+    if len(memory) <= PIECE_BYTES:
+        return [memory]
+    return [memory[start : start + PIECE_BYTES] for start in range(0, len(memory), PIECE_BYTES)]

@@ -4,14 +4,14 @@ import math
 import os
 import socket
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hetps._devices import Array, as_bytes
 from hetps._errors import PeerTimeoutError
 from hetps._transport import departures
-from hetps._transport.base import PIECE_BYTES, Transport
+from hetps._transport.base import Transport, pieces
 from hetps._transport.channel import share
 from hetps._transport.loop import Future, Loop, wait_all
 from hetps._transport.world import load_mpi
@@ -54,6 +54,7 @@ class MpiTransport(Transport):
         """Each rank's host."""
         self._requests: list[MPI.Request] = []
         self._transfers: list[_Transfer] = []
+        self._exchanging: list[MPI.Request] = []
         self._overslept = 0.0
         self.suspects: Callable[[], Iterable[int]] = self.awaited
         """Whom to blame for a long wait. A role that listens to everyone may know better."""
@@ -74,14 +75,32 @@ class MpiTransport(Transport):
     def _start(
         self, begin: Callable[..., Any], buffer: Array, peer: int, tag: int, sending: bool
     ) -> Future[None]:
-        memory = as_bytes(buffer)
-        starts = range(0, len(memory) or 1, PIECE_BYTES)
-        transfer = _Transfer(Future(), peer, sending, len(starts))
-        for start in starts:
-            piece = memory[start : start + PIECE_BYTES]
+        parts = pieces(as_bytes(buffer))
+        transfer = _Transfer(Future(), peer, sending, len(parts))
+        for piece in parts:
             self._requests.append(begin((piece, self._mpi.BYTE), peer, tag))
             self._transfers.append(transfer)
         return transfer.future
+
+    def exchange(
+        self,
+        peers: Sequence[int],
+        messages: Sequence[memoryview],
+        rooms: Sequence[memoryview],
+        tag: int,
+    ) -> None:
+        """A short message to and from each peer. The loop would cost more than they do."""
+        comm, byte, test = self.comm, self._mpi.BYTE, self._mpi.Request.Testall
+        sends, receives = [], []
+        for peer, message, room in zip(peers, messages, rooms, strict=True):
+            sends.append(comm.Isend((message, byte), peer, tag))
+            receives.append(comm.Irecv((room, byte), peer, tag))
+        self._exchanging, requests = receives, sends + receives
+        if not test(requests):
+            self.wait(
+                lambda: test(requests),
+                lambda: [p for p, each in zip(peers, receives, strict=True) if not each.Test()],
+            )
 
     def poll(self) -> bool:
         finished = self._mpi.Request.Testsome(self._requests)
@@ -114,6 +133,9 @@ class MpiTransport(Transport):
         for request, transfer in zip(self._requests, self._transfers, strict=True):
             if not transfer.sending:
                 request.Cancel()
+        for request in filter(None, self._exchanging):
+            request.Cancel()
+            request.Test()
         self.poll()
 
     def wait_for(self, absent: Callable[[], list[int]]) -> None:
