@@ -120,6 +120,21 @@ def hosts():
         row(f"{count} x {each}", f"{limit:.0f}", *cells)
 
 
+def python():
+    print(
+        "\nall_reduce on 2 ranks where Python does all, as a multiple of MPI's speed, out of place"
+    )
+    heading("where", "MPI", "8 B", "512 B", "32 KiB", "2 MiB", "128 MiB")
+    places = {"one host, no C extension": []}
+    if not os.geteuid():
+        places["2 emulated hosts, unlimited links"] = [ROOT / "tools/testhosts", "--"]
+    for where, launcher in places.items():
+        for mpi in (mpi for mpi in args.mpis if mpi != "intel"):
+            name, flags = f"python-{len(launcher)}", "all_reduce -b 8 -e 128M -f 64"
+            tables = bench(mpi, name, flags, launcher, environment={"HETPS_EXTENSION": "0"})
+            row(where, mpi, *(f"{ratio:.2f}" for ratio in ratios(tables, PLACES[0]).values()))
+
+
 def gloo():
     print("\n2 ranks: hetps's speed as a multiple of Gloo's, out of place / in place")
     heading("collective", "geometric mean", "at the worst size")
@@ -131,7 +146,7 @@ def gloo():
         row(name, both(map(geometric_mean, pair)), both(map(min, pair)))
 
 
-PARTS = {"one-host": one_host, "ring": ring, "hosts": hosts, "gloo": gloo}
+PARTS = {"one-host": one_host, "ring": ring, "hosts": hosts, "python": python, "gloo": gloo}
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
