@@ -15,7 +15,7 @@ from hetps._bench.workload import PEERS
 from hetps._cli import main
 
 
-def bind_gloo(work):
+def bind_gloo(comm, work):
     x, out, root = torch.from_numpy(work.x), torch.from_numpy(work.out), work.case.root
     is_root, ranks = work.rank == root, work.case.ranks
 
@@ -29,7 +29,7 @@ def bind_gloo(work):
         case "reduce":
             return on_out(dist.reduce, root)
         case "reduce_scatter":
-            return dist.reduce_scatter_tensor, (out, x)
+            return dist.reduce_scatter_single, (out, x)
         case "broadcast":
             work.gets = not is_root
             return dist.broadcast, (x if is_root else out, root)
@@ -38,7 +38,7 @@ def bind_gloo(work):
         case "gather":
             return dist.gather, (x, list(out.chunk(ranks)) if is_root else None, root)
         case "all_gather":
-            return dist.all_gather_into_tensor, (out, x)
+            return dist.all_gather_single, (out, x)
     return (lambda: dist.all_to_all_single(out, x.clone() if work.in_place else x)), ()
 
 

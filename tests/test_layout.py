@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hetps._devices import Pool
+from hetps._devices import Device
 from hetps._layout import Parameter, make_blocks, shard_evenly
 from hetps._partition import balanced_cuts, split_evenly
 
@@ -44,7 +44,7 @@ def test_servers_hold_every_element_once_and_equally_many(sizes, cuts, servers):
 
 
 def test_a_pooled_buffer_is_reused_only_after_its_last_view_is_gone():
-    pool = Pool()
+    pool = Device()
     lease = pool.lease(100, np.float32)
     address, view = lease.ctypes.data, lease[10:].reshape(9, 10).T
     del lease

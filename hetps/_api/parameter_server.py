@@ -14,7 +14,7 @@ from hetps._api.folder import claim
 from hetps._collectives.call import Call, Form
 from hetps._collectives.communicator import Communicator, init
 from hetps._collectives.operands import form_of, like, view_out
-from hetps._devices import Array, accumulator, dtype_named, view
+from hetps._devices import Array, accumulator, device_of, dtype_named, to_host, view
 from hetps._errors import HetpsError, PeerTimeoutError, count, suggest
 from hetps._layout import Parameter, make_blocks, named, shard_evenly
 from hetps._runtime.journal import Journal, collect
@@ -117,7 +117,7 @@ class ParameterServer:
         if out is None or targets is None:
             return self._as_given(weights)
         for name, target in targets.items():
-            np.copyto(target, weights[name], casting="unsafe")
+            _hand_over(weights[name], target)
         return dict(out)
 
     def push(self, updates: Mapping[str, Any]) -> None:
@@ -126,7 +126,7 @@ class ParameterServer:
         arrays = self._matching("updates", updates, _view_update)
         for replica in self._replicas:
             block = replica.block
-            replica.add(block.flatten(arrays, self._service.pool.lease(block.size, block.dtype)))
+            replica.add(block.flatten(arrays, self._service.device.lease(block.size, block.dtype)))
         self._pushes, self._pulled = self._pushes + 1, False
         self._run("push", self._deliver())
 
@@ -176,7 +176,9 @@ class ParameterServer:
         """Sends rank 0's weights to the servers."""
         transport, flats = self._service.transport, {}
         for block, segments in zip(self._blocks, self._segments, strict=True):
-            flats[block.index] = flat = block.flatten(start)
+            flats[block.index] = flat = block.flatten(
+                {p.name: to_host(start[p.name]) for p in block.parameters}
+            )
             for segment in segments:
                 if transport.rank == 0:
                     self._channel(segment.rank, block.index).send(None, flat[segment.span])
@@ -286,11 +288,20 @@ class ParameterServer:
         return arrays
 
     def _as_given(self, weights: dict[str, Array]) -> dict[str, Any]:
-        """Copies, of the kind and dtype that `params` had."""
-        return {
-            name: like(original, weights[name].astype(dtype_named(form.dtype)))
-            for name, (original, form) in self._likes.items()
-        }
+        """Copies, of the kind, device and dtype that `params` had."""
+        copies = {}
+        for name, (original, form) in self._likes.items():
+            copy = device_of(view(original)).empty(form.shape, dtype_named(form.dtype))
+            _hand_over(weights[name], copy)
+            copies[name] = like(original, copy)
+        return copies
+
+
+def _hand_over(values: Array, target: Array) -> None:
+    device = device_of(target)
+    with device.current():
+        target[...] = device.put(values.astype(target.dtype, copy=False))
+        device.finish()
 
 
 def _check_settings(bound: object, wave: object, servers: object, ranks: int) -> None:
@@ -321,4 +332,4 @@ def _view_update(update: Any, form: Form) -> Array:
         accumulator(array.dtype), summed_as, "same_kind"
     ):
         raise HetpsError(f"it is {form_of(array)}, but the parameter is {form}")
-    return array
+    return to_host(array)

@@ -1,6 +1,7 @@
 """Runs a job: on the ranks that MPI gave, or on simulated ones."""
 
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
@@ -15,6 +16,7 @@ from hetps._api.cores import share_cores, threads_in_use
 from hetps._api.prepare import prepare
 from hetps._data import samples
 from hetps._data.samples import Dataset
+from hetps._devices import HOST, Device, Gpu
 from hetps._errors import HetpsError, InputError, count
 from hetps._job.spec import Job
 from hetps._nn.build import build_model
@@ -22,7 +24,9 @@ from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.chief import Desk, Outcome, Progress
 from hetps._runtime.rank import needs_data, play
 from hetps._transport.channel import share, together
+from hetps._transport.gpu import GpuTransport
 from hetps._transport.mpi import MpiTransport
+from hetps._transport.routes import Way, bind, survey
 from hetps._transport.simulated import Hardware, Simulation
 from hetps._transport.world import end_job, join_job
 
@@ -38,6 +42,9 @@ def train(load_job: Callable[[], Job], out: Path, display: Display) -> dict[str,
     run, is_chief = transport.loop.run, transport.rank == 0
     blueprint, dataset = _prepare_everywhere(transport, load_job, out)
     run(share_cores(transport))
+    device = _bind(transport, blueprint)
+    with device.current():
+        carrier = _carrier(transport, device) if blueprint.job.uses_gpus else transport
     together(transport, lambda: run_folder.start(out, blueprint) if is_chief else None)
 
     transport.timeout = blueprint.job.train.timeout
@@ -45,16 +52,21 @@ def train(load_job: Callable[[], Job], out: Path, display: Display) -> dict[str,
     with interruption.deferred() as interrupted:
         try:
             # The chief reports a NaN loss; every rank's warnings would only bury that.
-            with ExitStack() as stack, np.errstate(all="ignore"):
+            with ExitStack() as stack, device.current(), np.errstate(all="ignore"):
                 desk = None
                 if is_chief:
                     files = stack.enter_context(run_folder.streams(out, blueprint))
                     desk = Desk(files, stack.enter_context(display(blueprint)), interrupted)
-                outcome = run(play(transport, blueprint, dataset, desk))
-                run(transport.flush())
+                outcome = run(play(carrier, device, blueprint, dataset, desk))
+                run(carrier.flush())
         except (HetpsError, OSError) as error:
             status = 2 if isinstance(error, InputError) else 1
             end_job(f"{blueprint.role_name(transport.rank)}: {error}", status)
+        except MemoryError as error:
+            end_job(
+                f"{blueprint.role_name(transport.rank)}: {device.name} is out of memory ({error}). "
+                "Lower batch_size or Nm, or cut the model over more devices."
+            )
         transport.timeout = max(transport.timeout, _START_UP_SECONDS)
         return together(transport, lambda: _conclude(out, blueprint, outcome) if outcome else None)
 
@@ -65,10 +77,29 @@ def simulate(job: Job, out: Path, hardware: Hardware, seed: int) -> dict[str, An
     run_folder.start(out, blueprint)
     with run_folder.streams(out, blueprint) as files, np.errstate(all="ignore"):
         outcome, *_ = Simulation(job.ranks, hardware, seed).run(
-            lambda rank: play(rank, blueprint, dataset, None if rank.rank else Desk(files))
+            lambda rank: play(rank, HOST, blueprint, dataset, None if rank.rank else Desk(files))
         )
     assert outcome
     return run_folder.finish(out, blueprint, outcome, threads_in_use(), simulated=True)
+
+
+def _bind(transport: MpiTransport, blueprint: Blueprint) -> Device:
+    for rank, found in enumerate(transport.hosts):
+        wanted = blueprint.device(rank).rpartition("/")[0].lower()
+        if wanted and wanted.partition(".")[0] != found.lower().partition(".")[0]:
+            raise InputError(
+                f"{blueprint.role_name(rank)} belongs on {wanted}, but rank {rank} runs on "
+                f"{found}; give the launcher the hosts in the order that --dry-run prints."
+            )
+    return bind(transport, blueprint.device(transport.rank).rpartition("/")[2])
+
+
+def _carrier(transport: MpiTransport, device: Device) -> MpiTransport | GpuTransport:
+    routes = survey(transport, device)
+    for way, text in routes.describe() if transport.rank == 0 else ():
+        if way is Way.STAGED:
+            print(f"hetps: {text}.", file=sys.stderr, flush=True)
+    return GpuTransport(transport, device, routes) if isinstance(device, Gpu) else transport
 
 
 def _conclude(out: Path, blueprint: Blueprint, outcome: Outcome) -> dict[str, Any]:

@@ -7,14 +7,19 @@ import numpy as np
 from hetps._bench.links import Prober
 from hetps._bench.measure import Settings, alternate
 from hetps._bench.results import Limit, bus_factor
+from hetps._bench.workload import Bound
 from hetps._collectives.communicator import Communicator
+from hetps._devices import HOST, Device
 
 
-def measure_limit(comm: Communicator, collective: str, sizes: Iterable[int]) -> Limit:
+def measure_limit(
+    comm: Communicator, device: Device, collective: str, sizes: Iterable[int]
+) -> Limit:
     hosts = comm._engine.transport.hosts
     leaders = [hosts.index(host) for host in dict.fromkeys(hosts)]
     if len(leaders) == 1:
-        return Limit("a memory copy on every rank at once", {n: _copy_rate(comm, n) for n in sizes})
+        rates = {size: _copy_rate(comm, device, size) for size in sizes}
+        return Limit("a memory copy on every rank at once", rates)
     prober, rate = Prober(comm), np.inf
     # Round the hosts in turn, so that no two transfers share a link.
     for sender, receiver in zip(leaders, [*leaders[1:], leaders[0]], strict=True):
@@ -26,10 +31,18 @@ def measure_limit(comm: Communicator, collective: str, sizes: Iterable[int]) -> 
     return Limit(f"the slowest link between hosts, {rate:.3g} GB/s", dict.fromkeys(sizes, algbw))
 
 
-def _copy_rate(comm: Communicator, size: int) -> float:
+def _copy_rate(comm: Communicator, device: Device, size: int) -> float:
     # Half a page out of step: some CPUs copy many times slower between equal offsets in a page.
     gap = (2048 - size) % 4096
-    memory = np.ones(2 * size + gap, np.uint8).data
+    memory = device.put(np.ones(2 * size + gap, np.uint8))
     source, target = memory[:size], memory[size + gap :]
-    (timing,) = alternate(comm, [(target.__setitem__, (slice(None), source))], Settings(seconds=0))
+
+    def copy_on_gpu() -> None:
+        target[...] = source
+        device.finish()
+
+    copy: Bound = (copy_on_gpu, ())
+    if device is HOST:
+        copy = (target.data.__setitem__, (slice(None), source.data))
+    (timing,) = alternate(comm, [copy], Settings(seconds=0))
     return size / timing.time_us / 1e3

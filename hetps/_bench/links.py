@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,10 +11,11 @@ import numpy as np
 
 from hetps._bench.results import FORMAT
 from hetps._collectives.communicator import Communicator
-from hetps._devices import Array
+from hetps._devices import HOST, Array
 from hetps._transport.base import Topic
 from hetps._transport.loop import wait_all
 
+_TAG = Topic.PROBE.tag()
 _FIRST_BYTES, _MOST_BYTES = 256 << 10, 32 << 20
 _LONG_ENOUGH_SECONDS = 0.06
 _TRIES, _PINGS = 3, 50
@@ -33,6 +35,7 @@ class Survey(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     collective: str = "links"
     hosts: list[str]
+    devices: list[str] = []
     mpi: str
     versions: dict[str, str]
     links: list[Link]
@@ -57,19 +60,31 @@ def rounds(hosts: Sequence[str]) -> list[list[tuple[int, int]]]:
 
 
 class Prober:
-    """Times plain MPI transfers. The best of a few tries counts: noise only ever slows a link."""
+    """Times plain transfers. The best of a few tries counts: noise only ever slows a link."""
 
     def __init__(self, comm: Communicator) -> None:
         self._transport = comm._engine.transport
-        self._outgoing, self._incoming = np.ones((2, _MOST_BYTES), np.uint8)
+        gpus = comm._engine.gpus
+        self._carrier = gpus.transport if gpus else self._transport
+        device = gpus.device if gpus else HOST
+        self._outgoing, self._incoming = device.put(np.ones((2, _MOST_BYTES), np.uint8))
 
     def latency_us(self, peer: int) -> float:
-        transport, ping, best = self._transport, np.zeros(1), np.inf
-        turns = [transport.comm.Isend, transport.comm.Irecv][:: 1 if transport.rank < peer else -1]
+        transport, ping, best = self._transport, self._incoming[:8], np.inf
+
+        def by_mpi(begin: Any) -> None:
+            transport.wait(begin(ping, peer, _TAG).Test, lambda: [peer])
+
+        turns = [partial(by_mpi, transport.comm.Isend), partial(by_mpi, transport.comm.Irecv)]
+        if self._carrier is not transport:
+            turns = [
+                partial(self._transfer, [(ping, peer)], []),
+                partial(self._transfer, [], [(ping, peer)]),
+            ]
         for _ in range(_PINGS):
             start = time.perf_counter()
-            for begin in turns:
-                transport.wait(begin(ping, peer, Topic.PROBE).Test, lambda: [peer])
+            for turn in turns[:: 1 if transport.rank < peer else -1]:
+                turn()
             best = min(best, time.perf_counter() - start)
         return 1e6 * best / 2
 
@@ -104,9 +119,9 @@ class Prober:
         return max(value, float(theirs.max()))
 
     def _transfer(self, sends: list[tuple[Array, int]], receives: list[tuple[Array, int]]) -> None:
-        transport = self._transport
-        transfers = [transport.receive(*receive, Topic.PROBE) for receive in receives]
-        transfers += [transport.send(*send, Topic.PROBE) for send in sends]
+        transport = self._carrier
+        transfers = [transport.receive(*receive, _TAG) for receive in receives]
+        transfers += [transport.send(*send, _TAG) for send in sends]
         transport.loop.run(wait_all(transfers))
 
 

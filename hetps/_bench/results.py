@@ -50,6 +50,7 @@ class Results(msgspec.Struct, kw_only=True):
     collective: str | None
     ranks: int | None
     hosts: list[str] = []
+    devices: list[str] = []
     mpi: str | None = None
     transport: str | None = None
     versions: dict[str, str] = {}

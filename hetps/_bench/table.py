@@ -14,7 +14,8 @@ def preamble(results: Results) -> Iterator[str]:
     yield f"# Collective test starting: {results.collective}"
     yield f"# hetps {results.versions['hetps']} on {results.mpi}; medians of alternating rounds"
     for rank, host in enumerate(results.hosts):
-        yield f"#  Rank {rank:>2} on {host} device cpu, through {results.transport}"
+        device = results.devices[rank] if results.devices else "cpu"
+        yield f"#  Rank {rank:>2} on {host} device {device}, through {results.transport}"
 
 
 def heading(implementation: str) -> Iterator[str]:

@@ -19,10 +19,11 @@ _BANDWIDTH_BYTES = 1 << 20
 
 def race(comm: Communicator, cases: Sequence[Case]) -> Iterator[tuple[Case, dict[str, float]]]:
     """Each algorithm's microseconds, for cases of one collective in rising order of size."""
-    names = registry.names(COLLECTIVES[cases[0].name], built_in=True)
+    gpus = comm._engine.gpus
+    names = registry.names(COLLECTIVES[cases[0].name], built_in=True, gpu=bool(gpus and gpus.nccl))
     for case in cases:
         binders = {name: partial(bind_hetps, comm, name) for name in names}
-        if registry.DIRECT in names and comm._engine.medium.shares_memory:
+        if registry.DIRECT in names and comm._engine.medium.shares_memory and not gpus:
             # Only "auto" takes the extension's shortcut, and untuned it means "direct".
             binders[registry.DIRECT] = partial(bind_hetps, comm, "auto")
         result = timings(comm, case, binders, Settings(seconds=0.05), in_place=False)

@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from hetps._collectives import nccl
+from hetps._collectives.call import Call, agree_on
 from hetps._collectives.collective import COLLECTIVES, Holding
 from hetps._collectives.communicator import Communicator
+from hetps._collectives.operands import form_of
 from hetps._collectives.reductions import OPS
-from hetps._devices import Array, accumulator
+from hetps._devices import HOST, Array, Device, accumulator, to_host
 from hetps._transport.world import load_mpi, world
 
 SENDRECV = "sendrecv"
@@ -31,6 +34,7 @@ class Case:
     op: str | None
     root: int
     ranks: int
+    device: Device = HOST
 
     @property
     def size(self) -> int:
@@ -55,18 +59,20 @@ class Workload:
         own = slice(rank * case.count, (rank + 1) * case.count)
         x_part = own if kind and kind.has is Holding.OWN else slice(None)
         out_part = own if kind and kind.wants is Holding.OWN else slice(None)
-        first = np.empty(whole, case.dtype)
-        second = first if in_place else np.empty(whole, case.dtype)
+        first = case.device.empty(whole, case.dtype)
+        second = first if in_place else case.device.empty(whole, case.dtype)
         self.x = first[x_part]
         self.out = self.x if in_place and x_part == out_part else second[out_part]
         self.gets = not kind or kind.wants is not Holding.ALL_ON_ROOT or rank == case.root
         self.reset()
         if in_place and case.op:
             first.fill(0)  # Other values would overflow, being reduced again and again.
+            case.device.finish()
 
     def reset(self) -> None:
         self.out.fill(99)
-        self.x[...] = self._tiled(self._pattern(self.rank), 0, len(self.x))
+        self.x[...] = self.case.device.put(self._tiled(self._pattern(self.rank), 0, len(self.x)))
+        self.case.device.finish()
 
     def count_wrong(self) -> int:
         """After `reset` and one call."""
@@ -83,7 +89,7 @@ class Workload:
             blocks = [
                 self._pattern((rank - 1) % case.ranks if case.name == SENDRECV else case.root)
             ]
-        for block, pattern in zip(np.split(self.out, len(blocks)), blocks, strict=True):
+        for block, pattern in zip(np.split(to_host(self.out), len(blocks)), blocks, strict=True):
             expected = self._tiled(pattern, rank * case.count if cut_x else 0, case.count)
             wrong += int(np.count_nonzero(block != expected))
         return wrong if self.gets else 0
@@ -115,13 +121,16 @@ def bind_hetps(comm: Communicator, algorithm: str, work: Workload) -> Bound:
     return getattr(comm, case.name), (x, *settings, *axes, out, algorithm)
 
 
-def mpi_lacks(case: Case) -> str | None:
+def lacks(implementation: str, case: Case) -> str | None:
+    """Why a peer cannot run a case."""
+    if implementation != "mpi":
+        return nccl.lacks(case.op, case.dtype.name) if implementation == "nccl" else None
     if case.op and (accumulator(case.dtype) != case.dtype or case.op == "mean"):
         return f"MPI has no {case.op} of {case.dtype}"
     return f"not every MPI can count to {case.count}" if case.count >= 2**31 else None
 
 
-def bind_mpi(work: Workload) -> Bound:
+def bind_mpi(communicator: Communicator, work: Workload) -> Bound:
     mpi, comm, case, root = load_mpi(), world(), work.case, work.case.root
     # With the datatype given, mpi4py need not work it out on each call.
     plain = case.dtype if case.op else np.dtype(f"u{case.dtype.itemsize}")
@@ -156,5 +165,26 @@ def bind_mpi(work: Workload) -> Bound:
     return comm.Sendrecv, (x, right, 0, out, left, 0)
 
 
-PEERS: dict[str, Callable[[Workload], Bound]] = {"mpi": bind_mpi}
+def bind_nccl(comm: Communicator, work: Workload) -> Bound:
+    """NCCL's bare call, and then the same wait for the stream that ends a call of hetps."""
+    case, gpus, kind = work.case, comm._engine.gpus, COLLECTIVES[work.case.name]
+    assert gpus
+    assert gpus.nccl
+    call = Call(case.name, case.op, case.root, x=form_of(work.x))
+    task = agree_on(call, comm._engine.team._replace(root=case.root)).task
+    # NCCL has no all-to-all in place, so its users copy first.
+    x = work.x.copy() if work.in_place and kind.has is Holding.ROW else work.x
+    queue, copies = gpus.nccl.bind(task, x, work.out, "AVG"), x is not work.x
+    wait = gpus.device.cupy.cuda.get_current_stream().synchronize
+
+    def run() -> None:
+        if copies:
+            x[...] = work.x
+        queue()
+        wait()
+
+    return run, ()
+
+
+PEERS: dict[str, Callable[[Communicator, Workload], Bound]] = {"mpi": bind_mpi, "nccl": bind_nccl}
 """The implementations that are not hetps's."""

@@ -29,7 +29,7 @@ def overview(blueprint: Blueprint) -> Iterator[str]:
 
 
 def ranks(blueprint: Blueprint) -> Iterator[str]:
-    rows = [("rank", "role", "batch", "cuts", "parameters", "layers")]
+    rows = [("rank", "role", "device", "batch", "cuts", "parameters", "layers")]
     for rank, role in enumerate(blueprint.stages):
         worker, layers = blueprint.workers[role.worker], role.layers
         labels = [blueprint.model.layers[index].label for index in layers]
@@ -38,6 +38,7 @@ def ranks(blueprint: Blueprint) -> Iterator[str]:
             (
                 str(rank),
                 blueprint.role_name(rank),
+                blueprint.device(rank),
                 str(worker.batch_size),
                 str(list(worker.cuts or ())),
                 f"{sum(block.size for block in role.blocks):,}",
@@ -47,7 +48,9 @@ def ranks(blueprint: Blueprint) -> Iterator[str]:
     for rank in blueprint.servers:
         held = (s.span for segments in blueprint.segments for s in segments if s.rank == rank)
         size = sum(span.stop - span.start for span in held)
-        rows.append((str(rank), blueprint.role_name(rank), "", "", f"{size:,}", ""))
+        rows.append(
+            (str(rank), blueprint.role_name(rank), blueprint.device(rank), "", "", f"{size:,}", "")
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()

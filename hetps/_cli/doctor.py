@@ -9,14 +9,18 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import Literal
 
+import numpy as np
+
 from hetps import __version__
 from hetps._api.cores import usable_cores
 from hetps._cli.launch import find_mpiexec, python_on_ranks
-from hetps._collectives.communicator import init
+from hetps._collectives.communicator import Communicator, init
 from hetps._collectives.shared import has_extension
 from hetps._data import idx
+from hetps._devices import to_host
 from hetps._errors import HetpsError, count
-from hetps._transport.world import is_first_rank, launcher, library_name
+from hetps._transport.routes import Way, bind
+from hetps._transport.world import allows_threads, is_first_rank, launcher, library_name
 
 _PROBE_SECONDS = 60
 
@@ -61,8 +65,6 @@ def _installation() -> Iterator[Line]:
 
 
 def _try_ranks() -> Iterator[Line]:
-    import numpy as np
-
     try:
         comm = init(timeout=_PROBE_SECONDS)
         total = comm.all_reduce(np.full(1 << 16, comm.rank + 1))
@@ -77,6 +79,28 @@ def _try_ranks() -> Iterator[Line]:
         "ok" if right else "FAILED",
         f"all-reduce {result}, through {comm._engine.medium.description}",
     )
+    if not allows_threads():
+        yield "note", "this MPI does not allow threads, so non-blocking calls will block"
+    yield from _try_gpus(comm)
+
+
+def _try_gpus(comm: Communicator) -> Iterator[Line]:
+    try:
+        device = bind(comm._engine.transport, "cuda")
+    except HetpsError as error:
+        yield "note", f"no GPUs: {error}"
+        return
+    gpus = comm._engine.use_gpu(device)
+    for rank, seat in enumerate(gpus.routes.seats):
+        yield "ok", f"rank {rank} has {seat and seat.label} on {seat and seat.host}"
+    for way, text in gpus.routes.describe():
+        yield "note" if way is Way.STAGED else "ok", text
+    yield ("ok", f"NCCL {gpus.nccl.version}") if gpus.nccl else ("note", gpus.why_no_nccl)
+    for algorithm in ["ring", *["nccl"] * bool(gpus.nccl)]:
+        total = comm.all_reduce(device.put(np.ones(1 << 16)), algorithm=algorithm)
+        right = bool((to_host(total) == comm.size).all())
+        result = "works" if right else "gave a wrong sum"
+        yield "ok" if right else "FAILED", f"all-reduce on GPUs by {algorithm} {result}"
 
 
 def _launch_probe() -> Iterator[Line]:

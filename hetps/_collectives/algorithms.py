@@ -19,8 +19,9 @@ from hetps._collectives.plan import Algorithm, Plan, Step, Verb
 def _by_host(team: Team) -> list[list[int]]:
     """The ranks of each host, with the root and its host first."""
     groups: dict[int, list[int]] = {}
-    for offset in range(team.size):
-        rank = (team.root + offset) % team.size
+    order = team.order or range(team.size)
+    first = order.index(team.root)
+    for rank in (*order[first:], *order[:first]):
         groups.setdefault(team.hosts[rank], []).append(rank)
     return list(groups.values())
 

@@ -28,9 +28,10 @@ _RANKS_LISTED = 8
 class Form(NamedTuple):
     dtype: str
     shape: Shape
+    gpu: bool = False
 
     def __str__(self) -> str:
-        return f"{self.dtype} with shape {self.shape}"
+        return f"{self.dtype} with shape {self.shape}" + " on a GPU" * self.gpu
 
 
 class Call(NamedTuple):
@@ -61,7 +62,7 @@ class Call(NamedTuple):
 
 def seed(call: Call) -> int:
     """The digest of all but the root and the shape."""
-    facts = (call.name, call.op, call.algorithm, call.axes, call.x and call.x.dtype)
+    facts = (call.name, call.op, call.algorithm, call.axes, call.x and call.x._replace(shape=()))
     return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest())
 
 
@@ -108,15 +109,15 @@ def agree(calls: Sequence[Call], team: Team) -> Agreement:
     shapes = [(call.x or first.x).shape for call in calls]
     lengths, results = _geometry(first, shapes)
     for rank, (call, shape) in enumerate(zip(calls, results, strict=True)):
-        if call.out and shape is not None and call.out != (first.x.dtype, shape):
+        if call.out and shape is not None and call.out != first.x._replace(shape=shape):
             raise HetpsError(
                 f"on rank {rank}, out is {call.out}, but the result is "
-                f"{Form(first.x.dtype, shape)}; pass an out like the result, or none"
+                f"{first.x._replace(shape=shape)}; pass an out like the result, or none"
             )
     how = reduction(first.op, dtype) if first.op else None
     mine = results[team.rank]
-    result = None if mine is None else Form(first.x.dtype, mine)
-    return Agreement(Task(collective, team, dtype, tuple(lengths), how), result)
+    result = None if mine is None else first.x._replace(shape=mine)
+    return Agreement(Task(collective, team, dtype, tuple(lengths), how, first.x.gpu), result)
 
 
 def _fits(call: Call, first: Call) -> bool:
@@ -129,7 +130,8 @@ def _fits(call: Call, first: Call) -> bool:
     ours, theirs = (
         [n for axis, n in enumerate(x.shape) if axis != joined] for x in (call.x, first.x)
     )
-    return (call.x.dtype, call.axes, ours) == (first.x.dtype, first.axes, theirs)
+    alike = (call.x.dtype, call.x.gpu, call.axes) == (first.x.dtype, first.x.gpu, first.axes)
+    return alike and ours == theirs
 
 
 def _geometry(call: Call, shapes: list[Shape]) -> tuple[list[int], list[Shape | None]]:
@@ -171,4 +173,6 @@ def mismatch(calls: Sequence[Call]) -> MismatchError:
         more = f" and {len(ranks) - _RANKS_LISTED} more" if len(ranks) > _RANKS_LISTED else ""
         noun = "rank" if len(ranks) == 1 else "ranks"
         lines.append(f"  {noun} {', '.join(ranks[:_RANKS_LISTED])}{more}: {words}")
+    if len({call.x.gpu for call in calls if call.x}) > 1:
+        lines.append("Put every rank's array on a GPU, or every rank's on the host.")
     return MismatchError("\n".join(lines))

@@ -31,7 +31,9 @@ def prove(collective: Collective, algorithm: Algorithm, sizes: Iterable[int] = S
     for size in sizes:
         for root in {0, size - 1} if collective.rooted else {0}:
             for hosts in set(_placements(size)):
-                check(collective, algorithm, root, hosts)
+                # Several hosts also have their ranks in another order, as NVLink may put them.
+                order = (*range(0, size, 2), *range(1, size, 2)) if any(hosts) else ()
+                check(collective, algorithm, Team(0, size, root, hosts, order))
 
 
 def _placements(size: int) -> Iterator[tuple[int, ...]]:
@@ -41,8 +43,8 @@ def _placements(size: int) -> Iterator[tuple[int, ...]]:
     yield tuple(rank // 4 for rank in range(size))
 
 
-def check(collective: Collective, algorithm: Algorithm, root: int, hosts: tuple[int, ...]) -> None:
-    teams = [Team(rank, len(hosts), root, hosts) for rank in range(len(hosts))]
+def check(collective: Collective, algorithm: Algorithm, team: Team) -> None:
+    teams, root, hosts = [team._replace(rank=n) for n in range(team.size)], team.root, team.hosts
     try:
         _Run(collective, teams, [algorithm(team) for team in teams]).verify()
     except _Flaw as flaw:

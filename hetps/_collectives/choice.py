@@ -6,11 +6,13 @@ from pathlib import Path
 
 import msgspec
 
-from hetps._collectives import library, registry
+from hetps._collectives import library, nccl, registry
 from hetps._collectives.collective import COLLECTIVES, Collective
+from hetps._collectives.gpus import Gpus
 from hetps._collectives.medium import Medium
 from hetps._collectives.task import Task
-from hetps._errors import InputError
+from hetps._devices import dtype_name
+from hetps._errors import HetpsError, InputError
 from hetps._text import read_text
 from hetps._transport.world import library_name
 
@@ -41,11 +43,11 @@ def tuning_path() -> Path:
     return Path(os.environ.get("HETPS_TUNING") or settings / "hetps" / "tuning.json")
 
 
-def cluster_key(hosts: list[str], medium: Medium) -> str:
+def cluster_key(hosts: list[str], means: str) -> str:
     """Tuning holds for this MPI and this shape of job, whichever hosts it lands on."""
     shapes = Counter(Counter(hosts).values())
     layout = " + ".join(f"{alike} x {ranks}" for ranks, alike in sorted(shapes.items()))
-    return f"{library_name()}; hosts x ranks: {layout}; {medium.description}"
+    return f"{library_name()}; hosts x ranks: {layout}; {means}"
 
 
 def _read() -> _Tuning:
@@ -64,7 +66,11 @@ def _read() -> _Tuning:
 def load(key: str) -> Table:
     table = _read().clusters.get(key, {})
     for name, bands in table.items():
-        known = registry.names(COLLECTIVES[name], built_in=True) if name in COLLECTIVES else []
+        known = (
+            registry.names(COLLECTIVES[name], built_in=True, gpu=True)
+            if name in COLLECTIVES
+            else []
+        )
         for band in (band for band in bands if band.algorithm not in known):
             raise InputError(
                 f"the tuning in {tuning_path()} names {band.algorithm!r} for {name!r}, which hetps "
@@ -89,19 +95,30 @@ def save(key: str, table: Table) -> None:
 class Chooser:
     """Its answers depend only on what all ranks agree on."""
 
-    def __init__(self, medium: Medium, table: Table) -> None:
-        self._medium, self._table = medium, table
+    def __init__(self, medium: Medium, table: Table, gpus: Gpus | None = None) -> None:
+        """With `gpus`, it chooses for GPU buffers."""
+        self._medium, self._table, self._gpus = medium, table, gpus
 
     def choose(self, task: Task, asked: str) -> str:
         name = asked
         if asked == "auto":
             bands = self._table.get(task.collective.name, ())
-            name = next(
-                (b.algorithm for b in reversed(bands) if b.from_bytes <= task.nbytes), asked
-            )
-        if name == "auto" or (name == registry.MPI and not library.supports(task)):
-            return self._by_rule(task)
-        return name
+            tuned = (band.algorithm for band in reversed(bands) if band.from_bytes <= task.nbytes)
+            name = next(tuned, registry.NCCL)
+        if name == registry.NCCL:
+            obstacle = self._obstacle_to_nccl(task)
+            if obstacle and asked == name:
+                raise HetpsError(f"{obstacle}. Or use the algorithm 'auto' or 'ring'.")
+            usable = not obstacle and (asked == name or nccl.is_exact(task))
+        else:
+            usable = name != registry.MPI or library.supports(task)
+        return name if usable else self._by_rule(task)
+
+    def _obstacle_to_nccl(self, task: Task) -> str | None:
+        if not self._gpus:
+            return "NCCL takes only GPU buffers; move the arrays to a GPU"
+        op = task.reduction.op if task.reduction else None
+        return self._gpus.why_no_nccl or nccl.lacks(op, dtype_name(task.dtype))
 
     def direct_up_to(self, collective: Collective) -> int:
         """The size up to which "auto" is sure to be "direct", in shared memory."""
@@ -112,7 +129,7 @@ class Chooser:
     def _by_rule(self, task: Task) -> str:
         medium, team, name = self._medium, task.team, task.collective.name
         fits_opening = task.longest * task.dtype.itemsize <= medium.capacity
-        if medium.shares_memory or fits_opening:
+        if not task.gpu and (medium.shares_memory or fits_opening):
             return registry.DIRECT
         small, nested = task.nbytes < _SMALL_BYTES, 1 < len(set(team.hosts)) < team.size
         if small:

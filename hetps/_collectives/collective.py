@@ -18,6 +18,8 @@ class Team(NamedTuple):
     root: int
     hosts: tuple[int, ...]
     """For each rank, a number that it shares with the ranks on its host."""
+    order: tuple[int, ...] = ()
+    """The ranks in the order of the best ring, if one is known to be better than their own."""
 
 
 class Holding(Enum):

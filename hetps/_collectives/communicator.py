@@ -14,7 +14,7 @@ from hetps._collectives.call import Call
 from hetps._collectives.engine import Engine
 from hetps._collectives.nonblocking import NonBlocking
 from hetps._collectives.operands import checked_rank, form_of, view_out, writable_view
-from hetps._devices import Array, as_tensor, is_tensor, view
+from hetps._devices import HOST, Array, as_tensor, device_of, gpu, is_tensor, on_gpu, to_host, view
 from hetps._errors import HetpsError, PeerTimeoutError
 from hetps._transport import departures
 from hetps._transport.base import Topic
@@ -41,9 +41,9 @@ _have_sent: set["Communicator"] = set()
 class Communicator:
     """Collectives among the ranks of an mpi4py communicator, all of which must construct it.
 
-    `x` is a NumPy array or a PyTorch tensor of any numeric dtype and layout, and is never changed
-    unless `out` names it. The result is of the same kind, and is written to `out` if that is
-    given. `op` is sum, prod, mean, min, max, lor, land, lxor, bor, band or bxor. Arrays are cut
+    `x` is a NumPy or CuPy array or a PyTorch tensor, of any numeric dtype and layout, and is never
+    changed unless `out` names it. The result is of the same kind, and is written to `out` if that
+    is given. `op` is sum, prod, mean, min, max, lor, land, lxor, bor, band or bxor. Arrays are cut
     along axis 0 as `numpy.array_split` cuts.
 
     Ranks that disagree on a call all get `MismatchError`. A call that has waited `timeout`
@@ -166,9 +166,10 @@ class Communicator:
 
     def send(self, x: Any, dest: int) -> None:
         """Sends a copy of `x`, and returns without waiting for the `recv`."""
-        channel, copy = self._channel(dest), np.array(view(x), order="C")
+        channel, array = self._channel(dest), view(x)
+        copy = to_host(array) if on_gpu(array) else np.array(array, order="C")
         _have_sent.add(self)
-        self._engine.guard("send", channel.send, is_tensor(x), copy)
+        self._engine.guard("send", channel.send, (is_tensor(x), on_gpu(array)), copy)
         self._engine.transport.poll()
 
     def recv(self, source: int, out: Any = None) -> Any:
@@ -180,24 +181,34 @@ class Communicator:
 
         def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
             fits = target is not None and (target.shape, target.dtype) == (shape, dtype)
-            if target is not None and fits and target.flags.c_contiguous:
+            if target is not None and fits and target.flags.c_contiguous and not on_gpu(target):
                 return target
             return np.empty(shape, dtype)
 
-        was_tensor, (array,) = self._engine.run("recv", lambda: channel.receive(allocate))
-        if out is None:
-            return as_tensor(array) if was_tensor else array
-        if array is not target:
-            try:
-                view_out(out, form_of(array))[...] = array
-            except HetpsError as error:
-                error.received = array  # type: ignore[attr-defined]
-                raise
-        return out
+        (was_tensor, was_on_gpu), (array,) = self._engine.run(
+            "recv", lambda: channel.receive(allocate)
+        )
+        if array is target:
+            return out
+        try:
+            gpus = self._engine.gpus
+            usual = (gpus.device if gpus else gpu()) if was_on_gpu and out is None else HOST
+            device = usual if target is None else device_of(target)
+            with device.current():
+                result = device.put(array)
+                if out is not None:
+                    view_out(out, form_of(result))[...] = result
+                device.finish()
+        except HetpsError as error:
+            error.received = array  # type: ignore[attr-defined]
+            raise
+        return out if out is not None else as_tensor(result) if was_tensor else result
 
-    def _channel(self, peer: int) -> Channel[bool]:
+    def _channel(self, peer: int) -> Channel[tuple[bool, bool]]:
         transport = self._engine.transport
-        return Channel(transport, checked_rank(peer, self.size), Topic.USER, incoming=bool)
+        return Channel(
+            transport, checked_rank(peer, self.size), Topic.USER, incoming=tuple[bool, bool]
+        )
 
 
 def _leave(engine: Engine, spare: "MPI.Intracomm", process: int) -> None:

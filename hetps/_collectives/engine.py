@@ -12,11 +12,12 @@ from hetps._collectives import choice, library, registry, slices
 from hetps._collectives.call import Agreement, Call, Form, agree, agree_on, digest, guess, mismatch
 from hetps._collectives.collective import KINDS, Holding, Team
 from hetps._collectives.executor import execute
+from hetps._collectives.gpus import Gpus
 from hetps._collectives.operands import Operands, describe, like, plain_operands
 from hetps._collectives.plan import Plan
 from hetps._collectives.shared import best_medium
 from hetps._collectives.task import Task
-from hetps._devices import Array, as_tensor, is_tensor, view
+from hetps._devices import HOST, Array, Device, Gpu, as_tensor, device_of, gpu, is_tensor, view
 from hetps._errors import HetpsError, PeerTimeoutError
 from hetps._transport.channel import share, together
 from hetps._transport.mpi import MpiTransport
@@ -49,7 +50,9 @@ class Engine:
             transport.rank, transport.size, 0, tuple(map(numbers.__getitem__, transport.hosts))
         )
         self.interrupted: str | None = None
-        self.chooser = choice.Chooser(self.medium, self._rank_0s_tuning())
+        self.gpus: Gpus | None = None
+        self.choosers = {False: choice.Chooser(self.medium, self._rank_0s_tuning(gpu=False))}
+        """By whether the buffers are on GPUs."""
         self._remembered: dict[tuple[object, ...], _Prepared] = {}
         # Overflow gives infinity without a word, as it does in C and in MPI.
         self._quietly = contextvars.Context().run
@@ -98,23 +101,33 @@ class Engine:
         """`opened` says that `shortcut` has already found that the ranks' digests differ."""
         collective = KINDS[kind]
         call, source, target = describe(collective, self.team, x, op, root, out, algorithm, axes)
+        device = next((device_of(array) for array in (source, target) if array is not None), None)
+        if self.gpus and device not in (None, HOST, self.gpus.device):
+            problem = f"this communicator works on {self.gpus.device.name}; move the array there"
+            call = Call(call.name, problem=problem)
         team, name = self.team._replace(root=call.root), collective.name
-        typical = None if opened else guess(call, team.size)
+        # Setting up for GPUs takes all ranks, so they must first know that they agree.
+        typical = None if opened or not (self.gpus or device is HOST) else guess(call, team.size)
         expected = agree_on(typical, team) if typical else None
         done, calls = False, None
         if typical and expected and call.out in (None, expected.result):
-            prepared = self._prepare(digest(typical), call, expected)
-            if call.axes == (0, 0):
-                self._remember(kind, typical, prepared)
-            done, result = self._carry_out(prepared, call, source, target)
+            if prepared := self._try_to_prepare(digest(typical), call, expected):
+                if call.axes == (0, 0) and not expected.task.gpu:
+                    self._remember(kind, typical, prepared)
+                done, result, call = self._carry_out(prepared, call, source, target)
+            else:
+                self.guard(name, self.medium.meet, _UNSURE)
         elif not opened:
             self.guard(name, self.medium.meet, _UNSURE)
-        if not done:
+        while not done:
             calls = self.share(name, call, Call)
             if len({each.root for each in calls}) > 1:
                 raise mismatch(calls)
-            prepared = self._prepare(_SETTLED, call, agree(calls, team))
-            done, result = self._carry_out(prepared, call, source, target)
+            agreed = agree(calls, team)
+            if agreed.task.gpu:
+                self.use_gpu(device)
+            prepared = self._prepare(_SETTLED, call, agreed)
+            done, result, call = self._carry_out(prepared, call, source, target)
         if result is None or out is not None:
             return None if result is None else out
         return as_tensor(result) if x is None and calls and calls[root].tensor else like(x, result)
@@ -163,25 +176,61 @@ class Engine:
         self.shortcut = self.call
         if isinstance(error, PeerTimeoutError):
             raise PeerTimeoutError(f"in {name}, {error}") from None
+        if isinstance(error, MemoryError):
+            raise HetpsError(f"in {name}, {_no_memory(error)}") from None
         raise error
 
+    def use_gpu(self, device: Device | None) -> Gpus:
+        """Call on every rank. A rank without a `device` takes its current one."""
+        if not self.gpus:
+            mine = self.together(lambda: device if isinstance(device, Gpu) else gpu())
+            with mine.current():
+                gpus = self.guard("the set-up for GPUs", Gpus, self.transport, mine)
+            self.choosers[True] = choice.Chooser(self.medium, self._rank_0s_tuning(True), gpus)
+            self.gpus = gpus
+        return self.gpus
+
+    def tuning_key(self, gpu: bool) -> str:
+        return choice.cluster_key(self.transport.hosts, "GPUs" if gpu else self.medium.description)
+
+    def _try_to_prepare(self, opening: int, call: Call, agreed: Agreement) -> _Prepared | None:
+        """The other ranks may be making another call, and must not be left waiting."""
+        try:
+            return self._prepare(opening, call, agreed)
+        except HetpsError:
+            return None
+
     def _prepare(self, opening: int, call: Call, agreed: Agreement) -> _Prepared:
-        task = agreed.task
-        algorithm = self.chooser.choose(task, call.algorithm)
-        planned = algorithm not in (registry.DIRECT, registry.MPI)
-        plan = registry.plan_for(task.collective, algorithm, task.team) if planned else None
+        task, plan = agreed.task, None
+        algorithm = self.choosers[task.gpu].choose(task, call.algorithm)
+        if algorithm not in (registry.DIRECT, registry.MPI, registry.NCCL):
+            team = task.team
+            if task.gpu and self.gpus:
+                team = team._replace(order=self.gpus.order)
+                self.gpus.announce_fall_backs(from_nccl=call.algorithm == "auto")
+            plan = registry.plan_for(task.collective, algorithm, team)
         return _Prepared(opening, task, agreed.result, algorithm, plan)
 
     def _carry_out(
         self, prepared: _Prepared, call: Call, source: Array | None, target: Array | None
-    ) -> tuple[bool, Array | None]:
-        if prepared.result and target is None:
-            target = np.empty(prepared.result.shape, prepared.task.dtype)
-        operands = Operands(prepared.task, call.axes, source, target)
-        arrays = (operands.x, operands.out)
-        if done := self.guard(call.name, self._quietly, self._perform, prepared, *arrays):
-            operands.write_back()
-        return done, target
+    ) -> tuple[bool, Array | None, Call]:
+        """Whether the ranks agreed; the result; and what this rank has to say if they did not."""
+        task = prepared.task
+        home = self.gpus.device if task.gpu and self.gpus else HOST
+        device = HOST if prepared.algorithm in (registry.DIRECT, registry.MPI) else home
+        with home.current():
+            try:
+                if prepared.result and target is None:
+                    target = home.empty(prepared.result.shape, task.dtype)
+                operands = Operands(task, call.axes, source, target, device)
+            except MemoryError as error:
+                self.guard(call.name, self.medium.meet, _UNSURE)
+                return False, None, Call(call.name, problem=_no_memory(error))
+            arrays = (operands.x, operands.out)
+            if done := self.guard(call.name, self._quietly, self._perform, prepared, *arrays):
+                operands.write_back()
+                home.finish()
+        return done, target, call
 
     def _perform(self, prepared: _Prepared, x: Array, out: Array) -> bool:
         opening, task, _, algorithm, plan = prepared
@@ -189,10 +238,17 @@ class Engine:
             return self.medium.direct(opening, task, x, out)
         if not self.medium.meet(opening):
             return False
-        if plan:
+        gpus = self.gpus if task.gpu else None
+        if plan and gpus:
+            self.transport.loop.run(
+                execute(plan, task, gpus.transport, x, out, slice_bytes=slices.ON_GPUS)
+            )
+        elif plan:
             short = task.longest * task.dtype.itemsize <= slices.SHORTEST
             width = slices.LONGEST if short else self._slice_bytes
             self.transport.loop.run(execute(plan, task, self.transport, x, out, slice_bytes=width))
+        elif algorithm == registry.NCCL and gpus and gpus.nccl:
+            gpus.nccl.run(task, x, out)
         else:
             library.run(self.transport.comm, task, x, out)
         return True
@@ -215,11 +271,18 @@ class Engine:
         assert call.x
         key = (kind, call.op, call.root, call.algorithm, task.dtype, call.x.shape)
         self._remembered[key] = prepared
-        if call.algorithm == "auto" and (most := self.chooser.direct_up_to(task.collective)) >= 0:
+        if (
+            call.algorithm == "auto"
+            and (most := self.choosers[False].direct_up_to(task.collective)) >= 0
+        ):
             self.medium.learn(call, task, most)
 
-    def _rank_0s_tuning(self) -> choice.Table:
+    def _rank_0s_tuning(self, gpu: bool) -> choice.Table:
         """Other hosts may have another file, or none, and all ranks must choose alike."""
-        key = choice.cluster_key(self.transport.hosts, self.medium)
+        key = self.tuning_key(gpu)
         table = self.together(lambda: choice.load(key) if self.team.rank == 0 else {})
         return self.transport.loop.run(share(self.transport, table, choice.Table))[0]
+
+
+def _no_memory(error: MemoryError) -> str:
+    return f"there is too little memory ({error}); free some, or work in place with out="

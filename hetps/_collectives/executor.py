@@ -16,15 +16,13 @@ import numpy as np
 from hetps._collectives import slices
 from hetps._collectives.plan import Plan, Step
 from hetps._collectives.task import Task
-from hetps._devices import Array, Pool
+from hetps._devices import Array, Device, device_of
 from hetps._transport.base import Topic, Transport
 from hetps._transport.loop import Future, wait_all
 
 LANES = 3
 
 _POOLED_BYTES = range(64 << 10, slices.LONGEST + 1)
-
-_pool = Pool()
 
 
 async def execute(
@@ -47,7 +45,7 @@ async def execute(
     results = {c: out[span] for c, span in task.spans(task.collective.wants, lengths).items()}
     in_place = inputs.keys() & results.keys() if np.may_share_memory(x, out) else set()
     dtype = task.reduction.dtype if task.reduction else task.dtype
-    longest = max(lengths)
+    longest, device = max(lengths), device_of(out)
     width = max(1, slice_bytes // dtype.itemsize if plan.pipelined else longest)
     starts = range(0, longest, width)
 
@@ -58,7 +56,7 @@ async def execute(
             homes = {chunk: result[cut] for chunk, result in results.items()}
             values = {c: homes[c] if c in in_place else whole[cut] for c, whole in inputs.items()}
             sizes = [len(range(length)[cut]) for length in lengths]
-            await _Slice(task, dtype, transport, tag, sizes, values, homes).run(plan, ranks)
+            await _Slice(task, dtype, device, transport, tag, sizes, values, homes).run(plan, ranks)
 
     if len(starts) == 1:
         await run_lane(0)
@@ -77,6 +75,7 @@ class _Slice:
         self,
         task: Task,
         dtype: np.dtype[Any],
+        device: Device,
         transport: Transport,
         tag: int,
         sizes: list[int],
@@ -85,6 +84,7 @@ class _Slice:
     ) -> None:
         self._task, self._dtype, self._transport, self._tag = task, dtype, transport, tag
         self._sizes, self._values, self._homes = sizes, values, homes
+        self._device = device
         self._sends: list[Future[None]] = []
         self._reading_home: dict[int, list[Future[None]]] = {}
 
@@ -123,8 +123,8 @@ class _Slice:
             return home
         size = sum(self._sizes[chunk] for chunk in step.chunks)
         if size * self._dtype.itemsize not in _POOLED_BYTES:
-            return np.empty(size, self._dtype)
-        return _pool.lease(1 << (size - 1).bit_length(), self._dtype)[:size]
+            return self._device.empty(size, self._dtype)
+        return self._device.lease(1 << (size - 1).bit_length(), self._dtype)[:size]
 
     def _take(self, step: Step, buffer: Array) -> None:
         start = 0
@@ -133,13 +133,14 @@ class _Slice:
             value = buffer if len(step.chunks) == 1 else buffer[start:stop]
             if step.verb == "reduce" and (reduction := self._task.reduction):
                 # The lower rank's value first, so that two ranks that swap get the same bits.
-                pair = (value, self._value(chunk))[:: 1 if step.peer < self._task.team.rank else -1]
+                a, b = (value, self._value(chunk))[:: 1 if step.peer < self._task.team.rank else -1]
                 home = self._free_home(chunk)
-                value = reduction.combine(*pair, out=value if home is None else home)
+                value = reduction.combine(a, b, out=value if home is None else home)
             self._values[chunk], start = value, stop
 
     def _value(self, chunk: int) -> Array:
-        return self._values[chunk].astype(self._dtype, copy=False)
+        value, reduction = self._values[chunk], self._task.reduction
+        return reduction.widen(value) if reduction else value
 
     def _free_home(self, chunk: int) -> Array | None:
         home = self._homes.get(chunk)

@@ -9,7 +9,7 @@ from hetps._collectives.call import Call
 from hetps._collectives.engine import Engine
 from hetps._collectives.operands import form_of, like, view_out
 from hetps._collectives.reductions import reduction
-from hetps._devices import Array, view
+from hetps._devices import Array, Device, device_of, view
 from hetps._errors import HetpsError
 
 _NAME = "all_reduce_many"
@@ -38,11 +38,13 @@ def all_reduce_many(
         if len(bucket) == 1:
             reduce(sources[bucket[0]], targets[bucket[0]])
             continue
-        packed = np.concatenate([sources[index] for index in bucket], axis=None)
-        reduce(packed, packed)
-        start = 0
-        for target in (targets[index] for index in bucket):
-            target[...] = packed[start : (start := start + target.size)].reshape(target.shape)
+        device, start = device_of(sources[bucket[0]]), 0
+        with device.current():
+            packed = np.concatenate([sources[index] for index in bucket], axis=None)
+            reduce(packed, packed)
+            for target in (targets[index] for index in bucket):
+                target[...] = packed[start : (start := start + target.size)].reshape(target.shape)
+            device.finish()
     if out is not None:
         return out
     results = {key: like(arrays[key], target) for key, target in zip(keys, targets, strict=True)}
@@ -72,7 +74,7 @@ def _views(arrays: Any, op: str, out: Any) -> tuple[list[Any], list[Array], list
             reduction(op, source.dtype)
             fresh = out is None
             targets.append(
-                np.empty(source.shape, source.dtype)
+                device_of(source).empty(source.shape, source.dtype)
                 if fresh
                 else view_out(out[key], form_of(source))
             )
@@ -82,17 +84,17 @@ def _views(arrays: Any, op: str, out: Any) -> tuple[list[Any], list[Array], list
 
 
 def _buckets(arrays: Sequence[Array], bucket_bytes: int) -> Iterator[list[int]]:
-    """Indices of arrays of one dtype. One that would take a good part of a bucket goes alone:
-    copying it twice would cost more than a call of its own."""
-    filling: dict[np.dtype[Any], tuple[list[int], int]] = {}
+    """Indices of arrays of one dtype and device. One that would take a good part of a bucket 
+    goes alone: copying it twice would cost more than a call of its own."""
+    filling: dict[tuple[np.dtype[Any], Device], tuple[list[int], int]] = {}
     for index, array in enumerate(arrays):
         if array.nbytes > bucket_bytes // 16:
             yield [index]
             continue
-        bucket, nbytes = filling.get(array.dtype, ([], 0))
+        bucket, nbytes = filling.get(kind := (array.dtype, device_of(array)), ([], 0))
         if nbytes + array.nbytes > bucket_bytes:
             yield bucket
             bucket, nbytes = [], 0
         bucket.append(index)
-        filling[array.dtype] = (bucket, nbytes + array.nbytes)
+        filling[kind] = (bucket, nbytes + array.nbytes)
     yield from (bucket for bucket, _ in filling.values())

@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 from hetps._collectives.collective import COLLECTIVES
+from hetps._devices.cuda import current_streams
 from hetps._errors import HetpsError, suggest
 from hetps._transport.world import allows_threads
 
@@ -43,11 +44,18 @@ class NonBlocking:
             raise AttributeError(f"there is no non-blocking {name}. {suggest(name, _CALLS)}")
 
         def start(*arguments: Any, **keywords: Any) -> Handle[Any]:
+            on_callers_streams = current_streams()
+
+            def run() -> Any:
+                with on_callers_streams():
+                    self._communicator = self._communicator or self._make_communicator()
+                    return getattr(self._communicator, name)(*arguments, **keywords)
+
             if allows_threads():
-                return Handle(self._thread.submit(self._run, name, arguments, keywords))
+                return Handle(self._thread.submit(run))
             finished: Future[Any] = Future()
             try:
-                finished.set_result(self._run(name, arguments, keywords))
+                finished.set_result(run())
             except HetpsError as error:
                 finished.set_exception(error)
             return Handle(finished)
@@ -56,7 +64,3 @@ class NonBlocking:
 
     def __dir__(self) -> list[str]:
         return list(_CALLS)
-
-    def _run(self, name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        self._communicator = self._communicator or self._make_communicator()
-        return getattr(self._communicator, name)(*arguments, **keywords)

@@ -10,8 +10,21 @@ from hetps._collectives.call import Call, Form
 from hetps._collectives.collective import Collective, Holding, Team
 from hetps._collectives.reductions import reduction
 from hetps._collectives.task import Task
-from hetps._devices import Array, as_tensor, dtype_name, is_tensor, view
+from hetps._devices import (
+    HOST,
+    Array,
+    Device,
+    address,
+    as_tensor,
+    device_of,
+    dtype_name,
+    is_tensor,
+    on_gpu,
+    to_host,
+    view,
+)
 from hetps._errors import HetpsError, suggest
+from hetps._partition import split_evenly
 
 
 def checked_rank(rank: object, size: int) -> int:
@@ -25,13 +38,14 @@ def writable_view(out: Any) -> Array:
     repeats = 0 in target.strides and any(
         length > 1 and not step for length, step in zip(target.shape, target.strides, strict=True)
     )
-    if not target.flags.writeable or isinstance(out, np.generic) or (repeats and target.size):
+    locked = isinstance(out, np.generic) or not (on_gpu(target) or target.flags.writeable)
+    if locked or (repeats and target.size):
         raise HetpsError("out is read-only or broadcast; pass an array that can be written to")
     return target
 
 
 def form_of(array: Array) -> Form:
-    return Form(dtype_name(array.dtype), array.shape)
+    return Form(dtype_name(array.dtype), array.shape, on_gpu(array))
 
 
 def view_out(out: Any, form: Form) -> Array:
@@ -56,7 +70,7 @@ def describe(
     """The call, with views of x and out. Bad arguments are not raised: the others must hear."""
     try:
         root = checked_rank(root, team.size)
-        if algorithm != "auto" and algorithm not in (known := registry.names(collective)):
+        if algorithm != "auto" and algorithm not in (known := registry.names(collective, gpu=True)):
             advice = suggest(algorithm, ["auto", *known])
             raise HetpsError(f"{collective.name} has no algorithm {algorithm!r}. {advice}")
         bystander = team.rank != root
@@ -64,6 +78,8 @@ def describe(
         gets_nothing = bystander and collective.wants is Holding.ALL_ON_ROOT
         source = None if x is None and needs_no_x else view(x)
         target = None if out is None or gets_nothing else writable_view(out)
+        if len({device_of(array) for array in (source, target) if array is not None}) > 1:
+            raise HetpsError("x and out are on different devices; pass an out on x's, or none")
         if source is not None:
             if collective.reduces:
                 reduction(op, source.dtype)
@@ -90,23 +106,33 @@ class Operands:
     """`x` and `out` as flat, contiguous arrays, copied only where their form requires it."""
 
     def __init__(
-        self, task: Task, axes: tuple[int, int], source: Array | None, target: Array | None
+        self,
+        task: Task,
+        axes: tuple[int, int],
+        source: Array | None,
+        target: Array | None,
+        device: Device,
     ) -> None:
-        nothing = np.empty(0, task.dtype)
+        """`device` is where the algorithm runs: that of the arrays, or the host."""
+        nothing = device.empty(0, task.dtype)
         if source is None or not task.collective.has.of(task.team, 1):
             source = nothing
+        source = to_host(source) if device is HOST else source
         self._target = nothing if target is None else target
         if axes != (0, 0):
             # Pieces travel with the axis to join them on first, so that they line up on arrival.
             self._target = np.moveaxis(self._target, axes[1], 0)
-            pieces = np.array_split(source, task.team.size, axes[0])
+            cuts = split_evenly(source.shape[axes[0]], task.team.size)
+            pieces = [source[(*[slice(None)] * axes[0], cut)] for cut in cuts]
             source = np.concatenate(
                 [np.moveaxis(piece, axes[1], 0).reshape(-1) for piece in pieces], dtype=task.dtype
             )
-        self._direct = _is_plain(self._target)
+        self._direct = _is_plain(self._target) and device_of(self._target) is device
         self.x = (source if _is_plain(source) else source.copy()).reshape(-1)
         self.out = (
-            self._target.reshape(-1) if self._direct else np.empty(self._target.size, task.dtype)
+            self._target.reshape(-1)
+            if self._direct
+            else device.empty(self._target.size, task.dtype)
         )
         if np.may_share_memory(self.x, self.out) and not self._in_place(task):
             self.x = self.x.copy()
@@ -115,12 +141,12 @@ class Operands:
         """Whether this rank's own chunks lie in the same place in both, and no others overlap."""
         given, gotten = task.routes[task.team.rank]
         ours, theirs = self.x[given], self.out[gotten]
-        same = ours.size > 0 and ours.ctypes.data == theirs.ctypes.data
+        same = ours.size > 0 and address(ours) == address(theirs)
         return same and task.collective.has is not Holding.ROW
 
     def write_back(self) -> None:
         if not self._direct:
-            self._target[...] = self.out.reshape(self._target.shape)
+            self._target[...] = device_of(self._target).put(self.out).reshape(self._target.shape)
 
 
 def plain_operands(
@@ -147,7 +173,7 @@ def plain_operands(
 
 def _is_plain(array: Array) -> bool:
     flags = array.flags
-    return flags.c_contiguous and flags.aligned
+    return flags.c_contiguous and (on_gpu(array) or flags.aligned)
 
 
 def like(original: object, result: Array) -> Any:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hetps._devices import Array, accumulator, is_float
+from hetps._collectives import kernels
+from hetps._devices import Array, accumulator, device_of, is_float, on_gpu
 from hetps._errors import HetpsError, suggest
 
 _BITWISE = {"bor": np.bitwise_or, "band": np.bitwise_and, "bxor": np.bitwise_xor}
@@ -25,26 +26,44 @@ OPS: dict[str, np.ufunc] = {
 @dataclass(frozen=True)
 class Reduction:
     op: str
-    combine: np.ufunc
+    ufunc: np.ufunc
     dtype: np.dtype[Any]
     """What the values are converted to while they are combined."""
 
+    def widen(self, values: Array) -> Array:
+        if values.dtype == self.dtype or not on_gpu(values):
+            return values.astype(self.dtype, copy=False)
+        kernels.convert(values, wide := device_of(values).empty(values.size, self.dtype))
+        return wide
+
+    def combine(self, a: Array, b: Array, out: Array) -> Array:
+        if on_gpu(out):
+            kernels.combine(self.ufunc, a, b, out)
+        else:
+            self.ufunc(a, b, out=out)
+        return out
+
     def finish(self, total: Array, ranks: int, out: Array) -> None:
         """Writes the result to `out`, which may be `total`, from everyone's combined values."""
-        if self.op == "mean":
-            np.divide(total, ranks, out=out, casting="unsafe")
-        elif total is not out:
+        divisor = ranks if self.op == "mean" else 1
+        if total is out and divisor == 1:
+            return
+        if on_gpu(out):
+            kernels.convert(total, out, divisor)
+        elif divisor == 1:
             np.copyto(out, total, casting="unsafe")
+        else:
+            np.divide(total, divisor, out=out, casting="unsafe")
 
     def fold(self, values: Sequence[Array], out: Array) -> None:
-        """Combines one value per rank in rank order, so that every rank gets the same bits."""
+        """Combines one host value per rank in rank order, so that every rank gets the same bits."""
         if out.dtype != self.dtype:
             values = [value.astype(self.dtype) for value in values]
         total, *others = values
         # With more than two, a later value may be `out` itself.
         into = out if len(values) == 2 and out.dtype == self.dtype else None
         for value in others:
-            total = into = self.combine(total, value, out=into)
+            total = into = self.ufunc(total, value, out=into)
         self.finish(total, len(values), out)
 
 

@@ -10,8 +10,8 @@ from hetps._collectives.collective import Collective, Team, collective_named
 from hetps._collectives.plan import Algorithm, Plan
 from hetps._errors import HetpsError
 
-DIRECT, MPI = "direct", "mpi"
-_RESERVED = ("auto", "hetps", "nccl", "gloo", DIRECT, MPI)
+DIRECT, MPI, NCCL = "direct", "mpi", "nccl"
+_RESERVED = ("auto", "hetps", "gloo", DIRECT, MPI, NCCL)
 
 _registered: dict[tuple[str, str], Algorithm] = {}
 
@@ -33,14 +33,14 @@ def register_algorithm(
     _registered[collective, name] = algorithm
 
 
-def names(collective: Collective, built_in: bool = False) -> list[str]:
+def names(collective: Collective, built_in: bool = False, gpu: bool = False) -> list[str]:
     added = (name for of, name in _registered if of == collective.name and not built_in)
-    return [DIRECT, *ALGORITHMS[collective.name], *added, MPI]
+    return [DIRECT, *ALGORITHMS[collective.name], *added, MPI, *[NCCL] * gpu]
 
 
 @functools.lru_cache(maxsize=256)
 def plan_for(collective: Collective, name: str, team: Team) -> Plan:
     if algorithm := _registered.get((collective.name, name)):
-        checker.check(collective, algorithm, team.root, team.hosts)
+        checker.check(collective, algorithm, team)
         return algorithm(team)
     return ALGORITHMS[collective.name][name](team)

@@ -12,6 +12,7 @@ from hetps._transport.mpi import MpiTransport
 # A little under a power of two, so that with its header a slice is within an MPI's eager limit.
 _HEADER_BYTES = 1 << 10
 SHORTEST, LONGEST = (64 << 10) - _HEADER_BYTES, 2 << 20
+ON_GPUS = 32 << 20  # A GPU moves this in about the time that Python takes over a step.
 
 _SLICE_SECONDS = 0.5e-3
 _PROBE_BYTES = 1 << 20

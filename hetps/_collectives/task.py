@@ -22,6 +22,7 @@ class Task:
     lengths: tuple[int, ...]
     """The elements in each chunk. There is one chunk where an algorithm may cut as it likes."""
     reduction: Reduction | None = None
+    gpu: bool = False
 
     @cached_property
     def nbytes(self) -> int:

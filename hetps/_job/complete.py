@@ -3,6 +3,7 @@
 Completing a complete job changes nothing, so a run's job.toml runs again as it is.
 """
 
+import re
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -26,7 +27,18 @@ def complete(job: Job, folder: Path) -> Job:
     )
     if job.ranks > MAX_RANKS:
         raise InputError(f"the job takes {job.ranks:,} ranks; the most is {MAX_RANKS:,}.")
+    if job.model.torch and job.uses_gpus:
+        raise InputError('this version runs PyTorch models only on "cpu"; use that, or the "mlp".')
     return job
+
+
+def _device(name: str, where: str) -> str:
+    match = re.fullmatch(r"([\w.-]+/)?(cpu|cuda(?::[0-9]{1,4})?)", name.strip(), re.IGNORECASE)
+    if not match:
+        raise InputError(
+            f'{where} cannot be {name!r}. Write "cpu", "cuda", "cuda:1" or "HOST/cuda:1".'
+        )
+    return (match[1] or "") + match[2].lower()
 
 
 def _resolve(path: str | None, folder: Path) -> str | None:
@@ -107,7 +119,9 @@ def _sync_and_pipeline(job: Job) -> tuple[Sync, Pipeline]:
             f'mode "asp" has no bound, so with {option} the workers would never see each '
             'other\'s updates; remove that, or use "ssp".'
         )
-    return replace(sync, mode=mode, servers=servers), Pipeline(
+    return replace(
+        sync, mode=mode, servers=servers, device=_device(sync.device, "sync.device")
+    ), Pipeline(
         schedule=schedule,
         Nm=pipeline.Nm or (1 if mode == "bsp" else stages),
         microbatches=pipeline.microbatches or max(4, stages),
@@ -123,4 +137,5 @@ def _worker(worker: Worker, number: int, train: Train) -> Worker:
         )
     if isinstance(worker.slowdown, tuple) and len(worker.slowdown) != worker.stages:
         raise InputError(f"{has}, so its slowdown must be one number or one per stage.")
-    return replace(worker, batch_size=worker.batch_size or train.batch_size)
+    devices = (_device(d, f"worker[{number}].devices[{n}]") for n, d in enumerate(worker.devices))
+    return replace(worker, devices=tuple(devices), batch_size=worker.batch_size or train.batch_size)

@@ -68,6 +68,7 @@ class Sync(_Table, frozen=True):
     pull: Literal["eager", "lazy"] = "eager"
     combine: Literal["mean", "sum"] = "mean"
     deterministic: bool = False
+    device: str = "cpu"
 
 
 class Pipeline(_Table, frozen=True):
@@ -77,7 +78,7 @@ class Pipeline(_Table, frozen=True):
 
 
 class Worker(_Table, frozen=True):
-    devices: Annotated[tuple[Literal["cpu"], ...], Meta(min_length=1)]
+    devices: Annotated[tuple[str, ...], Meta(min_length=1)]
     count: _Few = 1
     cuts: tuple[int, ...] | None = None
     batch_size: _Positive | None = None
@@ -110,6 +111,12 @@ class Job(_Table, frozen=True, kw_only=True):
     @property
     def ranks(self) -> int:
         return sum(table.count * table.stages for table in self.worker) + (self.sync.servers or 0)
+
+    @property
+    def uses_gpus(self) -> bool:
+        names = [name for table in self.worker for name in table.devices]
+        names += [self.sync.device] * bool(self.sync.servers)
+        return not all(name.endswith("cpu") for name in names)
 
     @property
     def emulated(self) -> bool:

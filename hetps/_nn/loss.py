@@ -2,16 +2,20 @@
 
 import numpy as np
 
-from hetps._devices import Array
+from hetps._devices import Array, device_of
 
 
-def cross_entropy(scores: Array, labels: Array, batch_size: int) -> tuple[float, Array]:
-    """The summed loss of these samples, and the gradient of the mean over a whole minibatch."""
-    rows = np.arange(len(labels))
+def cross_entropy(scores: Array, labels: Array, batch_size: int) -> tuple[Array, Array]:
+    """The summed loss of these samples, and the gradient of the mean over a whole minibatch.
+
+    `labels` are on the host. The loss stays on the device of `scores`: reading it would wait.
+    """
+    device = device_of(scores)
+    rows, labels = device.put(np.arange(len(labels))), device.put(labels)
     shifted = scores - scores.max(axis=1, keepdims=True)
     gradient = np.exp(shifted)
     totals = gradient.sum(axis=1, keepdims=True)
-    loss = float((np.log(totals[:, 0]) - shifted[rows, labels]).sum())
+    loss = (np.log(totals[:, 0]) - shifted[rows, labels]).sum()
     gradient /= totals
     gradient[rows, labels] -= 1
     gradient /= batch_size

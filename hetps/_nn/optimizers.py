@@ -65,7 +65,7 @@ class Adam(Optimizer):
         decoupled = self._settings.name == "adamw"
         beta1, beta2 = self._settings.betas
         if self._state is None:
-            self._state = np.zeros((3, len(gradient)), gradient.dtype)
+            self._state = np.zeros_like(gradient, shape=(3, len(gradient)))
         mean, square, spare = self._state
         self._steps += 1
         if self._decay and not decoupled:

@@ -85,6 +85,11 @@ class Blueprint:
             return f"server {rank - self.servers.start}"
         return f"worker {self.stages[rank].worker} stage {self.stages[rank].stage}"
 
+    def device(self, rank: int) -> str:
+        if rank in self.servers:
+            return self.job.sync.device
+        return self.workers[self.stages[rank].worker].devices[self.stages[rank].stage]
+
     def pieces(self, worker: int, minibatch: int) -> list[slice]:
         """A minibatch's micro-batches that are not empty; the empty ones would come last."""
         size = self.dealer.size(worker, minibatch)

@@ -13,7 +13,7 @@ from typing import BinaryIO, Literal, TextIO
 import numpy as np
 
 from hetps._data.samples import Samples
-from hetps._devices import Array
+from hetps._devices import Array, to_host
 from hetps._layout import named
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.control import Command, Pause, Run, Stop
@@ -128,7 +128,7 @@ class Chief:
         self._metrics.finish(self._score)
         return Outcome(
             reason,
-            news.weights,
+            {name: to_host(values) for name, values in news.weights.items()},
             list(news.sees),
             self._metrics.samples,
             seconds,
@@ -140,7 +140,9 @@ class Chief:
     def _judge(self, news: _Published, seconds: float) -> Reason | None:
         """Evaluates, and gives the reason to end the run here, if there is one."""
         if self._test:
-            self._score = evaluate(self._blueprint.model, news.weights, self._test)
+            self._score = evaluate(
+                self._blueprint.model, news.weights, self._test, self._service.device
+            )
         self._evaluated, target = min(news.sees), self._settings.target_accuracy
         reached = bool(target and self._score and self._score.accuracy >= target)
         if reached and self._seconds_to_target is None:

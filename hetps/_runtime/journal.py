@@ -3,12 +3,14 @@
 They leave in small batches, so that memory stays flat and hosts need no common file system.
 """
 
+from collections import deque
 from collections.abc import Callable
 
 import msgspec
 import numpy as np
 
 from hetps import _record, _trace
+from hetps._devices import Reading
 from hetps._transport.base import Topic, Transport
 from hetps._transport.channel import Channel
 
@@ -39,6 +41,7 @@ class Journal:
         self._rank, self._now = transport.rank, transport.loop.now
         self._channel: Channel[None] = Channel(transport, writer, Topic.JOURNAL)
         self._batch = Batch()
+        self._losses: deque[tuple[Loss, list[Reading]]] = deque()
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -56,12 +59,19 @@ class Journal:
         self._batch.trace += span
         self._send_if_due()
 
-    def loss(self, worker: int, minibatch: int, samples: int, total: float) -> None:
-        self._batch.losses.append(Loss(worker, minibatch, samples, total, self.seconds()))
+    def loss(self, worker: int, minibatch: int, samples: int, parts: list[Reading]) -> None:
+        """Its parts may still be on their way from a GPU. Only a pause or the end awaits them."""
+        self._losses.append((Loss(worker, minibatch, samples, 0.0, self.seconds()), parts))
 
     def send(self, position: int | None = None, last: bool = False) -> None:
         batch, self._batch, self._sent = self._batch, Batch(), self._now()
         batch.position, batch.last = position, last
+        while self._losses and (
+            last or position is not None or all(part.arrived() for part in self._losses[0][1])
+        ):
+            loss, parts = self._losses.popleft()
+            loss.total = sum(part.wait() for part in parts)
+            batch.losses.append(loss)
         self._channel.send(None, np.frombuffer(msgspec.msgpack.encode(batch), np.uint8))
 
     def _send_if_due(self) -> None:

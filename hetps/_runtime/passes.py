@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from hetps._data.samples import Samples
-from hetps._devices import Array
+from hetps._devices import Array, Reading
 from hetps._layout import named
 from hetps._nn.loss import cross_entropy
 from hetps._nn.model import Context, Values, Weights
@@ -26,7 +26,7 @@ class _InFlight:
     tapes: dict[int, tuple[Any, Values]] = field(default_factory=dict)
     """By micro-batch; on the last stage, with the gradient of the loss."""
     gradients: list[Array] | None = None
-    loss: float = 0.0
+    losses: list[Reading] = field(default_factory=list)
 
 
 class Passes:
@@ -42,6 +42,7 @@ class Passes:
         """Only the first and the last stage have `samples`."""
         self._blueprint, self._role, self._replicas = blueprint, role, replicas
         self._samples, self._service, self._journal = samples, service, journal
+        self.device = service.device
         self._stage = blueprint.model.stage(role.layers)
         self._optimizers = [blueprint.optimizer() for _ in replicas]
         self.in_flight: dict[int, _InFlight] = {}
@@ -57,24 +58,25 @@ class Passes:
         )
         self._record(minibatch, "forward")
         if self._role.last and not self.in_flight[minibatch].pieces:
-            self._journal.loss(worker, minibatch, 0, 0.0)
+            self._journal.loss(worker, minibatch, 0, [])
 
     def forward(self, minibatch: int, microbatch: int, inputs: Values) -> Values:
         state, samples = self.in_flight[minibatch], self._samples
         piece = state.pieces[microbatch]
         if self._role.first:
             assert samples
-            inputs = (samples.inputs(state.rows[piece], self._blueprint.model.dtype),)
+            batch = samples.inputs(state.rows[piece], self._blueprint.model.dtype)
+            inputs = (self.device.put(batch),)
         context = self._context(minibatch, microbatch)
         outputs, tape = self._stage.forward(state.weights, inputs, context)
         errors: Values = ()
         if self._role.last:
             assert samples
             loss, error = cross_entropy(outputs[0], samples.y[state.rows[piece]], len(state.rows))
-            state.loss += loss
+            state.losses.append(self.device.read(loss))
             errors = (error,)
             if microbatch == len(state.pieces) - 1:
-                self._journal.loss(self._role.worker, minibatch, len(state.rows), state.loss)
+                self._journal.loss(self._role.worker, minibatch, len(state.rows), state.losses)
         state.tapes[microbatch] = (tape, errors)
         return outputs
 
@@ -103,7 +105,7 @@ class Passes:
         ]
 
     def _buffers(self) -> list[Array]:
-        return [self._service.pool.lease(block.size, block.dtype) for block in self._role.blocks]
+        return [self.device.lease(block.size, block.dtype) for block in self._role.blocks]
 
     def _context(self, minibatch: int, microbatch: int) -> Context:
         stream = (self._blueprint.job.train.seed, self._role.worker, minibatch, microbatch)

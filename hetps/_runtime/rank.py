@@ -1,6 +1,7 @@
 """Puts one rank's role together, and plays it."""
 
 from hetps._data.samples import Dataset
+from hetps._devices import Device
 from hetps._layout import Block
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.chief import Chief, Desk, Outcome
@@ -25,6 +26,7 @@ def needs_data(blueprint: Blueprint, rank: int) -> bool:
 
 async def play(
     transport: Transport,
+    device: Device,
     blueprint: Blueprint,
     dataset: Dataset | None,
     desk: Desk | None,
@@ -32,7 +34,7 @@ async def play(
     """Trains. Rank 0 has the `desk`, and returns the outcome."""
     journal, data = Journal(transport, EVALUATOR), blueprint.job.data
     publish_every = blueprint.eval_every if data.name or data.test else FOREVER
-    service = Service(transport, blueprint.rule, blueprint.owners, journal, publish_every)
+    service = Service(transport, blueprint.rule, blueprint.owners, journal, publish_every, device)
     parts: list[Shard] | list[StageLoop] = (
         _shards(blueprint, service)
         if transport.rank in blueprint.servers
@@ -63,7 +65,7 @@ def _stage(
     def link(block: Block) -> Link:
         if blueprint.servers:
             return ServerLink(service, block, changed, blueprint.segments[block.index])
-        values = blueprint.starting_weights(block)
+        values = service.device.put(blueprint.starting_weights(block))
         return AllReduceLink(service, block, changed, values, blueprint.optimizer().step)
 
     eager = blueprint.job.sync.pull == "eager"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from hetps import _trace
+from hetps._devices import Device
 from hetps._nn.model import Values
 from hetps._runtime.blueprint import Blueprint, StageRole
 from hetps._runtime.control import Command, Run, Stop
@@ -26,12 +27,18 @@ class _Neighbour:
     """The stage before or after this one. What it sends is received in the background."""
 
     def __init__(
-        self, transport: Transport, peer: int, sends: Topic, gets: Topic, changed: Signal
+        self,
+        transport: Transport,
+        device: Device,
+        peer: int,
+        sends: Topic,
+        gets: Topic,
+        changed: Signal,
     ) -> None:
         self._outgoing: Channel[None] = Channel(transport, peer, gets)
         self.arrived: dict[_Piece, Values] = {}
         self._incoming: Channel[_Piece | None] = Channel(transport, peer, sends, 0, _Piece | None)
-        self._changed = changed
+        self._changed, self._device = changed, device
 
     def send(self, piece: _Piece, values: Values) -> None:
         self._outgoing.send(piece, *values)
@@ -41,7 +48,7 @@ class _Neighbour:
 
     async def run(self) -> None:
         while True:
-            piece, arrays = await self._incoming.receive()
+            piece, arrays = await self._incoming.receive(self._device.empty)
             if piece is None:
                 return
             self.arrived[piece] = tuple(arrays)
@@ -65,10 +72,16 @@ class StageLoop:
         self._changed, self._rule = changed, blueprint.rule
         rank, forward, back = transport.rank, Topic.ACTIVATION, Topic.GRADIENT
         self._before = (
-            None if role.first else _Neighbour(transport, rank - 1, forward, back, changed)
+            None
+            if role.first
+            else _Neighbour(transport, passes.device, rank - 1, forward, back, changed)
         )
-        self._after = None if role.last else _Neighbour(transport, rank + 1, back, forward, changed)
-        self._device = blueprint.workers[role.worker]
+        self._after = (
+            None
+            if role.last
+            else _Neighbour(transport, passes.device, rank + 1, back, forward, changed)
+        )
+        self._worker = blueprint.workers[role.worker]
         self._cost = sum(blueprint.model.layers[index].cost for index in role.layers)
         self._jitter = random.Random(f"{blueprint.job.train.seed} {role.worker} {role.stage}")
         self._limit = self._started = self._updated = 0
@@ -172,7 +185,7 @@ class StageLoop:
         self._journal.trace(work.value, start, minibatch)
 
     async def _compute(self, work: Callable[[], T], cost: float) -> T:
-        slowdown, sigma = self._device.slowdown_of(self._role.stage), self._device.jitter
+        slowdown, sigma = self._worker.slowdown_of(self._role.stage), self._worker.jitter
         if sigma:
             slowdown *= self._jitter.lognormvariate(-sigma * sigma / 2, sigma)
         return await self._transport.compute(work, cost, slowdown)

@@ -86,7 +86,7 @@ async def assemble(
     service: Service, block: Block, segments: Sequence[Segment], topic: Topic, kind: type[H]
 ) -> tuple[H, Array]:
     """The next weights that the holders of a block's segments send on `topic`."""
-    transport, values = service.transport, service.pool.lease(block.size, block.dtype)
+    transport, values = service.transport, service.device.lease(block.size, block.dtype)
     channels: list[Channel[H]] = [
         Channel(transport, segment.rank, topic, block.index, kind) for segment in segments
     ]

@@ -50,7 +50,7 @@ class Replica:
         minibatches: int = FOREVER,
     ) -> None:
         self.block, self.link = block, link
-        self._rule, self._pool, self._worker = service.rule, service.pool, worker
+        self._rule, self._device, self._worker = service.rule, service.device, worker
         self._eager, self._minibatches = eager, minibatches
         self.updates = 0
         self._base: Version | None = None
@@ -141,5 +141,5 @@ class Replica:
         sees = list(version.sees)
         assert own.first == sees[self._worker] + 1, "own updates are added once, in order"
         sees[self._worker] = own.last
-        values = self._pool.lease(self.block.size, self.block.dtype)
+        values = self._device.lease(self.block.size, self.block.dtype)
         return Version(np.add(version.values, own.values, out=values), tuple(sees), version.pulled)

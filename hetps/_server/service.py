@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from hetps._devices import Array, Pool
+from hetps._devices import Array, Device
 from hetps._record import Entry
 from hetps._staleness import Staleness
 from hetps._transport.base import Transport
@@ -33,7 +33,8 @@ class Service:
     """For each block, the rank that runs it in each worker."""
     log: Log
     publish_every: int | None = None
-    pool: Pool = field(default_factory=Pool)
+    device: Device = field(default_factory=Device)
+    """Where this rank's weights and updates are."""
 
     def lease(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        return self.pool.lease(shape[0], dtype)
+        return self.device.lease(shape[0], dtype)

@@ -121,8 +121,12 @@ def shards_of(
     make_step: Callable[[], Step | None] = lambda: None,
 ) -> list[Shard]:
     """The shards that this rank holds."""
+
+    def part_of(block: Block, span: slice) -> Array:
+        return service.device.put(starting_weights(block)[span].copy())
+
     return [
-        Shard(service, block.index, held, starting_weights(block)[part.span].copy(), make_step())
+        Shard(service, block.index, held, part_of(block, part.span), make_step())
         for block, held in zip(blocks, segments, strict=True)
         for part in held
         if part.rank == service.transport.rank

@@ -30,10 +30,15 @@ class Topic(IntEnum):
 
     def tag(self, index: int = 0) -> int:
         """The tag of one of several conversations on this topic."""
-        return index * _TOPICS + self
+        return 2 * (index * _TOPICS + self)
 
 
 _TOPICS = len(Topic)
+
+
+def reply_tag(tag: int) -> int:
+    """For what a transport itself has to tell the sender of messages with `tag`."""
+    return tag + 1
 
 
 class Transport(ABC):

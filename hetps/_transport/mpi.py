@@ -55,6 +55,7 @@ class MpiTransport(Transport):
         self._requests: list[MPI.Request] = []
         self._transfers: list[_Transfer] = []
         self._exchanging: list[MPI.Request] = []
+        self._watched: list[tuple[Callable[[], bool], Future[None]]] = []
         self._overslept = 0.0
         self.suspects: Callable[[], Iterable[int]] = self.awaited
         """Whom to blame for a long wait. A role that listens to everyone may know better."""
@@ -102,17 +103,27 @@ class MpiTransport(Transport):
                 lambda: [p for p, each in zip(peers, receives, strict=True) if not each.Test()],
             )
 
+    def when(self, condition: Callable[[], bool]) -> Future[None]:
+        """For what happens on a GPU: `condition` is polled along with the transfers."""
+        future: Future[None] = Future()
+        self._watched.append((condition, future))
+        return future
+
     def poll(self) -> bool:
-        finished = self._mpi.Request.Testsome(self._requests)
-        if not finished:
-            return False
+        finished = self._mpi.Request.Testsome(self._requests) or ()
         for index in sorted(finished, reverse=True):
             del self._requests[index]
             transfer = self._transfers.pop(index)
             transfer.pieces_left -= 1
             if not transfer.pieces_left:
                 transfer.future.set(None)
-        return True
+        if not self._watched:
+            return bool(finished)
+        met = [future for condition, future in self._watched if condition()]
+        for future in met:
+            future.set(None)
+        self._watched = [watch for watch in self._watched if not watch[1].done]
+        return bool(finished or met)
 
     async def compute(self, work: Callable[[], T], cost: float, slowdown: float = 1.0) -> T:
         # CPU time leaves out the wait for a shared core, which the emulated step then absorbs.
@@ -186,4 +197,5 @@ class MpiTransport(Transport):
         names = (
             f"rank {n} on {self.hosts[n]}" if self.hosts else f"rank {n}" for n in sorted(ranks)
         )
-        return ", ".join(names) or "the other ranks to create the communicator"
+        nobody = "its GPU" if self._watched else "the other ranks to create the communicator"
+        return ", ".join(names) or nobody

@@ -12,7 +12,8 @@ from hetps._cli.launch import launch
 from hetps._cli.values import rate, size, whole_number
 from hetps._collectives.communicator import init
 from hetps._errors import InputError, suggest
-from hetps._transport.world import is_first_rank, launcher
+from hetps._transport.routes import bind
+from hetps._transport.world import end_job, is_first_rank, launcher
 
 _SUBJECTS = (*NAMES, "links")
 
@@ -26,9 +27,13 @@ def _subject(word: str) -> str:
 def add(parser: argparse.ArgumentParser) -> None:
     flag, positive, natural = parser.add_argument, whole_number(1), whole_number(0)
     flag("collective", nargs="?", type=_subject, metavar="COLLECTIVE", help=", ".join(_SUBJECTS))
-    flag("--impl", default="hetps,mpi", metavar="A,B", help="hetps, mpi, or any algorithm's name")
+    flag(
+        "--impl",
+        metavar="A,B",
+        help="hetps, mpi, nccl or an algorithm (default: hetps and its peer)",
+    )
     flag("--load", type=Path, metavar="FILE", help="a Python file that registers algorithms")
-    flag("--device", choices=["cpu"], default="cpu")
+    flag("--device", choices=["cpu", "cuda"], default="cpu")
     flag("--ranks", type=positive, metavar="N", help="how many to start (default: 2)")
     flag("--json", type=Path, metavar="FILE", help="also write the results there")
     flag("--tune", action="store_true", help="find and save the best algorithms for these ranks")
@@ -79,7 +84,14 @@ def run(args: argparse.Namespace) -> int:
         return launch(ranks, args.words)
     comm = init(timeout=args.timeout)
     comm._engine.together(lambda: _check_writable(args.json) if is_first_rank() else None)
-    mode.run(args, comm)
+    device = bind(comm._engine.transport, args.device)
+    if args.device == "cuda":
+        comm._engine.use_gpu(device)
+    with device.current():
+        try:
+            mode.run(args, comm, device)
+        except MemoryError as error:
+            end_job(f"{device.name} is out of memory ({error}); lower -e.")
     return 0
 
 

@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Sequence
 
 from hetps._bench.measure import OP_NAMES, TYPE_NAMES
-from hetps._bench.workload import Case, count_for, mpi_lacks
+from hetps._bench.workload import Case, count_for, lacks
 from hetps._collectives.collective import COLLECTIVES
 from hetps._collectives.reductions import reduction
-from hetps._devices import dtype_named
+from hetps._devices import HOST, Device, dtype_named
 from hetps._errors import HetpsError, InputError
 
 _DTYPES = (
@@ -50,7 +50,11 @@ def _grown(size: int, factor: int) -> int:
 
 
 def cases(
-    args: argparse.Namespace, name: str, ranks: int, with_mpi: bool
+    args: argparse.Namespace,
+    name: str,
+    ranks: int,
+    peers: Sequence[str] = (),
+    device: Device = HOST,
 ) -> tuple[list[Case], list[str]]:
     """The cases that can be run, and the reasons why the others cannot."""
     kind = COLLECTIVES.get(name)
@@ -61,7 +65,9 @@ def cases(
     for dtype, op, root, size in itertools.product(
         map(dtype_named, dtypes), ops if kind and kind.reduces else [None], roots, sizes(args)
     ):
-        case = Case(name, count_for(name, size, dtype.itemsize, ranks), dtype, op, root, ranks)
+        case = Case(
+            name, count_for(name, size, dtype.itemsize, ranks), dtype, op, root, ranks, device
+        )
         try:
             reduction(op or "sum", dtype)
         except HetpsError:
@@ -71,8 +77,8 @@ def cases(
             reasons.append(
                 f"{size} B is less than one element, or 16 bytes per rank where it is cut"
             )
-        elif with_mpi and (lack := mpi_lacks(case)):
-            reasons.append(f"{lack}; leave mpi out of --impl")
+        elif peer := next((peer for peer in peers if lacks(peer, case)), None):
+            reasons.append(f"{lacks(peer, case)}; leave {peer} out of --impl")
         else:
             found.append(case)
     if not found:

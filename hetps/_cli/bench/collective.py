@@ -12,10 +12,11 @@ from hetps._bench.measure import Binder, Settings, measure
 from hetps._bench.results import Results
 from hetps._bench.workload import PEERS, bind_hetps
 from hetps._cli.bench.cases import cases
-from hetps._cli.bench.output import facts, save, say
+from hetps._cli.bench.output import facts, means, save, say
 from hetps._collectives import registry
 from hetps._collectives.collective import COLLECTIVES
 from hetps._collectives.communicator import Communicator
+from hetps._devices import Device
 from hetps._errors import HetpsError, InputError, suggest
 
 _AVERAGES: list[Callable[[list[float]], float]] = [itemgetter(0), statistics.fmean, min, max]
@@ -23,22 +24,40 @@ _AVERAGES: list[Callable[[list[float]], float]] = [itemgetter(0), statistics.fme
 
 def _implementations(args: argparse.Namespace) -> list[str]:
     kind = COLLECTIVES.get(args.collective)
+    usual = "hetps,mpi" if args.device == "cpu" else "hetps,nccl" if kind else "hetps"
     known = list(dict.fromkeys(["hetps", *(registry.names(kind) if kind else ()), *PEERS]))
-    names = list(dict.fromkeys(name.strip().lower() for name in args.impl.split(",")))
+    names = list(dict.fromkeys(name.strip().lower() for name in (args.impl or usual).split(",")))
     for name in (name for name in names if name not in known):
         raise InputError(f"--impl: {args.collective} has no {name!r}. {suggest(name, known)}")
+    if "nccl" in names and (args.device == "cpu" or not kind):
+        raise InputError("--impl nccl times a collective on GPUs; name one, and add --device cuda.")
     return names
 
 
+def _check_peers(names: list[str], comm: Communicator) -> None:
+    if not (gpus := comm._engine.gpus):
+        return
+    if "nccl" in names and not gpus.nccl:
+        raise InputError(f"{gpus.why_no_nccl}. Or leave nccl out, as with --impl ring.")
+    if "mpi" in names and not all(seat and seat.aware for seat in gpus.routes.seats):
+        raise InputError(
+            "this MPI does not say that it takes GPU buffers; leave mpi out of --impl, or if it "
+            "does take them, set HETPS_CUDA_AWARE_MPI=1."
+        )
+
+
 def check(args: argparse.Namespace, ranks: int) -> None:
-    cases(args, args.collective, ranks, "mpi" in _implementations(args))
+    cases(args, args.collective, ranks, _implementations(args))
 
 
-def run(args: argparse.Namespace, comm: Communicator) -> None:
+def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
     names, kind = _implementations(args), COLLECTIVES.get(args.collective)
-    todo, left_out = cases(args, args.collective, comm.size, "mpi" in names)
+    _check_peers(names, comm)
+    todo, left_out = cases(args, args.collective, comm.size, names, device)
     binders: dict[str, Binder] = {
-        name: PEERS.get(name) or partial(bind_hetps, comm, "auto" if name == "hetps" else name)
+        name: partial(PEERS[name], comm)
+        if name in PEERS
+        else partial(bind_hetps, comm, "auto" if name == "hetps" else name)
         for name in names
     }
     iterations = (args.iters or 20) * args.agg_iters if args.agg_iters > 1 else args.iters
@@ -46,7 +65,7 @@ def run(args: argparse.Namespace, comm: Communicator) -> None:
     results = Results(
         collective=args.collective,
         ranks=comm.size,
-        transport=comm._engine.medium.description,
+        transport=means(comm),
         implementations={name: [] for name in names},
         **facts(comm),
     )
@@ -65,7 +84,9 @@ def run(args: argparse.Namespace, comm: Communicator) -> None:
             *(table.line(results, row) for row in results.implementations[name]),
         )
         say(*table.footer(results, name))
-    results.limit = measure_limit(comm, args.collective, sorted({case.size for case in todo}))
+    results.limit = measure_limit(
+        comm, device, args.collective, sorted({case.size for case in todo})
+    )
     say(*table.summary(results))
     save(comm, args.json, results)
 

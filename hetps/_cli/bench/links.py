@@ -3,8 +3,9 @@
 import argparse
 
 from hetps._bench.links import blame, slow_links, survey
-from hetps._cli.bench.output import facts, save, say
+from hetps._cli.bench.output import facts, means, save, say
 from hetps._collectives.communicator import Communicator
+from hetps._devices import Device
 from hetps._errors import HetpsError, InputError, count
 
 
@@ -13,8 +14,9 @@ def check(args: argparse.Namespace, ranks: int) -> None:
         raise InputError("one rank has no links; start 2 or more.")
 
 
-def run(args: argparse.Namespace, comm: Communicator) -> None:
-    say(f"# Timing {count(comm.size * (comm.size - 1) // 2, 'link')} with plain MPI transfers")
+def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
+    how = "MPI" if device.name == "cpu" else means(comm)
+    say(f"# Timing {count(comm.size * (comm.size - 1) // 2, 'link')} through {how}")
     result = survey(comm, **facts(comm))
     places = [f"{rank} {host}" for rank, host in enumerate(result.hosts)]
     width = max(map(len, places))

@@ -21,7 +21,19 @@ def say(*lines: str) -> None:
 def facts(comm: Communicator) -> dict[str, Any]:
     versions = {"hetps": __version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("numpy", "mpi4py")}
-    return {"hosts": comm._engine.transport.hosts, "mpi": library_name(), "versions": versions}
+    devices = ["cpu"] * comm.size
+    if gpus := comm._engine.gpus:
+        devices = [seat.label for seat in gpus.routes.seats if seat]
+        versions["cupy"] = gpus.device.cupy.__version__
+        versions |= {"nccl": gpus.nccl.version} if gpus.nccl else {}
+    hosts = comm._engine.transport.hosts
+    return {"hosts": hosts, "devices": devices, "mpi": library_name(), "versions": versions}
+
+
+def means(comm: Communicator) -> str:
+    gpus = comm._engine.gpus
+    ways = gpus.routes.pairs() if gpus else ()
+    return " and ".join(way.value for way in ways) or comm._engine.medium.description
 
 
 def save(comm: Communicator, path: Path | None, found: msgspec.Struct) -> None:

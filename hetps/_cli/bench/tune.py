@@ -8,6 +8,7 @@ from hetps._cli.bench.output import say
 from hetps._collectives import choice
 from hetps._collectives.collective import COLLECTIVES
 from hetps._collectives.communicator import Communicator
+from hetps._devices import Device
 from hetps._errors import InputError
 
 
@@ -25,17 +26,18 @@ def check(args: argparse.Namespace, ranks: int) -> None:
             "--tune takes one op, type and root, and saves to HETPS_TUNING, not --json."
         )
     for name in _names(args):
-        cases(args, name, ranks, with_mpi=False)
+        cases(args, name, ranks)
 
 
-def run(args: argparse.Namespace, comm: Communicator) -> None:
+def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
     engine, table = comm._engine, {}
-    engine.chooser = choice.Chooser(engine.medium, {})  # An earlier tuning must not bias this one.
-    key = choice.cluster_key(engine.transport.hosts, engine.medium)
+    # An earlier tuning must not bias this one.
+    engine.choosers[False] = choice.Chooser(engine.medium, {})
+    key = engine.tuning_key(gpu=bool(engine.gpus))
     say(f"# Tuning for {key}; measured, in microseconds, fastest first")
     for name in _names(args):
         measured = {}
-        for case, times in race(comm, cases(args, name, comm.size, with_mpi=False)[0]):
+        for case, times in race(comm, cases(args, name, comm.size, device=device)[0]):
             measured[case.size] = times
             ranked = (f"{each} {times[each]:.1f}" for each in sorted(times, key=times.__getitem__))
             say(f"{name:<15}{case.size:>10}  {', '.join(ranked)}")

@@ -1,0 +1,32 @@
+"""Where arrays live: in NumPy on the host, or in CuPy on a GPU.
+
+NumPy's functions hand CuPy's arrays on to CuPy, so the arithmetic above this package is the same
+code for both. Only making an array and moving one need a `Device`. Work on a GPU is queued on the
+current stream; this package and `_transport` alone know of any other.
+"""
+
+from hetps._devices.arrays import as_bytes, as_tensor, is_tensor, view
+from hetps._devices.cuda import Gpu, device_of, gpu
+from hetps._devices.dtypes import accumulator, dtype_name, dtype_named, is_float
+from hetps._devices.host import HOST, Array, Device, Reading, address, on_gpu, to_host
+
+__all__ = [
+    "HOST",
+    "Array",
+    "Device",
+    "Gpu",
+    "Reading",
+    "accumulator",
+    "address",
+    "as_bytes",
+    "as_tensor",
+    "device_of",
+    "dtype_name",
+    "dtype_named",
+    "gpu",
+    "is_float",
+    "is_tensor",
+    "on_gpu",
+    "to_host",
+    "view",
+]

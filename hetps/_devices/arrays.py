@@ -1,0 +1,67 @@
+"""Views of the user's arrays and tensors. None of them copies."""
+
+import sys
+from typing import Any, cast
+
+import numpy as np
+
+from hetps._devices.cuda import load_cupy
+from hetps._devices.dtypes import dtype_named, is_float
+from hetps._devices.host import Array, on_gpu
+from hetps._errors import HetpsError
+
+_DLPACK_CUDA = (2, 13)  # Device memory, and managed memory.
+
+
+def is_tensor(value: object) -> bool:
+    # Whoever holds a tensor has imported PyTorch already.
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def view(value: Any) -> Array:
+    """A NumPy or CuPy array on the memory of `value`. Its library's pending work comes first."""
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value)
+    elif is_tensor(value):
+        array = _view_tensor(value)
+    elif (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
+        array = value
+    elif hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_CUDA:
+        array = load_cupy().from_dlpack(value)
+    elif hasattr(value, "__cuda_array_interface__"):
+        array = load_cupy().asarray(value)
+    else:
+        raise HetpsError(
+            f"expected a NumPy or CuPy array or a PyTorch tensor, not {type(value).__name__}; "
+            "convert it with numpy.asarray"
+        )
+    if array.dtype.kind not in "biufc" and not is_float(array.dtype):
+        raise HetpsError(f"dtype {array.dtype} is not numeric or boolean; convert it with astype")
+    return array
+
+
+def _view_tensor(tensor: Any) -> Array:
+    torch, bits = sys.modules["torch"], tensor.detach()
+    try:
+        if tensor.dtype == torch.bfloat16:
+            bits = bits.view(torch.int16)
+        array: Array = load_cupy().from_dlpack(bits) if bits.is_cuda else bits.numpy()
+    except (TypeError, RuntimeError, BufferError) as error:
+        raise HetpsError(f"a tensor must be dense, and on the CPU or CUDA: {error}") from None
+    return array.view(dtype_named("bfloat16")) if tensor.dtype == torch.bfloat16 else array
+
+
+def as_tensor(array: Array) -> Any:
+    """A PyTorch tensor on the memory of `array`."""
+    import torch
+
+    wrap = cast(Any, torch).from_dlpack if on_gpu(array) else torch.from_numpy
+    if array.dtype.kind == "V":
+        return wrap(array.view(np.int16)).view(torch.bfloat16)
+    return wrap(array)
+
+
+def as_bytes(array: Array) -> Array:
+    """The memory of a C-contiguous array."""
+    return array.reshape(-1).view(np.uint8)
