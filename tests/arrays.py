@@ -5,6 +5,8 @@ import functools
 import ml_dtypes
 import numpy as np
 
+from hetps._collectives.collective import COLLECTIVES
+
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64, np.longdouble, ">f4"]
 INTEGERS = [bool, "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"]
 ARITHMETIC = {"sum": np.add, "prod": np.multiply}
@@ -52,3 +54,17 @@ def outcome(name, arrays, rank, op="sum", root=0, split_axis=0, concat_axis=0):
     return np.asarray(np.array_split(whole, ranks)[rank] if "scatter" in name else whole).astype(
         dtype
     )
+
+
+def call(comm, name, x, op="sum", root=0, **keywords):
+    kind = COLLECTIVES[name]
+    keywords |= ({"op": op} if kind.reduces else {}) | ({"root": root} if kind.rooted else {})
+    return getattr(comm, name)(x, **keywords)
+
+
+def assert_same(result, expected):
+    if expected is None:
+        assert result is None
+    else:
+        assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+        assert (result == expected).all()

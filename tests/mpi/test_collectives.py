@@ -12,7 +12,7 @@ import hetps
 from hetps._collectives import registry
 from hetps._collectives.collective import COLLECTIVES
 
-from arrays import CASES, LAYOUTS, inputs, outcome
+from arrays import CASES, LAYOUTS, assert_same, call, inputs, outcome
 
 WORLD = MPI.COMM_WORLD
 EVERY = [
@@ -24,20 +24,6 @@ EVERY = [
 def teams(make_comm):
     """For each n: a communicator of the first n ranks, or None on the others."""
     return {n: make_comm(ranks=n) for n in range(1, WORLD.size + 1)}
-
-
-def call(comm, name, x, op="sum", root=0, **keywords):
-    kind = COLLECTIVES[name]
-    keywords |= ({"op": op} if kind.reduces else {}) | ({"root": root} if kind.rooted else {})
-    return getattr(comm, name)(x, **keywords)
-
-
-def assert_same(result, expected):
-    if expected is None:
-        assert result is None
-    else:
-        assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
-        assert (result == expected).all()
 
 
 # No shrinking: a rank that tried other examples would lose step with the rest.

@@ -1,0 +1,295 @@
+"""The contract of the collectives, for NumPy's arrays and for CuPy's by each way that they travel."""
+
+import contextlib
+import socket
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from mpi4py import MPI
+
+import hetps
+from hetps._collectives import registry, slices
+from hetps._collectives.collective import COLLECTIVES
+from hetps._devices import HOST, gpu, on_gpu, to_host
+from hetps._devices.cuda import count_gpus
+from hetps._transport.routes import Way, mpi_is_cuda_aware
+
+import gpus
+from arrays import CASES, assert_same, call, inputs, outcome
+
+WORLD = MPI.COMM_WORLD
+WAYS = {
+    "ipc": {"HETPS_NCCL": "0", "HETPS_CUDA_AWARE_MPI": "0"},
+    "staged": {"HETPS_NCCL": "0", "HETPS_CUDA_AWARE_MPI": "0", "HETPS_CUDA_IPC": "0"},
+    "aware": {"HETPS_NCCL": "0", "HETPS_CUDA_AWARE_MPI": "1", "HETPS_CUDA_IPC": "0"},
+    "two-hosts": {"HETPS_NCCL": "0", "HETPS_CUDA_AWARE_MPI": "0"},
+    "nccl": {"NCCL_MULTI_RANK_GPU_ENABLE": "1"},
+}
+GPU_CASES = [(op, dtype) for op, dtype in CASES if dtype not in (np.longdouble, ">f4")]
+LAYOUTS = {
+    "plain": lambda put, x: put(x.copy()),
+    "fortran": lambda put, x: put(x.T.copy()).T,
+    "strided": lambda put, x: put(np.stack([x, x], axis=-1))[..., 0],
+    "offset": lambda put, x: put(np.append(np.zeros(1, x.dtype), x))[1:].reshape(x.shape),
+}
+
+
+@contextlib.contextmanager
+def setting(way, **variables):
+    """A communicator, and this rank's device."""
+    if way == "numpy":
+        yield hetps.Communicator(WORLD, timeout=60), HOST
+        return
+    if not gpus.USABLE or (gpus.REAL and way == "aware" and not mpi_is_cuda_aware()):
+        pytest.skip("this machine cannot run it")
+    gpus.load_cupy()
+    device = gpu(WORLD.rank % count_gpus())
+    with pytest.MonkeyPatch.context() as patch, device.current():
+        for name, value in (WAYS[way] | variables).items():
+            patch.setenv(name, value)
+        if way == "two-hosts":
+            patch.setattr(socket, "gethostname", lambda: f"host{WORLD.rank % 2}")
+        comm = hetps.Communicator(WORLD, timeout=60)
+        comm.all_reduce(device.put(np.ones(1)))
+        if way == "nccl" and gpus.REAL and not comm._engine.gpus.nccl:
+            pytest.skip(comm._engine.gpus.why_no_nccl)
+        yield comm, device
+
+
+@pytest.fixture(scope="class", params=["numpy", *WAYS])
+def place(request):
+    with setting(request.param) as pair:
+        yield pair
+
+
+def check(result, expected, device):
+    assert result is None or on_gpu(result) == (device is not HOST)
+    assert_same(None if result is None else to_host(result), expected)
+
+
+def on_a_stream(device):
+    return contextlib.nullcontext() if device is HOST else device.side_stream()
+
+
+class TestContract:
+    @pytest.mark.parametrize("name", COLLECTIVES)
+    @settings(max_examples=15, phases=[Phase.generate])
+    @given(data=st.data())
+    def test_any_call_equals_numpy(self, place, name, data):
+        (comm, device), kind = place, COLLECTIVES[name]
+        op, dtype = data.draw(st.sampled_from(GPU_CASES))
+        lengths = st.sampled_from([12, 41, 7, 2, 1, 0])
+        shape = data.draw(st.lists(lengths, min_size=kind.chunks(1) is not None, max_size=2))
+        root = data.draw(st.integers(0, comm.size - 1))
+        algorithm = data.draw(st.just("auto") | st.sampled_from(registry.names(kind)))
+        axis = st.integers(0, max(0, len(shape) - 1))
+        axes = {"split_axis": data.draw(axis), "concat_axis": data.draw(axis)}
+        axes = axes if name == "all_to_all" else {}
+        shapes = [list(shape) for _ in range(comm.size)]
+        for own in shapes if "gather" in name and data.draw(st.booleans()) else ():
+            own[0] = data.draw(lengths)
+        layouts = st.sampled_from(list(LAYOUTS.values()))
+        habits = [data.draw(st.tuples(layouts, st.none() | layouts, st.booleans())) for _ in shapes]
+
+        arrays, (layout, target, omits) = inputs(shapes, dtype), habits[comm.rank]
+        expected = outcome(name, arrays, comm.rank, op, root, **axes)
+        omits = omits and name in ("broadcast", "scatter") and comm.rank != root
+        x = None if omits else layout(device.put, arrays[comm.rank])
+        wanted = target and expected is not None
+        out = target(device.put, np.ones_like(expected)) if wanted else None
+        result = call(comm, name, x, op, root, out=out, algorithm=algorithm, **axes)
+        check(result, expected, device)
+        assert out is None or result is out
+        assert omits or (to_host(x) == arrays[comm.rank]).all()
+
+    @pytest.mark.parametrize("algorithm", ["auto", "doubling"])
+    def test_a_large_array_in_place_goes_in_many_slices_and_pieces(self, place, algorithm):
+        comm, device = place
+        rows = 1_200_000 * (2 if algorithm == "auto" else 3)
+        x = device.put(np.arange(rows, dtype=np.int32) + comm.rank)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(slices, "ON_GPUS", (13 if algorithm == "doubling" else 1) << 20)
+            comm.all_reduce(x, out=x, algorithm=algorithm)
+        check(x, np.arange(rows, dtype=np.int32) * comm.size + sum(range(comm.size)), device)
+
+    def test_a_buffer_still_being_written_on_another_stream_is_waited_for(self, place):
+        comm, device = place
+        with on_a_stream(device):
+            x = device.put(np.zeros(100_000, np.float32))
+            for _ in range(50):
+                x += 1
+            total = comm.all_reduce(x)
+        # Read on the default stream, which knows nothing of the other.
+        check(total, np.full(100_000, 50 * comm.size, np.float32), device)
+
+    def test_a_nonblocking_call_follows_its_callers_stream(self, place):
+        comm, device = place
+        with on_a_stream(device):
+            x = device.put(np.zeros(1000))
+            x += 2
+            handle = comm.nonblocking.all_reduce(x)
+        check(handle.wait(), np.full(1000, 2.0 * comm.size), device)
+
+    def test_16_bit_floats_accumulate_in_float32_and_nans_are_kept(self, place):
+        comm, device = place
+        large = np.full(9, 60_000, np.float16)
+        check(comm.all_reduce(device.put(large), "mean"), large, device)
+        odd = device.put(np.array([np.nan if comm.rank == 1 else 1.0]))
+        assert np.isnan(to_host(comm.all_reduce(odd, "max"))).all()
+
+    def test_many_arrays_and_point_to_point(self, place):
+        comm, device = place
+        arrays = [np.arange(5.0), np.ones((2, 3), "f4"), np.arange(90_000.0), np.ones(2)]
+        for result, x in zip(comm.all_reduce_many([*map(device.put, arrays)]), arrays, strict=True):
+            check(result, x * comm.size, device)
+        after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+        for out in (None, device.put(np.zeros((3, 2))).T):
+            comm.send(device.put(np.full((2, 3), float(comm.rank))), after)
+            check(comm.recv(before, out), np.full((2, 3), float(before)), device)
+
+
+@pytest.mark.parametrize("way", ["ipc", "nccl"])
+def test_every_op_and_dtype_has_a_kernel_that_equals_numpy(way):
+    with setting(way) as (comm, device):
+        for op, dtype in GPU_CASES:
+            arrays = inputs([(67 * comm.size,)] * comm.size, dtype)
+            result = comm.all_reduce(device.put(arrays[comm.rank]), op)
+            check(result, outcome("all_reduce", arrays, comm.rank, op), device)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "op"),
+    [(dtype, op) for dtype in ("f2", "bfloat16", "f4", "c8") for op in ("sum", "prod", "mean")]
+    + [(dtype, op) for dtype in ("i1", "i8") for op in ("sum", "prod")],
+)
+def test_the_kernels_round_and_wrap_as_numpy_does(dtype, op):
+    with setting("staged") as (comm, device):
+        random = np.random.default_rng(comm.rank)
+        x = (random.normal(size=999) * (2**62 / 9 if dtype == "i8" else 30)).astype(dtype)
+        result = comm.all_reduce(device.put(x), op, algorithm="tree")
+        check(result, comm.all_reduce(x, op, algorithm="tree"), device)
+
+
+@pytest.mark.parametrize(("way", "expected"), [("ipc", Way.IPC), ("staged", Way.STAGED)])
+def test_the_way_between_two_ranks_is_the_one_meant(way, expected):
+    with setting(way) as (comm, _):
+        assert list(comm._engine.gpus.routes.pairs()) == [expected]
+
+
+@gpus.needs_standin
+def test_without_peer_access_buffers_are_staged():
+    with setting("ipc", STANDIN_NO_PEER_ACCESS="1") as (comm, device):
+        assert list(comm._engine.gpus.routes.pairs()) == [Way.STAGED]
+        check(comm.all_reduce(device.put(np.ones(9))), np.full(9, float(comm.size)), device)
+
+
+@gpus.needs_standin
+@pytest.mark.parametrize("way", ["ipc", "staged", "aware"])
+def test_the_stand_in_gives_wrong_numbers_when_an_event_is_missing(way, monkeypatch):
+    with setting(way) as (comm, device):
+        mark = device.mark
+        # Transfers no longer wait for the current stream, but still for their own copies.
+        monkeypatch.setattr(device, "mark", lambda stream=None: mark(stream or device.side_stream()))
+        total = to_host(comm.all_reduce(device.put(np.ones(999, np.int32))))
+        assert (total != comm.size).any()
+
+
+@gpus.needs_standin
+def test_the_stand_in_converts_nothing_by_itself():
+    x = gpus.load_cupy().asarray(np.ones(3))
+    for mistake in (np.asarray, lambda x: x + np.ones(3), lambda x: x.fill(np.ones(3))):
+        with pytest.raises(TypeError):
+            mistake(x)
+
+
+@pytest.mark.parametrize("name", COLLECTIVES)
+def test_nccl_runs_every_collective_even_and_uneven(name):
+    with setting("nccl") as (comm, device):
+        for rows in (4 * comm.size, 4 * comm.size + 1):
+            shapes = [(rows + rank * (rows % 2) * ("gather" in name), 3) for rank in range(comm.size)]
+            arrays = inputs(shapes, np.float16)
+            x = device.put(arrays[comm.rank])
+            result = call(comm, name, x, "mean", 1, algorithm="nccl")
+            check(result, outcome(name, arrays, comm.rank, "mean", 1), device)
+
+
+def test_auto_takes_nccl_only_where_its_results_are_exact(monkeypatch):
+    with setting("nccl") as (comm, device):
+        nccl, used = comm._engine.gpus.nccl, []
+        run = nccl.run
+        monkeypatch.setattr(nccl, "run", lambda *args: used.append(args[0].dtype.name) or run(*args))
+        for dtype in ("float32", "float16", "int16", "int64"):
+            comm.all_reduce(device.put(np.ones(5, dtype)))
+        assert used == ["float32", "int64"]
+
+
+def test_what_nccl_cannot_do_is_refused_everywhere():
+    with setting("nccl") as (comm, device):
+        with pytest.raises(hetps.HetpsError, match="NCCL has no sum of int16. Or use"):
+            comm.all_reduce(device.put(np.ones(3, np.int16)), algorithm="nccl")
+        with pytest.raises(hetps.HetpsError, match="only GPU buffers"):
+            comm.all_reduce(np.ones(3), algorithm="nccl")
+        with pytest.raises(hetps.MismatchError):
+            comm.all_reduce(np.ones(3), algorithm="nccl" if comm.rank else "auto")
+        comm.barrier()
+
+
+@pytest.mark.parametrize("first_call", [True, False])
+def test_ranks_that_mix_host_and_gpu_buffers_are_told_so(first_call):
+    with setting("ipc") as (comm, device):
+        comm = hetps.Communicator(WORLD, timeout=60) if first_call else comm
+        with pytest.raises(hetps.MismatchError, match=r"rank 1: .* on a GPU\nPut every rank's"):
+            comm.all_reduce(device.put(np.ones(3)) if comm.rank == 1 else np.ones(3))
+        with pytest.raises(hetps.HetpsError, match="different devices"):
+            comm.all_reduce(device.put(np.ones(3)), out=np.ones(3))
+        comm.barrier()
+
+
+@gpus.needs_standin
+@pytest.mark.parametrize("uneven", [0, 1])
+def test_one_rank_out_of_memory_is_reported_everywhere(uneven, monkeypatch):
+    with setting("ipc") as (comm, device):
+        x = device.put(np.ones(1000 + uneven * comm.rank))
+        monkeypatch.setenv("STANDIN_LARGEST_ARRAY", "9000" if comm.rank == 1 else "999999")
+        with pytest.raises(hetps.HetpsError, match=r"rank 1: .*too little memory"):
+            comm.all_gather(x)
+        check(comm.all_reduce(x[:2]), np.full(2, float(comm.size)), device)
+
+
+@pytest.mark.parametrize("protocol", ["__dlpack__", "__cuda_array_interface__"])
+def test_other_libraries_arrays_are_used_without_a_copy(protocol):
+    with setting("ipc") as (comm, device):
+        x = device.put(np.ones(4))
+        members = {"_standin_array": x, protocol: getattr(x, protocol, None)}
+        if protocol == "__dlpack__":
+            members["__dlpack_device__"] = lambda self: (2, device.index)
+        foreign = type("Foreign", (), members)()
+        comm.all_reduce(foreign, out=foreign)
+        check(x, np.full(4, float(comm.size)), device)
+
+
+@gpus.needs_hardware
+@pytest.mark.parametrize("way", ["ipc", "nccl"])
+def test_cuda_tensors_on_their_own_stream(way):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    with setting(way) as (comm, device), torch.cuda.stream(torch.cuda.Stream(device.name)):
+        for dtype in (torch.float32, torch.bfloat16):
+            x = torch.zeros(1 << 22, dtype=dtype, device=device.name)
+            for _ in range(8):
+                x += 1
+            total = comm.all_reduce(x)
+            assert (total.dtype, total.device) == (dtype, x.device)
+            assert (total == 8 * comm.size).all()
+
+
+def test_the_parameter_server_hands_back_gpu_arrays():
+    with setting("ipc") as (_, device):
+        ps = hetps.ParameterServer({"w": device.put(np.zeros(3, np.float16))}, D=0)
+        if ps.worker is not None:
+            ps.push({"w": ps.pull()["w"] * 0 + 1})
+        final = ps.serve() if ps.worker is None else ps.close()
+        check(final["w"], np.full(3, ps.workers, np.float16), device)

@@ -1,0 +1,124 @@
+"""Devices, lazy streams, and memory that other processes can map."""
+
+import collections
+import ctypes
+import mmap
+import os
+import threading
+import weakref
+
+import numpy as np
+
+from cupy.cuda import runtime
+
+__all__ = ["runtime"]
+
+_streams = weakref.WeakValueDictionary()
+_blocking_waits = 0
+
+
+class _State(threading.local):
+    def __init__(self):
+        self.devices, self.streams = [0], []
+
+
+_state = _State()
+
+
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+class Device:
+    def __init__(self, device=None):
+        self.id = _state.devices[-1] if device is None else device
+
+    def __enter__(self):
+        _state.devices.append(self.id)
+        return self
+
+    def __exit__(self, *exception):
+        _state.devices.pop()
+
+
+class Stream:
+    def __init__(self, non_blocking=False):
+        assert non_blocking, "other streams wait for the default one, which would hide mistakes"
+        self._work, self._lock, self.ptr = collections.deque(), threading.RLock(), id(self)
+        _streams[self.ptr] = self
+
+    def __enter__(self):
+        _state.streams.append(self)
+        return self
+
+    def __exit__(self, *exception):
+        _state.streams.pop()
+
+    def _run(self, until):
+        with self._lock, np.errstate(all="ignore"):
+            while self._work and not until():
+                self._work.popleft()()
+
+    def synchronize(self):
+        global _blocking_waits
+        _blocking_waits += 1
+        self._run(until=lambda: False)
+
+
+_default = Stream(non_blocking=True)
+
+
+def get_current_stream():
+    return _state.streams[-1] if _state.streams else _default
+
+
+class Event:
+    def __init__(self, disable_timing=False):
+        self._reached = self._asked = False
+
+    def record(self, stream=None):
+        self._stream = stream or get_current_stream()
+        self._stream._work.append(lambda: setattr(self, "_reached", True))
+
+    @property
+    def done(self):
+        """Never at the first asking, unless some other wait has got the work done."""
+        if self._asked:
+            self._stream._run(until=lambda: self._reached)
+        self._asked = True
+        return self._reached
+
+    def synchronize(self):
+        global _blocking_waits
+        _blocking_waits += not self._reached
+        self._stream._run(until=lambda: self._reached)
+
+
+class Memory:
+    def __init__(self, size):
+        descriptor = os.memfd_create("gpu")
+        os.ftruncate(descriptor, size)
+        weakref.finalize(self, os.close, descriptor)
+        self._bytes = mmap.mmap(descriptor, size)
+        self.ptr = np.frombuffer(self._bytes, np.uint8).ctypes.data
+        runtime._handles[self.ptr] = f"/proc/{os.getpid()}/fd/{descriptor}".encode()
+        _kept.append(self)
+
+
+_kept = []  # A real pointer to an allocation keeps it alive; NumPy's would keep only the bytes.
+
+
+class UnownedMemory:
+    def __init__(self, ptr, size, owner, device_id=-1):
+        self._bytes = (ctypes.c_char * size).from_address(ptr)
+
+
+class MemoryPointer:
+    def __init__(self, mem, offset):
+        assert offset == 0
+        self.mem = mem
+
+
+def alloc_pinned_memory(size):
+    """Longer than was asked for, as CuPy's pool makes it."""
+    return bytearray(b"Z" * (size + 512))

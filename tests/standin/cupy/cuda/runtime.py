@@ -1,0 +1,73 @@
+"""Eight GPUs, or those in CUDA_VISIBLE_DEVICES, under the driver version in STANDIN_DRIVER."""
+
+import ctypes
+import mmap
+import os
+from pathlib import Path
+
+import numpy as np
+
+import cupy
+
+memcpyDefault = 4
+
+_handles, _opened = {}, {}
+
+
+class CUDARuntimeError(RuntimeError):
+    pass
+
+
+def _visible():
+    return [int(n) for n in os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",") if n]
+
+
+def driverGetVersion():
+    return int(os.environ.get("STANDIN_DRIVER", 13000))
+
+
+def runtimeGetVersion():
+    return 13000
+
+
+def getDeviceCount():
+    if driverGetVersion() < runtimeGetVersion():
+        raise CUDARuntimeError("cudaErrorInsufficientDriver")
+    if not _visible():
+        raise CUDARuntimeError("cudaErrorNoDevice")
+    return len(_visible())
+
+
+def getDevice():
+    getDeviceCount()
+    return cupy.cuda.Device().id
+
+
+def getDeviceProperties(device):
+    return {"name": b"stand-in", "uuid": bytes([1 + _visible()[device]] * 16)}
+
+
+def deviceGetPCIBusId(device):
+    return f"0000:{_visible()[device]:02X}:00.0"
+
+
+def memcpyAsync(dst, src, size, kind, stream):
+    """It keeps no reference: a buffer that is let go of too early is read after its end."""
+    cupy.cuda._streams[stream]._work.append(lambda: ctypes.memmove(dst, src, size))
+
+
+def ipcGetMemHandle(devPtr):
+    return _handles[devPtr]
+
+
+def ipcOpenMemHandle(handle):
+    if os.environ.get("STANDIN_NO_PEER_ACCESS") or f"/{os.getpid()}/" in handle.decode():
+        raise CUDARuntimeError("cudaErrorPeerAccessUnsupported")
+    with Path(handle.decode()).open("r+b") as file:
+        memory = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+    _opened[memory.ctypes.data] = memory
+    return memory.ctypes.data
+
+
+def ipcCloseMemHandle(devPtr):
+    del _opened[devPtr]
