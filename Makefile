@@ -17,7 +17,7 @@ export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 export OMPI_MCA_mpi_yield_when_idle := 1
 
-.PHONY: demo test test-mpi lint clean
+.PHONY: demo test test-mpi test-cuda-build gpu-check lint clean
 
 demo: $(VENV)/.installed
 	@$(BIN)/hetps demo
@@ -28,6 +28,14 @@ test: $(VENV)/.torch test-mpi
 test-mpi: $(VENV)/.test
 	$(BIN)/mpiexec -n 2 $(BIN)/python -m pytest -q --only-mpi -p no:cacheprovider tests/mpi
 	$(BIN)/mpiexec -n 5 $(BIN)/python -m pytest -q --only-mpi -p no:cacheprovider tests/mpi
+
+# The real CuPy and NVRTC, without a GPU. They take 1.2 GB, so `make test` does not fetch them.
+test-cuda-build: $(VENV)/.test $(VENV)/.cuda-build
+	$(BIN)/python -m pytest -q tests/test_cuda_build.py
+
+# Installs nothing, so that it works offline. It needs: pip install -e ".[cuda12,test]" and an MPI.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py
 
 lint: $(VENV)/.lint $(VENV)/.torch
 	$(BIN)/ruff check .
@@ -46,7 +54,7 @@ $(VENV)/.installed: $(SOURCES) | $(BIN)/python
 	$(INSTALL) --editable '.[$(MPI)]'
 	@touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.installed
+$(VENV)/.test $(VENV)/.lint $(VENV)/.cuda-build: $(VENV)/.%: $(VENV)/.installed
 	$(INSTALL) --editable '.[$*]'
 	@touch $@
 
