@@ -45,7 +45,9 @@ if found == 1:
 
 def step(name, *words, on=None):
     start, words = time.monotonic(), [str(word) for word in words]
-    command, variables = python_on_ranks(on, words) if on else ([sys.executable, *words], os.environ)
+    command, variables = (
+        python_on_ranks(on, words) if on else ([sys.executable, *words], os.environ)
+    )
     seconds = max(1, int(min(150, DEADLINE - start)))
     done = subprocess.run(
         ["timeout", "-k", "2", str(seconds), *command],

@@ -21,7 +21,9 @@ def definitions(body, path):
     for node in body:
         if isinstance(node, ast.FunctionDef):
             called = not any(getattr(d, "id", "") == "property" for d in node.decorator_list)
-            parameters = [a.arg for a in (*node.args.args, *node.args.kwonlyargs) if a.arg != "self"]
+            parameters = [
+                a.arg for a in (*node.args.args, *node.args.kwonlyargs) if a.arg != "self"
+            ]
             if node.name == "__init__":
                 yield path, parameters
             elif not node.name.startswith("_"):

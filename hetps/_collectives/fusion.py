@@ -84,7 +84,7 @@ def _views(arrays: Any, op: str, out: Any) -> tuple[list[Any], list[Array], list
 
 
 def _buckets(arrays: Sequence[Array], bucket_bytes: int) -> Iterator[list[int]]:
-    """Indices of arrays of one dtype and device. One that would take a good part of a bucket 
+    """Indices of arrays of one dtype and device. One that would take a good part of a bucket
     goes alone: copying it twice would cost more than a call of its own."""
     filling: dict[tuple[np.dtype[Any], Device], tuple[list[int], int]] = {}
     for index, array in enumerate(arrays):

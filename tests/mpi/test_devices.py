@@ -191,7 +191,9 @@ def test_the_stand_in_gives_wrong_numbers_when_an_event_is_missing(way, monkeypa
     with setting(way) as (comm, device):
         mark = device.mark
         # Transfers no longer wait for the current stream, but still for their own copies.
-        monkeypatch.setattr(device, "mark", lambda stream=None: mark(stream or device.side_stream()))
+        monkeypatch.setattr(
+            device, "mark", lambda stream=None: mark(stream or device.side_stream())
+        )
         total = to_host(comm.all_reduce(device.put(np.ones(999, np.int32))))
         assert (total != comm.size).any()
 
@@ -208,7 +210,9 @@ def test_the_stand_in_converts_nothing_by_itself():
 def test_nccl_runs_every_collective_even_and_uneven(name):
     with setting("nccl") as (comm, device):
         for rows in (4 * comm.size, 4 * comm.size + 1):
-            shapes = [(rows + rank * (rows % 2) * ("gather" in name), 3) for rank in range(comm.size)]
+            shapes = [
+                (rows + rank * (rows % 2) * ("gather" in name), 3) for rank in range(comm.size)
+            ]
             arrays = inputs(shapes, np.float16)
             x = device.put(arrays[comm.rank])
             result = call(comm, name, x, "mean", 1, algorithm="nccl")
@@ -219,7 +223,9 @@ def test_auto_takes_nccl_only_where_its_results_are_exact(monkeypatch):
     with setting("nccl") as (comm, device):
         nccl, used = comm._engine.gpus.nccl, []
         run = nccl.run
-        monkeypatch.setattr(nccl, "run", lambda *args: used.append(args[0].dtype.name) or run(*args))
+        monkeypatch.setattr(
+            nccl, "run", lambda *args: used.append(args[0].dtype.name) or run(*args)
+        )
         for dtype in ("float32", "float16", "int16", "int64"):
             comm.all_reduce(device.put(np.ones(5, dtype)))
         assert used == ["float32", "int64"]

@@ -19,7 +19,9 @@ class CUDARuntimeError(RuntimeError):
 
 
 def _visible():
-    return [int(n) for n in os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",") if n]
+    return [
+        int(n) for n in os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",") if n
+    ]
 
 
 def driverGetVersion():
