@@ -1,4 +1,4 @@
-"""The contract of the collectives, for NumPy's arrays and for CuPy's by each way that they travel."""
+"""The collectives' contract, on NumPy and on CuPy by each way that its arrays travel."""
 
 import contextlib
 import socket
@@ -233,7 +233,7 @@ def test_auto_takes_nccl_only_where_its_results_are_exact(monkeypatch):
 
 def test_what_nccl_cannot_do_is_refused_everywhere():
     with setting("nccl") as (comm, device):
-        with pytest.raises(hetps.HetpsError, match="NCCL has no sum of int16. Or use"):
+        with pytest.raises(hetps.HetpsError, match=r"NCCL has no sum of int16\. Or use"):
             comm.all_reduce(device.put(np.ones(3, np.int16)), algorithm="nccl")
         with pytest.raises(hetps.HetpsError, match="only GPU buffers"):
             comm.all_reduce(np.ones(3), algorithm="nccl")
