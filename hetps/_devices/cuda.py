@@ -85,7 +85,7 @@ class Gpu(Device):
         room = self.pinned(number.nbytes).view(number.dtype)
         copied = self.copy(room, number, self.cupy.cuda.get_current_stream())
 
-        def wait() -> float:
+        def wait(source: Array = number) -> float:  # Which lives for as long as this does.
             copied.synchronize()
             return float(room[0])
 

@@ -145,7 +145,7 @@ def _queue(function, *arguments, out=None, **keywords):
 def empty(shape, dtype=float):
     values = np.empty(shape, dtype)
     if values.nbytes > int(os.environ.get("STANDIN_LARGEST_ARRAY", 2**40)):
-        raise cuda.OutOfMemoryError(f"Out of memory allocating {values.nbytes:,} bytes")
+        raise MemoryError(f"Out of memory allocating {values.nbytes:,} bytes")
     values.reshape(-1).view(np.uint8).fill(_GARBAGE)
     return _wrap(values, cuda.Device())
 

@@ -25,10 +25,6 @@ class _State(threading.local):
 _state = _State()
 
 
-class OutOfMemoryError(MemoryError):
-    pass
-
-
 class Device:
     def __init__(self, device=None):
         self.id = _state.devices[-1] if device is None else device
