@@ -158,7 +158,7 @@ def test_a_dry_run_prints_ranks_roles_and_cuts(tmp_path, capsys):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "local staleness at most 2, global staleness at most 4" in lines
     assert "3 worker 1 stage 0 cpu 4 [1] 42 0-0: Linear(5, 7)" in lines
-    assert lines[-3:-1] == ["5 server 0 56", "6 server 1 55"]
+    assert lines[-3:-1] == ["5 server 0 cpu 56", "6 server 1 cpu 55"]
     assert "2 copies" in lines[-1]
     assert not (tmp_path / "out").exists()
 
