@@ -3,6 +3,7 @@
 PYTHON ?= python3
 MPI ?= mpich
 VENV ?= .venv
+RANKS ?= 2 5
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -26,8 +27,10 @@ test: $(VENV)/.torch test-mpi
 	$(BIN)/python -m pytest -q --ignore tests/mpi
 
 test-mpi: $(VENV)/.test
-	$(BIN)/mpiexec -n 2 $(BIN)/python -m pytest -q --only-mpi -p no:cacheprovider tests/mpi
-	$(BIN)/mpiexec -n 5 $(BIN)/python -m pytest -q --only-mpi -p no:cacheprovider tests/mpi
+	for ranks in $(RANKS); do \
+	  $(BIN)/mpiexec -n $$ranks $(BIN)/python -m pytest -q --only-mpi --color=no \
+	    -p no:cacheprovider tests/mpi || exit; \
+	done
 
 # The real CuPy and NVRTC, without a GPU. They take 1.2 GB, so `make test` does not fetch them.
 test-cuda-build: $(VENV)/.test $(VENV)/.cuda-build
