@@ -8,8 +8,8 @@ RANKS ?= 2 5
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SOURCES := setup.cfg setup.py $(wildcard hetps/_collectives/native/*)
-# The tests' reference. The library itself takes any PyTorch from 2.4.
-TORCH := torch==2.13.0
+# The tests' reference. The library itself takes any PyTorch from 2.8.
+TORCH := torch==2.13.0 transformers
 
 # Every launcher ends its job after this many seconds. The rest lets Open MPI run anywhere.
 export MPIEXEC_TIMEOUT := 400

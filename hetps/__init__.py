@@ -10,10 +10,12 @@ from hetps._errors import HetpsError, MismatchError, PeerTimeoutError
 
 if TYPE_CHECKING:
     from hetps._api.parameter_server import ParameterServer
+    from hetps._api.script import train
     from hetps._collectives.communicator import Communicator, init
     from hetps._collectives.nonblocking import Handle
     from hetps._collectives.plan import Plan, Step
     from hetps._collectives.registry import register_algorithm
+    from hetps._server.hooks import Update
 
 __version__ = "0.1.0"
 
@@ -26,8 +28,10 @@ __all__ = [
     "PeerTimeoutError",
     "Plan",
     "Step",
+    "Update",
     "init",
     "register_algorithm",
+    "train",
 ]
 
 # Loaded on first use, so that a launcher or a data loader's child imports next to nothing.
@@ -37,6 +41,8 @@ _LAZY = {
     "Handle": "hetps._collectives.nonblocking",
     "Plan": "hetps._collectives.plan",
     "Step": "hetps._collectives.plan",
+    "Update": "hetps._server.hooks",
+    "train": "hetps._api.script",
     "init": "hetps._collectives.communicator",
     "register_algorithm": "hetps._collectives.registry",
 }

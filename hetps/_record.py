@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from hetps._errors import InputError
+from hetps._mixing import Grouping
 from hetps._staleness import Staleness
 
 FILE_NAME = "record.jsonl"
@@ -25,15 +26,18 @@ class BlockInfo(msgspec.Struct):
     """The ranks that add updates to the global weights of this block, or to a part of them."""
 
 
-class Header(msgspec.Struct, tag="header"):
+class Header(msgspec.Struct, tag="header", omit_defaults=True):
     format: int
     source: Literal["train", "ParameterServer"]
     rule: Staleness
     workers: _Number
     blocks: list[BlockInfo]
+    delays: list[list[_Number]] | None = None
+    """For each block and worker, where they differ from the rule's."""
+    grouping: Grouping | None = None
 
 
-class Use(msgspec.Struct, tag="use"):
+class Use(msgspec.Struct, tag="use", omit_defaults=True):
     """A pass ran on a buffer that held updates 1 to `sees[j]` of each worker j."""
 
     worker: _Count
@@ -43,6 +47,8 @@ class Use(msgspec.Struct, tag="use"):
     sees: tuple[_Count, ...]
     pulled: _Count
     """How many of the worker's own updates came with the snapshot; it added the rest itself."""
+    bound: _Count | None = None
+    """The D under which the snapshot was served, if a policy chose it."""
 
 
 class Addition(msgspec.Struct, tag="add"):
@@ -55,15 +61,33 @@ class Addition(msgspec.Struct, tag="add"):
     last: _Number
 
 
+class Averaging(msgspec.Struct, tag="group"):
+    """A holder averaged its weights with the members', each with that many of its own updates."""
+
+    holder: _Count
+    block: _Count
+    number: _Number
+    members: tuple[_Count, ...]
+    steps: tuple[_Count, ...]
+    resting: tuple[_Count, ...]
+    """The workers that had come to a halt when the group was formed."""
+
+    @property
+    def facts(self) -> tuple[object, ...]:
+        return self.number, self.members, self.steps, self.resting
+
+
 class Ending(msgspec.Struct, tag="end"):
     minibatches: list[_Count]
     """How many updates each worker made."""
     weights_sha256: str | None = None
     threads: _Number = 1
     """Of BLAS on rank 0. Another number may round differently."""
+    drains: list[list[_Count]] = []
+    """Each worker's minibatches at the times when the run came to rest and then went on."""
 
 
-Entry = Header | Use | Addition | Ending
+Entry = Header | Use | Addition | Averaging | Ending
 
 
 class _Format(msgspec.Struct):

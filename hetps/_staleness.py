@@ -27,6 +27,8 @@ class Staleness:
     """Weights hold the least that the rule allows and no more, so a run repeats."""
     combined: bool = False
     """Each round's gradients are summed and the optimizer steps once, as in `bsp`."""
+    stashed: bool = False
+    """The schedule gives each minibatch exactly the least of its own worker's updates."""
 
     @property
     def lockstep(self) -> bool:

@@ -13,6 +13,7 @@ FORMAT = 1
 
 WAIT_FOR_WEIGHTS = "wait for weights"
 WAIT_FOR_PIPELINE = "wait for pipeline"
+WAIT_FOR_DATA = "wait for data"
 EVALUATION = "evaluation"
 SERVE = "serve"
 

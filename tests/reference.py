@@ -26,6 +26,11 @@ def gradient(weights, x, y):
     return result
 
 
+def clipped(gradients, limit):
+    norm = np.sqrt(sum((g**2).sum() for g in gradients.values()))
+    return {name: g * min(1, (limit or np.inf) / (norm + 1e-6)) for name, g in gradients.items()}
+
+
 def least_seen(delay, wave, bound, workers):
     """What a deterministic run's minibatch p of worker i sees."""
 
@@ -36,7 +41,9 @@ def least_seen(delay, wave, bound, workers):
     return sees
 
 
-def stale_sgd(start, x, y, batch_sizes, steps, sees, lr, momentum=0.0, decay=0.0, combine="mean"):
+def stale_sgd(
+    start, x, y, batch_sizes, steps, sees, lr, momentum=0.0, decay=0.0, combine="mean", clip=None
+):
     """Each worker has its own momentum. `sees(i, p, name)` says which updates were there."""
     deal = rounds(len(y), batch_sizes)
     dealt = [next(deal) for _ in range(steps)]
@@ -63,7 +70,9 @@ def stale_sgd(start, x, y, batch_sizes, steps, sees, lr, momentum=0.0, decay=0.0
         weights = weights_with(lambda name, i=i, p=p: sees(i, p, name))
         rows, update = dealt[p - 1][i], dict.fromkeys(start, 0.0)
         share = len(rows) / sum(map(len, dealt[p - 1])) if combine == "mean" else 1
-        for name, g in gradient(weights, x[rows], y[rows]).items() if len(rows) else ():
+        for name, g in (
+            clipped(gradient(weights, x[rows], y[rows]), clip).items() if len(rows) else ()
+        ):
             velocities[i][name] = momentum * velocities[i][name] + g + decay * weights[name]
             update[name] = -lr * share * velocities[i][name]
         updates[i].append(update)
@@ -71,12 +80,16 @@ def stale_sgd(start, x, y, batch_sizes, steps, sees, lr, momentum=0.0, decay=0.0
     return weights_with(lambda name: [steps] * len(updates))
 
 
-def delayed_descent(start, x, y, batch_size, steps, delay, lr, momentum=0.0, decay=0.0):
-    """One optimizer on whole rounds, with gradients from `delay` - 1 steps before."""
-    history, velocity, deal = [start], dict.fromkeys(start, 0.0), rounds(len(y), [batch_size])
+def delayed_descent(start, x, y, batch_sizes, steps, delay, lr, momentum=0.0, decay=0.0, clip=None):
+    """One optimizer on whole rounds. Worker i has a weight as it was `delay(i, name)` steps ago."""
+    history, velocity, deal = [start], dict.fromkeys(start, 0.0), rounds(len(y), batch_sizes)
     for p in range(1, steps + 1):
-        (rows,) = next(deal)
-        for name, g in gradient(history[max(0, p - delay)], x[rows], y[rows]).items():
+        dealt, total = next(deal), dict.fromkeys(start, 0.0)
+        for i, rows in enumerate(dealt):
+            weights = {name: history[max(0, p - delay(i, name))][name] for name in start}
+            for name, g in gradient(weights, x[rows], y[rows]).items() if len(rows) else ():
+                total[name] += g * len(rows) / sum(map(len, dealt))
+        for name, g in clipped(total, clip).items():
             velocity[name] = momentum * velocity[name] + g + decay * history[-1][name]
         history.append({name: history[-1][name] - lr * velocity[name] for name in start})
     return history[-1]

@@ -117,8 +117,8 @@ def test_a_server_with_an_off_by_one_bound_fails(tmp_path, monkeypatch, pull):
 def test_a_server_that_loses_a_push_but_logs_it_fails_the_replay(tmp_path, monkeypatch):
     apply = shard.Shard._apply
 
-    def lossy(self, worker, push, update):
-        apply(self, worker, push, update * (push.last != 4))
+    def lossy(self, worker, push, arrays):
+        return apply(self, worker, push, [arrays[0] * (push.last != 4)])
 
     monkeypatch.setattr(shard.Shard, "_apply", lossy)
     assert list(simulated(tmp_path, UNEQUAL).failures()) == ["replay"]

@@ -1,20 +1,33 @@
 import gzip
+import os
 import struct
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
-from hetps._data import idx, samples
+from hetps._data import feed, idx
 from hetps._data.dealer import Dealer
+from hetps._data.loader import Loader
 from hetps._errors import InputError
-from hetps._job.spec import Data
+from hetps._job.spec import Data, Job, Model, Train
 
 import reference
 
 IMAGES = np.arange(3 * 2 * 2, dtype=np.uint8).reshape(3, 2, 2) * 23
 LABELS = np.array([2, 0, 1], np.uint8)
+
+
+def load(data, seed=0):
+    return feed.load(
+        Job(model=Model(dtype="float64"), data=data, train=Train(seed=seed), worker=())
+    )
+
+
+def whole(split, minibatch=0):
+    return split.batch(np.arange(len(split)), minibatch).inputs[0]
 
 
 @given(st.integers(1, 60), st.lists(st.integers(1, 12), min_size=1, max_size=4), st.booleans())
@@ -46,9 +59,9 @@ def test_the_shuffle_follows_the_seed_and_the_epoch():
 
 
 def test_the_digits_are_split_without_loss():
-    digits = samples.load(Data(name="digits"))
+    digits = load(Data(name="digits"))
     assert (len(digits.train), len(digits.test)) == (1438, 359)
-    assert digits.train.inputs(slice(None), np.float32).max() == 1
+    assert whole(digits.train).max() == 1
 
 
 def write_idx(folder, pack=bytes, suffix=""):
@@ -62,9 +75,9 @@ def write_idx(folder, pack=bytes, suffix=""):
 @pytest.mark.parametrize("suffix", ["", ".gz"])
 def test_idx_files_are_read_whether_packed_or_not(tmp_path, pack, suffix):
     write_idx(tmp_path, pack, suffix)
-    train = samples.load(Data(name="mnist", path=str(tmp_path))).train
-    assert (train.inputs(slice(None), np.float64) == IMAGES[:, None] / 255).all()
-    assert train.y.tolist() == [2, 0, 1]
+    train = load(Data(name="mnist", path=str(tmp_path))).train
+    assert (whole(train) == IMAGES[:, None] / 255).all()
+    assert train.samples.y.tolist() == [2, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -80,26 +93,26 @@ def test_idx_files_are_read_whether_packed_or_not(tmp_path, pack, suffix):
 def test_a_damaged_idx_file_is_named(tmp_path, spoil):
     write_idx(tmp_path, spoil)
     with pytest.raises(InputError, match=r"train-images-idx3-ubyte.*Download it again"):
-        samples.load(Data(name="mnist", path=str(tmp_path)))
+        load(Data(name="mnist", path=str(tmp_path)))
 
 
 def test_debians_folder_is_used_and_its_package_is_suggested(tmp_path, monkeypatch):
     monkeypatch.setattr(idx, "DEBIAN_FOLDER", tmp_path)
     with pytest.raises(InputError, match="package dataset-fashion-mnist"):
-        samples.load(Data(name="fashion-mnist"))
+        load(Data(name="fashion-mnist"))
     (tmp_path / "fashion-mnist").mkdir()
     write_idx(tmp_path / "fashion-mnist")
-    assert len(samples.load(Data(name="fashion-mnist")).test) == 3
+    assert len(load(Data(name="fashion-mnist")).test) == 3
 
 
 @pytest.mark.parametrize("y", [LABELS, LABELS.astype(float), LABELS[:, None]])
 def test_npz_scales_bytes_and_leaves_floats_alone(tmp_path, y):
     np.savez(tmp_path / "a.npz", x=IMAGES, y=y)
     np.savez(tmp_path / "b.npz", x=IMAGES.astype(np.float32), y=y)
-    data = samples.load(Data(train=str(tmp_path / "a.npz"), test=str(tmp_path / "b.npz")))
-    assert (data.train.inputs(slice(None), np.float64) == IMAGES / 255).all()
-    assert (data.test.inputs(slice(None), np.float64) == IMAGES).all()
-    assert data.train.y.tolist() == [2, 0, 1]
+    data = load(Data(train=str(tmp_path / "a.npz"), test=str(tmp_path / "b.npz")))
+    assert (whole(data.train) == IMAGES / 255).all()
+    assert (whole(data.test) == IMAGES).all()
+    assert data.train.samples.y.tolist() == [2, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -122,4 +135,105 @@ def test_a_malformed_npz_is_refused(tmp_path, arrays, message):
     else:
         path.write_text("x,y")
     with pytest.raises(InputError, match=message):
-        samples.load(Data(train=str(path)))
+        load(Data(train=str(path)))
+
+
+@pytest.mark.parametrize(
+    ("name", "stems", "labels"),
+    [
+        ("cifar-10", [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"], [7]),
+        ("cifar-100", ["train", "test"], [3, 77]),
+    ],
+)
+def test_cifar_is_read_from_its_binary_files(tmp_path, name, stems, labels):
+    folder = tmp_path / ("cifar-10-batches-bin" if name == "cifar-10" else "")
+    folder.mkdir(exist_ok=True)
+    red, green, blue = bytes(range(256)) * 4, bytes(1024), b"\xff" * 1024
+    for stem in stems:
+        (folder / f"{stem}.bin").write_bytes((bytes(labels) + red + green + blue) * 2)
+    data = load(Data(name=name, path=str(tmp_path)))
+    assert (len(data.train), data.test.samples.y.tolist()) == (2 * len(stems) - 2, labels[-1:] * 2)
+    assert (whole(data.test)[1, :, 1, 2] * 255).tolist() == [34, 0, 255]
+    (folder / f"{stems[0]}.bin").write_bytes(b"cut short")
+    with pytest.raises(InputError, match=r"not whole records.*binary version"):
+        load(Data(name=name, path=str(tmp_path)))
+
+
+def test_npy_files_stay_on_disk(tmp_path):
+    # A sparse file of 400 GB, of which only two rows are ever touched.
+    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (100_000, 1_000_000))
+    x[-1, -1] = 5
+    np.save(tmp_path / "y.npy", np.arange(100_000) % 7)
+    (inputs,), targets = load(Data(train=str(tmp_path))).train.batch(np.array([99_999, 3]))
+    assert (inputs[:, -1].tolist(), targets.tolist()) == ([5, 0], [99_999 % 7, 3])
+    (tmp_path / "x.npy").unlink()
+    with pytest.raises(InputError, match=r"x\.npy.*numpy\.save"):
+        load(Data(train=str(tmp_path)))
+
+
+def test_a_folder_of_images_as_people_have_them(tmp_path):
+    images = {
+        "train/cat/a.JPEG": Image.new("RGB", (40, 20), (255, 255, 255)),
+        "train/cat/more/b.png": Image.new("L", (9, 9), 51),
+        "train/dog/c.png": Image.new("RGBA", (20, 50), (255, 0, 0, 255)),
+        "train/dog/d.png": Image.fromarray(np.full((9, 9), 0x6600, np.uint16)),
+        "test/dog/e.bmp": Image.new("RGB", (8, 8)),
+    }
+    for name, image in images.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        image.save(tmp_path / name)
+    for litter in ("train/.DS_Store", "train/cat/._a.JPEG", "train/dog/Thumbs.db", "train/README"):
+        (tmp_path / litter).write_text("?")
+    settings = Data(
+        train=str(tmp_path / "train"), test=str(tmp_path / "test"), image_size=6, crop=1
+    )
+    data = load(settings)
+    assert (data.train.samples.y.tolist(), data.test.samples.y.tolist()) == ([0, 0, 1, 1], [1])
+    colours = np.array([[1, 1, 1], [0.2] * 3, [1, 0, 0], [0.4] * 3])[:, :, None, None]
+    np.testing.assert_allclose(whole(data.train, 1), np.broadcast_to(colours, (4, 3, 6, 6)))
+    (tmp_path / "train/dog/c.png").write_text("<html>")
+    with pytest.raises(InputError, match=r"cannot read the image .*c\.png"):
+        whole(data.train)
+
+
+def test_crops_and_flips_are_seeded_windows_of_the_normalised_image(tmp_path):
+    x = np.random.default_rng(0).uniform(1, 2, (60, 2, 3, 3))
+    np.savez(tmp_path / "a.npz", x=x, y=np.zeros(60))
+    settings = Data(train=str(tmp_path / "a.npz"), crop=1, flip=True, mean=(1.0, 3.0), std=2.0)
+    train = load(settings).train
+
+    def normalised(images):
+        return (images - np.array([1, 3])[:, None, None]) / 2
+
+    assert (whole(train) == normalised(x)).all()
+    padded, seen = normalised(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)])), set()
+    for image, original in zip(whole(train, 5), padded, strict=True):
+        (choice,) = (
+            (top, left, step)
+            for top in range(3)
+            for left in range(3)
+            for step in (1, -1)
+            if (image == original[:, top : top + 3, left : left + 3][..., ::step]).all()
+        )
+        seen.add(choice)
+    assert len(seen) > 14
+    assert (train.batch(np.array([7]), 5).inputs[0] == whole(train, 5)[7]).all()
+    assert (whole(train, 5) != whole(train, 6)).any()
+    assert (whole(train, 5) != whole(load(settings, seed=1).train, 5)).any()
+
+
+def test_a_loader_works_ahead_in_another_process_and_gives_the_same_batches(tmp_path):
+    (tmp_path / "noisy.py").write_text("""
+import os, random
+class Noisy:
+    def __len__(self): return 50
+    def __getitem__(self, i): return [i, random.random()], os.getpid()
+""")
+    train = load(Data(dataset=f"{tmp_path}/noisy.py:Noisy")).train
+    loader = Loader(train, lambda p: np.arange(p, p + 2), last=4, processes=1)
+    for minibatch in range(1, 5):
+        loader.ready(minibatch)
+        ahead, direct = loader.take(minibatch), train.batch(np.arange(2) + minibatch, minibatch)
+        assert (ahead.inputs[0] == direct.inputs[0]).all()
+        assert ahead.targets[0] != direct.targets[0] == os.getpid()
+    loader.close()

@@ -28,9 +28,9 @@ def workers(draw):
     ]
 
 
-def serial(tables, steps, sees, combine="mean"):
+def serial(tables, steps, sees, combine="mean", clip=None):
     sizes = [table["batch_size"] for table in tables]
-    return reference.stale_sgd(START, X, Y, sizes, steps, sees, *SGD.values(), combine)
+    return reference.stale_sgd(START, X, Y, sizes, steps, sees, *SGD.values(), combine, clip)
 
 
 @pytest.mark.parametrize(
@@ -51,62 +51,107 @@ def test_deterministic_wsp_equals_the_serial_loop(tmp_path, count, stages, Nm, D
     assert_close(run.weights, serial(tables, 21, reference.least_seen(Nm, Nm, D, count)))
 
 
-@settings(max_examples=250)
+SCHEDULES = ["hetpipe", "gpipe", "1f1b", "interleaved", "zero-bubble", "pipedream", "2bw"]
+
+
+def fitted(tables, schedule):
+    """Five layers make only two stages of two chunks."""
+    if schedule != "interleaved":
+        return tables
+    deep = {"devices": ["cpu"] * 2, "cuts": [1, 2, 4]}
+    return [table | deep if table["cuts"] else table for table in tables]
+
+
+def delay(schedule, Nm, table, name):
+    stage = sum(cut <= int(name.split(".")[0]) for cut in table["cuts"])
+    return {"hetpipe": Nm, "pipedream": len(table["devices"]) - stage, "2bw": 2}.get(schedule, 1)
+
+
+@pytest.mark.parametrize("mode", ["wsp", "ssp", "asp"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@settings(max_examples=14)
 @given(
     tables=workers(),
-    mode=st.sampled_from(["wsp", "ssp", "asp"]),
-    schedule=st.sampled_from(["hetpipe", "1f1b"]),
     Nm=st.integers(1, 4),
     D=st.integers(0, 2),
     servers=st.integers(1, 4),
     lazy=st.booleans(),
     exact=st.booleans(),
     combine=st.sampled_from(["mean", "sum"]),
+    clip=st.sampled_from([None, 0.7]),
     steps=st.integers(1, 18),
     order=st.integers(0, 10**6),
 )
 def test_any_run_keeps_its_bounds_and_did_what_it_recorded(
-    tables, mode, schedule, Nm, D, servers, lazy, exact, combine, steps, order
+    schedule, mode, tables, Nm, D, servers, lazy, exact, combine, clip, steps, order
 ):
     exact, pull = exact and mode != "asp", "lazy" if lazy and mode != "asp" else "eager"
     sync = {"mode": mode, "D": D, "servers": servers, "pull": pull, "combine": combine}
-    least = reference.least_seen(
-        Nm if schedule == "hetpipe" else 1,
-        Nm if mode == "wsp" else 1,
-        99 if mode == "asp" else D,
-        len(tables),
-    )
+    tables, clip = fitted(tables, schedule), None if schedule == "pipedream" else clip
     with scratch() as folder:
         run = simulated(
             folder,
             tables,
             order,
             train={"steps": steps},
-            optimizer=SGD,
+            optimizer=SGD | {"clip_norm": clip},
             sync=sync | {"deterministic": exact},
             pipeline={"schedule": schedule, "Nm": Nm, "microbatches": 3},
         )
         sees = run.sees()
-        assert_close(run.weights, serial(tables, steps, sees, combine))
+        assert_close(run.weights, serial(tables, steps, sees, combine, clip))
         assert run.failures() == {}
-    for key in itertools.product(range(len(tables)), range(1, steps + 1), START):
-        compare = np.equal if exact else np.greater_equal
-        assert compare(sees(*key), least(*key)).all()
+    wave, bound = Nm if mode == "wsp" else 1, 99 if mode == "asp" else D
+    for i, p, name in itertools.product(range(len(tables)), range(1, steps + 1), START):
+        least = reference.least_seen(delay(schedule, Nm, tables[i], name), wave, bound, len(tables))
+        assert (np.equal if exact else np.greater_equal)(sees(i, p, name), least(i, p, name)).all()
+        if schedule in ("pipedream", "2bw"):
+            assert sees(i, p, name)[i] == least(i, p, name)[i]
 
 
-@settings(max_examples=80)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@settings(max_examples=12)
 @given(
-    tables=workers(), delay=st.integers(0, 3), servers=st.integers(0, 3), order=st.integers(0, 999)
+    tables=workers(),
+    Nm=st.integers(1, 3),
+    servers=st.integers(0, 3),
+    clip=st.sampled_from([None, 0.7]),
+    order=st.integers(0, 999),
 )
-def test_bsp_is_one_process_on_the_whole_round(tables, delay, servers, order):
-    pipeline = {"Nm": delay} if delay else {"schedule": "1f1b", "microbatches": 3}
+def test_bsp_is_one_optimizer_on_whole_rounds(schedule, tables, Nm, servers, clip, order):
+    tables, clip = fitted(tables, schedule), None if schedule == "pipedream" else clip
+    pipeline = {"schedule": schedule, "Nm": Nm, "microbatches": 3}
+    sync = {"mode": "bsp", "servers": servers, "deterministic": schedule == "hetpipe"}
+    expected = reference.delayed_descent(
+        *(START, X, Y, [table["batch_size"] for table in tables], 12),
+        lambda i, name: delay(schedule, Nm, tables[i], name),
+        *SGD.values(),
+        clip,
+    )
     with scratch() as folder:
-        sync = {"mode": "bsp", "servers": servers, "deterministic": delay > 1}
-        run = simulated(folder, tables, order, optimizer=SGD, sync=sync, pipeline=pipeline)
-        whole = sum(table["batch_size"] for table in tables)
-        expected = reference.delayed_descent(START, X, Y, whole, 12, max(1, delay), *SGD.values())
+        optimizer = SGD | {"clip_norm": clip}
+        run = simulated(folder, tables, order, optimizer=optimizer, sync=sync, pipeline=pipeline)
         assert_close(run.weights, expected)
         assert run.failures() == {}
+
+
+@pytest.mark.parametrize("mode", ["wsp", "bsp", "groups"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@settings(max_examples=4)
+@given(tables=workers(), target=st.sampled_from([0.45, 0.6, 0.75]), order=st.integers(0, 999))
+def test_any_run_can_come_to_rest_early_and_go_on(schedule, mode, tables, target, order):
+    with scratch() as folder:
+        run = simulated(
+            folder,
+            fitted(tables, schedule),
+            order,
+            train={"steps": 24, "eval_every": 3, "target_accuracy": target},
+            optimizer={"lr": 0.3},
+            sync={"mode": mode, "deterministic": mode == "wsp" and order % 2 == 1},
+            pipeline={"schedule": schedule, "Nm": 2, "microbatches": 3},
+        )
+        assert run.failures() == {}
+        assert run.summary["stopped"] == "completed" or run.summary["test_accuracy"] >= target
 
 
 @pytest.mark.parametrize("servers", [0, 2])

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from hetps._collectives import nvlink
@@ -10,7 +11,7 @@ from hetps._collectives.collective import Team
 
 import gpus
 import reference
-from support import START, Run, X, Y, assert_close, hetps, python, write_job
+from support import ROOT, START, Run, X, Y, assert_close, hetps, python, write_job
 
 SIZES = ["-b", "1K", "-e", "1M", "-f", "1024", "-n", "1", "--device", "cuda"]
 SHARING = gpus.ENVIRONMENT | {"NCCL_MULTI_RANK_GPU_ENABLE": "1"}
@@ -48,6 +49,35 @@ def test_bsp_with_adam_gives_the_numbers_of_cpus(tmp_path):
     for key in ("loss", "test_loss"):
         cpu, gpu = ([float(row[key] or 0) for row in run.metrics] for run in runs)
         assert gpu == pytest.approx(cpu)
+
+
+@gpus.needs_cupy
+@pytest.mark.parametrize("model", [{"name": "resnet", "depth": 8}, {"name": "vgg", "depth": 11}])
+def test_convolutional_nets_on_gpus_replay_on_the_cpu(tmp_path, model):
+    np.savez(tmp_path / "images.npz", x=np.resize(X, (43, 1, 4, 4)), y=Y)
+    result, run = train(
+        tmp_path,
+        [{"devices": ["cuda", "cuda"]}],
+        model=model | {"width": 2, "sizes": None, "init": None},
+        data={"train": "images.npz", "test": "images.npz"},
+        train={"steps": 3, "batch_size": 12},
+        optimizer={"clip_norm": 1},
+        pipeline={"schedule": "zero-bubble"},
+    )
+    assert result.returncode == 0, result.stderr
+    assert run.failures() == {}
+
+
+@gpus.needs_hardware
+def test_pytorch_stages_on_gpus_replay_on_the_cpu(tmp_path):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    models = ROOT / "tests/models.py"
+    model = {"name": None, "sizes": None, "init": None, "torch": f"{models}:Tangled"}
+    workers = [{"devices": ["cuda", "cuda"]}, {"devices": ["cpu", "cuda"]}]
+    result, run = train(tmp_path, workers, model=model, train={"batch_size": 8, "steps": 2})
+    assert result.returncode == 0, result.stderr
+    assert run.failures() == {}
 
 
 @gpus.needs_standin

@@ -52,7 +52,9 @@ def test_a_deterministic_run_under_mpiexec_equals_the_serial_loop(tmp_path):
 def test_bsp_by_all_reduce_equals_one_process(tmp_path, tables):
     result, run = train(tmp_path, tables, sync={"mode": "bsp"})
     assert result.returncode == 0, result.stderr
-    assert_close(run.weights, reference.delayed_descent(START, X, Y, 9, 12, delay=1, lr=0.05))
+    assert_close(
+        run.weights, reference.delayed_descent(START, X, Y, [9], 12, lambda *_: 1, lr=0.05)
+    )
 
 
 def test_a_fast_worker_reaches_the_bound_on_real_ranks(tmp_path):
@@ -93,7 +95,7 @@ def test_an_exception_in_one_stage_ends_the_job(tmp_path):
         "from torch import nn\n"
         "class Fault(nn.Module):\n"
         "    def forward(self, x):\n"
-        "        return 1 / 0 if self.training else x\n"
+        "        return 1 / 0 if len(x) == 4 else x\n"
         "def build():\n"
         "    return nn.Sequential(nn.Linear(5, 3), Fault())\n"
     )

@@ -6,8 +6,6 @@ import pytest
 import torch
 from torch import nn
 
-from hetps._errors import InputError
-
 import reference
 from support import START, X, Y, assert_close, scratch, simulated, worker
 
@@ -23,7 +21,7 @@ OPTIMIZERS = [
 TWIN = "nn.Linear(5, 7), nn.ReLU(inplace=True), nn.Linear(7, 6), nn.ReLU(), nn.Linear(6, 3)"
 
 
-def plain_pytorch(make_optimizer, make_scheduler=None, batch_size=11):
+def plain_pytorch(make_optimizer, make_scheduler=None, batch_size=11, clip=None):
     twin = nn.Sequential(
         nn.Linear(5, 7), nn.ReLU(), nn.Linear(7, 6), nn.ReLU(), nn.Linear(6, 3)
     ).double()
@@ -34,6 +32,8 @@ def plain_pytorch(make_optimizer, make_scheduler=None, batch_size=11):
         (rows,) = next(deal)
         optimizer.zero_grad()
         nn.functional.cross_entropy(twin(torch.tensor(X[rows])), torch.tensor(Y[rows])).backward()
+        if clip:
+            nn.utils.clip_grad_norm_(twin.parameters(), clip)
         optimizer.step()
         if scheduler:
             scheduler.step()
@@ -43,21 +43,27 @@ def plain_pytorch(make_optimizer, make_scheduler=None, batch_size=11):
 def torch_model(folder, layers, init=None):
     source = f"""
         from torch import nn
-        shared = nn.Linear(5, 5)
+        drawn_on_import = nn.Linear(5, 5)
         def build():
-            return {layers if layers.startswith("[") else f"nn.Sequential({layers})"}
+            return nn.Sequential({layers})
     """
     (folder / "users_model.py").write_text(textwrap.dedent(source))
     return {"name": None, "sizes": None, "torch": "users_model:build", "init": init}
 
 
-@pytest.mark.parametrize("servers", [0, 2])
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zero-bubble"])
+@pytest.mark.parametrize(("servers", "clip"), [(0, 0.6), (2, 0.6), (0, None)])
 @pytest.mark.parametrize(("settings", "kind"), OPTIMIZERS)
-def test_bsp_equals_torch_optim(tmp_path, settings, kind, servers):
-    tables = [worker(2, batch_size=8), worker(3, batch_size=3)]
-    run = simulated(tmp_path, tables, optimizer=settings, sync={"mode": "bsp", "servers": servers})
+def test_bsp_equals_torch_optim(tmp_path, settings, kind, servers, clip, schedule):
+    run = simulated(
+        tmp_path,
+        [worker(2, batch_size=8), worker(1 if schedule == "interleaved" else 3, batch_size=3)],
+        optimizer=settings | {"clip_norm": clip},
+        sync={"servers": servers},
+        pipeline={"schedule": schedule, "microbatches": 3},
+    )
     arguments = {key: value for key, value in settings.items() if key != "name"}
-    assert_close(run.weights, plain_pytorch(lambda parameters: kind(parameters, **arguments)))
+    assert_close(run.weights, plain_pytorch(lambda p: kind(p, **arguments), clip=clip))
 
 
 @pytest.mark.parametrize(("settings", "kind"), OPTIMIZERS)
@@ -106,18 +112,3 @@ def test_dropout_replays_and_does_not_depend_on_the_cuts():
             return run.weights
 
     assert_close(weights([1, 4]), weights([2, 3]))
-
-
-@pytest.mark.parametrize(
-    ("layers", "message"),
-    [
-        ("[]", "returned list"),
-        ("nn.Linear(5, 3), nn.BatchNorm1d(3)", "buffers, such as 1.running_mean"),
-        ("shared, shared", "tied weights"),
-        ("nn.Linear(5, 3).requires_grad_(False), nn.ReLU()", "frozen"),
-        ("nn.Linear(4, 3), nn.ReLU()", "cannot take"),
-    ],
-)
-def test_what_cannot_be_trained_is_refused(tmp_path, layers, message):
-    with pytest.raises(InputError, match=message):
-        simulated(tmp_path, model=torch_model(tmp_path, layers))

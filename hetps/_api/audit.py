@@ -37,7 +37,8 @@ def _belongs_together(folder: Path, history: History) -> Finding:
     if not (folder / job_file.FILE_NAME).is_file():
         return Finding("files", "", [f"there is no {job_file.FILE_NAME}"])
     job, problems = job_file.load(folder / job_file.FILE_NAME), []
-    if (job.rule, len(job.workers)) != (history.header.rule, history.header.workers):
+    header = history.header
+    if (job.rule, len(job.workers), job.grouping) != (header.rule, header.workers, header.grouping):
         problems.append(f"the record has other bounds or workers than {job_file.FILE_NAME}")
     if not (folder / run_folder.WEIGHTS).is_file():
         problems.append(f"there is no {run_folder.WEIGHTS}")
@@ -58,7 +59,9 @@ def _replays(folder: Path, history: History) -> Finding:
         return Finding("replay", "", [str(error)])
     saved = safetensors.numpy.load_file(folder / run_folder.WEIGHTS)
     errors = {
-        name: float(np.abs(saved[name] - value).max() / (np.abs(saved[name]).max() or 1))
+        name: float(
+            np.abs(saved[name] - value.astype(float)).max() / (np.abs(saved[name]).max() or 1)
+        )
         for name, value in expected.items()
         if value.size
     }

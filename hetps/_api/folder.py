@@ -77,7 +77,9 @@ def finish(
         (folder / WEIGHTS).write_bytes(safetensors.numpy.save(outcome.weights))
         checksum = weights_sha256(folder)
     with (folder / _record.FILE_NAME).open("ab") as record:
-        record.write(_record.encode(_record.Ending(outcome.minibatches, checksum, threads)))
+        record.write(
+            _record.encode(_record.Ending(outcome.minibatches, checksum, threads, outcome.drains))
+        )
     if outcome.reason == "diverged":
         raise HetpsError(_explain_divergence(folder, blueprint, outcome))
 
@@ -94,9 +96,13 @@ def finish(
         "stopped": outcome.reason,
         "local_staleness_bound": rule.local_threshold,
         "global_staleness_bound": rule.global_threshold,
+        "versions_held": [held.versions for held in outcome.held],
+        "activations_held": [held.activations for held in outcome.held],
     }
     if outcome.score:
-        summary |= {"test_accuracy": outcome.score.accuracy, "test_loss": outcome.score.loss}
+        summary["test_loss"] = outcome.score.loss
+        if outcome.score.accuracy is not None:
+            summary["test_accuracy"] = outcome.score.accuracy
     if outcome.seconds_to_target is not None:
         summary["seconds_to_target"] = outcome.seconds_to_target
     (folder / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n")

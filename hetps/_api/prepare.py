@@ -1,50 +1,98 @@
 """Checks a job against its model and its data, before any rank trains."""
 
 import os
+from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
-from hetps._data import samples
-from hetps._data.samples import Dataset
+from hetps._data import feed
+from hetps._data.feed import Dataset, Feed
+from hetps._data.samples import Batch, Samples
 from hetps._errors import InputError
 from hetps._job.spec import Job
 from hetps._nn.build import build_model, check_init
+from hetps._nn.model import Model
 from hetps._runtime.blueprint import Blueprint
+from hetps._server import hooks
+
+_TRIAL_SAMPLES = 3  # Tracing takes a length of 0 or 1 for a constant.
+
+
+class Brief(NamedTuple):
+    """All that a rank without the data needs to know."""
+
+    job: Job
+    samples: int
+    inputs: list[tuple[tuple[int, ...], str]]
+
+    def model(self) -> Model:
+        example = [np.zeros(shape, dtype) for shape, dtype in self.inputs]
+        return build_model(self.job.model, self.job.train.seed, example)
 
 
 def prepare(job: Job) -> tuple[Blueprint, Dataset]:
-    model, dataset = build_model(job.model, job.train.seed), samples.load(job.data)
-    blueprint = Blueprint(job, model, len(dataset.train))
-    _check_memory(blueprint)
-    if dataset.test and dataset.test.x[0].size != dataset.train.x[0].size and not job.model.torch:
-        raise InputError(
-            f"the samples in {dataset.test.source} have {dataset.test.x[0].size} values each, and "
-            f"those in {dataset.train.source} {dataset.train.x[0].size}; prepare both alike."
-        )
+    dataset = feed.load(job)
+    if job.model.name in ("vgg", "resnet") and job.model.classes is None:
+        if (labels := dataset.train.samples.y) is None:
+            raise InputError("with data.dataset, a built-in model needs model.classes.")
+        job = replace(job, model=replace(job.model, classes=max(2, int(labels.max()) + 1)))
+    model = brief(job, dataset).model()
+    _check_memory(model)
     if job.model.init:
         check_init(model, job.model.init)
     for split in filter(None, (dataset.train, dataset.test)):
-        classes = model.classes(split.inputs(slice(1), model.dtype), split.source)
-        largest = max(abs(float(split.x.min())), abs(float(split.x.max())))
-        if largest > float(np.finfo(model.dtype).max):
-            raise InputError(
-                f"{split.source} holds {largest:g}, which {model.dtype} cannot; scale the data."
-            )
-        lowest, highest = int(split.y.min()), int(split.y.max())
-        if lowest < 0 or highest >= classes:
-            raise InputError(
-                f"{split.source} has the label {lowest if lowest < 0 else highest}, but the "
-                f"model's classes are 0 to {classes - 1}; number the labels from 0, or give the "
-                "model's last layer one output per class."
-            )
+        _check_range(model, split)
+        model.check(*_trial(split), split.samples.source)
+        _check_labels(model, split)
+    blueprint = Blueprint(job, model, len(dataset.train))
+    for worker in {table.cuts: n for n, table in enumerate(blueprint.workers)}.values():
+        model.check_cuts(blueprint.whole(worker), *_trial(dataset.train))
     if job.train.target_accuracy and dataset.test is None:
         raise InputError("train.target_accuracy needs test data; set data.test, or remove it.")
+    if job.train.target_accuracy and job.model.loss and dataset.test:
+        start = {p.name: model.initial(p) for p in (*model.parameters, *model.state)}
+        if model.score(start, *_trial(dataset.test))[1] is None:
+            raise InputError("train.target_accuracy needs one class for each sample; remove it.")
+    blueprint.corrector()
+    if job.sync.policy:
+        hooks.make(job.sync.policy, "sync.policy")
     return blueprint, dataset
 
 
-def _check_memory(blueprint: Blueprint) -> None:
+def brief(job: Job, dataset: Dataset) -> Brief:
+    inputs = [(array.shape, array.dtype.name) for array in _trial(dataset.train).inputs]
+    return Brief(job, len(dataset.train), inputs)
+
+
+def _trial(split: Feed) -> Batch:
+    with np.errstate(over="ignore"):
+        return split.batch(np.arange(_TRIAL_SAMPLES) % len(split))
+
+
+def _check_range(model: Model, split: Feed) -> None:
+    if isinstance(samples := split.samples, Samples) and not isinstance(samples.x, np.memmap):
+        largest = max(abs(float(samples.x.min())), abs(float(samples.x.max())))
+        if largest > float(np.finfo(model.dtype).max):
+            raise InputError(
+                f"{samples.source} holds {largest:g}, which {model.dtype} cannot; scale the data."
+            )
+
+
+def _check_labels(model: Model, split: Feed) -> None:
+    if model.classes and (labels := split.samples.y) is not None:
+        lowest, highest = int(labels.min()), int(labels.max())
+        if lowest < 0 or highest >= model.classes:
+            raise InputError(
+                f"{split.samples.source} has the label {lowest if lowest < 0 else highest}, but "
+                f"the model's classes are 0 to {model.classes - 1}; number the labels from 0, or "
+                "give the model's last layer one output per class."
+            )
+
+
+def _check_memory(model: Model) -> None:
     """Rank 0 holds the whole model, to evaluate and to save it."""
-    needed = sum(block.size * block.dtype.itemsize for block in blueprint.blocks)
+    needed = sum(parameter.size * parameter.dtype.itemsize for parameter in model.parameters)
     there = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > there:
         raise InputError(

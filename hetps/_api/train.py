@@ -13,13 +13,12 @@ import numpy as np
 from hetps._api import folder as run_folder
 from hetps._api import interruption
 from hetps._api.cores import share_cores, threads_in_use
-from hetps._api.prepare import prepare
-from hetps._data import samples
-from hetps._data.samples import Dataset
+from hetps._api.prepare import Brief, brief, prepare
+from hetps._data import feed
+from hetps._data.feed import Dataset
 from hetps._devices import HOST, Device, Gpu
 from hetps._errors import HetpsError, InputError, count
 from hetps._job.spec import Job
-from hetps._nn.build import build_model
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.chief import Desk, Outcome, Progress
 from hetps._runtime.rank import needs_data, play
@@ -67,6 +66,9 @@ def train(load_job: Callable[[], Job], out: Path, display: Display) -> dict[str,
                 f"{blueprint.role_name(transport.rank)}: {device.name} is out of memory ({error}). "
                 "Lower batch_size or Nm, or cut the model over more devices."
             )
+        except Exception as error:
+            error.add_note(f"It was raised in {blueprint.role_name(transport.rank)}.")
+            raise
         transport.timeout = max(transport.timeout, _START_UP_SECONDS)
         return together(transport, lambda: _conclude(out, blueprint, outcome) if outcome else None)
 
@@ -125,16 +127,16 @@ def _prepare_everywhere(
         return prepare(job)
 
     checked = together(transport, lambda: check() if transport.rank == 0 else None)
-    brief = (msgspec.json.encode(checked[0].job), len(checked[1].train)) if checked else None
-    brief = transport.loop.run(share(transport, brief, tuple[bytes, int] | None))[0]
-    assert brief
-    job, size = msgspec.json.decode(brief[0], type=Job), brief[1]
+    encoded = msgspec.json.encode(brief(checked[0].job, checked[1])) if checked else b""
+    told = msgspec.json.decode(transport.loop.run(share(transport, encoded, bytes))[0], type=Brief)
 
     def follow() -> tuple[Blueprint, Dataset | None]:
-        blueprint = Blueprint(job, build_model(job.model, job.train.seed), size)
-        dataset = samples.load(job.data) if needs_data(blueprint, transport.rank) else None
-        if dataset and len(dataset.train) != size:
-            raise InputError(f"{dataset.train.source} differs from rank 0's; copy it again.")
+        blueprint = Blueprint(told.job, told.model(), told.samples)
+        dataset = feed.load(told.job) if needs_data(blueprint, transport.rank) else None
+        if dataset and len(dataset.train) != told.samples:
+            raise InputError(
+                f"{dataset.train.samples.source} differs from rank 0's; copy it again."
+            )
         return blueprint, dataset
 
     return together(transport, lambda: checked or follow())

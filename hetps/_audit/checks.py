@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 
+from hetps._audit import groups
 from hetps._audit.history import History
 from hetps._errors import count
 from hetps._record import Use
@@ -32,6 +33,25 @@ def check(history: History) -> list[Finding]:
         ("exactly once", f"{updates} added to every parameter, in order", _exactly_once),
         ("provenance", "every version used was a state that the global weights had", _provenance),
     ]
+    if any(use.bound is not None for use in history.forward):
+        chosen = sorted({use.bound or 0 for use in history.forward})
+        claim = f"{findings[1][1]}; each within its policy's D, from {chosen[0]} to {chosen[-1]}"
+        findings[1] = ("global staleness", claim, _global)
+    if grouping := history.header.grouping:
+        formed = count(len(history.groups), "group")
+        findings[1:] = [
+            ("groups", f"all members agree on {formed}, one at a time", groups.agreement),
+            (
+                "exactly once",
+                f"each of {updates} went into one group, in order",
+                groups.exactly_once,
+            ),
+            (
+                "mixing",
+                f"no workers stayed apart for over {grouping.patience} groups",
+                groups.mixing,
+            ),
+        ]
     if history.header.source == "train":
         findings.append(("passes", "each backward pass ran on its forward pass's weights", _passes))
     return [Finding(topic, claim, list(find(history))) for topic, claim, find in findings]
@@ -62,17 +82,20 @@ def _out_of_range(seen: int, least: int, most: int) -> str | None:
 
 
 def _local(history: History) -> Iterator[str]:
-    rule = history.header.rule
     for use in history.forward:
+        rule = history.rule_for(use)
         seen, least = use.sees[use.worker], rule.own(use.minibatch)
-        most = least if rule.exact else min(use.minibatch - 1, history.totals[use.worker])
+        # A pipeline that has drained starts again on newer weights.
+        refilling = any(least < each[use.worker] < use.minibatch for each in history.ending.drains)
+        exact = rule.exact or (rule.stashed and not refilling)
+        most = least if exact else min(use.minibatch - 1, history.totals[use.worker])
         if needed := _out_of_range(seen, least, most):
             yield f"{_name(history, use)} saw {seen} of its own updates, and must see {needed}"
 
 
 def _global(history: History) -> Iterator[str]:
-    rule = history.header.rule
     for use in history.forward:
+        rule = history.rule_for(use)
         for other, (seen, total) in enumerate(zip(use.sees, history.totals, strict=True)):
             least = min(rule.others(use.minibatch), total)
             needed = _out_of_range(seen, least, least if rule.exact else total)

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from hetps import _record
 from hetps._errors import HetpsError
-from hetps._record import Addition, Ending, Header, Use
+from hetps._record import Addition, Averaging, Ending, Header, Use
+from hetps._staleness import Staleness
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,19 @@ class History:
     backward: list[Use]
     additions: dict[tuple[int, int], list[Addition]]
     """By block and holder, in the order in which the holder made them."""
+    averagings: dict[tuple[int, int], list[Averaging]]
+
+    @cached_property
+    def groups(self) -> list[Averaging]:
+        """Each one once, in the order in which they were formed."""
+        found = {group.number: group for held in self.averagings.values() for group in held}
+        return [found[number] for number in sorted(found)]
+
+    def rule_for(self, use: Use) -> Staleness:
+        rule, delays = self.header.rule, self.header.delays
+        if delays:
+            rule = replace(rule, delay=delays[use.block][use.worker])
+        return rule if use.bound is None else replace(rule, bound=min(use.bound, rule.bound or 0))
 
     @property
     def totals(self) -> list[int]:
@@ -51,30 +66,37 @@ def load(folder: Path) -> History:
             "The run is still going, did not finish, or the file was cut."
         )
     uses: dict[str, list[Use]] = {"forward": [], "backward": []}
-    additions = defaultdict(list)
+    additions, averagings = defaultdict(list), defaultdict(list)
     for number, entry in enumerate(entries, 1):
         if not _fits(entry, header) or (1 < number < len(entries)) != isinstance(
-            entry, Use | Addition
+            entry, Use | Addition | Averaging
         ):
             raise HetpsError(f"audit failed: entry {number} does not fit the record's header.")
         if isinstance(entry, Use):
             uses[entry.during].append(entry)
         elif isinstance(entry, Addition):
             additions[entry.block, entry.holder].append(entry)
+        elif isinstance(entry, Averaging):
+            averagings[entry.block, entry.holder].append(entry)
     for during in uses.values():
         during.sort(key=lambda use: (use.worker, use.minibatch, use.block))
-    return History(header, ending, uses["forward"], uses["backward"], dict(additions))
+    return History(
+        header, ending, uses["forward"], uses["backward"], dict(additions), dict(averagings)
+    )
 
 
 def _fits(entry: _record.Entry, header: Header) -> bool:
     if isinstance(entry, Header):
         rule, held = entry.rule, all(block.holders for block in entry.blocks)
+        held &= not entry.delays or [*map(len, entry.delays)] == [entry.workers] * len(entry.blocks)
         return held and bool(entry.blocks) and min(rule.delay, rule.wave, (rule.bound or 0) + 1) > 0
     if isinstance(entry, Ending):
-        return len(entry.minibatches) == header.workers
+        return all(len(each) == header.workers for each in (entry.minibatches, *entry.drains))
     if entry.block >= len(header.blocks):
         return False
     if isinstance(entry, Use):
         return entry.worker < len(entry.sees) == header.workers
     known = entry.holder in header.blocks[entry.block].holders
-    return known and max(entry.workers, default=header.workers) < header.workers
+    workers = entry.workers if isinstance(entry, Addition) else entry.members
+    known &= isinstance(entry, Addition) or len(entry.steps) == len(workers)
+    return known and max(workers, default=header.workers) < header.workers

@@ -4,13 +4,18 @@ from collections.abc import Iterator
 
 from hetps._errors import count
 from hetps._runtime.blueprint import Blueprint
+from hetps._schedules import SCHEDULES
+from hetps._timetable import draw, timetable
+
+_MOST_DRAWN = 2048
 
 
 def overview(blueprint: Blueprint) -> Iterator[str]:
     job, rule = blueprint.job, blueprint.rule
     stages = sorted({worker.stages for worker in blueprint.workers})
     depth = count(stages[0], "stage") if len(stages) == 1 else f"{stages[0]} to {stages[-1]} stages"
-    joined = count(len(blueprint.servers), "server") if blueprint.servers else "all-reduce"
+    joined = f"groups of {job.sync.group_size}" if job.grouping else "all-reduce"
+    joined = count(len(blueprint.servers), "server") if blueprint.servers else joined
     yield (
         f"{count(job.ranks, 'rank')}: {count(len(blueprint.workers), 'worker')} of {depth}, "
         f"joined by {joined}; {count(blueprint.minibatches, 'minibatch')} each"
@@ -19,7 +24,7 @@ def overview(blueprint: Blueprint) -> Iterator[str]:
     if job.sync.mode == "wsp" or job.pipeline.schedule == "hetpipe":
         settings.append(f"Nm = {job.pipeline.Nm}")
     if job.sync.mode in ("wsp", "ssp"):
-        settings.append(f"D = {job.sync.D}")
+        settings.append(f"D {'up to' if job.sync.policy else '='} {job.sync.D}")
     settings += ["deterministic"] * rule.exact + ["emulated device speeds"] * job.emulated
     others = "unbounded" if rule.global_threshold is None else f"at most {rule.global_threshold}"
     yield ", ".join(settings)
@@ -31,9 +36,7 @@ def overview(blueprint: Blueprint) -> Iterator[str]:
 def ranks(blueprint: Blueprint) -> Iterator[str]:
     rows = [("rank", "role", "device", "batch", "cuts", "parameters", "layers")]
     for rank, role in enumerate(blueprint.stages):
-        worker, layers = blueprint.workers[role.worker], role.layers
-        labels = [blueprint.model.layers[index].label for index in layers]
-        shown = labels if len(labels) <= 4 else [labels[0], "...", labels[-1]]
+        worker = blueprint.workers[role.worker]
         rows.append(
             (
                 str(rank),
@@ -42,7 +45,7 @@ def ranks(blueprint: Blueprint) -> Iterator[str]:
                 str(worker.batch_size),
                 str(list(worker.cuts or ())),
                 f"{sum(block.size for block in role.blocks):,}",
-                f"{layers[0]}-{layers[-1]}: {', '.join(shown)}",
+                "; ".join(_layers(blueprint, chunk.layers) for chunk in role.chunks),
             )
         )
     for rank in blueprint.servers:
@@ -58,3 +61,30 @@ def ranks(blueprint: Blueprint) -> Iterator[str]:
         copies = len(blueprint.workers) * ((blueprint.rule.bound or 0) + 1)
         nbytes = copies * sum(block.size * block.dtype.itemsize for block in blueprint.blocks)
         yield f"determinism keeps up to {copies} copies on the servers: {nbytes / 2**20:,.2f} MiB"
+
+
+def _layers(blueprint: Blueprint, indices: range) -> str:
+    layers = [blueprint.model.layers[index] for index in indices]
+    labels = [
+        f"{each.name} {each.label}".lstrip() if not each.name.isdecimal() else each.label
+        for each in layers
+    ]
+    shown = labels if len(labels) <= 4 else [labels[0], "...", labels[-1]]
+    return f"{indices[0]}-{indices[-1]}: {', '.join(shown)}"
+
+
+def schedule(blueprint: Blueprint) -> Iterator[str]:
+    """The start of the deepest worker's schedule, if all its stages were equally fast."""
+    job, role = blueprint.job, max(blueprint.stages, key=lambda role: role.stages)
+    place, whole = blueprint.place(role), job.microbatches == 1
+    if place.stages * place.microbatches * place.chunks > _MOST_DRAWN:
+        return
+    place = place._replace(minibatches=place.minibatches[: 12 if whole else 2])
+    delays = [job.delay(stage, role.stages) for stage in range(role.stages)]
+    rows = timetable(
+        SCHEDULES[job.pipeline.schedule or ""], place, delays, blueprint.splits_backward
+    )
+    key = "F forward, B backward" + ", W weight gradient" * blueprint.splits_backward
+    key += ", small letters for later chunks" * (place.chunks > 1)
+    yield f"worker {role.worker}, by {'minibatch' if whole else 'micro-batch'} ({key}, | update):"
+    yield from draw(rows, whole)

@@ -1,6 +1,5 @@
 """Starts ranks on this machine, for a command that was not started by a launcher."""
 
-import ctypes
 import os
 import shutil
 import signal
@@ -10,9 +9,9 @@ import sysconfig
 from collections.abc import Sequence
 
 from hetps._errors import HetpsError
+from hetps._processes import end_with_parent
 from hetps._transport.world import GET_AN_MPI
 
-_PR_SET_PDEATHSIG = 1
 _OPEN_MPI_DEFAULTS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -50,7 +49,7 @@ def launch(ranks: int, words: Sequence[str]) -> int:
         env=environment,
         stdin=subprocess.DEVNULL,
         start_new_session=True,
-        preexec_fn=_end_with_parent,
+        preexec_fn=end_with_parent,
     ) as job:
         numbers = (signal.SIGINT, signal.SIGTERM)
         previous = [signal.signal(number, lambda *_: job.terminate()) for number in numbers]
@@ -60,9 +59,3 @@ def launch(ranks: int, words: Sequence[str]) -> int:
             for number, handler in zip(numbers, previous, strict=True):
                 signal.signal(number, handler)
     return status if status in (0, 2) else 1
-
-
-def _end_with_parent() -> None:
-    """Else a `kill -9` of this command would leave its ranks running."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

@@ -32,7 +32,9 @@ def add(parser: argparse.ArgumentParser) -> None:
         help="change a key of the job, such as sync.D=2 or worker.0.slowdown=3",
     )
     parser.add_argument(
-        "--dry-run", action="store_true", help="check the job, and print its ranks, roles and cuts"
+        "--dry-run",
+        action="store_true",
+        help="check the job, and print its schedule, ranks and cuts",
     )
 
 
@@ -42,7 +44,8 @@ def run(args: argparse.Namespace) -> int:
         if is_first_rank():
             blueprint, _ = prepare(job_file.load(args.job, args.set))
             folder.check_unused(out)
-            print(*describe.overview(blueprint), "", *describe.ranks(blueprint), sep="\n")
+            parts = (describe.overview, describe.schedule, describe.ranks)
+            print(*("\n".join(part(blueprint)) for part in parts), sep="\n\n")
         return 0
     if not launcher():
         # Mistakes are caught here, where no launcher can add its own complaints.
@@ -78,4 +81,6 @@ def _conclusion(summary: dict[str, Any]) -> str:
         text += "; stopped at {stopped}"
     if "test_accuracy" in summary:
         text += "; test accuracy {test_accuracy:.2%}"
+    elif "test_loss" in summary:
+        text += "; test loss {test_loss:.4f}"
     return text.format_map(summary)

@@ -1,85 +1,70 @@
-"""Loads the samples that a job names, and checks them."""
+"""What a source of samples offers, and the source that arrays make."""
 
-import zipfile
-import zlib
 from dataclasses import dataclass
-from importlib import resources
-from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import DTypeLike
 
-from hetps._data import idx
 from hetps._devices import Array
 from hetps._errors import InputError
-from hetps._job.spec import Data
+
+
+class Batch(NamedTuple):
+    inputs: tuple[Array, ...]
+    targets: Array
+
+
+class Source(Protocol):
+    @property
+    def source(self) -> str:
+        """Where the samples are from, for messages."""
+
+    @property
+    def y(self) -> Array | None:
+        """Every sample's target, if they are known without reading the samples."""
+
+    def __len__(self) -> int: ...
+
+    def fetch(self, rows: Array, seed: tuple[int, ...]) -> Batch:
+        """As stored: images stay bytes. `seed` keys any random choice."""
 
 
 @dataclass(frozen=True)
 class Samples:
     x: Array
-    """As stored: images stay bytes until they are needed."""
     y: Array
     source: str
 
     def __len__(self) -> int:
         return len(self.y)
 
-    def inputs(self, rows: Array | slice, dtype: DTypeLike) -> Array:
-        x = self.x[rows]
-        return np.divide(x, 255, dtype=dtype) if x.dtype == np.uint8 else x.astype(dtype, order="C")
+    def fetch(self, rows: Array, seed: tuple[int, ...]) -> Batch:
+        return Batch((np.asarray(self.x[rows]),), np.asarray(self.y[rows]))
 
 
-@dataclass(frozen=True)
-class Dataset:
-    train: Samples
-    test: Samples | None
-
-
-def load(data: Data) -> Dataset:
-    if data.name == "digits":
-        return _digits()
-    if data.name:
-        folder = idx.find(data.name, data.path)
-        train, test = (_checked(*idx.read_split(folder, split)) for split in ("train", "t10k"))
-        return Dataset(train, test)
-    assert data.train
-    return Dataset(_npz(Path(data.train)), _npz(Path(data.test)) if data.test else None)
-
-
-def _digits() -> Dataset:
-    bundled = resources.files("hetps._data") / "digits.npz"
-    with bundled.open("rb") as file, np.load(file) as arrays:
-        x, y = arrays["pixels"] / 16, arrays["labels"]
-    test = np.arange(len(y)) % 5 == 4
-    return Dataset(_checked(x[~test], y[~test], "digits"), _checked(x[test], y[test], "digits"))
-
-
-def _npz(path: Path) -> Samples:
-    advice = "Write it with numpy.savez(file, x=samples, y=labels)."
-    try:
-        with path.open("rb") as file:
-            if not zipfile.is_zipfile(file):
-                raise InputError(f"{path} is not an .npz file, or is cut short. {advice}")
-        with np.load(path, allow_pickle=False) as arrays:
-            if not {"x", "y"} <= set(arrays.files):
-                held = ", ".join(arrays.files) or "nothing"
-                raise InputError(f"{path} must hold x and y, but holds {held}. {advice}")
-            return _checked(np.asarray(arrays["x"]), np.asarray(arrays["y"]), str(path))
-    except OSError as error:
-        raise InputError(
-            f"cannot read the data file {path}: {error.strerror or error}. "
-            "Paths are relative to the job file."
-        ) from None
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"cannot read the arrays in {path}: {error}. {advice}") from None
-
-
-def _checked(x: Array, y: Array, source: str) -> Samples:
-    if y.ndim == 2 and y.shape[1] == 1:
-        y = y[:, 0]
+def checked(x: Array, y: Array, source: str, classes: bool = True) -> Samples:
+    """`classes` says that the targets are class numbers. A file on disk is not read through."""
     if x.dtype.kind not in "biuf" or x.ndim == 0:
         raise InputError(f"{source}: x must have a row of numbers per sample, not {x.dtype}.")
+    if classes:
+        y = _class_numbers(np.asarray(y), source)
+    elif y.dtype.kind not in "biuf" or y.ndim == 0:
+        raise InputError(f"{source}: y must have numbers for each sample, not {y.dtype}.")
+    if len(x) != len(y) or not len(y):
+        raise InputError(
+            f"{source} has {len(x):,} samples and {len(y):,} labels; it needs one label for each "
+            "sample, and at least one sample."
+        )
+    in_memory = not isinstance(x, np.memmap)
+    if in_memory and x.dtype.kind == "f" and not (finite := np.isfinite(x)).all():
+        row = int(np.argmin(finite.reshape(len(x), -1).all(axis=1)))
+        raise InputError(f"{source}: sample {row} holds NaN or infinity; mend or remove it.")
+    return Samples(x if x.ndim > 1 else x[:, None], y, source)
+
+
+def _class_numbers(y: Array, source: str) -> Array:
+    if y.ndim == 2 and y.shape[1] == 1:
+        y = y[:, 0]
     whole = y.dtype.kind in "biu" or (
         y.dtype.kind == "f" and (np.abs(y) < np.float64(2**53)).all() and (y == y.round()).all()
     )
@@ -88,12 +73,4 @@ def _checked(x: Array, y: Array, source: str) -> Samples:
             f"{source}: y must be one whole class number per sample, but is {y.dtype} "
             f"with shape {y.shape}."
         )
-    if len(x) != len(y) or not len(y):
-        raise InputError(
-            f"{source} has {len(x):,} samples and {len(y):,} labels; it needs one label for each "
-            "sample, and at least one sample."
-        )
-    if x.dtype.kind == "f" and not (finite := np.isfinite(x)).all():
-        row = int(np.argmin(finite.reshape(len(x), -1).all(axis=1)))
-        raise InputError(f"{source}: sample {row} holds NaN or infinity; mend or remove it.")
-    return Samples(x if x.ndim > 1 else x[:, None], y.astype(np.int64), source)
+    return y.astype(np.int64)

@@ -5,11 +5,28 @@ Completing a complete job changes nothing, so a run's job.toml runs again as it 
 
 import re
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from hetps._errors import InputError, count
+from hetps._job.references import locate
 from hetps._job.spec import MAX_RANKS, Data, Job, Model, Optimizer, Pipeline, Sync, Train, Worker
+
+_MODEL_KEYS = {
+    "sizes": ["mlp"],
+    "depth": ["vgg", "resnet"],
+    "width": ["vgg", "resnet"],
+    "classes": ["vgg", "resnet"],
+    "batch_norm": ["vgg"],
+    "dropout": ["vgg"],
+    "loss": ["torch"],
+}
+_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mlp": {"name": "mlp"},
+    "vgg": {"depth": 19, "batch_norm": False, "dropout": 0.5},
+    "resnet": {"depth": 18},
+}
 
 
 def complete(job: Job, folder: Path) -> Job:
@@ -20,16 +37,58 @@ def complete(job: Job, folder: Path) -> Job:
         model=_model(job.model, folder),
         data=_data(job.data, folder),
         train=_train(job.train),
-        optimizer=_optimizer(job.optimizer),
-        sync=sync,
+        optimizer=_optimizer(job.optimizer, folder),
+        sync=replace(sync, policy=locate(sync.policy, "sync.policy", folder)),
         pipeline=pipeline,
         worker=tuple(_worker(table, n, job.train) for n, table in enumerate(job.worker)),
     )
     if job.ranks > MAX_RANKS:
         raise InputError(f"the job takes {job.ranks:,} ranks; the most is {MAX_RANKS:,}.")
-    if job.model.torch and job.uses_gpus:
-        raise InputError('this version runs PyTorch models only on "cpu"; use that, or the "mlp".')
+    _check_combination(job)
     return job
+
+
+def _check_combination(job: Job) -> None:
+    for number, worker in enumerate(job.worker):
+        chunks = job.chunks(worker)
+        if worker.cuts is not None and len(worker.cuts) != chunks * worker.stages - 1:
+            parts = count(worker.stages, "stage") + f" of {chunks} chunks" * (chunks > 1)
+            raise InputError(
+                f"worker[{number}] has {parts}, so it takes "
+                f"{count(chunks * worker.stages - 1, 'cut')}, not {len(worker.cuts)}: the index "
+                "or the name of the first layer of each later part."
+            )
+    if reason := _refusal(job):
+        raise InputError(f"{reason}.")
+
+
+def _refusal(job: Job) -> str | None:
+    sync, schedule = job.sync, job.pipeline.schedule
+    stages = max(worker.stages for worker in job.worker)
+    if sync.mode == "groups" and sync.servers:
+        return '"groups" has no server; remove sync.servers'
+    if sync.mode == "groups" and (sync.deterministic or sync.pull == "lazy"):
+        return (
+            '"groups" joins whoever is ready, and pulls nothing, so it cannot be deterministic or '
+            'lazy; remove that, or use "ssp"'
+        )
+    if schedule == "pipedream" and job.optimizer.clip_norm:
+        return (
+            '"pipedream" updates each stage as soon as its backward pass ends, before the global '
+            'norm is known; remove optimizer.clip_norm, or use "2bw"'
+        )
+    if schedule == "2bw" and job.microbatches < stages:
+        return (
+            '"2bw" needs as many micro-batches as stages, or it would need a third version; set '
+            f"pipeline.microbatches to {stages} or more"
+        )
+    if job.optimizer.custom and sync.mode in ("bsp", "groups"):
+        return 'optimizer.custom corrects stale pushes at a server; use "wsp", "ssp" or "asp"'
+    if sync.policy and sync.mode not in ("wsp", "ssp"):
+        return 'sync.policy varies D; use "wsp" or "ssp"'
+    if sync.policy and sync.deterministic:
+        return "sync.policy follows the timing, so the run cannot be deterministic; remove one"
+    return None
 
 
 def _device(name: str, where: str) -> str:
@@ -51,34 +110,46 @@ def _resolve(path: str | None, folder: Path) -> str | None:
 
 
 def _model(model: Model, folder: Path) -> Model:
-    if model.torch is None:
-        if model.sizes is None:
-            raise InputError(
-                '[model] needs name = "mlp" with sizes = [inputs, ..., classes], '
-                'or torch = "module:function".'
-            )
-        return replace(model, name="mlp", init=_resolve(model.init, folder))
-    if model.name or model.sizes:
+    kind = "torch" if model.torch else model.name or ("mlp" if model.sizes else None)
+    if model.torch and (model.name or model.sizes):
         raise InputError("[model] has both torch and name or sizes; keep one kind of model.")
-    module, _, function = model.torch.rpartition(":")
-    if not module or not function.isidentifier():
-        raise InputError(f'model.torch must be "module:function", not {model.torch!r}.')
-    # A module beside the job is named by its file, so that the run's job.toml still finds it.
-    beside = module if module.endswith(".py") else module.replace(".", "/") + ".py"
-    if module.endswith(".py") or (folder / beside).is_file():
-        module = str(_resolve(beside, folder))
-    return replace(model, torch=f"{module}:{function}", init=_resolve(model.init, folder))
+    if kind is None or (kind == "mlp" and not model.sizes):
+        raise InputError(
+            '[model] needs name = "mlp" with sizes = [inputs, ..., classes], name = "vgg" or '
+            '"resnet", or torch = "module:function".'
+        )
+    for key, kinds in _MODEL_KEYS.items():
+        if getattr(model, key) is not None and kind not in kinds:
+            raise InputError(f"model.{key} is for {' and '.join(kinds)}, not {kind}; remove it.")
+    defaults = {
+        key: value
+        for key, value in _MODEL_DEFAULTS.get(kind, {}).items()
+        if getattr(model, key) is None
+    }
+    return replace(
+        model,
+        torch=locate(model.torch, "model.torch", folder),
+        loss=locate(model.loss, "model.loss", folder),
+        init=_resolve(model.init, folder),
+        **defaults,
+    )
 
 
 def _data(data: Data, folder: Path) -> Data:
-    if (data.name is None) == (data.train is None) or (data.name and data.test):
+    kinds = [data.name, data.train, data.dataset]
+    if kinds.count(None) != 2 or (data.test and not data.train):
         raise InputError(
-            '[data] needs either name = "digits", "fashion-mnist" or "mnist", '
-            'or train = "file.npz" with an optional test; not both.'
+            '[data] needs either a name such as "digits", or train = "file.npz" or a folder, '
+            'with an optional test, or dataset = "module:function"; not both.'
         )
     if data.path and data.name in (None, "digits"):
-        raise InputError('data.path is the folder of "fashion-mnist" or "mnist"; remove it.')
+        raise InputError('data.path is the folder of a named set such as "mnist"; remove it.')
+    if data.collate and not data.dataset:
+        raise InputError("data.collate is for data.dataset; remove it.")
     paths = {key: _resolve(getattr(data, key), folder) for key in ("path", "train", "test")}
+    paths |= {
+        key: locate(getattr(data, key), f"data.{key}", folder) for key in ("dataset", "collate")
+    }
     return replace(data, **paths)
 
 
@@ -88,7 +159,7 @@ def _train(train: Train) -> Train:
     return train if train.steps else replace(train, epochs=train.epochs or 5)
 
 
-def _optimizer(optimizer: Optimizer) -> Optimizer:
+def _optimizer(optimizer: Optimizer, folder: Path) -> Optimizer:
     if optimizer.name != "sgd" and optimizer.momentum:
         raise InputError(
             f"optimizer.momentum is for sgd; remove it, and give {optimizer.name} betas instead."
@@ -96,6 +167,7 @@ def _optimizer(optimizer: Optimizer) -> Optimizer:
     lr, decay = {"sgd": (0.05, 0.0), "adam": (1e-3, 0.0), "adamw": (1e-3, 0.01)}[optimizer.name]
     return replace(
         optimizer,
+        custom=locate(optimizer.custom, "optimizer.custom", folder),
         lr=lr if optimizer.lr is None else optimizer.lr,
         weight_decay=decay if optimizer.weight_decay is None else optimizer.weight_decay,
     )
@@ -107,8 +179,8 @@ def _sync_and_pipeline(job: Job) -> tuple[Sync, Pipeline]:
     # Where only one of the two is given, the other is its published partner.
     mode = sync.mode or ("wsp" if pipeline.schedule in (None, "hetpipe") else "bsp")
     schedule = pipeline.schedule or ("hetpipe" if mode == "wsp" or pipeline.Nm else "1f1b")
-    servers = int(mode != "bsp") if sync.servers is None else sync.servers
-    if mode != "bsp" and not servers:
+    servers = int(mode not in ("bsp", "groups")) if sync.servers is None else sync.servers
+    if mode not in ("bsp", "groups") and not servers:
         raise InputError(
             f'mode "{mode}" needs a parameter server; set sync.servers to 1 or more, '
             'or use "bsp", which can all-reduce.'
@@ -121,7 +193,8 @@ def _sync_and_pipeline(job: Job) -> tuple[Sync, Pipeline]:
         )
     return replace(
         sync, mode=mode, servers=servers, device=_device(sync.device, "sync.device")
-    ), Pipeline(
+    ), replace(
+        pipeline,
         schedule=schedule,
         Nm=pipeline.Nm or (1 if mode == "bsp" else stages),
         microbatches=pipeline.microbatches or max(4, stages),
@@ -130,11 +203,6 @@ def _sync_and_pipeline(job: Job) -> tuple[Sync, Pipeline]:
 
 def _worker(worker: Worker, number: int, train: Train) -> Worker:
     has = f"worker[{number}] has {count(worker.stages, 'stage')}"
-    if worker.cuts is not None and len(worker.cuts) != worker.stages - 1:
-        raise InputError(
-            f"{has}, so it takes {count(worker.stages - 1, 'cut')}, not {len(worker.cuts)}: "
-            "the index of the first layer of each later stage."
-        )
     if isinstance(worker.slowdown, tuple) and len(worker.slowdown) != worker.stages:
         raise InputError(f"{has}, so its slowdown must be one number or one per stage.")
     devices = (_device(d, f"worker[{number}].devices[{n}]") for n, d in enumerate(worker.devices))

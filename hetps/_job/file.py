@@ -23,9 +23,11 @@ _ALTERNATIVES = {
     "train.epochs": ["steps"],
     "train.steps": ["epochs"],
     "model.name": ["torch"],
-    "model.torch": ["name", "sizes"],
-    "data.name": ["train", "test"],
-    "data.train": ["name", "path"],
+    "model.depth": ["sizes"],
+    "model.torch": ["name", "sizes", "depth", "width", "classes", "batch_norm", "dropout"],
+    "data.name": ["train", "test", "dataset"],
+    "data.train": ["name", "path", "dataset"],
+    "data.dataset": ["name", "path", "train", "test"],
 }
 
 

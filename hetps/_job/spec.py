@@ -5,10 +5,12 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+from hetps._mixing import Grouping
 from hetps._staleness import Staleness
 
 FORMAT = 1
 MAX_RANKS = 65_536
+_PATIENCE = 4  # Groups for each worker; it lets the others run about 8 steps ahead of a straggler.
 
 _Positive = Annotated[int, Meta(ge=1, le=2**40)]
 _Natural = Annotated[int, Meta(ge=0, le=2**40)]
@@ -16,6 +18,8 @@ _Few = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 _Amount = Annotated[float, Meta(ge=0, le=1e30)]
 _Seconds = Annotated[float, Meta(gt=0)]
 _Fraction = Annotated[float, Meta(ge=0, lt=1)]
+_Real = Annotated[float, Meta(ge=-1e30, le=1e30)]
+_Scale = Annotated[float, Meta(gt=0, le=1e30)]
 _Slowdown = Annotated[float, Meta(ge=1, le=1e6)]
 
 
@@ -24,19 +28,33 @@ class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
 
 
 class Model(_Table, frozen=True):
-    name: Literal["mlp"] | None = None
+    name: Literal["mlp", "vgg", "resnet"] | None = None
     sizes: Annotated[tuple[_Positive, ...], Meta(min_length=2, max_length=4096)] | None = None
+    depth: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    width: _Few | None = None
+    classes: _Positive | None = None
+    batch_norm: bool | None = None
+    dropout: _Fraction | None = None
     torch: str | None = None
+    loss: str | None = None
     init: str | None = None
     dtype: Literal["float32", "float64"] = "float32"
 
 
 class Data(_Table, frozen=True):
-    name: Literal["digits", "fashion-mnist", "mnist"] | None = None
+    name: Literal["digits", "fashion-mnist", "mnist", "cifar-10", "cifar-100"] | None = None
     path: str | None = None
     train: str | None = None
     test: str | None = None
+    dataset: str | None = None
+    collate: str | None = None
     shuffle: bool = True
+    mean: _Real | tuple[_Real, ...] | None = None
+    std: _Scale | tuple[_Scale, ...] | None = None
+    crop: Annotated[int, Meta(ge=0, le=4096)] = 0
+    flip: bool = False
+    image_size: Annotated[int, Meta(ge=1, le=16_384)] = 224
+    loaders: Annotated[int, Meta(ge=0, le=256)] | None = None
 
 
 class Train(_Table, frozen=True):
@@ -56,34 +74,43 @@ class Optimizer(_Table, frozen=True):
     momentum: _Fraction = 0.0
     weight_decay: _Amount | None = None
     betas: tuple[_Fraction, _Fraction] = (0.9, 0.999)
-    eps: Annotated[float, Meta(gt=0, le=1e30)] = 1e-8
+    eps: _Scale = 1e-8
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: _Natural = 0
+    clip_norm: _Scale | None = None
+    custom: str | None = None
 
 
 class Sync(_Table, frozen=True):
-    mode: Literal["wsp", "ssp", "asp", "bsp"] | None = None
+    mode: Literal["wsp", "ssp", "asp", "bsp", "groups"] | None = None
     D: _Natural = 0
     servers: Annotated[int, Meta(ge=0, le=MAX_RANKS)] | None = None
     pull: Literal["eager", "lazy"] = "eager"
     combine: Literal["mean", "sum"] = "mean"
     deterministic: bool = False
     device: str = "cpu"
+    policy: str | None = None
+    group_size: Annotated[int, Meta(ge=2, le=MAX_RANKS)] = 2
 
 
 class Pipeline(_Table, frozen=True):
-    schedule: Literal["hetpipe", "1f1b"] | None = None
+    schedule: (
+        Literal["hetpipe", "gpipe", "1f1b", "interleaved", "zero-bubble", "pipedream", "2bw"] | None
+    ) = None
     Nm: _Few | None = None
     microbatches: _Few | None = None
+    chunks: _Few = 2
 
 
 class Worker(_Table, frozen=True):
     devices: Annotated[tuple[str, ...], Meta(min_length=1)]
     count: _Few = 1
-    cuts: tuple[int, ...] | None = None
+    cuts: tuple[int | str, ...] | None = None
     batch_size: _Positive | None = None
     slowdown: _Slowdown | tuple[_Slowdown, ...] = 1.0
     jitter: Annotated[float, Meta(ge=0, le=10)] = 0.0
+    stall: _Slowdown = 5.0
+    stall_chance: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
     @property
     def stages(self) -> int:
@@ -121,7 +148,7 @@ class Job(_Table, frozen=True, kw_only=True):
     @property
     def emulated(self) -> bool:
         return any(
-            table.jitter or table.slowdown_of(stage) != 1
+            table.jitter or table.stall_chance or table.slowdown_of(stage) != 1
             for table in self.worker
             for stage in range(table.stages)
         )
@@ -129,15 +156,32 @@ class Job(_Table, frozen=True, kw_only=True):
     @property
     def microbatches(self) -> int:
         """How many pieces a minibatch is really cut into."""
-        return 1 if self.pipeline.schedule == "hetpipe" else self.pipeline.microbatches or 1
+        whole = self.pipeline.schedule in ("hetpipe", "pipedream")
+        return 1 if whole else self.pipeline.microbatches or 1
+
+    def chunks(self, worker: Worker) -> int:
+        """How many parts of the model each of a worker's stages runs."""
+        interleaves = self.pipeline.schedule == "interleaved" and worker.stages > 1
+        return self.pipeline.chunks if interleaves else 1
+
+    def delay(self, stage: int, stages: int) -> int:
+        delays = {"hetpipe": self.pipeline.Nm or 1, "pipedream": stages - stage, "2bw": 2}
+        return delays.get(self.pipeline.schedule or "", 1)
+
+    @property
+    def grouping(self) -> Grouping | None:
+        patience = _PATIENCE * len(self.workers)
+        return Grouping(self.sync.group_size, patience) if self.sync.mode == "groups" else None
 
     @property
     def rule(self) -> Staleness:
+        """With the longest delay of any stage."""
         mode, in_flight = self.sync.mode, self.pipeline.Nm or 1
         return Staleness(
-            delay=in_flight if self.pipeline.schedule == "hetpipe" else 1,
+            delay=self.delay(0, max(table.stages for table in self.worker)),
             wave=in_flight if mode == "wsp" else 1,
-            bound=None if mode == "asp" else 0 if mode == "bsp" else self.sync.D,
+            bound=None if mode in ("asp", "groups") else 0 if mode == "bsp" else self.sync.D,
             exact=self.sync.deterministic,
             combined=mode == "bsp",
+            stashed=self.pipeline.schedule in ("pipedream", "2bw"),
         )

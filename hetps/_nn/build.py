@@ -1,5 +1,6 @@
 """The model that a job names, and its starting weights."""
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -8,40 +9,59 @@ from safetensors import SafetensorError, safe_open
 from hetps._devices import Array, dtype_named
 from hetps._errors import InputError
 from hetps._job import spec
-from hetps._layout import Block, Parameter
-from hetps._nn.mlp import Mlp
+from hetps._layout import Parameter
+from hetps._nn.architectures import ARCHITECTURES
+from hetps._nn.built_in import BuiltIn
 from hetps._nn.model import Model
 
 
-def build_model(settings: spec.Model, seed: int) -> Model:
+def build_model(settings: spec.Model, seed: int, example: Sequence[Array]) -> Model:
+    """`example` has the shapes and dtypes of a few samples' inputs."""
     if settings.torch is None:
-        return Mlp(settings.sizes or (), settings.dtype, seed)
+        shape = example[0].shape[1:]
+        layers = ARCHITECTURES[settings.name or "mlp"](settings, shape)
+        return BuiltIn(layers, shape, settings.dtype, seed)
     if find_spec("torch") is None:
         raise InputError("model.torch needs PyTorch; install it with: pip install torch")
-    from hetps._nn.pytorch import TorchModel
+    from hetps._nn.pytorch.model import TorchModel
 
-    return TorchModel(settings.torch, settings.dtype, seed)
+    return TorchModel(settings, seed, example)
 
 
-def starting_weights(model: Model, init: str | None, block: Block) -> Array:
-    if init is None:
-        return block.flatten({p.name: model.initial(p) for p in block.parameters})
+def starting_value(model: Model, init: str | None, parameter: Parameter) -> Array:
+    """Of a parameter or a piece of state. It may be the model's own array."""
+    if init is None or parameter.name in model.unsaved:
+        return model.initial(parameter)
     with _open(init) as file:
-        return block.flatten({p.name: _tensor(file, p, init) for p in block.parameters})
+        held = set(file.keys())
+        name = next((n for n in _names(model, parameter) if n in held), None)
+        return model.initial(parameter) if name is None else _tensor(file, name, parameter, init)
 
 
 def check_init(model: Model, init: str) -> None:
     """Refuses a file of starting weights that is not for this model."""
+    saved = [each for each in (*model.parameters, *model.state) if each.name not in model.unsaved]
     with _open(init) as file:
-        held, needed = set(file.keys()), {p.name for p in model.parameters}
-        if held != needed:
-            problem = "lacks" if needed - held else "has the unknown"
-            raise InputError(
-                f"model.init: {init} {problem} {', '.join(sorted(needed - held or held - needed))}."
-                f" The model's parameters are {', '.join(p.name for p in model.parameters)}."
-            )
-        for parameter in model.parameters:
-            _tensor(file, parameter, init)
+        held = set(file.keys())
+        # Older checkpoints have no count of batches, and PyTorch loads them too.
+        needed = [each for each in saved if not each.name.endswith("num_batches_tracked")]
+        missing = [each.name for each in needed if held.isdisjoint(_names(model, each))]
+        unknown = sorted(held - {each.name for each in saved} - model.aliases.keys())
+    if missing or unknown:
+        raise InputError(
+            f"model.init: {init} {'lacks' if missing else 'has the unknown'} "
+            f"{_listed(missing or unknown)}. The model's are {_listed([p.name for p in saved])}."
+        )
+    for parameter in saved:
+        starting_value(model, init, parameter)
+
+
+def _names(model: Model, parameter: Parameter) -> list[str]:
+    return [parameter.name, *(a for a, name in model.aliases.items() if name == parameter.name)]
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:12]) + f" and {len(names) - 12} more" * (len(names) > 12)
 
 
 def _open(path: str) -> Any:
@@ -51,15 +71,15 @@ def _open(path: str) -> Any:
         raise InputError(f"model.init: cannot read {path} as a safetensors file: {error}") from None
 
 
-def _tensor(file: Any, parameter: Parameter, path: str) -> Array:
-    stored = file.get_slice(parameter.name)
+def _tensor(file: Any, name: str, parameter: Parameter, path: str) -> Array:
+    stored, floats = file.get_slice(name), parameter.dtype.kind == "f"
     shape, kind = tuple(stored.get_shape()), stored.get_dtype()
-    if shape != parameter.shape or kind not in ("F64", "F32", "F16", "BF16"):
+    if shape != parameter.shape or (kind in ("F64", "F32", "F16", "BF16")) != floats:
         raise InputError(
-            f"model.init: {parameter.name} in {path} is {kind} with shape {shape}, but the model "
-            f"needs floats with shape {parameter.shape}."
+            f"model.init: {name} in {path} is {kind} with shape {shape}, but the model "
+            f"needs {'floats' if floats else 'integers'} with shape {parameter.shape}."
         )
     if kind == "BF16":
         dtype_named("bfloat16")  # Makes the name known to NumPy.
-    tensor: Array = file.get_tensor(parameter.name)
+    tensor: Array = file.get_tensor(name)
     return tensor

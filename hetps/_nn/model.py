@@ -3,26 +3,44 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from hetps._devices import Array
 from hetps._layout import Parameter
 
-Values = tuple[Array, ...]
 Weights = Mapping[str, Array]
+Errors = tuple[Array, ...]
+"""The loss's gradient with respect to each of the values that has one."""
+Fill = Callable[[Weights], None]
+"""Computes the gradients of some parameters, and overwrites their arrays with them."""
+Emit = Callable[[Fill], object]
+
+
+class Values(NamedTuple):
+    """All that crosses a cut."""
+
+    arrays: tuple[Array, ...] = ()
+    outline: str = ""
+    """What the next stage needs to make sense of the arrays."""
 
 
 @dataclass(frozen=True)
 class Layer:
+    name: str
+    """Its path among the model's submodules, which a job may give as a cut."""
     label: str
     parameters: tuple[Parameter, ...] = ()
+    state: tuple[Parameter, ...] = ()
+    """Buffers and frozen parameters. Each worker has its own, outside the versions."""
+    positions: int = 1
+    """How often each weight is used for one sample."""
 
     @property
     def cost(self) -> int:
         """About the operations per sample in a forward pass."""
-        return 1 + 2 * sum(parameter.size for parameter in self.parameters)
+        return 1 + 2 * self.positions * sum(parameter.size for parameter in self.parameters)
 
 
 @dataclass(frozen=True)
@@ -37,27 +55,84 @@ class Stage(Protocol):
     """Consecutive layers. The caller brings the weights, so keeping a version is keeping a tape."""
 
     def forward(self, weights: Weights, inputs: Values, context: Context) -> tuple[Values, Any]:
-        """The outputs, and a tape for `backward`."""
+        """The outputs, and a tape for `backward`. The state among `weights` changes in place."""
 
-    def backward(self, tape: Any, errors: Values, gradients: Weights, context: Context) -> Values:
-        """Overwrites `gradients`. Returns the inputs' errors, unless this is the first stage."""
+    def backward(self, tape: Any, errors: Errors, emit: Emit, context: Context) -> Errors:
+        """The inputs' errors. The work on the weights' gradients goes to `emit`, to be run."""
+
+
+class Chain:
+    """Stages, one after another, as one."""
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self._stages = stages
+
+    def forward(self, weights: Weights, inputs: Values, context: Context) -> tuple[Values, Any]:
+        tapes = []
+        for stage in self._stages:
+            inputs, tape = stage.forward(weights, inputs, context)
+            tapes.append(tape)
+        return inputs, tapes
+
+    def backward(self, tape: Any, errors: Errors, emit: Emit, context: Context) -> Errors:
+        for stage in reversed(self._stages):
+            errors = stage.backward(tape.pop(), errors, emit, context)
+        return errors
 
 
 class Model(ABC):
     dtype: np.dtype[Any]
     layers: Sequence[Layer]
+    classes: int | None = None
+    """Where the loss is cross-entropy, labels must be below this."""
+    aliases: Mapping[str, str] = {}
+    """The further names of tied weights."""
+    unsaved: frozenset[str] = frozenset()
+    """State that a file of weights leaves out."""
+    reach: Mapping[str, range] = {}
+    """For each weight that several layers use, from the first of them to the last."""
 
     @property
     def parameters(self) -> list[Parameter]:
         return [parameter for layer in self.layers for parameter in layer.parameters]
 
+    @property
+    def state(self) -> list[Parameter]:
+        return [part for layer in self.layers for part in layer.state]
+
+    def costs(self) -> list[int]:
+        """The layers' costs, as well as they can be known."""
+        return [layer.cost for layer in self.layers]
+
+    def for_saving(self, weights: Weights) -> dict[str, Array]:
+        """Weights and state under the names of PyTorch's `state_dict`."""
+        named = {**weights, **{alias: weights[name] for alias, name in self.aliases.items()}}
+        return {name: values for name, values in named.items() if name not in self.unsaved}
+
     @abstractmethod
     def initial(self, parameter: Parameter) -> Array:
         """The seeded starting value, the same on every rank."""
 
-    @abstractmethod
-    def stage(self, layers: range) -> Stage: ...
+    def release(self) -> None:  # noqa: B027
+        """Frees the starting values."""
 
     @abstractmethod
-    def classes(self, inputs: Array, source: str) -> int:
-        """How many classes the model scores. Refuses `inputs` if it cannot take them."""
+    def stage(self, layers: range, split: bool = False) -> Stage:
+        """With `split`, what it emits is left for later, and so must not have been computed."""
+
+    @abstractmethod
+    def loss(self, outputs: Values, targets: Array, batch_size: int) -> tuple[Array, Errors]:
+        """The summed loss of these samples, and the errors of the mean over a whole minibatch."""
+
+    @abstractmethod
+    def score(
+        self, weights: Weights, inputs: Sequence[Array], targets: Array
+    ) -> tuple[float, int | None]:
+        """The summed loss in evaluation mode, and how many samples are classed rightly."""
+
+    @abstractmethod
+    def check(self, inputs: Sequence[Array], targets: Array, source: str) -> None:
+        """Refuses samples that the model cannot take."""
+
+    def check_cuts(self, stage: Stage, inputs: Sequence[Array], targets: Array) -> None:  # noqa: B027
+        """Refuses a chain of all layers that computes something else than the uncut model."""

@@ -64,11 +64,12 @@ def run_parts(folder: Path, job: Job, summary: dict[str, Any]) -> Iterator[str]:
         "Open trace.json in Perfetto to see all of it.",
         plots.pipeline(timeline),
     )
+    own, others = series.staleness(folder, rounds)
     yield _section(
         "Staleness against its bound",
         "How many earlier updates the weights lacked: the worker's own (local), and "
         "those of the other worker furthest behind (global). The worst parameter counts.",
-        plots.staleness(*series.staleness(folder, rounds), job.rule),
+        plots.staleness(own, {} if job.grouping else others, job.rule),
     )
     yield _section(
         "Where the time went", "Per rank, over the whole run.", plots.time_spent(timeline)

@@ -18,10 +18,12 @@ _LEGEND_WORKERS = 8
 _COLOURS = {
     "forward": "#2f6fba",
     "backward": "#e08a1e",
+    "weight gradient": "#b5651d",
     "update": "#3a9d5d",
     _trace.SERVE: "#7b5cb8",
     _trace.WAIT_FOR_WEIGHTS: "#f2b8b5",
     _trace.WAIT_FOR_PIPELINE: "#e6e8eb",
+    _trace.WAIT_FOR_DATA: "#f3dd8c",
     _trace.EVALUATION: "#b9dde0",
 }
 _REST = "messages, or idle"
@@ -31,9 +33,10 @@ def learning(curves: Curves) -> Figure:
     figure, (loss, *accuracy) = _figure(3.2, columns=2 if curves.test_accuracy else 1)
     _plot(loss, curves.loss, label="training", color=_COLOURS["forward"], linewidth=1)
     loss.set(xlabel="seconds of training", ylabel="loss", ylim=(0, None))
-    for axes in accuracy:
-        style = {"color": _COLOURS["backward"], "marker": "o", "markersize": 3}
+    style = {"color": _COLOURS["backward"], "marker": "o", "markersize": 3}
+    if curves.test_loss:
         _plot(loss, curves.test_loss, label="test", **style)
+    for axes in accuracy:
         _plot(axes, curves.test_accuracy, **style)
         axes.set(xlabel="seconds of training", ylabel="test accuracy, %")
     loss.legend(frameon=False)
@@ -42,7 +45,7 @@ def learning(curves: Curves) -> Figure:
 
 def staleness(own: dict[int, Points], others: dict[int, Points], rule: Staleness) -> Figure:
     panels = [("local", own, rule.local_threshold), ("global", others, rule.global_threshold)]
-    figure, columns = _figure(3.0, columns=min(2, len(own)))
+    figure, columns = _figure(3.0, columns=2 if len(own) > 1 and others else 1)
     for axes, (kind, workers, bound) in zip(columns, panels, strict=False):
         for worker, points in workers.items():
             label = f"worker {worker}" if worker < _LEGEND_WORKERS else None

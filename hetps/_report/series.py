@@ -35,8 +35,9 @@ def curves(folder: Path, rounds: int) -> Curves:
             if losses and (round_ % stride == 0 or round_ == rounds):
                 result.loss.append((seconds, sum(losses) / len(losses)))
                 losses.clear()
-            if row["test_accuracy"]:
+            if row["test_loss"]:
                 result.test_loss.append((seconds, float(row["test_loss"])))
+            if row["test_accuracy"]:
                 result.test_accuracy.append((seconds, 100 * float(row["test_accuracy"])))
     return result
 

@@ -12,13 +12,13 @@ from typing import BinaryIO, Literal, TextIO
 
 import numpy as np
 
-from hetps._data.samples import Samples
+from hetps._data.feed import Feed
 from hetps._devices import Array, to_host
 from hetps._layout import named
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.control import Command, Pause, Run, Stop
 from hetps._runtime.evaluation import Score, evaluate
-from hetps._runtime.journal import Batch, Journal, Loss, collect
+from hetps._runtime.journal import Batch, Held, Journal, Loss, collect
 from hetps._runtime.metrics import Metrics
 from hetps._server.links import assemble
 from hetps._server.messages import Publication
@@ -67,6 +67,8 @@ class Outcome:
     score: Score | None
     seconds_to_target: float | None
     first_bad_loss: Loss | None
+    held: list[Held]
+    drains: list[list[int]]
 
 
 @dataclass(frozen=True)
@@ -82,16 +84,20 @@ class Chief:
         blueprint: Blueprint,
         service: Service,
         journal: Journal,
-        test: Samples | None,
+        test: Feed | None,
         desk: Desk,
     ) -> None:
         self._blueprint, self._service, self._journal = blueprint, service, journal
         self._test, self._desk = test, desk
-        self._settings, self._rule = blueprint.job.train, blueprint.rule
+        self._settings, self._rule = blueprint.job.train, blueprint.strictest_rule
         self._metrics = Metrics(desk.files.metrics, len(blueprint.workers))
         self._news: Queue[_Published | None] = Queue()
         """Published weights, or None when there is a new reason to stop."""
         self._positions: dict[int, int] = {}
+        self._state: dict[str, Array] = {}
+        """Worker 0's, at the latest pause."""
+        self._held: dict[int, Held] = {}
+        self._drains: list[list[int]] = []
         self._reported = Signal()
         self._paused_seconds = 0.0
         self._evaluated = 0
@@ -126,25 +132,29 @@ class Chief:
         self._tell([Stop()] * len(self._limits))
         await collecting
         self._metrics.finish(self._score)
+        final = news.weights | self._state
         return Outcome(
             reason,
-            {name: to_host(values) for name, values in news.weights.items()},
+            self._blueprint.model.for_saving({name: to_host(each) for name, each in final.items()}),
             list(news.sees),
             self._metrics.samples,
             seconds,
             self._score,
             self._seconds_to_target,
             self._first_bad_loss,
+            [self._held[rank] for rank in sorted(self._held)],
+            self._drains,
         )
 
     def _judge(self, news: _Published, seconds: float) -> Reason | None:
         """Evaluates, and gives the reason to end the run here, if there is one."""
         if self._test:
-            self._score = evaluate(
-                self._blueprint.model, news.weights, self._test, self._service.device
-            )
+            size = max(worker.batch_size or 1 for worker in self._blueprint.workers)
+            state = {name: values.copy() for name, values in self._state.items()}
+            model, weights = self._blueprint.model, news.weights | state
+            self._score = evaluate(model, weights, self._test, self._service.device, size)
         self._evaluated, target = min(news.sees), self._settings.target_accuracy
-        reached = bool(target and self._score and self._score.accuracy >= target)
+        reached = bool(target and self._score and (self._score.accuracy or 0) >= target)
         if reached and self._seconds_to_target is None:
             self._seconds_to_target = seconds
         if news.at_rest:
@@ -154,6 +164,7 @@ class Chief:
                 return "completed"
             if reached or self._cut_short:
                 return "target_accuracy" if reached else self._cut_short
+            self._drains.append(list(news.sees))
             self._limits = self._open_limits()
         elif reached:
             # Updates in flight will still change the weights, so they are judged again at rest.
@@ -189,6 +200,11 @@ class Chief:
         self._positions.clear()
         self._tell([Pause()] * len(self._limits))
         await self._reported.until(lambda: len(self._positions) == len(self._blueprint.stages))
+        for rank, role in enumerate(self._blueprint.stages):
+            if role.worker == 0 and (parts := self._blueprint.state_of(role)):
+                channel: Channel[None] = Channel(self._service.transport, rank, Topic.STATE)
+                _, arrays = await channel.receive(self._service.device.empty)
+                self._state |= zip((part.name for part in parts), arrays, strict=True)
 
     def _resume(self) -> None:
         self._tell([Run(limit) for limit in self._limits])
@@ -216,6 +232,8 @@ class Chief:
                     self._news.put(None)
                 self._first_bad_loss = min(self._first_bad_loss or loss, loss, key=_MINIBATCH)
         self._metrics.write_before(min(self._next_evaluation(), *self._limits))
+        if batch.held:
+            self._held[rank] = batch.held
         if batch.position is not None:
             self._positions[rank] = batch.position
             self._reported.notify()

@@ -2,26 +2,26 @@
 
 from dataclasses import dataclass
 
-from hetps._data.samples import Samples
-from hetps._devices import Device, to_host
-from hetps._nn.loss import cross_entropy
-from hetps._nn.model import Context, Model, Weights
+import numpy as np
 
-_BATCH = 1024
+from hetps._data.feed import Feed
+from hetps._devices import Device
+from hetps._nn.model import Model, Weights
 
 
 @dataclass(frozen=True)
 class Score:
     loss: float
-    accuracy: float
+    accuracy: float | None
+    """None where the targets are not one class for each sample."""
 
 
-def evaluate(model: Model, weights: Weights, samples: Samples, device: Device) -> Score:
-    whole, loss, correct = model.stage(range(len(model.layers))), 0.0, 0
-    for start in range(0, len(samples), _BATCH):
-        rows = slice(start, start + _BATCH)
-        inputs = device.put(samples.inputs(rows, model.dtype))
-        scores = to_host(whole.forward(weights, (inputs,), Context())[0][0])
-        loss += float(cross_entropy(scores, samples.y[rows], _BATCH)[0])
-        correct += int((scores.argmax(axis=1) == samples.y[rows]).sum())
-    return Score(loss / len(samples), correct / len(samples))
+def evaluate(model: Model, weights: Weights, feed: Feed, device: Device, batch_size: int) -> Score:
+    losses, rights = [], []
+    for start in range(0, len(feed), batch_size):
+        inputs, targets = feed.batch(np.arange(start, min(start + batch_size, len(feed))))
+        loss, right = model.score(weights, [*map(device.put, inputs)], device.put(targets))
+        losses.append(loss)
+        rights.append(right)
+    accuracy = None if None in rights else sum(filter(None, rights)) / len(feed)
+    return Score(sum(losses) / len(feed), accuracy)

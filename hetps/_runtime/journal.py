@@ -27,6 +27,14 @@ class Loss(msgspec.Struct, array_like=True):
     seconds: float
 
 
+class Held(msgspec.Struct):
+    """The most that a stage has kept for minibatches in flight."""
+
+    versions: int = 0
+    activations: int = 0
+    """In micro-batches, of one chunk each."""
+
+
 class Batch(msgspec.Struct, array_like=True):
     trace: bytearray = msgspec.field(default_factory=bytearray)
     record: bytearray = msgspec.field(default_factory=bytearray)
@@ -34,6 +42,7 @@ class Batch(msgspec.Struct, array_like=True):
     position: int | None = None
     """A stage's answer to a pause: the last minibatch that it has started."""
     last: bool = False
+    held: Held | None = None
 
 
 class Journal:
@@ -62,6 +71,9 @@ class Journal:
     def loss(self, worker: int, minibatch: int, samples: int, parts: list[Reading]) -> None:
         """Its parts may still be on their way from a GPU. Only a pause or the end awaits them."""
         self._losses.append((Loss(worker, minibatch, samples, 0.0, self.seconds()), parts))
+
+    def hold(self, held: Held) -> None:
+        self._batch.held = held
 
     def send(self, position: int | None = None, last: bool = False) -> None:
         batch, self._batch, self._sent = self._batch, Batch(), self._now()

@@ -1,18 +1,27 @@
 """The arithmetic of one stage: its forward passes, backward passes and updates."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from hetps._data.samples import Samples
+from hetps._data.loader import Loader
+from hetps._data.samples import Batch
 from hetps._devices import Array, Reading
+from hetps._errors import InputError
 from hetps._layout import named
-from hetps._nn.loss import cross_entropy
-from hetps._nn.model import Context, Values, Weights
+from hetps._nn.model import Context, Errors, Fill, Values, Weights
 from hetps._record import Use
 from hetps._runtime.blueprint import Blueprint, StageRole
-from hetps._runtime.journal import Journal
+from hetps._runtime.journal import Held, Journal
+from hetps._schedules import Action
 from hetps._server.replica import Replica, Version
 from hetps._server.service import Service
+
+
+class _Tape(NamedTuple):
+    saved: Any
+    errors: Errors | None
+    """The loss's, in the model's last part."""
 
 
 @dataclass
@@ -22,98 +31,134 @@ class _InFlight:
     versions: list[Version]
     weights: Weights
     pieces: list[slice]
-    rows: Array
-    tapes: dict[int, tuple[Any, Values]] = field(default_factory=dict)
-    """By micro-batch; on the last stage, with the gradient of the loss."""
-    gradients: list[Array] | None = None
+    batch: Batch | None
+    tapes: dict[tuple[int, int], _Tape] = field(default_factory=dict)
+    """By micro-batch and chunk, as is `postponed`."""
+    postponed: dict[tuple[int, int], list[Fill]] = field(default_factory=dict)
+    gradients: dict[int, Array] = field(default_factory=dict)
+    """By block."""
     losses: list[Reading] = field(default_factory=list)
 
 
 class Passes:
+    """Only the first stage reads data. The targets travel behind the activations."""
+
     def __init__(
         self,
         blueprint: Blueprint,
         role: StageRole,
         replicas: list[Replica],
-        samples: Samples | None,
+        loader: Loader | None,
         service: Service,
         journal: Journal,
     ) -> None:
-        """Only the first and the last stage have `samples`."""
         self._blueprint, self._role, self._replicas = blueprint, role, replicas
-        self._samples, self._service, self._journal = samples, service, journal
-        self.device = service.device
-        self._stage = blueprint.model.stage(role.layers)
+        self._service, self._journal = service, journal
+        self.device, self.loader = service.device, loader
+        self._stages = blueprint.programs(role)
         self._optimizers = [blueprint.optimizer() for _ in replicas]
+        self.state = {
+            part.name: self.device.put(blueprint.starting_state(part))
+            for part in blueprint.state_of(role)
+        }
         self.in_flight: dict[int, _InFlight] = {}
+        self.held = Held()
 
     def begin(self, minibatch: int) -> None:
         worker = self._role.worker
         versions = [replica.version(minibatch) for replica in self._replicas]
-        self.in_flight[minibatch] = _InFlight(
-            versions,
-            named(self._role.blocks, (version.values for version in versions)),
-            self._blueprint.pieces(worker, minibatch),
-            self._blueprint.dealer.rows(worker, minibatch),
-        )
+        weights = named(self._role.blocks, (version.values for version in versions)) | self.state
+        pieces = self._blueprint.pieces(worker, minibatch)
+        batch = self._checked(self.loader.take(minibatch)) if self.loader and pieces else None
+        self.in_flight[minibatch] = _InFlight(versions, weights, pieces, batch)
         self._record(minibatch, "forward")
-        if self._role.last and not self.in_flight[minibatch].pieces:
+        if self._role.last and not pieces:
             self._journal.loss(worker, minibatch, 0, [])
+        buffers = {id(each.versions[0].values) for each in self.in_flight.values() if versions}
+        self.held.versions = max(self.held.versions, len(buffers))
 
-    def forward(self, minibatch: int, microbatch: int, inputs: Values) -> Values:
-        state, samples = self.in_flight[minibatch], self._samples
-        piece = state.pieces[microbatch]
-        if self._role.first:
-            assert samples
-            batch = samples.inputs(state.rows[piece], self._blueprint.model.dtype)
-            inputs = (self.device.put(batch),)
-        context = self._context(minibatch, microbatch)
-        outputs, tape = self._stage.forward(state.weights, inputs, context)
-        errors: Values = ()
-        if self._role.last:
-            assert samples
-            loss, error = cross_entropy(outputs[0], samples.y[state.rows[piece]], len(state.rows))
+    def _checked(self, batch: Batch) -> Batch:
+        classes = self._blueprint.model.classes
+        known = self._blueprint.job.data.dataset is None
+        if classes and not known and not 0 <= batch.targets.min() <= batch.targets.max() < classes:
+            raise InputError(f"the dataset has a label outside the classes 0 to {classes - 1}.")
+        return batch
+
+    def forward(self, action: Action, inputs: Values) -> Values:
+        _, minibatch, microbatch, chunk = action
+        state, loss_errors = self.in_flight[minibatch], None
+        if state.batch and chunk == 0:
+            arrays = (*state.batch.inputs, state.batch.targets)
+            inputs = Values(tuple(self.device.put(a[state.pieces[microbatch]]) for a in arrays))
+        targets, inputs = inputs.arrays[-1], Values(inputs.arrays[:-1], inputs.outline)
+        outputs, saved = self._stages[chunk].forward(state.weights, inputs, self._context(action))
+        if self._role.last and chunk == len(self._stages) - 1:
+            samples = state.pieces[-1].stop
+            loss, loss_errors = self._blueprint.model.loss(outputs, targets, samples)
             state.losses.append(self.device.read(loss))
-            errors = (error,)
             if microbatch == len(state.pieces) - 1:
-                self._journal.loss(self._role.worker, minibatch, len(state.rows), state.losses)
-        state.tapes[microbatch] = (tape, errors)
-        return outputs
+                self._journal.loss(self._role.worker, minibatch, samples, state.losses)
+        state.tapes[microbatch, chunk] = _Tape(saved, loss_errors)
+        held = sum(len(each.tapes) + len(each.postponed) for each in self.in_flight.values())
+        self.held.activations = max(self.held.activations, held)
+        return Values((*outputs.arrays, targets), outputs.outline)
 
-    def backward(self, minibatch: int, microbatch: int, errors: Values) -> Values:
-        state = self.in_flight[minibatch]
-        tape, own_errors = state.tapes.pop(microbatch)
-        gradients, context = self._buffers(), self._context(minibatch, microbatch)
-        views = named(self._role.blocks, gradients)
-        errors = self._stage.backward(tape, own_errors or errors, views, context)
-        if state.gradients is None:
-            state.gradients = gradients
+    def backward(self, action: Action, errors: Values) -> Values:
+        state, key = self.in_flight[action.minibatch], (action.microbatch, action.chunk)
+        tape, stage = state.tapes.pop(key), self._stages[action.chunk]
+        found: list[Array] = []
+
+        def run(emit: Callable[[Fill], object]) -> None:
+            given = errors.arrays if tape.errors is None else tape.errors
+            found.extend(stage.backward(tape.saved, given, emit, self._context(action)))
+
+        if self._blueprint.splits_backward:
+            run(state.postponed.setdefault(key, []).append)
         else:
-            for total, part in zip(state.gradients, gradients, strict=True):
-                total += part
-        return errors
+            self._accumulate(action, lambda views: run(lambda fill: fill(views)))
+        return Values(tuple(found))
 
-    def update(self, minibatch: int) -> list[Array]:
-        """What this minibatch adds to each block."""
+    def weight_gradients(self, action: Action, nothing: Values) -> Values:
+        fills = self.in_flight[action.minibatch].postponed.pop((action.microbatch, action.chunk))
+        self._accumulate(action, lambda views: [fill(views) for fill in fills])
+        return nothing
+
+    def _accumulate(self, action: Action, fill: Callable[[Weights], object]) -> None:
+        blocks, totals = (
+            self._role.chunks[action.chunk].blocks,
+            self.in_flight[action.minibatch].gradients,
+        )
+        parts = [self.device.lease(block.size, block.dtype) for block in blocks]
+        fill(named(blocks, parts))
+        for block, part in zip(blocks, parts, strict=True):
+            if totals.setdefault(block.index, part) is not part:
+                totals[block.index] += part
+
+    def gradients(self, minibatch: int) -> list[Array]:
+        """Of each block, once the minibatch's backward passes are over."""
+        totals = self.in_flight[minibatch].gradients
+        for block in (block for block in self._role.blocks if block.index not in totals):
+            totals[block.index] = self.device.lease(block.size, block.dtype)
+            totals[block.index].fill(0)
+        return [totals[block.index] for block in self._role.blocks]
+
+    def update(self, minibatch: int, clip: float) -> list[tuple[Array, Version]]:
+        """What this minibatch adds to each block, and the weights that it ran on."""
         self._record(minibatch, "backward")
-        state, worker = self.in_flight.pop(minibatch), self._role.worker
+        gradients, contribution = self.gradients(minibatch), self._blueprint.contribution
+        versions, worker = self.in_flight.pop(minibatch).versions, self._role.worker
         return [
-            self._blueprint.contribution(optimizer, gradient, version.values, worker, minibatch)
-            for optimizer, gradient, version in zip(
-                self._optimizers, state.gradients or self._buffers(), state.versions, strict=True
-            )
+            (contribution(optimizer, gradient, used.values, worker, minibatch, clip), used)
+            for optimizer, gradient, used in zip(self._optimizers, gradients, versions, strict=True)
         ]
 
-    def _buffers(self) -> list[Array]:
-        return [self.device.lease(block.size, block.dtype) for block in self._role.blocks]
-
-    def _context(self, minibatch: int, microbatch: int) -> Context:
-        stream = (self._blueprint.job.train.seed, self._role.worker, minibatch, microbatch)
+    def _context(self, action: Action) -> Context:
+        stream = (self._blueprint.job.train.seed, self._role.worker, *action[1:3])
         return Context(stream, self._service.transport.poll)
 
     def _record(self, minibatch: int, during: Literal["forward", "backward"]) -> None:
         worker, versions = self._role.worker, self.in_flight[minibatch].versions
         for block, used in zip(self._role.blocks, versions, strict=True):
             self._journal.record(
-                Use(worker, minibatch, block.index, during, used.sees, used.pulled)
+                Use(worker, minibatch, block.index, during, used.sees, used.pulled, used.bound)
             )

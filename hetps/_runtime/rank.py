@@ -1,6 +1,9 @@
 """Puts one rank's role together, and plays it."""
 
-from hetps._data.samples import Dataset
+from functools import partial
+
+from hetps._data.feed import Dataset
+from hetps._data.loader import Loader
 from hetps._devices import Device
 from hetps._layout import Block
 from hetps._runtime.blueprint import Blueprint
@@ -8,10 +11,13 @@ from hetps._runtime.chief import Chief, Desk, Outcome
 from hetps._runtime.journal import Journal
 from hetps._runtime.passes import Passes
 from hetps._runtime.stage_loop import StageLoop
+from hetps._server import hooks
+from hetps._server.groups import GroupLink, make_matches
 from hetps._server.links import AllReduceLink, Link, ServerLink
+from hetps._server.norms import Clipper
 from hetps._server.replica import Replica
-from hetps._server.service import EVALUATOR, Service
-from hetps._server.shard import Shard, shards_of
+from hetps._server.service import EVALUATOR, Service, Stepper
+from hetps._server.shard import Extras, Shard, shards_of
 from hetps._staleness import FOREVER
 from hetps._transport.base import Transport
 from hetps._transport.channel import share
@@ -19,9 +25,7 @@ from hetps._transport.loop import Signal
 
 
 def needs_data(blueprint: Blueprint, rank: int) -> bool:
-    if rank in blueprint.servers:
-        return False
-    return blueprint.stages[rank].first or blueprint.stages[rank].last
+    return rank not in blueprint.servers and blueprint.stages[rank].first
 
 
 async def play(
@@ -32,47 +36,89 @@ async def play(
     desk: Desk | None,
 ) -> Outcome | None:
     """Trains. Rank 0 has the `desk`, and returns the outcome."""
-    journal, data = Journal(transport, EVALUATOR), blueprint.job.data
-    publish_every = blueprint.eval_every if data.name or data.test else FOREVER
-    service = Service(transport, blueprint.rule, blueprint.owners, journal, publish_every, device)
+    journal = Journal(transport, EVALUATOR)
+    tested = (await share(transport, bool(dataset and dataset.test), bool))[EVALUATOR]
+    publish_every = blueprint.eval_every if tested else FOREVER
+    service = Service(
+        transport,
+        blueprint.rule,
+        blueprint.owners,
+        journal,
+        publish_every,
+        device,
+        blueprint.delays,
+        bool(blueprint.job.optimizer.custom),
+    )
     parts: list[Shard] | list[StageLoop] = (
         _shards(blueprint, service)
         if transport.rank in blueprint.servers
         else [_stage(blueprint, service, journal, dataset)]
     )
     await share(transport, None, None)
+    blueprint.model.release()
     journal.start_clock()
     chief = None
     if desk and dataset:
         chief = transport.loop.spawn(Chief(blueprint, service, journal, dataset.test, desk).run())
-    await transport.loop.gather(part.run() for part in parts)
+    tasks = [part.run() for part in parts]
+    if (grouping := blueprint.job.grouping) and transport.rank == EVALUATOR:
+        tasks.append(make_matches(service, grouping))
+    await transport.loop.gather(tasks)
     journal.send(last=True)
     return await chief if chief else None
 
 
 def _shards(blueprint: Blueprint, service: Service) -> list[Shard]:
-    make_step = (lambda: blueprint.optimizer().step) if blueprint.rule.combined else lambda: None
+    job, rank = blueprint.job, service.transport.rank
+    holders = [segment.rank for segments in blueprint.segments for segment in segments]
+    clipper = _round_clipper(blueprint, service, sorted(set(holders)), holders.count(rank))
+
+    def extras() -> Extras:
+        return Extras(
+            Stepper(blueprint.optimizer().step, clipper) if blueprint.rule.combined else None,
+            blueprint.corrector(),
+            hooks.make(job.sync.policy, "sync.policy") if job.sync.policy else None,
+        )
+
     return shards_of(
-        service, blueprint.blocks, blueprint.segments, blueprint.starting_weights, make_step
+        service, blueprint.blocks, blueprint.segments, blueprint.starting_weights, extras
     )
+
+
+def _round_clipper(
+    blueprint: Blueprint, service: Service, ranks: list[int], parts: int
+) -> Clipper | None:
+    """`bsp` clips the round's summed gradient, where that lies."""
+    limit = blueprint.job.optimizer.clip_norm
+    return Clipper(service.transport, ranks, parts, limit) if limit else None
 
 
 def _stage(
     blueprint: Blueprint, service: Service, journal: Journal, dataset: Dataset | None
 ) -> StageLoop:
     role, changed = blueprint.stages[service.transport.rank], Signal()
+    holders = sorted({owners[role.worker] for owners in blueprint.owners})
+    clipper = _round_clipper(blueprint, service, holders, len(role.blocks))
 
     def link(block: Block) -> Link:
         if blueprint.servers:
             return ServerLink(service, block, changed, blueprint.segments[block.index])
         values = service.device.put(blueprint.starting_weights(block))
-        return AllReduceLink(service, block, changed, values, blueprint.optimizer().step)
+        if blueprint.job.grouping:
+            return GroupLink(service, block, changed, values)
+        stepper = Stepper(blueprint.optimizer().step, clipper)
+        return AllReduceLink(service, block, changed, values, stepper)
 
     eager = blueprint.job.sync.pull == "eager"
     replicas = [
         Replica(service, block, role.worker, link(block), eager, blueprint.minibatches)
         for block in role.blocks
     ]
-    samples = dataset.train if dataset else None
-    passes = Passes(blueprint, role, replicas, samples, service, journal)
+    loader, wanted = None, blueprint.job.data.loaders
+    if dataset and role.first:
+        rows, processes = partial(blueprint.dealer.rows, role.worker), int(dataset.train.slow)
+        loader = Loader(
+            dataset.train, rows, blueprint.minibatches, processes if wanted is None else wanted
+        )
+    passes = Passes(blueprint, role, replicas, loader, service, journal)
     return StageLoop(service.transport, blueprint, role, passes, replicas, journal, changed)

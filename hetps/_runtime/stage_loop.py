@@ -1,58 +1,25 @@
 """The one loop that runs every schedule: do the first action that is ready, or wait."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from hetps import _trace
-from hetps._devices import Device
 from hetps._nn.model import Values
 from hetps._runtime.blueprint import Blueprint, StageRole
 from hetps._runtime.control import Command, Run, Stop
 from hetps._runtime.journal import Journal
+from hetps._runtime.neighbours import Neighbour
 from hetps._runtime.passes import Passes
-from hetps._schedules import SCHEDULES, Action, Place, Work
+from hetps._schedules import SCHEDULES, Action, Agenda, Work
+from hetps._server.norms import Clipper
 from hetps._server.replica import Replica
 from hetps._server.service import EVALUATOR
 from hetps._transport.base import Topic, Transport
 from hetps._transport.channel import Channel
-from hetps._transport.loop import Signal
+from hetps._transport.loop import Future, Signal
 
 T = TypeVar("T")
-
-_Piece = tuple[int, int]  # minibatch, micro-batch
-
-
-class _Neighbour:
-    """The stage before or after this one. What it sends is received in the background."""
-
-    def __init__(
-        self,
-        transport: Transport,
-        device: Device,
-        peer: int,
-        sends: Topic,
-        gets: Topic,
-        changed: Signal,
-    ) -> None:
-        self._outgoing: Channel[None] = Channel(transport, peer, gets)
-        self.arrived: dict[_Piece, Values] = {}
-        self._incoming: Channel[_Piece | None] = Channel(transport, peer, sends, 0, _Piece | None)
-        self._changed, self._device = changed, device
-
-    def send(self, piece: _Piece, values: Values) -> None:
-        self._outgoing.send(piece, *values)
-
-    def close(self) -> None:
-        self._outgoing.send(None)
-
-    async def run(self) -> None:
-        while True:
-            piece, arrays = await self._incoming.receive(self._device.empty)
-            if piece is None:
-                return
-            self.arrived[piece] = tuple(arrays)
-            self._changed.notify()
 
 
 class StageLoop:
@@ -69,55 +36,57 @@ class StageLoop:
         """`changed` is notified whenever something that an action may wait for has arrived."""
         self._transport, self._blueprint, self._role = transport, blueprint, role
         self._passes, self._replicas, self._journal = passes, replicas, journal
-        self._changed, self._rule = changed, blueprint.rule
-        rank, forward, back = transport.rank, Topic.ACTIVATION, Topic.GRADIENT
-        self._before = (
-            None
-            if role.first
-            else _Neighbour(transport, passes.device, rank - 1, forward, back, changed)
-        )
-        self._after = (
-            None
-            if role.last
-            else _Neighbour(transport, passes.device, rank + 1, back, forward, changed)
-        )
+        self._changed, self._rule = changed, blueprint.rule_of(role)
+        self._place, job = blueprint.place(role), blueprint.job
+        ranks = range(transport.rank - role.stage, transport.rank - role.stage + role.stages)
+
+        def neighbour(step: int, is_end: bool) -> Neighbour | None:
+            if is_end and len(role.chunks) == 1:
+                return None
+            peer = ranks[(role.stage + step) % role.stages]
+            return Neighbour(transport, passes.device, peer, step > 0, changed)
+
+        self._before, self._after = neighbour(-1, role.first), neighbour(1, role.last)
+        limit = None if self._rule.combined else job.optimizer.clip_norm
+        self._clipper = Clipper(transport, ranks, 1, limit) if limit else None
+        self._clip: Future[float] | None = None
+        self._loading = 0
         self._worker = blueprint.workers[role.worker]
-        self._cost = sum(blueprint.model.layers[index].cost for index in role.layers)
-        self._jitter = random.Random(f"{blueprint.job.train.seed} {role.worker} {role.stage}")
+        layers = blueprint.model.layers
+        self._costs = [sum(layers[n].cost for n in chunk.layers) for chunk in role.chunks]
+        self._jitter = random.Random(f"{job.train.seed} {role.worker} {role.stage}")
         self._limit = self._started = self._updated = 0
         self._paused = self._stopped = self._busy = False
         self._rested = Signal()
 
     async def run(self) -> None:
-        job, role, loop = self._blueprint.job, self._role, self._transport.loop
+        loop, last = self._transport.loop, self._blueprint.minibatches
         neighbours = [neighbour for neighbour in (self._before, self._after) if neighbour]
         listening = [each.run() for each in neighbours] + [r.link.run() for r in self._replicas]
         background = loop.spawn(loop.gather([self._obey(), *listening]))
-        minibatches = range(1, self._blueprint.minibatches + 1)
-        place = Place(role.stage, role.stages, minibatches, job.microbatches)
-        queues = SCHEDULES[job.pipeline.schedule or ""](place)
-        heads = [next(queue, None) for queue in queues]
-        while any(heads) and not self._stopped:
-            obstacles = []
-            for number, action in enumerate(heads):
-                if action and (obstacle := self._obstacle(action)):
-                    obstacles.append(obstacle)
-                elif action:
+        queues = SCHEDULES[self._blueprint.job.pipeline.schedule or ""](self._place)
+        agendas = [Agenda(queue, self._rule.delay) for queue in queues]
+        while self._updated < last and not self._stopped:
+            obstacle = _trace.EVALUATION if self._paused else _trace.WAIT_FOR_PIPELINE
+            for agenda in () if self._paused else agendas:
+                if not (action := agenda.next_within(self._limit)):
+                    continue
+                if not (obstacle := self._obstacle(action) or ""):
+                    agenda.strike(action)
                     self._busy = True
                     await self._perform(action)
                     self._busy = False
                     self._rested.notify()
-                    heads[number] = next(queues[number], None)
                     break
             else:
                 start = loop.now()
                 await self._changed.wait()
-                self._journal.trace(obstacles[-1], start)
-        for replica in self._replicas:
-            replica.close()
-        for neighbour in neighbours:
-            neighbour.close()
+                self._journal.trace(obstacle, start)
+        for each in (*self._replicas, *neighbours, self._passes.loader):
+            if each:
+                each.close()
         await background
+        self._journal.hold(self._passes.held)
 
     async def _obey(self) -> None:
         chief: Channel[Command] = Channel(
@@ -133,59 +102,95 @@ class StageLoop:
             else:
                 await self._rested.until(lambda: not self._busy)
                 self._journal.send(position=self._started)
+                if self._role.worker == 0 and self._passes.state:
+                    copies = (values.copy() for values in self._passes.state.values())
+                    Channel(self._transport, EVALUATOR, Topic.STATE).send(None, *copies)
             self._changed.notify()
 
     def _obstacle(self, action: Action) -> str | None:
         """What the action is waiting for, as the trace calls it."""
-        work, minibatch, _ = action
-        if self._paused:
-            return _trace.EVALUATION
+        work, minibatch, microbatch, _ = action
         if minibatch > self._started:
-            allowed = minibatch <= self._limit
-            if work is not Work.FORWARD or not allowed or self._updated < self._rule.own(minibatch):
+            if work is not Work.FORWARD or self._updated < self._rule.own(minibatch):
                 return _trace.WAIT_FOR_PIPELINE
             # Every block is asked, and before the input has come, so that their pulls overlap.
             if False in [replica.ready(minibatch) for replica in self._replicas]:
                 return _trace.WAIT_FOR_WEIGHTS
-        source = {Work.FORWARD: self._before, Work.BACKWARD: self._after}.get(work)
-        if source and action[1:] not in source.arrived:
+            if (loader := self._passes.loader) and not loader.ready(minibatch):
+                if self._loading != minibatch:
+                    self._loading = minibatch
+                    self._wake_after(self._transport.when(lambda: loader.ready(minibatch)))
+                return _trace.WAIT_FOR_DATA
+        if work is Work.UPDATE and self._clipper:
+            if not self._clip:
+                self._clip = self._clipper.factor(minibatch, self._passes.gradients(minibatch))
+                self._wake_after(self._clip)
+            return None if self._clip.done else _trace.WAIT_FOR_PIPELINE
+        source, part = self._ends(work)[0], self._place.source(action)
+        if source and part is not None and (minibatch, microbatch, part) not in source.arrived:
             return _trace.WAIT_FOR_PIPELINE
         return None
 
-    def _samples_in(self, action: Action) -> int:
-        size = self._blueprint.dealer.size(self._role.worker, action.minibatch)
-        return len(range(action.microbatch, size, self._blueprint.job.microbatches))
+    def _wake_after(self, event: Awaitable[object]) -> None:
+        async def wake() -> None:
+            await event
+            self._changed.notify()
+
+        self._transport.loop.spawn(wake())
+
+    def _ends(self, work: Work) -> tuple[Neighbour | None, Neighbour | None]:
+        """Where a pass's input comes from, and where its output goes."""
+        return (self._before, self._after) if work is Work.FORWARD else (self._after, self._before)
 
     async def _perform(self, action: Action) -> None:
-        work, minibatch, microbatch = action
-        start, piece = self._transport.loop.now(), (minibatch, microbatch)
-        if work is Work.UPDATE:
-            updates = await self._compute(lambda: self._passes.update(minibatch), self._cost)
+        start, minibatch = self._transport.loop.now(), action.minibatch
+        if action.work is Work.UPDATE:
+            clip, self._clip = self._clip.value if self._clip else 1.0, None
+            updates = await self._compute(
+                lambda: self._passes.update(minibatch, clip), sum(self._costs), minibatch
+            )
             self._updated = minibatch
-            halt = minibatch == self._limit
-            for replica, update in zip(self._replicas, updates, strict=True):
-                replica.add(update, halt)
+            for replica, (update, used) in zip(self._replicas, updates, strict=True):
+                replica.add(update, minibatch == self._limit, used)
         else:
             if minibatch > self._started:
                 self._started = minibatch
                 self._passes.begin(minibatch)
-            source, run, target, passes = (
-                (self._before, self._passes.forward, self._after, 1)
-                if work is Work.FORWARD
-                else (self._after, self._passes.backward, self._before, 2)
-            )
-            given = source.arrived.pop(piece) if source else ()
-            # An empty piece still travels, so that no stage overtakes the one before it.
-            samples = self._samples_in(action)
-            made = await self._compute(
-                lambda: run(*piece, given) if samples else (), passes * samples * self._cost
-            )
-            if target:
-                target.send(piece, made)
-        self._journal.trace(work.value, start, minibatch)
+            await self._pass(action)
+        self._journal.trace(action.work.value, start, minibatch)
 
-    async def _compute(self, work: Callable[[], T], cost: float) -> T:
-        slowdown, sigma = self._worker.slowdown_of(self._role.stage), self._worker.jitter
+    async def _pass(self, action: Action) -> None:
+        work, minibatch, microbatch, chunk = action
+        run, passes = {
+            Work.FORWARD: (self._passes.forward, 1),
+            Work.BACKWARD: (self._passes.backward, 2 - self._blueprint.splits_backward),
+            Work.WEIGHTS: (self._passes.weight_gradients, 1),
+        }[work]
+        (source, target), part = self._ends(work), self._place.source(action)
+        given = Values()
+        if source and part is not None:
+            given = source.arrived.pop((minibatch, microbatch, part))
+        size = self._blueprint.dealer.size(self._role.worker, minibatch)
+        samples = len(range(microbatch, size, self._place.microbatches))
+        # An empty piece still travels, so that no stage overtakes the one before it.
+        made = await self._compute(
+            lambda: run(action, given) if samples else Values(),
+            passes * samples * self._costs[chunk],
+            minibatch,
+        )
+        opposite = {Work.FORWARD: Work.BACKWARD, Work.BACKWARD: Work.FORWARD}.get(work, work)
+        if target and self._place.source(action._replace(work=opposite)) is not None:
+            target.send((minibatch, microbatch, self._place.part(chunk)), made)
+
+    async def _compute(self, work: Callable[[], T], cost: float, minibatch: int) -> T:
+        worker = self._worker
+        slowdown, sigma = worker.slowdown_of(self._role.stage), worker.jitter
         if sigma:
             slowdown *= self._jitter.lognormvariate(-sigma * sigma / 2, sigma)
+        if worker.stall_chance:
+            # Drawn for the worker and the minibatch, so that every mode meets the same stalls.
+            dice = random.Random(
+                f"{self._blueprint.job.train.seed} {self._role.worker} {minibatch} stall"
+            )
+            slowdown *= worker.stall if dice.random() < worker.stall_chance else 1
         return await self._transport.compute(work, cost, slowdown)

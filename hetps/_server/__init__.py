@@ -4,6 +4,6 @@
        ^         |                                            |
        +---------+<================ snapshots ================+
 
-A `Replica` builds the versions that a worker runs on. Its `Link` leads to servers, or to an
-all-reduce. The `Gate` decides what the servers do and when; each `Shard` does it to its elements.
+A `Replica` builds the versions that a worker runs on. Its `Link` leads to servers, or to other
+workers. The `Gate` decides what the servers do and when; each `Shard` does it to its elements.
 """

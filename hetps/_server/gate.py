@@ -1,8 +1,10 @@
 """The server's policy, free of arrays and I/O: requests in, orders out."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+from hetps._server.hooks import Policy, checked_bound
 from hetps._server.messages import Answer, Apply, Finish, Order, Publish, Pull, Push, Request
 from hetps._staleness import FOREVER, Staleness
 
@@ -14,10 +16,19 @@ class Gate:
     with a push in one half and not the other.
     """
 
-    def __init__(self, rule: Staleness, workers: int, publish_every: int | None = None) -> None:
+    def __init__(
+        self,
+        rule: Staleness,
+        workers: int,
+        publish_every: int | None = None,
+        delays: Sequence[int] | None = None,
+        policy: Policy | None = None,
+    ) -> None:
         """With `publish_every`, weights are published after that many rounds, and at rest."""
         self._rule, self._publish_every = rule, publish_every
-        self._applied = [0] * workers
+        self._rules = [replace(rule, delay=delay) for delay in delays or [rule.delay] * workers]
+        self._applied, self._policy = [0] * workers, policy
+        self._consult()
         self._queued: list[deque[Push]] = [deque() for _ in range(workers)]
         self._held: list[deque[int]] = [deque() for _ in range(workers)]
         self._closed: set[int] = set()
@@ -55,20 +66,29 @@ class Gate:
                 self._halted.add(worker)
             yield Apply(worker)
         self._unpublished = True
+        self._consult()
         every = self._publish_every
         if every and min(self._applied) // every > before // every:
             yield Publish(at_rest=False)
+
+    def _consult(self) -> None:
+        if self._policy:
+            clocks = tuple(applied // self._rule.wave for applied in self._applied)
+            bound = checked_bound(self._policy(clocks), self._rule.bound or 0)
+            self._rules = [replace(rule, bound=bound) for rule in self._rules]
 
     def _done(self, worker: int) -> bool:
         return worker in self._closed and not self._queued[worker]
 
     def _release(self) -> Iterator[Order]:
         clocks = (clock for worker, clock in enumerate(self._applied) if not self._done(worker))
-        serves_until = self._rule.last_served_by(min(clocks, default=FOREVER))
-        for worker, held in enumerate(self._held):
-            while held and held[0] <= serves_until:
+        slowest = min(clocks, default=FOREVER)
+        for worker, (held, rule) in enumerate(zip(self._held, self._rules, strict=True)):
+            while held and held[0] <= (serves_until := rule.last_served_by(slowest)):
                 held.popleft()
-                yield Answer(worker, min(serves_until, FOREVER))
+                yield Answer(
+                    worker, min(serves_until, FOREVER), rule.bound if self._policy else None
+                )
 
     def _publish_at_rest(self) -> Iterator[Order]:
         workers = range(len(self._applied))

@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TypeVar
 
-import numpy as np
-
 from hetps._collectives.call import Call, agree_on
 from hetps._collectives.collective import Team
 from hetps._collectives.executor import execute
@@ -16,7 +14,7 @@ from hetps._devices import Array
 from hetps._layout import Block, Segment
 from hetps._record import Addition
 from hetps._server.messages import Close, Publication, Pull, Push, Snapshot
-from hetps._server.service import EVALUATOR, Service, Step
+from hetps._server.service import EVALUATOR, Service, Stepper
 from hetps._transport.base import Topic, Transport
 from hetps._transport.channel import Channel
 from hetps._transport.loop import Queue, Signal
@@ -35,7 +33,8 @@ class Link(ABC):
         self._pulls: Queue[bool] = Queue()
 
     @abstractmethod
-    def push(self, push: Push, update: Array) -> None: ...
+    def push(self, push: Push, *arrays: Array) -> None:
+        """The update, and for a correction also the weights that it was made on."""
 
     def pull(self, minibatch: int) -> None:
         self.unanswered.append(minibatch)
@@ -65,9 +64,9 @@ class ServerLink(Link):
             Channel(service.transport, s.rank, Topic.REQUEST, block.index) for s in segments
         ]
 
-    def push(self, push: Push, update: Array) -> None:
+    def push(self, push: Push, *arrays: Array) -> None:
         for server, segment in zip(self._requests, self._segments, strict=True):
-            server.send(push, update[segment.span])
+            server.send(push, *(array[segment.span] for array in arrays))
 
     def pull(self, minibatch: int) -> None:
         super().pull(minibatch)
@@ -98,72 +97,77 @@ async def assemble(
     return headers[0], values
 
 
-class AllReduceLink(Link):
-    """`bsp` without a server: the block's owners sum their gradients, and each takes the step."""
+class PeerLink(Link):
+    """Without a server, each of the block's owners keeps weights that it combines with others'."""
 
-    def __init__(
-        self, service: Service, block: Block, changed: Signal, values: Array, step: Step
-    ) -> None:
+    def __init__(self, service: Service, block: Block, changed: Signal, values: Array) -> None:
         super().__init__(service, block, changed)
-        self._values, self._step, self._steps = values, step, 0
-        self._owners = service.owners[block.index]
-        self._gradients: Queue[tuple[Push, Array] | None] = Queue()
+        self._owners, self._values, self._steps = service.owners[block.index], values, 0
+        self._worker = self._owners.index(service.transport.rank)
+        self._rule = service.rule_for(block.index, self._worker)
         self._snapshots: Queue[tuple[Snapshot, Array]] = Queue()
-        self._take_snapshot()
+        self._snapshots.put((self._snapshot(), values))
 
     async def run(self) -> None:
         await self._service.transport.loop.gather([super().run(), self._combine()])
 
-    def push(self, push: Push, update: Array) -> None:
-        self._gradients.put((push, update))
+    async def _answer(self) -> tuple[Snapshot, Array]:
+        return await self._snapshots.get()
+
+    @abstractmethod
+    async def _combine(self) -> None: ...
+
+    @abstractmethod
+    def _snapshot(self) -> Snapshot: ...
+
+    def _advance(self, values: Array) -> None:
+        self._values, self._steps = values, self._steps + 1
+        self._snapshots.put((self._snapshot(), values))
+        if (every := self._service.publish_every) and self._steps % every == 0:
+            self._publish((self._steps,) * len(self._owners), at_rest=False)
+
+    def _publish(self, sees: tuple[int, ...], at_rest: bool) -> None:
+        if self._worker == 0:
+            channel: Channel[None] = Channel(
+                self._service.transport, EVALUATOR, Topic.PUBLICATION, self._block.index
+            )
+            channel.send(Publication(sees, at_rest), self._values)
+
+
+class AllReduceLink(PeerLink):
+    """`bsp`: the block's owners sum their gradients, and each takes the step."""
+
+    def __init__(
+        self, service: Service, block: Block, changed: Signal, values: Array, stepper: Stepper
+    ) -> None:
+        super().__init__(service, block, changed, values)
+        self._stepper = stepper
+        self._gradients: Queue[tuple[Push, Array] | None] = Queue()
+
+    def push(self, push: Push, *arrays: Array) -> None:
+        self._gradients.put((push, arrays[0]))
 
     def close(self) -> None:
         super().close()
         self._gradients.put(None)
 
-    async def _answer(self) -> tuple[Snapshot, Array]:
-        return await self._snapshots.get()
+    def _snapshot(self) -> Snapshot:
+        return Snapshot((self._steps,) * len(self._owners), self._rule.last_served_by(self._steps))
 
     async def _combine(self) -> None:
-        transport, log, every = (
-            self._service.transport,
-            self._service.log,
-            self._service.publish_every,
-        )
-        unpublished = False
+        transport, log, unpublished = self._service.transport, self._service.log, False
         while item := await self._gradients.get():
             push, gradient = item
             await sum_among(transport, self._owners, gradient, self._block.index)
-            start = transport.loop.now()
-            update = self._step(gradient, self._values, push.last)
-            self._values = np.add(self._values, update, out=update)
-            self._steps += 1
-            workers = tuple(range(len(self._owners)))
+            start, workers = transport.loop.now(), tuple(range(len(self._owners)))
+            self._advance(await self._stepper(gradient, self._values, push.last))
             log.record(Addition(transport.rank, self._block.index, workers, push.first, push.last))
             log.trace("update", start, push.last)
-            self._take_snapshot()
-            if every and self._steps % every == 0:
-                self._publish(at_rest=False)
             if push.halt:
-                self._publish(at_rest=True)
+                self._publish(self._snapshot().sees, at_rest=True)
             unpublished = not push.halt
         if unpublished:
-            self._publish(at_rest=True)
-
-    def _sees(self) -> tuple[int, ...]:
-        return (self._steps,) * len(self._owners)
-
-    def _take_snapshot(self) -> None:
-        serves_until = self._service.rule.last_served_by(self._steps)
-        self._snapshots.put((Snapshot(self._sees(), serves_until), self._values))
-
-    def _publish(self, at_rest: bool) -> None:
-        transport = self._service.transport
-        if transport.rank == self._owners[0]:
-            channel: Channel[None] = Channel(
-                transport, EVALUATOR, Topic.PUBLICATION, self._block.index
-            )
-            channel.send(Publication(self._sees(), at_rest), self._values)
+            self._publish(self._snapshot().sees, at_rest=True)
 
 
 async def sum_among(

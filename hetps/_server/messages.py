@@ -14,6 +14,8 @@ class Push(_Message, frozen=True):
     last: int
     halt: bool = False
     """The worker has been told to stop here for now."""
+    sees: tuple[int, ...] = ()
+    """For a correction: what the weights held on which `last` ran. They come along."""
 
 
 class Pull(_Message, frozen=True):
@@ -40,6 +42,7 @@ class Answer(_Message, frozen=True):
 
     worker: int
     serves_until: int
+    bound: int | None = None
 
 
 class Publish(_Message, frozen=True):
@@ -55,12 +58,27 @@ class Finish(_Message, frozen=True):
 Order = Apply | Answer | Publish | Finish
 
 
+class Group(_Message, frozen=True):
+    """Average your weights with these workers', each after that many of its own updates."""
+
+    number: int
+    members: tuple[int, ...]
+    steps: tuple[int, ...]
+    resting: tuple[int, ...]
+
+    @property
+    def facts(self) -> tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+        return self.number, self.members, self.steps, self.resting
+
+
 class Snapshot(_Message, frozen=True):
     """Comes with weights that hold updates 1 to `sees[j]` of each worker j."""
 
     sees: tuple[int, ...]
     serves_until: int
     """The last minibatch that the bound allows on these weights."""
+    bound: int | None = None
+    """D, if a policy chose it."""
 
 
 class Publication(_Message, frozen=True):

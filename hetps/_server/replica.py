@@ -28,6 +28,7 @@ class Version:
     sees: tuple[int, ...]
     pulled: int
     """How many of this worker's own updates the snapshot had."""
+    bound: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +51,9 @@ class Replica:
         minibatches: int = FOREVER,
     ) -> None:
         self.block, self.link = block, link
-        self._rule, self._device, self._worker = service.rule, service.device, worker
+        self._rule, self._worker = service.rule_for(block.index, worker), worker
+        self._device, self._corrected = service.device, service.corrected
+        self._used: Version | None = None
         self._eager, self._minibatches = eager, minibatches
         self.updates = 0
         self._base: Version | None = None
@@ -89,9 +92,10 @@ class Replica:
             return self._plus(self._base, self._partial_sums[0])
         return self._base
 
-    def add(self, update: Array, halt: bool = False) -> None:
+    def add(self, update: Array, halt: bool = False, used: Version | None = None) -> None:
         """Takes over the next minibatch's update, and pushes the wave if that completes it."""
         self.updates += 1
+        self._used = used if self._corrected else None
         first = self.updates
         if self._filling:
             first = self._filling.first
@@ -112,7 +116,8 @@ class Replica:
 
     def _push(self, halt: bool) -> None:
         if wave := self._filling:
-            self.link.push(Push(wave.first, wave.last, halt), wave.values)
+            sees, stale = (self._used.sees, [self._used.values]) if self._used else ((), [])
+            self.link.push(Push(wave.first, wave.last, halt, sees), wave.values, *stale)
             self._filling = None
             if not self._rule.combined:
                 self._waves.append(wave)
@@ -132,7 +137,7 @@ class Replica:
         while answers and (minibatch > self._serves_until or not self._rule.exact):
             snapshot, values = answers.popleft()
             pulled = snapshot.sees[self._worker]
-            self._base = Version(values, snapshot.sees, pulled)
+            self._base = Version(values, snapshot.sees, pulled, snapshot.bound)
             self._serves_until = snapshot.serves_until
             while self._waves and self._waves[0].last <= pulled:
                 self._waves.popleft()
@@ -142,4 +147,9 @@ class Replica:
         assert own.first == sees[self._worker] + 1, "own updates are added once, in order"
         sees[self._worker] = own.last
         values = self._device.lease(self.block.size, self.block.dtype)
-        return Version(np.add(version.values, own.values, out=values), tuple(sees), version.pulled)
+        return Version(
+            np.add(version.values, own.values, out=values),
+            tuple(sees),
+            version.pulled,
+            version.bound,
+        )

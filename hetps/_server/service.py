@@ -1,18 +1,16 @@
 """What every part of the parameter service on one rank shares."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from hetps._devices import Array, Device
 from hetps._record import Entry
+from hetps._server.norms import Clipper
 from hetps._staleness import Staleness
 from hetps._transport.base import Transport
-
-Step = Callable[[Array, Array, int], Array]
-"""From a round's summed gradient, the weights and the round's number to the update."""
 
 EVALUATOR = 0
 """The rank that published weights go to."""
@@ -26,6 +24,21 @@ class Log(Protocol):
 
 
 @dataclass(frozen=True)
+class Stepper:
+    """`bsp`'s one optimizer step for a round."""
+
+    step: Callable[[Array, Array, int], Array]
+    clipper: Clipper | None
+
+    async def __call__(self, gradient: Array, weights: Array, round_: int) -> Array:
+        """The new weights, in the buffer of the round's summed gradient."""
+        if self.clipper:
+            gradient *= await self.clipper.factor(round_, [gradient])
+        update = self.step(gradient, weights, round_)
+        return np.add(weights, update, out=update)
+
+
+@dataclass(frozen=True)
 class Service:
     transport: Transport
     rule: Staleness
@@ -35,6 +48,13 @@ class Service:
     publish_every: int | None = None
     device: Device = field(default_factory=Device)
     """Where this rank's weights and updates are."""
+    delays: Sequence[Sequence[int]] | None = None
+    """For each block and worker, in place of the rule's."""
+    corrected: bool = False
+    """Whether a push comes with the weights that it was made on."""
+
+    def rule_for(self, block: int, worker: int) -> Staleness:
+        return replace(self.rule, delay=self.delays[block][worker]) if self.delays else self.rule
 
     def lease(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return self.device.lease(shape[0], dtype)

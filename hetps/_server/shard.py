@@ -1,7 +1,7 @@
 """One server's part of one block."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from hetps._devices import Array
 from hetps._layout import Block, Segment
 from hetps._record import Addition
 from hetps._server.gate import Gate
+from hetps._server.hooks import Corrector, Policy
 from hetps._server.messages import (
     Answer,
     Apply,
@@ -21,10 +22,17 @@ from hetps._server.messages import (
     Request,
     Snapshot,
 )
-from hetps._server.service import EVALUATOR, Service, Step
+from hetps._server.service import EVALUATOR, Service, Stepper
 from hetps._transport.base import Topic
 from hetps._transport.channel import Channel
 from hetps._transport.loop import Queue
+
+
+class Extras(NamedTuple):
+    stepper: Stepper | None = None
+    """With this, pushes are gradients, and the weights change once per round."""
+    corrector: Corrector | None = None
+    policy: Policy | None = None
 
 
 class Shard:
@@ -40,19 +48,23 @@ class Shard:
         block: int,
         segments: Sequence[Segment],
         values: Array,
-        step: Step | None = None,
+        extras: Extras,
     ) -> None:
-        """With `step`, pushes are gradients, and the weights change once per round."""
-        self._service, self.block, self._step = service, block, step
+        self._service, self.block, self._extras = service, block, extras
         self._servers = [segment.rank for segment in segments]
         self._owners = service.owners[block]
         self.values = values
         self.sees = [0] * len(self._owners)
         self._gradient: Array | None = None
-        self._pushes: list[Queue[tuple[Push, Array]]] = [Queue() for _ in self._owners]
+        self._pushes: list[Queue[tuple[Push, Sequence[Array]]]] = [Queue() for _ in self._owners]
         self._orders: Queue[Order] = Queue()
         leads = service.transport.rank == self._servers[0]
-        self.gate = Gate(service.rule, len(self._owners), service.publish_every) if leads else None
+        delays = service.delays[block] if service.delays else None
+        self.gate = (
+            Gate(service.rule, len(self._owners), service.publish_every, delays, extras.policy)
+            if leads
+            else None
+        )
 
     async def run(self) -> None:
         """Returns when every worker has closed."""
@@ -67,7 +79,7 @@ class Shard:
         while not isinstance(request, Close):
             request, arrays = await requests.receive(self._service.lease)
             if isinstance(request, Push):
-                self._pushes[worker].put((request, arrays[0]))
+                self._pushes[worker].put((request, arrays))
             for order in self.gate.handle(worker, request) if self.gate else ():
                 self._orders.put(order)
                 for follower in followers:
@@ -83,9 +95,9 @@ class Shard:
     async def _obey(self) -> None:
         while not isinstance(order := await self._orders.get(), Finish):
             if isinstance(order, Apply):
-                self._apply(order.worker, *await self._pushes[order.worker].get())
+                await self._apply(order.worker, *await self._pushes[order.worker].get())
             elif isinstance(order, Answer):
-                snapshot = Snapshot(tuple(self.sees), order.serves_until)
+                snapshot = Snapshot(tuple(self.sees), order.serves_until, order.bound)
                 self._channel(self._owners[order.worker], Topic.SNAPSHOT).send(
                     snapshot, self.values
                 )
@@ -93,18 +105,26 @@ class Shard:
                 publication = Publication(tuple(self.sees), order.at_rest)
                 self._channel(EVALUATOR, Topic.PUBLICATION).send(publication, self.values)
 
-    def _apply(self, worker: int, push: Push, update: Array) -> None:
-        transport, log = self._service.transport, self._service.log
-        start = transport.loop.now()
-        if self._step is None:
-            self.values = np.add(self.values, update, out=update)
-        else:
+    async def _apply(self, worker: int, push: Push, arrays: Sequence[Array]) -> None:
+        transport, log, (stepper, correct, _) = (
+            self._service.transport,
+            self._service.log,
+            self._extras,
+        )
+        start, update = transport.loop.now(), arrays[0]
+        if stepper:
             if self._gradient is not None:
                 np.add(self._gradient, update, out=update)
             self._gradient = update
             if worker == len(self.sees) - 1:
-                update = self._step(update, self.values, push.last)
-                self.values, self._gradient = np.add(self.values, update, out=update), None
+                self.values, self._gradient = await stepper(update, self.values, push.last), None
+        else:
+            step = update
+            if correct:
+                step = correct(
+                    (update, self.values, arrays[1]), self.sees, push.sees, worker, push.last
+                )
+            self.values = np.add(self.values, step, out=update)
         self.sees[worker] += push.last - push.first + 1
         log.record(Addition(transport.rank, self.block, (worker,), push.first, push.last))
         log.trace(_trace.SERVE, start)
@@ -118,7 +138,7 @@ def shards_of(
     blocks: Sequence[Block],
     segments: Sequence[Sequence[Segment]],
     starting_weights: Callable[[Block], Array],
-    make_step: Callable[[], Step | None] = lambda: None,
+    make_extras: Callable[[], Extras] = Extras,
 ) -> list[Shard]:
     """The shards that this rank holds."""
 
@@ -126,7 +146,7 @@ def shards_of(
         return service.device.put(starting_weights(block)[span].copy())
 
     return [
-        Shard(service, block.index, held, part_of(block, part.span), make_step())
+        Shard(service, block.index, held, part_of(block, part.span), make_extras())
         for block, held in zip(blocks, segments, strict=True)
         for part in held
         if part.rank == service.transport.rank

@@ -27,6 +27,8 @@ class Topic(IntEnum):
     JOURNAL = auto()
     CONTROL = auto()
     PROBE = auto()
+    NORM = auto()
+    STATE = auto()
 
     def tag(self, index: int = 0) -> int:
         """The tag of one of several conversations on this topic."""
@@ -62,6 +64,10 @@ class Transport(ABC):
     @abstractmethod
     def poll(self) -> bool:
         """Moves transfers along in the middle of a computation. True if any has finished."""
+
+    @abstractmethod
+    def when(self, condition: Callable[[], bool]) -> Future[None]:
+        """For what happens in a GPU or in another process: `condition` is polled."""
 
     @abstractmethod
     async def compute(self, work: Callable[[], T], cost: float, slowdown: float = 1.0) -> T:

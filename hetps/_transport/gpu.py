@@ -51,6 +51,9 @@ class GpuTransport(Transport):
     def poll(self) -> bool:
         return self._mpi.poll()
 
+    def when(self, condition: Callable[[], bool]) -> Future[None]:
+        return self._mpi.when(condition)
+
     async def compute(self, work: Callable[[], T], cost: float, slowdown: float = 1.0) -> T:
         return await self._mpi.compute(work, cost, slowdown)
 
@@ -82,7 +85,7 @@ class GpuTransport(Transport):
         return started
 
     def _reached(self, event: Any) -> Future[None]:
-        return self._mpi.when(lambda: bool(event.done))
+        return self.when(lambda: bool(event.done))
 
     async def _copy(self, target: Array, source: Array, stream: Any) -> None:
         await self._reached(self._gpu.copy(target, source, stream))

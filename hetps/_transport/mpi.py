@@ -104,7 +104,6 @@ class MpiTransport(Transport):
             )
 
     def when(self, condition: Callable[[], bool]) -> Future[None]:
-        """For what happens on a GPU: `condition` is polled along with the transfers."""
         future: Future[None] = Future()
         self._watched.append((condition, future))
         return future
@@ -197,5 +196,7 @@ class MpiTransport(Transport):
         names = (
             f"rank {n} on {self.hosts[n]}" if self.hosts else f"rank {n}" for n in sorted(ranks)
         )
-        nobody = "its GPU" if self._watched else "the other ranks to create the communicator"
+        nobody = (
+            "its GPU or its data" if self._watched else "the other ranks to create the communicator"
+        )
         return ", ".join(names) or nobody

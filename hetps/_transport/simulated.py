@@ -4,6 +4,7 @@ import heapq
 import itertools
 import math
 import random
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
@@ -92,6 +93,11 @@ class _SimulatedRank(Transport):
 
     def poll(self) -> bool:
         return False
+
+    def when(self, condition: Callable[[], bool]) -> Future[None]:
+        while not condition():  # The virtual clock stands still meanwhile.
+            time.sleep(1e-4)
+        return self.loop.sleep_until(self.loop.now())
 
     async def compute(self, work: Callable[[], T], cost: float, slowdown: float = 1.0) -> T:
         result = work()

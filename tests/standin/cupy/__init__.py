@@ -82,6 +82,9 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
             return self.copy().reshape(*shape)
         return _wrap(reshaped, self.device)
 
+    def swapaxes(self, axis1, axis2):
+        return _wrap(self._values.swapaxes(axis1, axis2), self.device)
+
     def view(self, dtype=None):
         return _wrap(self._values.view(dtype), self.device)
 

@@ -1,0 +1,88 @@
+"""Training from a Python script, without a job file."""
+
+import copy
+import os
+import signal
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+
+from hetps._api import folder as run_folder
+from hetps._api import train as runner
+from hetps._collectives.communicator import Communicator, init
+from hetps._devices import as_tensor
+from hetps._errors import HetpsError, InputError
+from hetps._job import references
+from hetps._job.complete import complete
+from hetps._job.parse import parse
+from hetps._job.spec import Job
+
+_FUNCTION_KEYS = ("model.loss", "data.collate", "optimizer.custom", "sync.policy")
+
+
+def train(
+    model: Any,
+    data: Any,
+    test: Any = None,
+    *,
+    workers: Sequence[Mapping[str, Any]],
+    settings: Mapping[str, Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Trains as `hetps train` does. Call it on every rank; all get the weights and the summary.
+
+    `model` is a `torch.nn.Module`, which is left as it is, or a function that makes one. Rank 0's
+    weights are the start. `data` and `test` are map-style datasets of (input, target).
+    `workers` are the job's [[worker]] tables, and `settings` its other keys, as in
+    `{"sync.D": 1, "model.loss": my_loss}`. `out` keeps the run's folder.
+    """
+    comm = init()
+    functions = {"model.torch": _maker(comm, model), "data.dataset": lambda: (data, test)}
+    functions |= {k: v for k, v in (settings or {}).items() if k in _FUNCTION_KEYS and callable(v)}
+
+    def job() -> Job:
+        tables: dict[str, Any] = {"worker": workers}
+        given = {**(settings or {}), **dict.fromkeys(functions, references.FROM_PYTHON)}
+        for key, value in given.items():
+            table, dot, name = str(key).partition(".")
+            if not dot or table == "worker":
+                raise InputError(f"a setting is named as 'sync.D' is, not as {key!r}.")
+            tables.setdefault(table, {})[name] = value
+        return complete(parse(msgspec.to_builtins(tables, enc_hook=_plain)), Path.cwd())
+
+    handler = signal.getsignal(signal.SIGINT)
+    with tempfile.TemporaryDirectory() as scratch, references.passing(functions):
+        folder = Path(scratch if out is None else out)
+        try:
+            summary = runner.train(job, folder, lambda _: nullcontext(lambda progress: None))
+        finally:
+            signal.signal(signal.SIGINT, handler)
+        weights = safetensors.numpy.load_file(folder / run_folder.WEIGHTS) if summary else {}
+    summary, names = comm._engine.share("train", (summary or {}, list(weights)), Any)[0]
+    return {name: as_tensor(comm.broadcast(weights.get(name))) for name in names}, summary
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    raise InputError(f"a setting cannot be a {type(value).__name__}.")
+
+
+def _maker(comm: Communicator, model: Any) -> Callable[[], Any]:
+    if not hasattr(model, "state_dict"):
+        if not callable(model):
+            raise HetpsError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+        return model  # type: ignore[no-any-return]
+
+    mine = [copy.deepcopy(model).cpu()]
+    for tensor in (*mine[0].parameters(), *mine[0].buffers()):
+        comm.broadcast(tensor, out=tensor)
+    return mine.pop

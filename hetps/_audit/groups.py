@@ -1,0 +1,47 @@
+"""What the mode "groups" promises. Each check yields its violations in words."""
+
+from collections.abc import Iterator
+
+from hetps._audit.history import History
+from hetps._mixing import Islands
+
+
+def agreement(history: History) -> Iterator[str]:
+    """Every member took part in the same groups in the same order, in every block."""
+    for block, info in enumerate(history.header.blocks):
+        for worker, holder in enumerate(info.holders):
+            due = [group.facts for group in history.groups if worker in group.members]
+            if [each.facts for each in history.averagings.get((block, holder), ())] != due:
+                yield f"rank {holder} averaged {info.parameters[0]} in other groups than the rest"
+
+
+def exactly_once(history: History) -> Iterator[str]:
+    steps = [0] * history.header.workers
+    for group in history.groups:
+        for worker, step in zip(group.members, group.steps, strict=True):
+            if step - steps[worker] not in ((0, 1) if worker in group.resting else (1,)):
+                yield f"group {group.number} has update {step} of worker {worker} out of turn"
+            steps[worker] = step
+    if steps != history.totals:
+        yield f"the groups took in {steps} updates, and the workers made {history.totals}"
+    for use in history.forward:
+        if not history.header.rule.own(use.minibatch) <= use.pulled <= use.sees[use.worker]:
+            yield f"minibatch {use.minibatch} of worker {use.worker} did not wait for its group"
+
+
+def mixing(history: History) -> Iterator[str]:
+    grouping, everyone = history.header.grouping, set(range(history.header.workers))
+    assert grouping
+    islands, resting = Islands(len(everyone), grouping.patience), set[int]()
+    for group in history.groups:
+        active = everyone - set(group.resting)
+        if not resting <= set(group.resting) or (active and not active >= set(group.members)):
+            yield f"group {group.number} has a worker that was resting, or has one wake too soon"
+        if len(group.members) != (min(grouping.size, len(active)) or len(everyone)):
+            yield f"group {group.number} has {len(group.members)} members"
+        if islands.must_join(active) and not islands.apart(group.members):
+            yield f"group {group.number} left workers apart after {grouping.patience} such groups"
+        islands.note(group.members, active)
+        resting = set(group.resting) if active else set()
+    if not history.groups or len(history.groups[-1].members) != len(everyone):
+        yield "the workers did not end on the same weights"

@@ -1,0 +1,162 @@
+"""For a replay: the weights that workers pull from, passing through their recorded states."""
+
+from abc import ABC, abstractmethod
+from collections import Counter, deque
+from typing import NamedTuple
+
+import numpy as np
+
+from hetps._audit.history import History
+from hetps._devices import Array
+from hetps._layout import Block
+from hetps._record import Use
+from hetps._runtime.blueprint import Blueprint
+from hetps._server.links import sum_among
+from hetps._server.norms import clip_factor, square
+from hetps._transport.simulated import Simulation
+
+State = tuple[int, ...]
+
+
+class Pushed(NamedTuple):
+    update: Array
+    use: Use
+    weights: Array | None
+    """On which its last minibatch ran, where the server is told of them."""
+
+
+class Holder(ABC):
+    """Of one block. It goes on as far as the pushes that have been recomputed let it."""
+
+    def __init__(self, blueprint: Blueprint, block: Block, history: History) -> None:
+        self._blueprint, self._block = blueprint, block
+        self._wanted = Counter(
+            history.snapshot_of(use) for use in history.forward if use.block == block.index
+        )
+        self.values = blueprint.starting_weights(block)
+        self._snapshots = {(0,) * len(history.totals): self.values}
+        self.pushes: list[deque[Pushed]] = [deque() for _ in history.totals]
+
+    def reach(self, state: State | None) -> bool:
+        while state not in self._snapshots and self._advance():
+            pass
+        return state in self._snapshots
+
+    def take(self, state: State) -> Array:
+        self._wanted[state] -= 1
+        return self._snapshots[state] if self._wanted[state] else self._snapshots.pop(state)
+
+    def _keep(self, state: State, values: Array) -> None:
+        if self._wanted[state]:
+            self._snapshots[state] = values
+
+    @abstractmethod
+    def _advance(self) -> bool: ...
+
+
+class Served(Holder):
+    """Pushes are added one by one, in the server's order."""
+
+    def __init__(self, blueprint: Blueprint, block: Block, history: History) -> None:
+        super().__init__(blueprint, block, history)
+        holder = history.header.blocks[block.index].holders[0]
+        self._additions = deque(history.additions[block.index, holder])
+        self._sees = [0] * len(history.totals)
+        self._correctors = [
+            (s.span, blueprint.corrector()) for s in blueprint.segments[block.index]
+        ]
+
+    def _advance(self) -> bool:
+        if not self._additions or not self.pushes[self._additions[0].workers[0]]:
+            return False
+        (worker,), last = self._additions[0].workers, self._additions.popleft().last
+        update, use, stale = self.pushes[worker].popleft()
+        if stale is not None:
+            parts = [
+                correct(
+                    (update[span], self.values[span], stale[span]),
+                    self._sees,
+                    use.sees,
+                    worker,
+                    last,
+                )
+                for span, correct in self._correctors
+                if correct
+            ]
+            update = np.concatenate(parts)
+        self.values, self._sees[worker] = self.values + update, last
+        self._keep(tuple(self._sees), self.values)
+        return True
+
+
+class Combined(Holder):
+    """`bsp`. All blocks step together, since clipping joins them."""
+
+    def __init__(
+        self, blueprint: Blueprint, block: Block, history: History, blocks: list["Combined"]
+    ) -> None:
+        super().__init__(blueprint, block, history)
+        self._blocks, self._optimizer, self._steps = blocks, blueprint.optimizer(), 0
+
+    def _advance(self) -> bool:
+        if not all(self.pushes):
+            return False
+        sums, segments = [block._sum() for block in self._blocks], self._blueprint.segments
+        if limit := self._blueprint.job.optimizer.clip_norm:
+            parts = (
+                total[s.span] for total, held in zip(sums, segments, strict=True) for s in held
+            )
+            factor = clip_factor(map(square, parts), limit)
+            sums = [total * factor for total in sums]
+        for block, total in zip(self._blocks, sums, strict=True):
+            block._steps += 1
+            block.values = block.values + block._optimizer.step(total, block.values, block._steps)
+            block._keep((block._steps,) * len(self.pushes), block.values)
+        return True
+
+    def _sum(self) -> Array:
+        gradients = [pushes.popleft().update for pushes in self.pushes]
+        return sum(gradients[1:], gradients[0]) if self._blueprint.servers else _ring_sum(gradients)
+
+
+class Averaged(Holder):
+    """`groups`. Each worker has weights of its own."""
+
+    def __init__(self, blueprint: Blueprint, block: Block, history: History) -> None:
+        super().__init__(blueprint, block, history)
+        self._groups = deque(history.groups)
+        self._own = [(0, self.values)] * len(history.totals)
+
+    def _advance(self) -> bool:
+        if not self._groups:
+            return False
+        steps = dict(zip(self._groups[0].members, self._groups[0].steps, strict=True))
+        stepping = [worker for worker in steps if steps[worker] > self._own[worker][0]]
+        if not all(self.pushes[worker] for worker in stepping):
+            return False
+        self._groups.popleft()
+        parts = [
+            self._own[n][1] + self.pushes[n].popleft().update if n in stepping else self._own[n][1]
+            for n in steps
+        ]
+        self.values = _ring_sum(parts) / len(parts)
+        for worker, step in steps.items():
+            self._own[worker] = (step, self.values)
+            if worker in stepping:
+                self._keep(tuple(step * (n == worker) for n in range(len(self._own))), self.values)
+        return True
+
+
+def holders(blueprint: Blueprint, history: History) -> list[Holder]:
+    if not blueprint.rule.combined:
+        kind = Averaged if history.header.grouping else Served
+        return [kind(blueprint, block, history) for block in blueprint.blocks]
+    blocks: list[Combined] = []
+    blocks += [Combined(blueprint, block, history, blocks) for block in blueprint.blocks]
+    return list(blocks)
+
+
+def _ring_sum(parts: list[Array]) -> Array:
+    copies, ranks = [part.copy() for part in parts], range(len(parts))
+    Simulation(len(ranks)).run(lambda rank: sum_among(rank, ranks, copies[rank.rank], 0))
+    return copies[0]

@@ -1,0 +1,61 @@
+"""Makes a worker's next minibatches in other processes while it computes.
+
+Not on threads: a dataset's random numbers and the model's come from the same global generators.
+"""
+
+import multiprocessing
+import signal
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
+
+from hetps._data.feed import Feed
+from hetps._data.samples import Batch
+from hetps._devices import Array
+from hetps._processes import end_with_parent
+
+_inherited: list[Feed] = []
+
+
+class Loader:
+    def __init__(self, feed: Feed, rows: Callable[[int], Array], last: int, processes: int) -> None:
+        """`rows` gives the samples of each minibatch up to `last`."""
+        self._feed, self._rows, self._last = feed, rows, last
+        self._ahead, self._asked = 1 + processes, 0
+        self._coming: dict[int, Future[Batch]] = {}
+        self._pool = None
+        if processes:
+            # Forked, as a DataLoader's are, so that the dataset need not be picklable.
+            fork = multiprocessing.get_context("fork")
+            self._pool = ProcessPoolExecutor(processes, fork, _adopt, (feed,))
+            self.ready(1)
+
+    def ready(self, minibatch: int) -> bool:
+        while self._pool and self._asked < min(minibatch + self._ahead, self._last):
+            self._asked += 1
+            if len(rows := self._rows(self._asked)):
+                self._coming[self._asked] = self._pool.submit(_make, rows, self._asked)
+        return minibatch not in self._coming or self._coming[minibatch].done()
+
+    def take(self, minibatch: int) -> Batch:
+        """Of a minibatch that is not empty. They must be taken in order."""
+        if minibatch in self._coming:
+            return self._coming.pop(minibatch).result()
+        return self._feed.batch(self._rows(minibatch), minibatch)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+
+
+def _adopt(feed: Feed) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    end_with_parent()
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # Its parent's threads are not here.
+    _inherited.append(feed)
+
+
+def _make(rows: Array, minibatch: int) -> Batch:
+    return _inherited[0].batch(rows, minibatch)

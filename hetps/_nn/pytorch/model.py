@@ -1,0 +1,221 @@
+"""What the runtime sees of a PyTorch module."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from hetps._devices import Array, as_tensor, view
+from hetps._errors import InputError
+from hetps._job import references, spec
+from hetps._layout import Parameter
+from hetps._nn.model import Chain, Context, Errors, Layer, Model, Stage, Values, Weights
+from hetps._nn.pytorch.stage import TorchStage, bound, gradients_of, unpack
+from hetps._nn.pytorch.units import OUTPUT, disassemble
+
+_TOLERANCE = {"float32": 1e-2, "float64": 1e-6}
+
+
+class TorchModel(Model):
+    def __init__(self, settings: spec.Model, seed: int, example: Sequence[Array]) -> None:
+        self.dtype, self._example = np.dtype(settings.dtype), tuple(example)
+        self._module = module = _build(settings.torch or "", seed).to(
+            getattr(torch, settings.dtype)
+        )
+        self._own_loss = references.load(settings.loss, "model.loss") if settings.loss else None
+        self._program = program = disassemble(module.train(), [*map(torch.tensor, example)])
+
+        saved = module.state_dict(keep_vars=True)
+        names = {id(tensor): name for name, tensor in program.tensors.items()}
+        known = {key: names[id(each)] for key, each in saved.items() if id(each) in names}
+        self.aliases = {key: name for key, name in known.items() if key != name}
+        self.unsaved = frozenset(program.tensors.keys() - saved.keys())
+        self._born, self._last_read = self._lifetimes()
+        self.reach = {
+            name: range(self._born[name], last + 1)
+            for name, last in self._last_read.items()
+            if name in program.tensors and program.tensors[name].requires_grad
+        }
+        self.layers = [
+            Layer(unit.name, unit.label, self._owned(index, True), self._owned(index, False))
+            for index, unit in enumerate(program.units)
+        ]
+        if not self.parameters:
+            raise InputError("model.torch: the model has no parameter that needs a gradient.")
+        # The first backward pass imports much of PyTorch, which is no part of training's time.
+        torch.autograd.backward(torch.ones(1, requires_grad=True).clone(), torch.ones(1))
+
+    def _lifetimes(self) -> tuple[dict[str, int], dict[str, int]]:
+        """For each value, the first layer that has it, and the last that reads it."""
+        units, tensors = self._program.units, self._program.tensors
+        born: dict[str, int] = {}
+        last_read = {OUTPUT: len(units)}
+        for index, unit in enumerate(units):
+            for name in unit.reads:
+                born.setdefault(name, index if name in tensors else -1)
+                last_read[name] = index
+            born |= dict.fromkeys(unit.writes, index)
+        return dict.fromkeys(tensors, 0) | born, last_read
+
+    def _owned(self, index: int, trained: bool) -> tuple[Parameter, ...]:
+        """A parameter that nothing reads stays as it is, as it does under torch.optim."""
+        return tuple(
+            Parameter(name, tuple(tensor.shape), view(tensor).dtype)
+            for name, tensor in self._program.tensors.items()
+            if self._born[name] == index and (name in self.reach) == trained
+        )
+
+    def initial(self, parameter: Parameter) -> Array:
+        return view(self._program.tensors[parameter.name])
+
+    def release(self) -> None:
+        for tensor in self._module.parameters():
+            tensor.data = tensor.new_empty(0)
+
+    def costs(self) -> list[int]:
+        weights, values, costs = self._scratch_weights(), Values(self._example), []
+        for index in range(len(self.layers)):
+            try:
+                with FlopCounterMode(display=False) as counter:
+                    stage = self.stage(range(index, index + 1))
+                    values, _ = stage.forward(weights, values, Context(()))
+            except InputError:  # Not every place can be cut.
+                return super().costs()
+            costs.append(1 + counter.get_total_flops())
+        return costs
+
+    def stage(self, layers: range, split: bool = False) -> Stage:
+        if not split:
+            return self._stage(layers, split)
+        # Each layer with weights gets a graph of its own. In one graph for all, the pass for the
+        # weights' gradients would repeat the pass for the inputs'.
+        inner = (
+            n for n in layers[1:] if self.layers[n].parameters or self.layers[n - 1].parameters
+        )
+        edges = pairwise([layers.start, *inner, layers.stop])
+        return Chain([self._stage(range(*edge), split) for edge in edges])
+
+    def _stage(self, layers: range, split: bool) -> Stage:
+        mine = [self.layers[index] for index in layers]
+        return TorchStage(
+            {index: self._program.units[index] for index in layers},
+            [parameter.name for layer in mine for parameter in layer.parameters],
+            [part.name for layer in mine for part in layer.state],
+            [
+                name
+                for name, end in self._last_read.items()
+                if self._born[name] < layers.stop <= end
+            ],
+            self._program.tensors,
+            split,
+        )
+
+    def loss(self, outputs: Values, targets: Array, batch_size: int) -> tuple[Array, Errors]:
+        with torch.enable_grad():
+            values, leaves = unpack(outputs, [OUTPUT])
+            mean = self._mean_loss(self._program.shape_output(values[OUTPUT]), targets)
+        weight = torch.full_like(mean, len(targets) / batch_size)
+        return view(mean.detach() * len(targets)), gradients_of([mean], [weight], leaves)
+
+    def _mean_loss(self, output: Any, targets: Array) -> torch.Tensor:
+        if not self._own_loss:
+            return torch.nn.functional.cross_entropy(_scores(output), as_tensor(targets).long())
+        mean = self._own_loss(output, as_tensor(targets))
+        if not isinstance(mean, torch.Tensor) or mean.ndim:
+            raise InputError(
+                "model.loss must return the mean over the samples, as a scalar tensor."
+            )
+        return mean
+
+    def score(
+        self, weights: Weights, inputs: Sequence[Array], targets: Array
+    ) -> tuple[float, int | None]:
+        output = self._evaluate(weights, inputs)
+        total = float(self._mean_loss(output, targets)) * len(targets)
+        scores, labels = _scores(output), as_tensor(targets)
+        classed = labels.ndim == 1 and not labels.is_floating_point()
+        if not classed or getattr(scores, "ndim", 0) != 2 or scores.shape[1] < 2:
+            return total, None
+        return total, int((scores.argmax(dim=1) == labels).sum())
+
+    def _evaluate(self, weights: Weights, inputs: Sequence[Array]) -> Any:
+        tensors = {name: as_tensor(values) for name, values in weights.items()}
+        try:
+            with torch.no_grad(), bound(self._program.slots, tensors):
+                self._module.eval()
+                return self._call(inputs)
+        finally:
+            self._module.train()
+
+    def _call(self, inputs: Sequence[Array]) -> Any:
+        tensors = tuple(as_tensor(array).clone() for array in inputs)
+        chained = type(self._module).forward is torch.nn.Sequential.forward
+        return self._module(tensors) if chained and len(tensors) > 1 else self._module(*tensors)
+
+    def check(self, inputs: Sequence[Array], targets: Array, source: str) -> None:
+        try:
+            scores = _scores(self._evaluate(self._scratch_weights(), inputs))
+        except (RuntimeError, IndexError) as error:
+            shapes = ", ".join(f"{array.dtype} {array.shape[1:]}" for array in inputs)
+            raise InputError(
+                f"the model cannot take {source}, with samples of {shapes}. "
+                f"{references.explain(error)}"
+            ) from None
+        if not self._own_loss:
+            if getattr(scores, "ndim", 0) != 2 or targets.ndim != 1:
+                raise InputError(
+                    "the default loss needs one row of class scores and one class number per "
+                    "sample; name a function for yours in model.loss."
+                )
+            self.classes = scores.shape[1]
+
+    def check_cuts(self, stage: Stage, inputs: Sequence[Array], targets: Array) -> None:
+        weights = self._scratch_weights()
+        torch.manual_seed(0)
+        outputs, tape = stage.forward(weights, Values(tuple(inputs)), Context(()))
+        cut = {each.name: np.empty(each.shape, each.dtype) for each in self.parameters}
+        errors = self.loss(outputs, targets, len(targets))[1]
+        stage.backward(tape, errors, lambda fill: fill(cut), Context(()))
+
+        tensors = {name: as_tensor(values) for name, values in self._scratch_weights().items()}
+        leaves = [tensors[name].requires_grad_() for name in cut]
+        torch.manual_seed(0)
+        with bound(self._program.slots, tensors):
+            mean = self._mean_loss(self._call(inputs), targets)
+            whole = gradients_of([mean], [torch.ones_like(mean)], leaves)
+        allowed = _TOLERANCE[self.dtype.name] * max(np.abs(g).max(initial=0) for g in whole)
+        for (name, ours), theirs in zip(cut.items(), whole, strict=True):
+            if np.abs(ours - theirs).max(initial=0) > allowed:
+                raise InputError(
+                    f"model.torch: cut into stages, the model gives {name} another gradient than "
+                    "it does whole. Tracing loses a custom backward pass, and a cut parts a tensor "
+                    "from its views; wrap such layers in a Sequential, or cut elsewhere."
+                )
+
+    def _scratch_weights(self) -> Weights:
+        """The starting weights, with a copy of the state that a trial pass may change."""
+        weights = {parameter.name: self.initial(parameter) for parameter in self.parameters}
+        return weights | {part.name: self.initial(part).copy() for part in self.state}
+
+
+def _scores(output: Any) -> Any:
+    """Of a model that returns several things, its logits, or else the first."""
+    if isinstance(output, Mapping):
+        return output.get("logits", next(iter(output.values()), None))
+    return output[0] if isinstance(output, tuple | list) and output else output
+
+
+def _build(reference: str, seed: int) -> torch.nn.Module:
+    function: Callable[[], Any] = references.load(reference, "model.torch")
+    torch.manual_seed(seed % 2**64)
+    if not isinstance(module := function(), torch.nn.Module):
+        code = getattr(function, "__code__", None)
+        where = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
+        raise InputError(
+            f"model.torch: {reference.rpartition(':')[2]}(){where} returned "
+            f"{type(module).__name__}; it must return a torch.nn.Module."
+        )
+    return module.cpu()

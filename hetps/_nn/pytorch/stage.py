@@ -1,0 +1,156 @@
+"""Runs consecutive units on weights and values that belong to hetps."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from hetps._devices import Array, as_tensor, view
+from hetps._errors import InputError
+from hetps._nn.model import Context, Emit, Errors, Values, Weights
+from hetps._nn.pytorch.units import DEVICE, Named, Slot, Unit, input_name
+
+Tensors = list[torch.Tensor]
+
+
+def pack(values: Named, where: str) -> tuple[Values, Tensors]:
+    """The values as arrays, and those of their tensors that need a gradient."""
+    tensors: Tensors = []
+
+    def outline(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+            return {"tensor": value.requires_grad}
+        if type(value) in (tuple, torch.Size):
+            return {"tuple": [*map(outline, value)]}
+        if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+            return {"dict": {key: outline(item) for key, item in value.items()}}
+        if isinstance(value, list):
+            return [*map(outline, value)]
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        raise InputError(
+            f"a {type(value).__name__} cannot leave {where}: only tensors, numbers, text, tuples, "
+            "lists and dicts can. Pass one of those, or cut elsewhere."
+        )
+
+    text = json.dumps(outline(values))
+    arrays = tuple(_array(tensor) for tensor in tensors)
+    return Values(arrays, text), [tensor for tensor in tensors if tensor.requires_grad]
+
+
+def unpack(values: Values, weights: Iterable[str] = ()) -> tuple[Named, Tensors]:
+    """The inverse of `pack`. All but `weights` are copies, since a layer may work in place."""
+    arrays, leaves = iter(values.arrays), []
+
+    def build(outline: Any, copy: bool) -> Any:
+        if isinstance(outline, list):
+            return [build(item, copy) for item in outline]
+        if not isinstance(outline, dict):
+            return outline
+        if "tuple" in outline:
+            return tuple(build(outline["tuple"], copy))
+        if "dict" in outline:
+            return {key: build(item, copy) for key, item in outline["dict"].items()}
+        tensor = as_tensor(next(arrays))
+        if outline["tensor"]:
+            leaves.append(tensor.requires_grad_())
+        return tensor.clone() if copy else tensor
+
+    if not values.outline:
+        return {input_name(n): as_tensor(array).clone() for n, array in enumerate(arrays)}, []
+    outlines = json.loads(values.outline)["dict"]
+    return {name: build(each, name not in weights) for name, each in outlines.items()}, leaves
+
+
+def gradients_of(
+    outputs: Tensors, errors: Sequence[torch.Tensor], leaves: Tensors, keep: bool = False
+) -> Errors:
+    found: Sequence[torch.Tensor | None] = [None] * len(leaves)
+    if outputs and leaves:
+        found = torch.autograd.grad(outputs, leaves, errors, retain_graph=keep, allow_unused=True)
+    pairs = zip(found, leaves, strict=True)
+    return tuple(_array(torch.zeros_like(leaf) if each is None else each) for each, leaf in pairs)
+
+
+def _array(tensor: torch.Tensor) -> Array:
+    return view(tensor.detach().contiguous())
+
+
+@contextmanager
+def bound(slots: Sequence[Slot], values: Named) -> Iterator[None]:
+    originals = [held[key] for _, held, key in slots]
+    try:
+        for name, held, key in slots:
+            held[key] = values[name]
+        yield
+    finally:
+        for (_, held, key), original in zip(slots, originals, strict=True):
+            held[key] = original
+
+
+class TorchStage:
+    def __init__(
+        self,
+        units: dict[int, Unit],
+        trained: list[str],
+        state: list[str],
+        leaving: list[str],
+        every_weight: Iterable[str],
+        split: bool,
+    ) -> None:
+        self._units, self._trained, self._state, self._leaving = units, trained, state, leaving
+        self._every_weight, self._split = every_weight, split
+        self._slots = [slot for unit in units.values() for slot in unit.slots]
+        self._place = f"layer {max(units)} ({units[max(units)].name})"
+
+    def forward(self, weights: Weights, inputs: Values, context: Context) -> tuple[Values, Any]:
+        with torch.enable_grad():
+            values, sources = unpack(inputs, self._every_weight)
+            parameters = [as_tensor(weights[name]).requires_grad_() for name in self._trained]
+            values |= zip(self._trained, parameters, strict=True)
+            values |= {name: as_tensor(weights[name]) for name in self._state}
+            device = as_tensor(inputs.arrays[0]).device if inputs.arrays else torch.device("cpu")
+            values[DEVICE], random = device, _generator(device)
+            with bound(self._slots, values):
+                for index, unit in self._units.items():
+                    if context.stream:
+                        random.manual_seed(hash((*context.stream, index)))
+                    unit.run(values)
+                    context.poll()
+                # A module may have put a new tensor in the place of a buffer.
+                for name, held, key in self._slots:
+                    if held[key] is not values[name] and name in self._state:
+                        values[name].copy_(held[key].detach())
+            outputs, results = pack({name: values[name] for name in self._leaving}, self._place)
+        tensors = {name: values[name] for name, _, _ in self._slots}
+        return outputs, (sources, parameters, results, tensors)
+
+    def backward(self, tape: Any, errors: Errors, emit: Emit, context: Context) -> Errors:
+        sources, parameters, results, tensors = tape
+        given = [as_tensor(error) for error in errors]
+
+        def differentiate(leaves: Tensors, keep: bool = False) -> Errors:
+            # Bound again, for layers that rerun their forward pass under torch.utils.checkpoint.
+            with bound(self._slots, tensors):
+                return gradients_of(results, given, leaves, keep)
+
+        found = differentiate(sources, keep=True) if self._split else None
+        fused = () if self._split else differentiate(sources + parameters)
+
+        def fill(gradients: Weights) -> None:
+            ours = differentiate(parameters) if self._split else fused[len(sources) :]
+            for name, gradient in zip(self._trained, ours, strict=True):
+                gradients[name][...] = gradient
+
+        if parameters:
+            emit(fill)
+        return fused[: len(sources)] if found is None else found
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    if device.type == "cuda":
+        return torch.cuda.default_generators[device.index]
+    return torch.default_generator

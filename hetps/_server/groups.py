@@ -1,0 +1,130 @@
+"""The mode "groups": workers that are ready average their weights, a few at a time.
+
+One matchmaker decides for all blocks. If each block had its own, three workers could each be left
+waiting in a different one.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from hetps._devices import Array
+from hetps._layout import Block
+from hetps._mixing import Grouping, Islands
+from hetps._record import Averaging
+from hetps._server.links import PeerLink, sum_among
+from hetps._server.messages import Close, Finish, Group, Push, Snapshot
+from hetps._server.service import EVALUATOR, Service
+from hetps._transport.base import Topic
+from hetps._transport.channel import Channel
+from hetps._transport.loop import Queue, Signal
+
+
+class Matchmaker:
+    """Free of arrays and I/O: a worker's steps in, groups out."""
+
+    def __init__(self, workers: int, grouping: Grouping) -> None:
+        self._size, self._islands = grouping.size, Islands(workers, grouping.patience)
+        self._offers: list[deque[Push | Close]] = [deque() for _ in range(workers)]
+        self._line = list(range(workers))
+        """Those who were in a group longest ago come first."""
+        self._steps, self._formed = [0] * workers, 0
+
+    def handle(self, worker: int, offer: Push | Close) -> Iterator[Group | Finish]:
+        self._offers[worker].append(offer)
+        while members := self._match():
+            yield self._form(members)
+        if all(offers and isinstance(offers[0], Close) for offers in self._offers):
+            yield Finish()
+
+    def _resting(self) -> tuple[int, ...]:
+        heads = ((n, offers[0]) for n, offers in enumerate(self._offers) if offers)
+        return tuple(n for n, head in heads if isinstance(head, Close) or head.halt)
+
+    def _match(self) -> list[int]:
+        resting = self._resting()
+        active = [worker for worker in self._line if worker not in resting]
+        if not active:  # All meet, so that they rest on the same weights.
+            halted = any(isinstance(offers[0], Push) for offers in self._offers)
+            return list(resting) if halted else []
+        ready = [worker for worker in active if self._offers[worker]]
+        if ready and self._islands.must_join(active):
+            stranger = [worker for worker in ready if self._islands.apart([ready[0], worker])][:1]
+            ready = list(dict.fromkeys([ready[0], *stranger, *ready])) if stranger else []
+        return sorted(ready[: self._size]) if len(ready) >= min(self._size, len(active)) else []
+
+    def _form(self, members: list[int]) -> Group:
+        resting = self._resting()
+        self._islands.note(members, [worker for worker in self._line if worker not in resting])
+        for worker in members:
+            if isinstance(offer := self._offers[worker][0], Push):
+                self._steps[worker] = offer.last
+                self._offers[worker].popleft()
+            self._line.remove(worker)
+            self._line.append(worker)
+        self._formed += 1
+        return Group(self._formed, tuple(members), tuple(self._steps[n] for n in members), resting)
+
+
+async def make_matches(service: Service, grouping: Grouping) -> None:
+    """Runs on one rank. Each worker's first block speaks for it."""
+    transport, workers = service.transport, len(service.owners[0])
+    matchmaker = Matchmaker(workers, grouping)
+
+    async def listen(worker: int) -> None:
+        offers: Channel[Push | Close] = Channel(
+            transport, service.owners[0][worker], Topic.REQUEST, incoming=Push | Close
+        )
+        offer = None
+        while not isinstance(offer, Close):
+            offer, _ = await offers.receive()
+            for order in matchmaker.handle(worker, offer):
+                for member in order.members if isinstance(order, Group) else range(workers):
+                    for block, owners in enumerate(service.owners):
+                        Channel(transport, owners[member], Topic.ORDER, block).send(order)
+
+    await transport.loop.gather(listen(worker) for worker in range(workers))
+
+
+class GroupLink(PeerLink):
+    def __init__(self, service: Service, block: Block, changed: Signal, values: Array) -> None:
+        self._updates: Queue[Array] = Queue()
+        super().__init__(service, block, changed, values)
+
+    def push(self, push: Push, *arrays: Array) -> None:
+        self._updates.put(arrays[0])
+        self._offer(push)
+
+    def close(self) -> None:
+        super().close()
+        self._offer(Close())
+
+    def _offer(self, offer: Push | Close) -> None:
+        if self._block.index == 0:
+            Channel(self._service.transport, EVALUATOR, Topic.REQUEST).send(offer)
+
+    def _snapshot(self) -> Snapshot:
+        sees = tuple(self._steps * (n == self._worker) for n in range(len(self._owners)))
+        return Snapshot(sees, self._steps + self._rule.delay)
+
+    async def _combine(self) -> None:
+        transport, log, index = self._service.transport, self._service.log, self._block.index
+        orders: Channel[Group | Finish] = Channel(
+            transport, EVALUATOR, Topic.ORDER, index, Group | Finish
+        )
+        while isinstance(group := (await orders.receive())[0], Group):
+            # A new buffer: the replica may still need the update, for a minibatch in flight.
+            values = self._service.device.lease(self._block.size, self._block.dtype)
+            if stepped := group.steps[group.members.index(self._worker)] > self._steps:
+                np.add(self._values, await self._updates.get(), out=values)
+            else:
+                values[...] = self._values
+            await sum_among(transport, [self._owners[n] for n in group.members], values, index)
+            values /= len(group.members)
+            log.record(Averaging(transport.rank, index, *group.facts))
+            if stepped:
+                self._advance(values)
+            self._values = values
+            if len(group.resting) == len(self._owners):
+                self._publish(group.steps, at_rest=True)

@@ -1,0 +1,52 @@
+"""The norm of a gradient whose parts lie on several ranks."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from hetps._devices import Array
+from hetps._transport.base import Topic, Transport
+from hetps._transport.channel import Channel
+from hetps._transport.loop import Future
+
+
+def square(gradient: Array) -> float:
+    return float(gradient @ gradient)
+
+
+def clip_factor(squares: Iterable[float], limit: float) -> float:
+    """As in torch.nn.utils.clip_grad_norm_. The sum is exact, so its order does not matter."""
+    parts = list(squares)
+    total = math.fsum(parts) if all(part < 1e300 for part in parts) else math.nan
+    return min(limit / (math.sqrt(total) + 1e-6), 1.0)
+
+
+class Clipper:
+    """On each of `ranks`, `callers` parts of the gradient ask for each step's factor."""
+
+    def __init__(
+        self, transport: Transport, ranks: Sequence[int], callers: int, limit: float
+    ) -> None:
+        self._transport, self._callers, self._limit = transport, callers, limit
+        self._channels: list[Channel[list[float]]] = [
+            Channel(transport, rank, Topic.NORM, incoming=list[float])
+            for rank in ranks
+            if rank != transport.rank
+        ]
+        self._asked: defaultdict[int, list[tuple[list[float], Future[float]]]] = defaultdict(list)
+
+    def factor(self, step: int, gradients: Iterable[Array]) -> Future[float]:
+        answer: Future[float] = Future()
+        self._asked[step].append(([*map(square, gradients)], answer))
+        if len(self._asked[step]) == self._callers:
+            self._transport.loop.spawn(self._exchange(self._asked.pop(step)))
+        return answer
+
+    async def _exchange(self, asked: list[tuple[list[float], Future[float]]]) -> None:
+        squares = [each for part, _ in asked for each in part]
+        for channel in self._channels:
+            channel.send(squares)
+        for channel in self._channels:
+            squares = squares + (await channel.receive())[0]
+        for _, answer in asked:
+            answer.set(clip_factor(squares, self._limit))
