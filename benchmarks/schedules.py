@@ -1,6 +1,6 @@
 """What each schedule holds and how long it idles, and what each sync mode makes of stalls.
 
-python benchmarks/schedules.py         real ranks with emulated speeds; about three minutes
+python benchmarks/schedules.py         real ranks with emulated speeds; about four minutes
 """
 
 import json
@@ -40,15 +40,13 @@ def schedules():
     print(f"| schedule, K = {K}, M = {M} | versions | activations | idle | by the formula |")
     print("| --- | --- | --- | --- | --- |")
     for schedule in ("gpipe", "1f1b", "interleaved", "zero-bubble", "pipedream", "2bw"):
-        # Eight equal layers, between a small first and a small last one.
-        cuts = range(4, 18, 2) if schedule == "interleaved" else range(6, 18, 4)
-        steps, batch = (64, 128) if schedule == "pipedream" else (10, 718)
+        cuts = range(2, 9) if schedule == "interleaved" else range(3, 9, 2)
+        steps = 40 if schedule == "pipedream" else 8
         summary, events = train(
-            model={"sizes": [64, *[512] * 9, 10]},
-            train={"steps": steps, "batch_size": batch, "eval_every": steps},
-            optimizer={"lr": 0.001},
+            model={"torch": f"{Path(__file__).resolve().parent}/equal_layers.py:build"},
+            train={"steps": steps, "batch_size": M, "eval_every": steps},
             pipeline={"schedule": schedule, "microbatches": M},
-            worker=[{"devices": ["cpu"] * K, "cuts": [*cuts], "slowdown": 10}],
+            worker=[{"devices": ["cpu"] * K, "cuts": [*cuts], "slowdown": 12}],
         )
         steady = [e for e in events if 0.2 * steps < (e.args.minibatch or 0) <= 0.8 * steps]
         shares = []
