@@ -8,7 +8,8 @@ RANKS ?= 2 5
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SOURCES := setup.cfg setup.py $(wildcard hetps/_collectives/native/*)
-# The tests' reference. The library itself takes any PyTorch from 2.8.
+# The tests' reference, and models that nobody here wrote.
+# The library itself takes any PyTorch from 2.8.
 TORCH := torch==2.13.0 transformers
 
 # Every launcher ends its job after this many seconds. The rest lets Open MPI run anywhere.
@@ -24,7 +25,7 @@ demo: $(VENV)/.installed
 	@$(BIN)/hetps demo
 
 test: $(VENV)/.torch test-mpi
-	$(BIN)/python -m pytest -q --ignore tests/mpi
+	$(BIN)/python -m pytest -q --ignore tests/mpi -n 2 --dist loadgroup
 
 test-mpi: $(VENV)/.test
 	for ranks in $(RANKS); do \
