@@ -28,7 +28,7 @@ def choose(results: Results, wanted: str | None) -> str:
         raise InputError(
             f"there is no table {wanted!r}. {suggest(wanted, results.implementations)}"
         )
-    return wanted or next(iter(results.implementations))
+    return wanted or min(results.implementations, key=lambda name: name != "hetps")
 
 
 def pairs(first: Results, first_table: str, second: Results, second_table: str) -> list[Pair]:

@@ -53,16 +53,17 @@ def _from_json(text: str, path: Path) -> Results:
         return msgspec.json.decode(text, type=Results)
     except (msgspec.DecodeError, RecursionError) as error:
         offset = re.search(r"byte (\d+)", str(error))
-        end = int(offset[1]) if offset else None if "truncated" in str(error) else 0
-        line = text.encode()[:end].count(b"\n") + 1
-        raise InputError(f"{path}, line {line}: not the JSON of `hetps bench`: {error}") from None
+        line = text.encode()[: int(offset[1]) if offset else None].count(b"\n") + 1
+        # A value of the wrong type is named by its key instead.
+        where = f", line {line}" if offset or "truncated" in str(error) else ""
+        raise InputError(f"{path}{where}: not the JSON of `hetps bench`: {error}") from None
 
 
 def _from_text(text: str, path: Path) -> Results:
     results, name, ranks = Results(collective=None, ranks=None, implementations={}), None, set()
     columns: list[str] = []
     for number, raw in enumerate(text.splitlines(), 1):
-        plain = _COLOUR.sub("", raw)
+        plain = _COLOUR.sub("", raw).replace("\N{NO-BREAK SPACE}", " ")
         line = plain[label.end() if (label := _LAUNCHER_LABEL.match(plain)) else 0 :].strip()
         words = line.lstrip("#").lower().split()
         if title := re.match(r"#\s*(?:OSU \S+|Collective test starting:) (\S+)", line, re.I):

@@ -17,7 +17,7 @@ def add(parser: argparse.ArgumentParser) -> None:
         "--impl",
         default="",
         metavar="X[,Y]",
-        help="the table to take from A, and from B (default: the first)",
+        help="the table to take from A, and from B (default: hetps, or the first)",
     )
     parser.add_argument(
         "--tolerance",
