@@ -1,7 +1,7 @@
 """Boils a run's files down to what can be drawn, in memory that does not grow with the run."""
 
 import csv
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -69,11 +69,17 @@ def timeline(folder: Path, minibatches: range) -> Timeline:
     """With the events from the time in which worker 0 ran `minibatches`."""
     roles, start, stop = [], float("inf"), 0.0
     seconds: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+    recent: defaultdict[int, deque[_trace.Event]] = defaultdict(lambda: deque(maxlen=_POINTS))
     for event in _trace.read(folder):
         if event.ph == "M":
             roles.append(event.args.name or "")
             continue
-        seconds[event.pid][event.name] += event.dur / 1e6
+        # An update after an all-reduce may lie within a wait, and is then written before it.
+        earlier, within = recent[event.pid], 0.0
+        while earlier and earlier[-1].ts >= event.ts:
+            within += earlier.pop().dur
+        earlier.append(event)
+        seconds[event.pid][event.name] += max(0, event.dur - within) / 1e6
         if event.pid == 0 and (event.args.minibatch or 0) in minibatches:
             start, stop = min(start, event.ts), max(stop, event.ts + event.dur)
     inside = (e for e in _trace.read(folder) if e.dur and e.ts < stop and e.ts + e.dur > start)
