@@ -83,16 +83,18 @@ def test_pytorch_stages_on_gpus_replay_on_the_cpu(tmp_path):
 @gpus.needs_standin
 def test_no_step_waits_for_the_gpu(tmp_path):
     script = """
-import sys, cupy
+import os, pathlib, sys, cupy
 from hetps._cli import main
 assert not main(sys.argv[1:])
-print("waits", cupy.cuda._blocking_waits)
+# A file for each rank, because the lines that ranks print run into each other.
+pathlib.Path(f"{sys.argv[-1]}.{os.getpid()}.waits").write_text(str(cupy.cuda._blocking_waits))
 """
     settings = {"train": {"steps": 400, "eval_every": 400}, "sync": {"device": "cuda"}}
     job = write_job(tmp_path, [{"devices": ["cuda"]}], **settings)
     words = ["-c", script, "train", job, "--out", tmp_path / "run"]
     result = python(*words, ranks=2, env=gpus.ENVIRONMENT)
-    waits = [int(line[6:]) for line in result.stdout.splitlines() if line.startswith("waits ")]
+    assert result.returncode == 0, result.stderr
+    waits = [int(file.read_text()) for file in tmp_path.glob("run.*.waits")]
     assert len(waits) == 2
     assert max(waits) < 40  # For setting up, evaluating and saving.
 
