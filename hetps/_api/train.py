@@ -25,7 +25,7 @@ from hetps._runtime.rank import needs_data, play
 from hetps._transport.channel import share, together
 from hetps._transport.gpu import GpuTransport
 from hetps._transport.mpi import MpiTransport
-from hetps._transport.routes import Way, bind, survey
+from hetps._transport.routes import bind, survey
 from hetps._transport.simulated import Hardware, Simulation
 from hetps._transport.world import end_job, join_job
 
@@ -98,9 +98,8 @@ def _bind(transport: MpiTransport, blueprint: Blueprint) -> Device:
 
 def _carrier(transport: MpiTransport, device: Device) -> MpiTransport | GpuTransport:
     routes = survey(transport, device)
-    for way, text in routes.describe() if transport.rank == 0 else ():
-        if way is Way.STAGED:
-            print(f"hetps: {text}.", file=sys.stderr, flush=True)
+    for note in routes.fall_backs() if transport.rank == 0 else ():
+        print(f"hetps: {note}.", file=sys.stderr, flush=True)
     return GpuTransport(transport, device, routes) if isinstance(device, Gpu) else transport
 
 

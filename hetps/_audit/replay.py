@@ -46,7 +46,7 @@ class _Worker:
         self._blueprint, self._feed, self._history = blueprint, feed, history
         self._number, self._wave = number, history.header.rule.wave
         self._model = blueprint.whole(number)
-        self.state = {part.name: blueprint.starting_state(part) for part in blueprint.model.state}
+        self.state = blueprint.starting_state(blueprint.model.state)
         self._optimizers = [blueprint.optimizer() for _ in blueprint.blocks]
         self._sums: list[dict[int, Array]] = [{} for _ in blueprint.blocks]
         """Per block and minibatch: its update plus the earlier ones of its wave."""

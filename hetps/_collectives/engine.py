@@ -109,14 +109,13 @@ class Engine:
         # Setting up for GPUs takes all ranks, so they must first know that they agree.
         typical = None if opened or not (self.gpus or device is HOST) else guess(call, team.size)
         expected = agree_on(typical, team) if typical else None
-        done, calls = False, None
+        done, calls, prepared = False, None, None
         if typical and expected and call.out in (None, expected.result):
-            if prepared := self._try_to_prepare(digest(typical), call, expected):
-                if call.axes == (0, 0) and not expected.task.gpu:
-                    self._remember(kind, typical, prepared)
-                done, result, call = self._carry_out(prepared, call, source, target)
-            else:
-                self.guard(name, self.medium.meet, _UNSURE)
+            prepared = self._try_to_prepare(digest(typical), call, expected)
+        if typical and prepared:
+            if call.axes == (0, 0) and not prepared.task.gpu:
+                self._remember(kind, typical, prepared)
+            done, result, call = self._carry_out(prepared, call, source, target)
         elif not opened:
             self.guard(name, self.medium.meet, _UNSURE)
         while not done:

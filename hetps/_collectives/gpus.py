@@ -9,7 +9,7 @@ from hetps._errors import HetpsError, PeerTimeoutError
 from hetps._transport.channel import share
 from hetps._transport.gpu import GpuTransport
 from hetps._transport.mpi import MpiTransport
-from hetps._transport.routes import Way, survey
+from hetps._transport.routes import survey
 
 _announced: set[str] = set()
 
@@ -20,6 +20,7 @@ class Gpus:
     def __init__(self, mpi: MpiTransport, device: Gpu) -> None:
         self.device, self._mpi = device, mpi
         self.routes = survey(mpi, device)
+        self._fall_backs = self.routes.fall_backs()
         self.transport = GpuTransport(mpi, device, self.routes)
         self.order = self._ring_order()
         self.nccl: Nccl | None = None
@@ -33,7 +34,7 @@ class Gpus:
 
     def announce_fall_backs(self, from_nccl: bool) -> None:
         """Says once why a plan is about to run slower than the user might expect."""
-        notes = [text for way, text in self.routes.describe() if way is Way.STAGED]
+        notes = list(self._fall_backs)
         if from_nccl and self.why_no_nccl and self._mpi.size > 1:
             notes.append(f"using hetps's own algorithms, since {self.why_no_nccl}")
         for note in notes if self._mpi.rank == 0 else ():

@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from hetps._collectives import kernels
 from hetps._collectives.task import Task
 from hetps._devices import Array, Gpu, address, dtype_name
 from hetps._errors import HetpsError
@@ -70,11 +69,7 @@ class Nccl:
                 raise HetpsError(f"NCCL failed ({error}); NCCL_DEBUG=WARN shows why") from None
             raise
         if task.reduction and task.reduction.op == "mean":
-            if dtype_name(out.dtype) in _NARROW:
-                kernels.convert(out, total := self._gpu.empty(out.size, task.reduction.dtype))
-            else:
-                total = out
-            kernels.convert(total, out, task.team.size)
+            task.reduction.finish(task.reduction.widen(out), task.team.size, out)
 
     def bind(self, task: Task, x: Array, out: Array, mean: str = "SUM") -> Callable[[], None]:
         """The bare call, which only queues its work. `mean` is the op that stands for a mean."""

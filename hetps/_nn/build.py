@@ -1,6 +1,6 @@
 """The model that a job names, and its starting weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -28,14 +28,18 @@ def build_model(settings: spec.Model, seed: int, example: Sequence[Array]) -> Mo
     return TorchModel(settings, seed, example)
 
 
-def starting_value(model: Model, init: str | None, parameter: Parameter) -> Array:
-    """Of a parameter or a piece of state. It may be the model's own array."""
-    if init is None or parameter.name in model.unsaved:
-        return model.initial(parameter)
+def starting_values(
+    model: Model, init: str | None, parameters: Iterable[Parameter]
+) -> Iterator[tuple[str, Array]]:
+    """Of parameters or pieces of state, by name. They may be the model's own arrays."""
+    if init is None:
+        yield from ((each.name, model.initial(each)) for each in parameters)
+        return
     with _open(init) as file:
-        held = set(file.keys())
-        name = next((n for n in _names(model, parameter) if n in held), None)
-        return model.initial(parameter) if name is None else _tensor(file, name, parameter, init)
+        held = set(file.keys()) - model.unsaved
+        for each in parameters:
+            name = next((n for n in _names(model, each) if n in held), None)
+            yield each.name, _tensor(file, name, each, init) if name else model.initial(each)
 
 
 def check_init(model: Model, init: str) -> None:
@@ -52,8 +56,8 @@ def check_init(model: Model, init: str) -> None:
             f"model.init: {init} {'lacks' if missing else 'has the unknown'} "
             f"{_listed(missing or unknown)}. The model's are {_listed([p.name for p in saved])}."
         )
-    for parameter in saved:
-        starting_value(model, init, parameter)
+    for _ in starting_values(model, init, saved):
+        pass  # Reading each one checks its shape and type.
 
 
 def _names(model: Model, parameter: Parameter) -> list[str]:

@@ -14,7 +14,7 @@ from hetps._devices import Array
 from hetps._errors import InputError, count, suggest
 from hetps._job.spec import Job, Worker
 from hetps._layout import Block, Parameter, Segment, make_blocks, shard_evenly
-from hetps._nn.build import starting_value
+from hetps._nn.build import starting_values
 from hetps._nn.model import Chain, Model, Stage
 from hetps._nn.optimizers import Optimizer, learning_rate, make_optimizer
 from hetps._partition import balanced_cuts, split_evenly
@@ -169,13 +169,12 @@ class Blueprint:
         return make_optimizer(self.job.optimizer, self.minibatches)
 
     def starting_weights(self, block: Block) -> Array:
-        init = self.job.model.init
-        return block.flatten(
-            {p.name: starting_value(self.model, init, p) for p in block.parameters}
-        )
+        start = starting_values(self.model, self.job.model.init, block.parameters)
+        return block.flatten(dict(start))
 
-    def starting_state(self, part: Parameter) -> Array:
-        return starting_value(self.model, self.job.model.init, part).astype(part.dtype, order="C")
+    def starting_state(self, parts: list[Parameter]) -> dict[str, Array]:
+        start = dict(starting_values(self.model, self.job.model.init, parts))
+        return {part.name: start[part.name].astype(part.dtype, order="C") for part in parts}
 
     def corrector(self) -> Corrector | None:
         def rate(worker: int, minibatch: int) -> float:

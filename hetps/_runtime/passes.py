@@ -57,10 +57,8 @@ class Passes:
         self.device, self.loader = service.device, loader
         self._stages = blueprint.programs(role)
         self._optimizers = [blueprint.optimizer() for _ in replicas]
-        self.state = {
-            part.name: self.device.put(blueprint.starting_state(part))
-            for part in blueprint.state_of(role)
-        }
+        start = blueprint.starting_state(blueprint.state_of(role))
+        self.state = {name: self.device.put(values) for name, values in start.items()}
         self.in_flight: dict[int, _InFlight] = {}
         self.held = Held()
 

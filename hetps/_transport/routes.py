@@ -74,6 +74,9 @@ class Routes:
                 )
             yield way, text
 
+    def fall_backs(self) -> list[str]:
+        return [text for way, text in self.describe() if way is Way.STAGED]
+
 
 def bind(transport: MpiTransport, name: str) -> Device:
     """The device "cpu", "cuda:N" or "cuda", of which a host's ranks take the GPUs in turn."""
