@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import tomli_w
+import tomlkit
 
 from hetps import _trace
 
@@ -21,7 +21,7 @@ def train(**tables):
     """The summary, and the trace's events."""
     with tempfile.TemporaryDirectory() as name:
         job, out = Path(name, "job.toml"), Path(name, "run")
-        job.write_text(tomli_w.dumps({"data": {"name": "digits"}, **tables}))
+        job.write_text(tomlkit.dumps({"data": {"name": "digits"}, **tables}))
         command = [sys.executable, "-m", "hetps", "train", job, "--out", out]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         return json.loads((out / "summary.json").read_text()), list(_trace.read(out))

@@ -1,7 +1,7 @@
 """The exception types, and the phrases that their messages share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class HetpsError(Exception):
@@ -32,6 +32,10 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     near = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
     guess = f"Did you mean {by_lower_case[near[0]]!r}? " if near else ""
     return f"{guess}Choose from: {', '.join(by_lower_case.values())}."
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:12]) + f" and {len(names) - 12} more" * (len(names) > 12)
 
 
 def count(number: int, noun: str) -> str:

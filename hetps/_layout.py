@@ -34,6 +34,10 @@ class Parameter:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
 
 @dataclass(frozen=True)
 class Block:
@@ -47,6 +51,10 @@ class Block:
     @cached_property
     def size(self) -> int:
         return sum(parameter.size for parameter in self.parameters)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     @cached_property
     def _spans(self) -> list[tuple[Parameter, slice]]:

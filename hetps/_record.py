@@ -85,6 +85,8 @@ class Ending(msgspec.Struct, tag="end"):
     """Of BLAS on rank 0. Another number may round differently."""
     drains: list[list[_Count]] = []
     """Each worker's minibatches at the times when the run came to rest and then went on."""
+    timing_only: bool = False
+    """A simulation without arithmetic, which leaves no weights."""
 
 
 Entry = Header | Use | Addition | Averaging | Ending

@@ -68,5 +68,5 @@ class Staleness:
 
 def lacking(minibatch: int, worker: int, sees: Sequence[int]) -> tuple[int, int]:
     """The local and the global staleness of a minibatch that saw `sees[j]` updates of worker j."""
-    others = (seen for other, seen in enumerate(sees) if other != worker)
+    others = (*sees[:worker], *sees[worker + 1 :])
     return minibatch - 1 - sees[worker], max(0, minibatch - 1 - min(others, default=minibatch))

@@ -12,14 +12,15 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-import tomli_w
+import tomlkit
 
 from hetps._api.audit import audit
-from hetps._api.train import simulate
+from hetps._api.simulate import rehearse, simulate
 from hetps._audit import history
 from hetps._cli.launch import python_on_ranks
+from hetps._cluster.spec import Cluster, Host, Kind, Wire
 from hetps._job import file as job_file
-from hetps._transport.simulated import Hardware
+from hetps._units import Flops, Rate, Seconds
 
 ROOT = Path(__file__).parent.parent
 SIZES = [5, 7, 6, 3]
@@ -50,7 +51,7 @@ def write_job(folder, workers=None, **tables):
     for name, keys in tables.items():
         job[name] = {k: v for k, v in (job.get(name, {}) | keys).items() if v is not None}
     path = folder / "job.toml"
-    path.write_text(tomli_w.dumps(job | {"worker": workers or [worker(2, count=2)]}))
+    path.write_text(tomlkit.dumps(job | {"worker": workers or [worker(2, count=2)]}))
     return path
 
 
@@ -86,10 +87,16 @@ class Run:
         return lambda *key: seen[key]
 
 
+def noisy_cluster(noise):
+    """Messages take about as long as passes, so that the noise really reorders them."""
+    kind = Kind("cpu", "cpu", Flops(2e6), memory_bandwidth=Rate(1e8))
+    host = Host("host", devices=("cpu",) * 32, inside=Wire(Rate(1e7), Seconds(1e-4)))
+    return Cluster(noise=noise, kind=(kind,), host=(host,))
+
+
 def simulated(folder, workers=None, order=0, disorder=1.5, **tables):
-    """Messages take about as long as passes, so that `order` really reorders them."""
     job = job_file.load(write_job(folder, workers, **tables))
-    simulate(job, folder / "run", Hardware(1e-4, 1e7, 1e6, disorder), order)
+    simulate(rehearse(job, noisy_cluster(disorder)), folder / "run", seed=order)
     return Run(folder / "run")
 
 

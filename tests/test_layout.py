@@ -1,30 +1,16 @@
-import itertools
-
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hetps._devices import Device
 from hetps._layout import Parameter, make_blocks, shard_evenly
-from hetps._partition import balanced_cuts, split_evenly
+from hetps._partition import split_evenly
 
 
 @given(st.integers(0, 50), st.integers(1, 9))
 def test_split_evenly_cuts_as_numpy_does(size, pieces):
     ours = [list(range(size)[piece]) for piece in split_evenly(size, pieces)]
     assert ours == [part.tolist() for part in np.array_split(np.arange(size), pieces)]
-
-
-@given(st.lists(st.integers(0, 20), min_size=1, max_size=8), st.data())
-def test_balanced_cuts_equal_brute_force(costs, data):
-    stages = data.draw(st.integers(1, len(costs)))
-
-    def slowest(cuts):
-        return max(sum(costs[a:b]) for a, b in itertools.pairwise([0, *cuts, len(costs)]))
-
-    every = list(itertools.combinations(range(1, len(costs)), stages - 1))
-    assert balanced_cuts(costs, stages) in every
-    assert slowest(balanced_cuts(costs, stages)) == min(map(slowest, every))
 
 
 @given(

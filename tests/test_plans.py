@@ -53,7 +53,7 @@ def test_every_plan_equals_numpy_in_any_order_of_messages(
         assert expected is None or (out == expected).all()
         assert out is x or (x == arrays[team.rank]).all()
 
-    Simulation(ranks, Hardware(disorder=2), order).run(program)
+    Simulation(ranks, Hardware(noise=2), order).run(program)
 
 
 @pytest.mark.parametrize("algorithm", ["ring", "two-level"])

@@ -10,12 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hetps import HetpsError
-from hetps._api.train import simulate
+from hetps._api.simulate import rehearse, simulate
 from hetps._job import file as job_file
 from hetps._report.page import render
 from hetps._runtime import chief
 from hetps._runtime.passes import Passes
-from hetps._transport.simulated import Hardware
 
 from support import Run, X, Y, assert_close, scratch, simulated, worker
 
@@ -63,7 +62,7 @@ def test_evaluations_are_left_out_of_the_seconds(monkeypatch):
     quick, judge = seconds(), chief.Chief._judge
 
     def slow(self, *arguments):
-        self._service.transport._simulation._time += 100
+        self._service.transport._simulation._clock.now += 100
         return judge(self, *arguments)
 
     monkeypatch.setattr(chief.Chief, "_judge", slow)
@@ -75,7 +74,7 @@ def test_the_saved_job_runs_again_from_anywhere(tmp_path):
     moved = tmp_path / "elsewhere" / "job.toml"
     moved.parent.mkdir()
     moved.write_bytes((first.folder / "job.toml").read_bytes())
-    simulate(job_file.load(moved), tmp_path / "again", Hardware(), seed=1)
+    simulate(rehearse(job_file.load(moved)), tmp_path / "again")
     assert_close(Run(tmp_path / "again").weights, first.weights)
     assert (tmp_path / "again" / "job.toml").read_bytes() == moved.read_bytes()
 

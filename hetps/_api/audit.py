@@ -25,6 +25,8 @@ def audit(folder: Path, history: History, with_replay: bool = False) -> list[Fin
             "--replay needs a run of `hetps train`; only your own loop can recompute the updates "
             "that it gave a ParameterServer."
         )
+    if with_replay and history.ending.timing_only:
+        raise InputError("a timing-only run has no weights to replay; audit it without --replay.")
     findings = check(history)
     if trained:
         findings.append(_belongs_together(folder, history))
@@ -40,6 +42,8 @@ def _belongs_together(folder: Path, history: History) -> Finding:
     header = history.header
     if (job.rule, len(job.workers), job.grouping) != (header.rule, header.workers, header.grouping):
         problems.append(f"the record has other bounds or workers than {job_file.FILE_NAME}")
+    if history.ending.timing_only:
+        return Finding("files", "the job and the record belong together", problems)
     if not (folder / run_folder.WEIGHTS).is_file():
         problems.append(f"there is no {run_folder.WEIGHTS}")
     elif run_folder.weights_sha256(folder) != history.ending.weights_sha256:

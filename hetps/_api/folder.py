@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import safetensors.numpy
 
-from hetps import __version__, _record, _trace
+from hetps import __version__, _record, _tables, _trace
 from hetps._errors import HetpsError, InputError
 from hetps._job import file as job_file
 from hetps._runtime import metrics
@@ -22,6 +23,7 @@ FORMAT = 1
 WEIGHTS = "weights.safetensors"
 SUMMARY = "summary.json"
 REPORT = "report.html"
+DIVERGED = "NaN or infinite"
 
 
 def fresh_name(stem: str) -> Path:
@@ -54,7 +56,7 @@ def streams(folder: Path, blueprint: Blueprint) -> Iterator[Files]:
         (folder / _record.FILE_NAME).open("wb") as record,
         (folder / metrics.FILE_NAME).open("w", encoding="utf-8") as rows,
     ):
-        roles = [blueprint.role_name(rank) for rank in range(blueprint.job.ranks)]
+        roles = [blueprint.job.role_name(rank) for rank in range(blueprint.job.ranks)]
         trace.write(_trace.opening(roles))
         record.write(_record.encode(blueprint.header()))
         try:
@@ -64,22 +66,21 @@ def streams(folder: Path, blueprint: Blueprint) -> Iterator[Files]:
 
 
 def start(folder: Path, blueprint: Blueprint) -> None:
-    claim(folder, job_file.FILE_NAME, job_file.dumps(blueprint.job).encode())
+    claim(folder, job_file.FILE_NAME, _tables.dumps(blueprint.job).encode())
 
 
 def finish(
     folder: Path, blueprint: Blueprint, outcome: Outcome, threads: int, simulated: bool = False
 ) -> dict[str, Any]:
     """Writes the weights and the summary, and returns the summary."""
-    checksum = None
-    if outcome.reason != "diverged":
+    checksum, timing_only = None, not blueprint.model.computes
+    if outcome.reason != "diverged" and not timing_only:
         # Not save_file, which would keep the weights from everyone but their owner.
         (folder / WEIGHTS).write_bytes(safetensors.numpy.save(outcome.weights))
         checksum = weights_sha256(folder)
     with (folder / _record.FILE_NAME).open("ab") as record:
-        record.write(
-            _record.encode(_record.Ending(outcome.minibatches, checksum, threads, outcome.drains))
-        )
+        ending = _record.Ending(outcome.minibatches, checksum, threads, outcome.drains, timing_only)
+        record.write(_record.encode(ending))
     if outcome.reason == "diverged":
         raise HetpsError(_explain_divergence(folder, blueprint, outcome))
 
@@ -98,7 +99,13 @@ def finish(
         "global_staleness_bound": rule.global_threshold,
         "versions_held": [held.versions for held in outcome.held],
         "activations_held": [held.activations for held in outcome.held],
+        "utilisation": [round(share, 4) for share in outcome.utilisation],
+        "seconds_waiting": statistics.fmean(
+            spent.get(_trace.WAIT_FOR_WEIGHTS, 0) for spent in outcome.spent[: len(outcome.held)]
+        ),
     }
+    if job.plan.samples_per_second:
+        summary["predicted_samples_per_second"] = job.plan.samples_per_second
     if outcome.score:
         summary["test_loss"] = outcome.score.loss
         if outcome.score.accuracy is not None:
@@ -109,13 +116,19 @@ def finish(
     return summary
 
 
+def write_report(folder: Path, blueprint: Blueprint, summary: dict[str, Any]) -> None:
+    from hetps._report.page import render  # Matplotlib is slow to import.
+
+    (folder / REPORT).write_text(render(folder, blueprint.job, summary), encoding="utf-8")
+
+
 def weights_sha256(folder: Path) -> str:
     with (folder / WEIGHTS).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _explain_divergence(folder: Path, blueprint: Blueprint, outcome: Outcome) -> str:
-    what = "the last updates made the weights NaN or infinite"
+    what = f"the last updates made the weights {DIVERGED}"
     if loss := outcome.first_bad_loss:
         lags = [
             lacking(entry.minibatch, entry.worker, entry.sees)
@@ -125,7 +138,7 @@ def _explain_divergence(folder: Path, blueprint: Blueprint, outcome: Outcome) ->
         ]
         own, others = map(max, zip(*lags, strict=True))
         what = (
-            f"the loss became NaN or infinite in minibatch {loss.minibatch} of worker "
+            f"the loss became {DIVERGED} in minibatch {loss.minibatch} of worker "
             f"{loss.worker}, at local staleness {own} and global staleness {others}"
         )
     remedies = f"Lower optimizer.lr (now {blueprint.job.optimizer.lr:g}) or add warmup_steps"

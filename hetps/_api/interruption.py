@@ -23,10 +23,18 @@ def deferred() -> Iterator[Callable[[], bool]]:
         elif signal.getitimer(signal.ITIMER_REAL)[0] < _PATIENCE_SECONDS - _ECHO_SECONDS:
             signal.raise_signal(signal.SIGALRM)
 
-    previous = [signal.signal(number, note) for number in _SIGNALS]
+    with handling(note):
+        try:
+            yield lambda: asked
+        finally:
+            signal.alarm(0)
+
+
+@contextmanager
+def handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    previous = [signal.signal(number, handler) for number in _SIGNALS]
     try:
-        yield lambda: asked
+        yield
     finally:
-        signal.alarm(0)
-        for number, handler in zip(_SIGNALS, previous, strict=True):
-            signal.signal(number, handler)
+        for number, earlier in zip(_SIGNALS, previous, strict=True):
+            signal.signal(number, earlier)

@@ -127,6 +127,7 @@ class ParameterServer:
         for replica in self._replicas:
             block = replica.block
             replica.add(block.flatten(arrays, self._service.device.lease(block.size, block.dtype)))
+            replica.push_if_due()
         self._pushes, self._pulled = self._pushes + 1, False
         self._run("push", self._deliver())
 

@@ -6,13 +6,17 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from hetps._cluster.seating import seated
+from hetps._cluster.site import Site
+from hetps._cluster.spec import Cluster
 from hetps._data import feed
 from hetps._data.feed import Dataset, Feed
-from hetps._data.samples import Batch, Samples
+from hetps._data.samples import Batch, in_memory
 from hetps._errors import InputError
 from hetps._job.spec import Job
 from hetps._nn.build import build_model, check_init
 from hetps._nn.model import Model
+from hetps._nn.silhouette import Silhouette
 from hetps._runtime.blueprint import Blueprint
 from hetps._server import hooks
 
@@ -25,54 +29,68 @@ class Brief(NamedTuple):
     job: Job
     samples: int
     inputs: list[tuple[tuple[int, ...], str]]
+    classes: int | None = None
 
     def model(self) -> Model:
         example = [np.zeros(shape, dtype) for shape, dtype in self.inputs]
-        return build_model(self.job.model, self.job.train.seed, example)
+        model = build_model(self.job.model, self.job.train.seed, example)
+        model.classes = model.classes or self.classes
+        return model
 
 
-def prepare(job: Job) -> tuple[Blueprint, Dataset]:
-    dataset = feed.load(job)
-    if job.model.name in ("vgg", "resnet") and job.model.classes is None:
-        if (labels := dataset.train.samples.y) is None:
-            raise InputError("with data.dataset, a built-in model needs model.classes.")
-        job = replace(job, model=replace(job.model, classes=max(2, int(labels.max()) + 1)))
-    model = brief(job, dataset).model()
-    _check_memory(model)
-    if job.model.init:
-        check_init(model, job.model.init)
-    for split in filter(None, (dataset.train, dataset.test)):
-        _check_range(model, split)
-        model.check(*_trial(split), split.samples.source)
-        _check_labels(model, split)
-    blueprint = Blueprint(job, model, len(dataset.train))
+def prepare(
+    job: Job, cluster: Cluster | None = None, timing_only: bool = False
+) -> tuple[Blueprint, Dataset]:
+    """With a `cluster`, the job is seated there, and cut for its devices."""
+    job, model, dataset = load(job, timing_only)
+    site = Site(cluster, model.anatomy) if cluster else None
+    job, samples = seated(job, site) if site else job, len(dataset.train)
+    blueprint = Blueprint(job, Silhouette(model) if timing_only else model, samples, site)
     for worker in {table.cuts: n for n, table in enumerate(blueprint.workers)}.values():
-        model.check_cuts(blueprint.whole(worker), *_trial(dataset.train))
+        blueprint.model.check_cuts(blueprint.whole(worker), *trial(dataset.train))
     if job.train.target_accuracy and dataset.test is None:
         raise InputError("train.target_accuracy needs test data; set data.test, or remove it.")
-    if job.train.target_accuracy and job.model.loss and dataset.test:
-        start = {p.name: model.initial(p) for p in (*model.parameters, *model.state)}
-        if model.score(start, *_trial(dataset.test))[1] is None:
-            raise InputError("train.target_accuracy needs one class for each sample; remove it.")
+    tested = dataset.test if job.train.target_accuracy and job.model.loss else None
+    if tested and model.score(model.scratch_weights(), *trial(tested))[1] is None:
+        raise InputError("train.target_accuracy needs one class for each sample; remove it.")
     blueprint.corrector()
     if job.sync.policy:
         hooks.make(job.sync.policy, "sync.policy")
     return blueprint, dataset
 
 
-def brief(job: Job, dataset: Dataset) -> Brief:
-    inputs = [(array.shape, array.dtype.name) for array in _trial(dataset.train).inputs]
-    return Brief(job, len(dataset.train), inputs)
+def load(job: Job, timing_only: bool = False) -> tuple[Job, Model, Dataset]:
+    """The model and the data, checked against each other, and the job with its classes."""
+    dataset = feed.load(job)
+    if job.model.name in ("vgg", "resnet") and job.model.classes is None:
+        if (labels := dataset.train.samples.y) is None:
+            raise InputError("with data.dataset, a built-in model needs model.classes.")
+        job = replace(job, model=replace(job.model, classes=max(2, int(labels.max()) + 1)))
+    model = brief(job, dataset).model()
+    if not timing_only:
+        _check_memory(model)
+    if job.model.init:
+        check_init(model, job.model.init)
+    for split in filter(None, (dataset.train, dataset.test)):
+        _check_range(model, split)
+        model.check(*trial(split), split.samples.source)
+        _check_labels(model, split)
+    return job, model, dataset
 
 
-def _trial(split: Feed) -> Batch:
+def brief(job: Job, dataset: Dataset, classes: int | None = None) -> Brief:
+    inputs = [(array.shape, array.dtype.name) for array in trial(dataset.train).inputs]
+    return Brief(job, len(dataset.train), inputs, classes)
+
+
+def trial(split: Feed) -> Batch:
     with np.errstate(over="ignore"):
         return split.batch(np.arange(_TRIAL_SAMPLES) % len(split))
 
 
 def _check_range(model: Model, split: Feed) -> None:
-    if isinstance(samples := split.samples, Samples) and not isinstance(samples.x, np.memmap):
-        largest = max(abs(float(samples.x.min())), abs(float(samples.x.max())))
+    if (x := in_memory(samples := split.samples)) is not None:
+        largest = max(abs(float(x.min())), abs(float(x.max())))
         if largest > float(np.finfo(model.dtype).max):
             raise InputError(
                 f"{samples.source} holds {largest:g}, which {model.dtype} cannot; scale the data."
@@ -92,7 +110,7 @@ def _check_labels(model: Model, split: Feed) -> None:
 
 def _check_memory(model: Model) -> None:
     """Rank 0 holds the whole model, to evaluate and to save it."""
-    needed = sum(parameter.size * parameter.dtype.itemsize for parameter in model.parameters)
+    needed = sum(parameter.nbytes for parameter in model.parameters)
     there = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if needed > there:
         raise InputError(

@@ -5,7 +5,6 @@ import os
 import signal
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,9 @@ from hetps._collectives.communicator import Communicator, init
 from hetps._devices import as_tensor
 from hetps._errors import HetpsError, InputError
 from hetps._job import references
-from hetps._job.complete import complete
-from hetps._job.parse import parse
+from hetps._job.file import parse
 from hetps._job.spec import Job
+from hetps._runtime.chief import no_display
 
 _FUNCTION_KEYS = ("model.loss", "data.collate", "optimizer.custom", "sync.policy")
 
@@ -54,13 +53,13 @@ def train(
             if not dot or table == "worker":
                 raise InputError(f"a setting is named as 'sync.D' is, not as {key!r}.")
             tables.setdefault(table, {})[name] = value
-        return complete(parse(msgspec.to_builtins(tables, enc_hook=_plain)), Path.cwd())
+        return parse(msgspec.to_builtins(tables, enc_hook=_plain), Path.cwd())
 
     handler = signal.getsignal(signal.SIGINT)
     with tempfile.TemporaryDirectory() as scratch, references.passing(functions):
         folder = Path(scratch if out is None else out)
         try:
-            summary = runner.train(job, folder, lambda _: nullcontext(lambda progress: None))
+            summary = runner.train(job, folder, no_display)
         finally:
             signal.signal(signal.SIGINT, handler)
         weights = safetensors.numpy.load_file(folder / run_folder.WEIGHTS) if summary else {}

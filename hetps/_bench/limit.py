@@ -20,7 +20,7 @@ def measure_limit(
     if len(leaders) == 1:
         rates = {size: _copy_rate(comm, device, size) for size in sizes}
         return Limit("a memory copy on every rank at once", rates)
-    prober, rate = Prober(comm), np.inf
+    prober, rate = Prober.of(comm), np.inf
     # Round the hosts in turn, so that no two transfers share a link.
     for sender, receiver in zip(leaders, [*leaders[1:], leaders[0]], strict=True):
         if comm.rank in (sender, receiver):

@@ -11,9 +11,10 @@ import numpy as np
 
 from hetps._bench.results import FORMAT
 from hetps._collectives.communicator import Communicator
-from hetps._devices import HOST, Array
-from hetps._transport.base import Topic
+from hetps._devices import HOST, Array, Device
+from hetps._transport.base import Topic, Transport
 from hetps._transport.loop import wait_all
+from hetps._transport.mpi import MpiTransport
 
 _TAG = Topic.PROBE.tag()
 _FIRST_BYTES, _MOST_BYTES = 256 << 10, 32 << 20
@@ -62,12 +63,17 @@ def rounds(hosts: Sequence[str]) -> list[list[tuple[int, int]]]:
 class Prober:
     """Times plain transfers. The best of a few tries counts: noise only ever slows a link."""
 
-    def __init__(self, comm: Communicator) -> None:
-        self._transport = comm._engine.transport
-        gpus = comm._engine.gpus
-        self._carrier = gpus.transport if gpus else self._transport
-        device = gpus.device if gpus else HOST
+    def __init__(self, transport: MpiTransport, carrier: Transport, device: Device) -> None:
+        """`carrier` moves buffers that are on `device`."""
+        self._transport, self._carrier = transport, carrier
         self._outgoing, self._incoming = device.put(np.ones((2, _MOST_BYTES), np.uint8))
+
+    @classmethod
+    def of(cls, comm: Communicator) -> "Prober":
+        transport, gpus = comm._engine.transport, comm._engine.gpus
+        return (
+            cls(transport, gpus.transport, gpus.device) if gpus else cls(transport, transport, HOST)
+        )
 
     def latency_us(self, peer: int) -> float:
         transport, ping, best = self._transport, self._incoming[:8], np.inf
@@ -126,7 +132,7 @@ class Prober:
 
 
 def survey(comm: Communicator, **facts: Any) -> Survey:
-    engine, prober, mine = comm._engine, Prober(comm), []
+    engine, prober, mine = comm._engine, Prober.of(comm), []
     for pairs in rounds(engine.transport.hosts):
         for a, b in (pair for pair in pairs if comm.rank in pair):
             peer = a + b - comm.rank

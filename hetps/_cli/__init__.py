@@ -8,11 +8,23 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from hetps import __version__
-from hetps._cli import audit, bench, compare, demo, doctor, init, report, train
+from hetps._cli import (
+    audit,
+    bench,
+    compare,
+    demo,
+    doctor,
+    init,
+    plan,
+    profile,
+    report,
+    sweep,
+    train,
+)
 from hetps._errors import HetpsError, InputError
 from hetps._transport.world import is_first_rank
 
-_COMMANDS = (demo, init, train, audit, bench, compare, report, doctor)
+_COMMANDS = (demo, init, train, audit, profile, plan, sweep, bench, compare, report, doctor)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,10 +1,12 @@
 """A job in words, for the start of a run and for --dry-run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from hetps._errors import count
 from hetps._runtime.blueprint import Blueprint
 from hetps._schedules import SCHEDULES
+from hetps._staleness import Staleness
 from hetps._timetable import draw, timetable
 
 _MOST_DRAWN = 2048
@@ -26,11 +28,16 @@ def overview(blueprint: Blueprint) -> Iterator[str]:
     if job.sync.mode in ("wsp", "ssp"):
         settings.append(f"D {'up to' if job.sync.policy else '='} {job.sync.D}")
     settings += ["deterministic"] * rule.exact + ["emulated device speeds"] * job.emulated
-    others = "unbounded" if rule.global_threshold is None else f"at most {rule.global_threshold}"
+    settings += ["recomputing"] * job.memory.recompute
     yield ", ".join(settings)
-    yield f"local staleness at most {rule.local_threshold}, global staleness {others}"
+    yield staleness(rule)
     if job.optimizer.warmup_steps > blueprint.minibatches:
         yield f"note: the run ends before its {job.optimizer.warmup_steps:,} steps of warm-up do"
+
+
+def staleness(rule: Staleness) -> str:
+    others = "unbounded" if rule.global_threshold is None else f"at most {rule.global_threshold}"
+    return f"local staleness at most {rule.local_threshold}, global staleness {others}"
 
 
 def ranks(blueprint: Blueprint) -> Iterator[str]:
@@ -40,8 +47,8 @@ def ranks(blueprint: Blueprint) -> Iterator[str]:
         rows.append(
             (
                 str(rank),
-                blueprint.role_name(rank),
-                blueprint.device(rank),
+                blueprint.job.role_name(rank),
+                blueprint.device(rank) + (f" ({worker.kinds[role.stage]})" if worker.kinds else ""),
                 str(worker.batch_size),
                 str(list(worker.cuts or ())),
                 f"{sum(block.size for block in role.blocks):,}",
@@ -52,15 +59,32 @@ def ranks(blueprint: Blueprint) -> Iterator[str]:
         held = (s.span for segments in blueprint.segments for s in segments if s.rank == rank)
         size = sum(span.stop - span.start for span in held)
         rows.append(
-            (str(rank), blueprint.role_name(rank), blueprint.device(rank), "", "", f"{size:,}", "")
+            (
+                str(rank),
+                blueprint.job.role_name(rank),
+                blueprint.device(rank),
+                "",
+                "",
+                f"{size:,}",
+                "",
+            )
         )
+    hosts = blueprint.job.hosts
+    yield from table(
+        [(*row[:2], host, *row[2:]) for row, host in zip(rows, ["host", *hosts], strict=True)]
+        if hosts
+        else rows
+    )
+    if blueprint.rule.exact and blueprint.servers:
+        copies = len(blueprint.workers) * ((blueprint.rule.bound or 0) + 1)
+        nbytes = copies * sum(block.nbytes for block in blueprint.blocks)
+        yield f"determinism keeps up to {copies} copies on the servers: {nbytes / 2**20:,.2f} MiB"
+
+
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()
-    if blueprint.rule.exact and blueprint.servers:
-        copies = len(blueprint.workers) * ((blueprint.rule.bound or 0) + 1)
-        nbytes = copies * sum(block.size * block.dtype.itemsize for block in blueprint.blocks)
-        yield f"determinism keeps up to {copies} copies on the servers: {nbytes / 2**20:,.2f} MiB"
 
 
 def _layers(blueprint: Blueprint, indices: range) -> str:
@@ -88,3 +112,19 @@ def schedule(blueprint: Blueprint) -> Iterator[str]:
     key += ", small letters for later chunks" * (place.chunks > 1)
     yield f"worker {role.worker}, by {'minibatch' if whole else 'micro-batch'} ({key}, | update):"
     yield from draw(rows, whole)
+
+
+def result(summary: dict[str, Any]) -> str:
+    text = (
+        "trained on {samples:,} samples in {seconds:.2f} s, "
+        "{samples_per_second:,.0f} samples/s ({timing})"
+    )
+    if "predicted_samples_per_second" in summary:
+        text += "; the plan predicted {predicted_samples_per_second:,.0f}"
+    if summary["stopped"] not in ("completed", "interrupted"):
+        text += "; stopped at {stopped}"
+    if "test_accuracy" in summary:
+        text += "; test accuracy {test_accuracy:.2%}"
+    elif "test_loss" in summary:
+        text += "; test loss {test_loss:.4f}"
+    return text.format_map(summary)

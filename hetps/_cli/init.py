@@ -1,4 +1,4 @@
-"""Write a commented job file."""
+"""Write a commented job file, or cluster file."""
 
 import argparse
 from pathlib import Path
@@ -28,13 +28,15 @@ def add(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(TEMPLATES)} (default: digits)",
     )
     parser.add_argument(
-        "--out", type=Path, default=Path("job.toml"), metavar="FILE", help="(default: job.toml)"
+        "--out", type=Path, metavar="FILE", help="(default: job.toml, or cluster.toml)"
     )
 
 
 def run(args: argparse.Namespace) -> int:
     if not is_first_rank():
         return 0
+    is_job = args.template != "cluster"
+    args.out = args.out or Path("job.toml" if is_job else "cluster.toml")
     try:
         with args.out.open("xb") as file:
             file.write(TEMPLATES[args.template].read_bytes())
@@ -42,5 +44,6 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(
             f"cannot write {args.out}: {error.strerror}; name another file with --out."
         ) from None
-    print(f"wrote {args.out}; run it with: hetps train {args.out}")
+    use = "run it with: hetps train" if is_job else "use it with: hetps plan JOB --cluster"
+    print(f"wrote {args.out}; {use} {args.out}")
     return 0

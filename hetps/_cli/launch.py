@@ -2,13 +2,14 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
+from typing import BinaryIO
 
-from hetps._errors import HetpsError
+from hetps._api.interruption import handling
+from hetps._errors import HetpsError, InputError
 from hetps._processes import end_with_parent
 from hetps._transport.world import GET_AN_MPI
 
@@ -29,33 +30,53 @@ def find_mpiexec() -> str | None:
     return beside_python or shutil.which("mpiexec") or shutil.which("mpirun")
 
 
-def python_on_ranks(ranks: int, arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+def python_on_ranks(
+    ranks: int, arguments: Sequence[str], launcher: Sequence[str] | None = None
+) -> tuple[list[str], dict[str, str]]:
     """The command and the environment that run Python with `arguments` on that many ranks."""
-    mpiexec = find_mpiexec()
-    if mpiexec is None:
+    if launcher and not shutil.which(launcher[0]):
+        raise InputError(f"there is no program {launcher[0]} to start ranks with; check PATH.")
+    mpiexec, *options = launcher or [find_mpiexec() or ""]
+    if not mpiexec:
         raise HetpsError(f"there is no mpiexec to start {ranks} ranks with. {GET_AN_MPI}")
     environment = _OPEN_MPI_DEFAULTS | dict(os.environ)
-    return [mpiexec, "-n", str(ranks), sys.executable, *arguments], environment
+    return [mpiexec, *options, "-n", str(ranks), sys.executable, *arguments], environment
 
 
 def launch(ranks: int, words: Sequence[str]) -> int:
     """Runs `hetps WORDS` on that many ranks, and returns its exit status."""
+    status, _ = supervise(ranks, words)
+    return status if status in (0, 2) else 1
+
+
+def supervise(
+    ranks: int,
+    words: Sequence[str],
+    launcher: Sequence[str] | None = None,
+    output: BinaryIO | None = None,
+) -> tuple[int, bool]:
+    """The launcher's exit status, and whether a signal to this process was passed on to it."""
     # -P: a folder called hetps where the user stands must not hide the installed package.
-    command, environment = python_on_ranks(ranks, ["-P", "-m", "hetps", *words])
+    command, environment = python_on_ranks(ranks, ["-P", "-m", "hetps", *words], launcher)
+    signalled = False
+
+    def pass_on(number: int, frame: object) -> None:
+        nonlocal signalled
+        signalled = True
+        job.terminate()
+
     sys.stdout.flush()
     # In a session of its own the launcher hears each signal once, from here.
-    with subprocess.Popen(
-        command,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        start_new_session=True,
-        preexec_fn=end_with_parent,
-    ) as job:
-        numbers = (signal.SIGINT, signal.SIGTERM)
-        previous = [signal.signal(number, lambda *_: job.terminate()) for number in numbers]
-        try:
-            status = job.wait()
-        finally:
-            for number, handler in zip(numbers, previous, strict=True):
-                signal.signal(number, handler)
-    return status if status in (0, 2) else 1
+    with (
+        subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            preexec_fn=end_with_parent,
+        ) as job,
+        handling(pass_on),
+    ):
+        return job.wait(), signalled

@@ -1,5 +1,6 @@
 """Shows how training is going: a bar on a terminal, plain lines elsewhere."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,18 +16,16 @@ _FIRST_LINE_SECONDS, _MOST_LINE_SECONDS = 0.5, 30.0
 Show = Callable[[Progress], None]
 
 
-def status(progress: Progress, blueprint: Blueprint) -> tuple[float, str]:
-    """The share that is done, and the figures."""
+def status(progress: Progress, blueprint: Blueprint, waited: float) -> tuple[float, str]:
+    """The share that is done, and the figures. `waited` is by the wall clock, as the rest is."""
     done = progress.samples / blueprint.dealer.samples_through(blueprint.minibatches)
     if limit := blueprint.job.train.max_seconds:
         done = min(1.0, max(done, progress.seconds / limit))
-    left = timedelta(seconds=round(min(progress.seconds * (1 - done) / done, 1e9)))
+    left = timedelta(seconds=round(min(waited * (1 - done) / done, 1e9)))
     accuracy = "" if progress.accuracy is None else f"  accuracy {progress.accuracy:.1%}"
+    loss = "" if progress.loss is None else f"  loss {progress.loss:.4f}"
     speed = progress.samples / progress.seconds
-    return (
-        done,
-        f"{done:4.0%}  loss {progress.loss:.4f}{accuracy}  {speed:,.0f} samples/s  {left} left",
-    )
+    return done, f"{done:4.0%}{loss}{accuracy}  {speed:,.0f} samples/s  {left} left"
 
 
 @contextmanager
@@ -37,32 +36,32 @@ def display(blueprint: Blueprint) -> Iterator[Show]:
 
 @contextmanager
 def _lines(blueprint: Blueprint) -> Iterator[Show]:
-    due = 0.0
+    due, start = 0.0, time.monotonic()
 
     def show(progress: Progress) -> None:
         nonlocal due
-        if progress.seconds >= due:
-            print(status(progress, blueprint)[1], flush=True)
+        if (waited := time.monotonic() - start) >= due:
+            print(status(progress, blueprint, waited)[1], flush=True)
             # Often at first, and seldom later, so that a week's log stays readable.
-            pause = min(max(progress.seconds / 4, _FIRST_LINE_SECONDS), _MOST_LINE_SECONDS)
-            due = progress.seconds + pause
+            pause = min(max(waited / 4, _FIRST_LINE_SECONDS), _MOST_LINE_SECONDS)
+            due = waited + pause
 
     yield show
 
 
 @contextmanager
 def _bar(blueprint: Blueprint) -> Iterator[Show]:
-    due = 0.0
+    due, start = 0.0, time.monotonic()
 
     def show(progress: Progress) -> None:
         nonlocal due
-        if progress.seconds >= due:
-            done, figures = status(progress, blueprint)
+        if (waited := time.monotonic() - start) >= due:
+            done, figures = status(progress, blueprint, waited)
             room = (terminal.columns() or 80) - 1
             width = min(_MOST_BAR_COLUMNS, room - len(figures) - 3)
             bar = f"[{'=' * round(done * width):<{width}}] " if width > 0 else ""
             print(_ERASE_LINE + (bar + figures)[:room], end="", flush=True)
-            due = progress.seconds + _BAR_SECONDS
+            due = waited + _BAR_SECONDS
 
     try:
         yield show

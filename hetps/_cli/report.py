@@ -7,7 +7,9 @@ from pathlib import Path
 from hetps._api import folder as run_folder
 from hetps._bench import reading
 from hetps._bench.results import Results
+from hetps._cli import options
 from hetps._errors import InputError
+from hetps._experiments import sweep
 from hetps._job import file as job_file
 from hetps._transport.world import is_first_rank
 
@@ -18,7 +20,7 @@ def add(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=Path,
         metavar="PATH",
-        help="a run's folder, a benchmark's results, or a folder of results as JSON",
+        help="a run's or a sweep's folder, a benchmark's results, or a folder of results as JSON",
     )
     parser.add_argument(
         "--out",
@@ -32,11 +34,16 @@ def add(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not is_first_rank():
         return 0
-    from hetps._report import page  # Matplotlib is slow to import.
+    # Matplotlib is slow to import.
+    from hetps._experiments.results import Results as SweepResults
+    from hetps._report import page
 
     parts: list[str] = []
     results: dict[str, Results] = {}
     for path in args.paths:
+        if (path / sweep.FILE_NAME).is_file():
+            parts += SweepResults(sweep.Sweep.open(path)).parts()
+            continue
         if (path / job_file.FILE_NAME).is_file():
             try:
                 summary = json.loads((path / run_folder.SUMMARY).read_bytes())
@@ -48,12 +55,6 @@ def run(args: argparse.Namespace) -> int:
         if not files:
             raise InputError(f"{path} holds neither a run nor any benchmark's JSON.")
         results |= {str(file): reading.read(file) for file in files}
-    text = page.page("hetps report", [*parts, *page.benchmark_parts(results)])
-    try:
-        if args.out.is_file() and page.MARK.encode() not in args.out.read_bytes():
-            raise InputError(f"{args.out} exists and is no report; name another file with --out.")
-        args.out.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {args.out}: {error.strerror}; name another file.") from None
-    print(f"wrote {args.out}")
+    options.check_free(args.out, page.MARK)
+    options.write(args.out, page.page("hetps report", [*parts, *page.benchmark_parts(results)]))
     return 0

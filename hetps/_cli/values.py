@@ -29,6 +29,14 @@ def percentage(text: str) -> float:
     raise ArgumentTypeError(f"{text!r} is not a percentage such as 10 or 2.5%")
 
 
+def accuracy(text: str) -> float:
+    """From 0 to 1."""
+    match = re.fullmatch(_NUMBER + "(%?)", text)
+    if match and 0 < (value := float(match[1]) / (100 if match[2] else 1)) <= 1:
+        return value
+    raise ArgumentTypeError(f"{text!r} is not an accuracy such as 0.85 or 85%")
+
+
 def whole_number(least: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         if not text.isdecimal() or int(text) < least:

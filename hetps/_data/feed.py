@@ -7,7 +7,8 @@ import numpy as np
 
 from hetps._data import arrays, cifar, idx
 from hetps._data.images import ImageFolder
-from hetps._data.samples import Batch, Samples, Source, checked
+from hetps._data.samples import Batch, Source, checked, in_memory
+from hetps._data.synthetic import Synthetic
 from hetps._data.users import UsersDataset
 from hetps._devices import Array
 from hetps._errors import InputError
@@ -28,10 +29,12 @@ class Feed:
         return len(self.samples)
 
     @property
-    def slow(self) -> bool:
-        """Whether a minibatch takes longer to make than to fetch from another process."""
-        at_hand = isinstance(self.samples, Samples) and not isinstance(self.samples.x, np.memmap)
-        return not at_hand or bool(self.settings.crop or self.settings.flip)
+    def loaders(self) -> int:
+        """By default one, if a minibatch takes longer to make than to fetch from a process."""
+        if self.settings.loaders is not None:
+            return self.settings.loaders
+        at_hand = isinstance(self.samples, Synthetic) or in_memory(self.samples) is not None
+        return int(not at_hand or bool(self.settings.crop or self.settings.flip))
 
     def batch(self, rows: Array, minibatch: int = 0) -> Batch:
         """Minibatch 0 is for evaluating, and is neither shifted nor flipped."""
@@ -100,6 +103,8 @@ def sources(data: Data, classes: bool = True) -> tuple[Source, ...]:
         return _users(data)
     if data.name == "digits":
         return arrays.digits()
+    if data.shape:
+        return (Synthetic(data.shape, data.samples or 1, data.classes or 1),)
     if data.name in ("cifar-10", "cifar-100"):
         return cifar.read(data.name, data.path)
     if data.name:

@@ -42,6 +42,11 @@ class Samples:
         return Batch((np.asarray(self.x[rows]),), np.asarray(self.y[rows]))
 
 
+def in_memory(source: Source) -> Array | None:
+    """All inputs, if looking at them takes no reading from a disk."""
+    return source.x if isinstance(source, Samples) and not isinstance(source.x, np.memmap) else None
+
+
 def checked(x: Array, y: Array, source: str, classes: bool = True) -> Samples:
     """`classes` says that the targets are class numbers. A file on disk is not read through."""
     if x.dtype.kind not in "biuf" or x.ndim == 0:
@@ -55,11 +60,12 @@ def checked(x: Array, y: Array, source: str, classes: bool = True) -> Samples:
             f"{source} has {len(x):,} samples and {len(y):,} labels; it needs one label for each "
             "sample, and at least one sample."
         )
-    in_memory = not isinstance(x, np.memmap)
-    if in_memory and x.dtype.kind == "f" and not (finite := np.isfinite(x)).all():
+    samples = Samples(x if x.ndim > 1 else x[:, None], y, source)
+    floats = in_memory(samples) is not None and x.dtype.kind == "f"
+    if floats and not (finite := np.isfinite(x)).all():
         row = int(np.argmin(finite.reshape(len(x), -1).all(axis=1)))
         raise InputError(f"{source}: sample {row} holds NaN or infinity; mend or remove it.")
-    return Samples(x if x.ndim > 1 else x[:, None], y, source)
+    return samples
 
 
 def _class_numbers(y: Array, source: str) -> Array:

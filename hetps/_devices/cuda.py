@@ -10,7 +10,8 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hetps._devices.host import HOST, Array, Device, Reading, address, on_gpu
+from hetps._devices.ghost import Ghost
+from hetps._devices.host import HOST, NOWHERE, Array, Device, Reading, address, on_gpu
 from hetps._errors import InputError, count
 
 _OLDEST_CUPY = 14
@@ -63,6 +64,7 @@ class Gpu(Device):
         self.cupy, self.index, self.name = load_cupy(), index, f"cuda:{index}"
         properties = self.cupy.cuda.runtime.getDeviceProperties(index)
         self.model: str = properties["name"].decode()
+        self.memory: int = properties["totalGlobalMem"]
         self.bus: str = self.cupy.cuda.runtime.deviceGetPCIBusId(index)
         # An index means nothing to another process. CuPy cuts a UUID short at a zero byte.
         self.identity = f"{properties['uuid'].hex()} {self.bus}"
@@ -129,7 +131,9 @@ _gpu = functools.cache(Gpu)
 
 
 def device_of(array: Array) -> Device:
-    return _gpu(cast(Any, array).device.id) if on_gpu(array) else HOST
+    if on_gpu(array):
+        return _gpu(cast(Any, array).device.id)
+    return NOWHERE if isinstance(array, Ghost) else HOST
 
 
 def current_streams() -> Callable[[], AbstractContextManager[None]]:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from hetps._devices.ghost import Ghost
+
 Array = NDArray[Any]
 """Or CuPy's, which has no type stubs."""
 
@@ -63,11 +65,22 @@ class Device:
         """Waits for the work on the current stream."""
 
 
-HOST = Device()
+class _Nowhere(Device):
+    """Where ghosts are."""
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        return cast(Array, Ghost(shape, dtype))
+
+    def lease(self, size: int, dtype: DTypeLike) -> Array:
+        return self.empty(size, dtype)
+
+
+HOST, NOWHERE = Device(), _Nowhere()
+_NOT_ON_A_GPU = (np.ndarray, np.generic, Ghost)
 
 
 def on_gpu(array: Array) -> bool:
-    return not isinstance(array, np.ndarray | np.generic)
+    return not isinstance(array, _NOT_ON_A_GPU)
 
 
 def to_host(array: Array) -> Array:

@@ -3,6 +3,7 @@
 Completing a complete job changes nothing, so a run's job.toml runs again as it is.
 """
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from hetps._errors import InputError, count
 from hetps._job.references import locate
 from hetps._job.spec import MAX_RANKS, Data, Job, Model, Optimizer, Pipeline, Sync, Train, Worker
 
+_MOST_SYNTHETIC_VALUES = 1 << 24
 _MODEL_KEYS = {
     "sizes": ["mlp"],
     "depth": ["vgg", "resnet"],
@@ -44,11 +46,11 @@ def complete(job: Job, folder: Path) -> Job:
     )
     if job.ranks > MAX_RANKS:
         raise InputError(f"the job takes {job.ranks:,} ranks; the most is {MAX_RANKS:,}.")
-    _check_combination(job)
+    check_combination(job)
     return job
 
 
-def _check_combination(job: Job) -> None:
+def check_combination(job: Job) -> None:
     for number, worker in enumerate(job.worker):
         chunks = job.chunks(worker)
         if worker.cuts is not None and len(worker.cuts) != chunks * worker.stages - 1:
@@ -58,6 +60,13 @@ def _check_combination(job: Job) -> None:
                 f"{count(chunks * worker.stages - 1, 'cut')}, not {len(worker.cuts)}: the index "
                 "or the name of the first layer of each later part."
             )
+    if len({worker.hosts is None for worker in job.worker}) > 1:
+        raise InputError("some [[worker]] tables have hosts and some do not; give them to all.")
+    if not job.worker[0].hosts and (job.sync.hosts or job.sync.sharding == "local"):
+        raise InputError(
+            'sync.hosts and sync.sharding = "local" place servers beside the stages, so each '
+            "[[worker]] needs hosts too."
+        )
     if reason := _refusal(job):
         raise InputError(f"{reason}.")
 
@@ -142,7 +151,18 @@ def _data(data: Data, folder: Path) -> Data:
             '[data] needs either a name such as "digits", or train = "file.npz" or a folder, '
             'with an optional test, or dataset = "module:function"; not both.'
         )
-    if data.path and data.name in (None, "digits"):
+    synthetic = data.name == "synthetic"
+    if synthetic and not data.shape:
+        raise InputError(
+            'data.name = "synthetic" needs the shape of a sample, as in shape = [784].'
+        )
+    if not synthetic and (data.shape or data.samples or data.classes):
+        raise InputError('data.shape, samples and classes are for name = "synthetic"; remove them.')
+    if math.prod(data.shape or ()) > _MOST_SYNTHETIC_VALUES:
+        raise InputError(f"data.shape has over {_MOST_SYNTHETIC_VALUES:,} values; make it smaller.")
+    if synthetic:
+        data = replace(data, samples=data.samples or 50_000, classes=data.classes or 10)
+    if data.path and data.name in (None, "digits", "synthetic"):
         raise InputError('data.path is the folder of a named set such as "mnist"; remove it.')
     if data.collate and not data.dataset:
         raise InputError("data.collate is for data.dataset; remove it.")
@@ -205,5 +225,8 @@ def _worker(worker: Worker, number: int, train: Train) -> Worker:
     has = f"worker[{number}] has {count(worker.stages, 'stage')}"
     if isinstance(worker.slowdown, tuple) and len(worker.slowdown) != worker.stages:
         raise InputError(f"{has}, so its slowdown must be one number or one per stage.")
+    for key in ("hosts", "kinds"):
+        if len(getattr(worker, key) or worker.devices) != worker.stages:
+            raise InputError(f"{has}, so its {key} must name one for each stage.")
     devices = (_device(d, f"worker[{number}].devices[{n}]") for n, d in enumerate(worker.devices))
     return replace(worker, devices=tuple(devices), batch_size=worker.batch_size or train.batch_size)

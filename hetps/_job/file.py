@@ -6,17 +6,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import msgspec
-import tomli_w
-
+from hetps import _tables
 from hetps._errors import InputError
 from hetps._job.complete import complete
-from hetps._job.parse import parse
-from hetps._job.spec import Job
-from hetps._text import read_text
+from hetps._job.spec import FORMAT, Job
 
 FILE_NAME = "job.toml"
-MAX_BYTES = 16 << 20
 
 # Setting a key from the command line removes the keys that it stands in for.
 _ALTERNATIVES = {
@@ -25,40 +20,30 @@ _ALTERNATIVES = {
     "model.name": ["torch"],
     "model.depth": ["sizes"],
     "model.torch": ["name", "sizes", "depth", "width", "classes", "batch_norm", "dropout"],
-    "data.name": ["train", "test", "dataset"],
-    "data.train": ["name", "path", "dataset"],
-    "data.dataset": ["name", "path", "train", "test"],
+    "data.name": ["train", "test", "dataset", "shape", "samples", "classes"],
+    "data.train": ["name", "path", "dataset", "shape", "samples", "classes"],
+    "data.dataset": ["name", "path", "train", "test", "shape", "samples", "classes"],
 }
+# A plan's predicted speed does not hold once one of these has changed.
+_PLANNED = ("model", "sync", "pipeline", "memory", "worker")
 
 
 def load(path: Path, settings: Iterable[str] = ()) -> Job:
     """The job in a file, with `KEY=VALUE` settings applied and its defaults filled in."""
-    tables = _read(path)
+    tables = _tables.read(path, "`hetps init` writes a job file.")
     for setting in settings:
         _apply(setting, tables)
     try:
-        return complete(parse(tables), path.absolute().parent)
+        return parse(tables, path.absolute().parent)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def dumps(job: Job) -> str:
-    return tomli_w.dumps(_without_none(msgspec.to_builtins(job)))
-
-
-def _without_none(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_none(item) for key, item in value.items() if item is not None}
-    return [_without_none(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _read(path: Path) -> dict[str, Any]:
-    text = read_text(path, MAX_BYTES, "`hetps init` writes a job file.")
-    try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise InputError(f"{path} is not valid TOML: {reason}. `hetps init` writes one.") from None
+def parse(tables: dict[str, Any], folder: Path) -> Job:
+    """`folder` is where relative paths start."""
+    if not tables.keys() & {"model", "data", "worker", "format"}:
+        raise InputError("a job needs [model], [data] and one [[worker]]; `hetps init` writes one.")
+    return complete(_tables.convert(tables, Job, FORMAT, "`hetps init` writes an example."), folder)
 
 
 def _apply(setting: str, tables: dict[str, Any]) -> None:
@@ -70,6 +55,8 @@ def _apply(setting: str, tables: dict[str, Any]) -> None:
             "worker.N.KEY=VALUE, such as worker.0.slowdown=3"
         )
     name, number, field = match[1], match[2] or match[3], match[4]
+    if name in _PLANNED and isinstance(plan := tables.get("plan"), dict):
+        plan.pop("samples_per_second", None)
     found = tables.setdefault(name, {})
     chosen = found if isinstance(found, list) else [found]
     if number:
@@ -81,10 +68,10 @@ def _apply(setting: str, tables: dict[str, Any]) -> None:
             raise InputError(f"--set {setting}: {name} is not a table")
         for alternative in _ALTERNATIVES.get(key, []):
             table.pop(alternative, None)
-        table[field] = _value(text)
+        table[field] = setting_value(text)
 
 
-def _value(text: str) -> Any:
+def setting_value(text: str) -> Any:
     """A TOML value, or else the text itself: the shell has often taken the quotes."""
     try:
         return tomllib.loads(f"value = {text}")["value"]

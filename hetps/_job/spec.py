@@ -1,12 +1,13 @@
 """The keys of a job file. None stands for a default that depends on other keys."""
 
+from itertools import cycle, islice
 from typing import Annotated, Literal
 
-import msgspec
-from msgspec import Meta
+from msgspec import Meta, field
 
 from hetps._mixing import Grouping
 from hetps._staleness import Staleness
+from hetps._tables import Table
 
 FORMAT = 1
 MAX_RANKS = 65_536
@@ -20,14 +21,11 @@ _Seconds = Annotated[float, Meta(gt=0)]
 _Fraction = Annotated[float, Meta(ge=0, lt=1)]
 _Real = Annotated[float, Meta(ge=-1e30, le=1e30)]
 _Scale = Annotated[float, Meta(gt=0, le=1e30)]
-_Slowdown = Annotated[float, Meta(ge=1, le=1e6)]
+_Names = Annotated[tuple[str, ...], Meta(min_length=1)]
+Slowdown = Annotated[float, Meta(ge=1, le=1e6)]
 
 
-class _Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    pass
-
-
-class Model(_Table, frozen=True):
+class Model(Table, frozen=True):
     name: Literal["mlp", "vgg", "resnet"] | None = None
     sizes: Annotated[tuple[_Positive, ...], Meta(min_length=2, max_length=4096)] | None = None
     depth: Annotated[int, Meta(ge=1, le=4096)] | None = None
@@ -41,8 +39,13 @@ class Model(_Table, frozen=True):
     dtype: Literal["float32", "float64"] = "float32"
 
 
-class Data(_Table, frozen=True):
-    name: Literal["digits", "fashion-mnist", "mnist", "cifar-10", "cifar-100"] | None = None
+class Data(Table, frozen=True):
+    name: (
+        Literal["digits", "fashion-mnist", "mnist", "cifar-10", "cifar-100", "synthetic"] | None
+    ) = None
+    shape: Annotated[tuple[_Positive, ...], Meta(min_length=1, max_length=8)] | None = None
+    samples: Annotated[int, Meta(ge=1, le=10**8)] | None = None
+    classes: _Positive | None = None
     path: str | None = None
     train: str | None = None
     test: str | None = None
@@ -57,7 +60,7 @@ class Data(_Table, frozen=True):
     loaders: Annotated[int, Meta(ge=0, le=256)] | None = None
 
 
-class Train(_Table, frozen=True):
+class Train(Table, frozen=True):
     epochs: _Positive | None = None
     steps: _Positive | None = None
     batch_size: _Positive = 64
@@ -68,7 +71,7 @@ class Train(_Table, frozen=True):
     timeout: _Seconds = 1800.0
 
 
-class Optimizer(_Table, frozen=True):
+class Optimizer(Table, frozen=True):
     name: Literal["sgd", "adam", "adamw"] = "sgd"
     lr: _Amount | None = None
     momentum: _Fraction = 0.0
@@ -81,7 +84,7 @@ class Optimizer(_Table, frozen=True):
     custom: str | None = None
 
 
-class Sync(_Table, frozen=True):
+class Sync(Table, frozen=True):
     mode: Literal["wsp", "ssp", "asp", "bsp", "groups"] | None = None
     D: _Natural = 0
     servers: Annotated[int, Meta(ge=0, le=MAX_RANKS)] | None = None
@@ -91,9 +94,11 @@ class Sync(_Table, frozen=True):
     device: str = "cpu"
     policy: str | None = None
     group_size: Annotated[int, Meta(ge=2, le=MAX_RANKS)] = 2
+    hosts: _Names | None = None
+    sharding: Literal["even", "local"] = "even"
 
 
-class Pipeline(_Table, frozen=True):
+class Pipeline(Table, frozen=True):
     schedule: (
         Literal["hetpipe", "gpipe", "1f1b", "interleaved", "zero-bubble", "pipedream", "2bw"] | None
     ) = None
@@ -102,14 +107,26 @@ class Pipeline(_Table, frozen=True):
     chunks: _Few = 2
 
 
-class Worker(_Table, frozen=True):
-    devices: Annotated[tuple[str, ...], Meta(min_length=1)]
+class Memory(Table, frozen=True):
+    recompute: bool = False
+
+
+class Plan(Table, frozen=True):
+    samples_per_second: _Scale | None = None
+    hardware: dict[str, str] = field(default_factory=dict)
+    """For a kind of device, words that its own name must have."""
+
+
+class Worker(Table, frozen=True):
+    devices: _Names
+    hosts: _Names | None = None
+    kinds: _Names | None = None
     count: _Few = 1
     cuts: tuple[int | str, ...] | None = None
     batch_size: _Positive | None = None
-    slowdown: _Slowdown | tuple[_Slowdown, ...] = 1.0
+    slowdown: Slowdown | tuple[Slowdown, ...] = 1.0
     jitter: Annotated[float, Meta(ge=0, le=10)] = 0.0
-    stall: _Slowdown = 5.0
+    stall: Slowdown = 5.0
     stall_chance: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
     @property
@@ -120,7 +137,7 @@ class Worker(_Table, frozen=True):
         return self.slowdown[stage] if isinstance(self.slowdown, tuple) else self.slowdown
 
 
-class Job(_Table, frozen=True, kw_only=True):
+class Job(Table, frozen=True, kw_only=True):
     format: _Positive = FORMAT
     model: Model
     data: Data
@@ -128,6 +145,8 @@ class Job(_Table, frozen=True, kw_only=True):
     optimizer: Optimizer = Optimizer()
     sync: Sync = Sync()
     pipeline: Pipeline = Pipeline()
+    memory: Memory = Memory()
+    plan: Plan = field(default_factory=Plan)
     worker: Annotated[tuple[Worker, ...], Meta(min_length=1)]
 
     @property
@@ -138,6 +157,21 @@ class Job(_Table, frozen=True, kw_only=True):
     @property
     def ranks(self) -> int:
         return sum(table.count * table.stages for table in self.worker) + (self.sync.servers or 0)
+
+    @property
+    def hosts(self) -> list[str] | None:
+        """Each rank's host, by the job's own names for them. Servers take theirs in turn."""
+        stages = [host for worker in self.workers for host in worker.hosts or ()]
+        serving = cycle(self.sync.hosts or dict.fromkeys(stages))
+        return [*stages, *islice(serving, self.sync.servers or 0)] if stages else None
+
+    def role_name(self, rank: int) -> str:
+        """Ranks go to the workers' stages in order, and then to the servers."""
+        for number, worker in enumerate(self.workers):
+            if rank < worker.stages:
+                return f"worker {number} stage {rank}"
+            rank -= worker.stages
+        return f"server {rank}"
 
     @property
     def uses_gpus(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from hetps._devices import Array, dtype_named
-from hetps._errors import InputError
+from hetps._errors import InputError, listed
 from hetps._job import spec
 from hetps._layout import Parameter
 from hetps._nn.architectures import ARCHITECTURES
@@ -18,9 +18,8 @@ from hetps._nn.model import Model
 def build_model(settings: spec.Model, seed: int, example: Sequence[Array]) -> Model:
     """`example` has the shapes and dtypes of a few samples' inputs."""
     if settings.torch is None:
-        shape = example[0].shape[1:]
-        layers = ARCHITECTURES[settings.name or "mlp"](settings, shape)
-        return BuiltIn(layers, shape, settings.dtype, seed)
+        layers = ARCHITECTURES[settings.name or "mlp"](settings, example[0].shape[1:])
+        return BuiltIn(layers, example, settings.dtype, seed)
     if find_spec("torch") is None:
         raise InputError("model.torch needs PyTorch; install it with: pip install torch")
     from hetps._nn.pytorch.model import TorchModel
@@ -54,7 +53,7 @@ def check_init(model: Model, init: str) -> None:
     if missing or unknown:
         raise InputError(
             f"model.init: {init} {'lacks' if missing else 'has the unknown'} "
-            f"{_listed(missing or unknown)}. The model's are {_listed([p.name for p in saved])}."
+            f"{listed(missing or unknown)}. The model's are {listed([p.name for p in saved])}."
         )
     for _ in starting_values(model, init, saved):
         pass  # Reading each one checks its shape and type.
@@ -62,10 +61,6 @@ def check_init(model: Model, init: str) -> None:
 
 def _names(model: Model, parameter: Parameter) -> list[str]:
     return [parameter.name, *(a for a, name in model.aliases.items() if name == parameter.name)]
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:12]) + f" and {len(names) - 12} more" * (len(names) > 12)
 
 
 def _open(path: str) -> Any:

@@ -6,22 +6,27 @@ from typing import Any
 
 import numpy as np
 
+from hetps._costs import Size
 from hetps._devices import Array, to_host
 from hetps._errors import InputError
 from hetps._layout import Parameter
-from hetps._nn.layers import Linear, Module, Shape, Tensor
+from hetps._nn.layers import Linear, Module, Tensor
 from hetps._nn.loss import cross_entropy
 from hetps._nn.model import Context, Emit, Errors, Layer, Model, Stage, Values, Weights
+from hetps._nn.sizes import kept_bytes, sizes_of
 
 _INIT_STREAM = 0
 
 
 class BuiltIn(Model):
-    def __init__(self, modules: Sequence[Module], shape: Shape, dtype: str, seed: int) -> None:
-        self._modules, self._shape, self._seed = modules, shape, seed
+    def __init__(
+        self, modules: Sequence[Module], example: Sequence[Array], dtype: str, seed: int
+    ) -> None:
+        self._modules, self.example, self._seed = modules, example, seed
+        self._shape = example[0].shape[1:]
         self.dtype, self.classes = np.dtype(dtype), modules[-1].shape[0]
         self.layers = [
-            Layer(m.name, m.label, self._described(m, True), self._described(m, False), m.positions)
+            Layer(m.name, m.label, self._described(m, True), self._described(m, False))
             for m in modules
         ]
         self._tensors: dict[str, tuple[Tensor, list[int]]] = {
@@ -36,6 +41,12 @@ class BuiltIn(Model):
             for each in module.tensors
             if each.trained == trained
         )
+
+    def sizes(self) -> list[Size]:
+        return sizes_of(self._modules, self._shape, self.dtype.itemsize)
+
+    def kept(self, layers: range, weights: Weights, inputs: Values) -> list[int]:
+        return kept_bytes(self.stage(layers).forward(weights, inputs, Context(()))[1], weights)
 
     def initial(self, parameter: Parameter) -> Array:
         tensor, place = self._tensors[parameter.name]

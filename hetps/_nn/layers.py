@@ -28,7 +28,11 @@ class Module:
 
     label = "Identity"
     tensors: Sequence[Tensor] = ()
-    positions = 1
+    keeps_input = keeps_output = False
+    """For the backward pass."""
+    operations = keeps_more = scratch = 0
+    """For one sample in a forward pass. The last two count elements."""
+    branches: Sequence[Sequence["Module"]] = ()
 
     def __init__(self, name: str, shape: Shape) -> None:
         """`shape` is that of one sample coming in, and `self.shape` of one going out."""
@@ -48,9 +52,12 @@ class Module:
 class Linear(Module):
     """It flattens its input."""
 
+    keeps_input = True
+
     def __init__(self, name: str, shape: Shape, outputs: int) -> None:
         super().__init__(name, (outputs,))
         self.label = f"Linear({math.prod(shape)}, {outputs})"
+        self.operations = 2 * math.prod(shape) * outputs
         self._weight, self._bias = f"{name}.weight", f"{name}.bias"
         self.tensors = (
             Tensor(self._weight, (outputs, math.prod(shape)), "he"),
@@ -77,7 +84,7 @@ class Linear(Module):
 
 
 class ReLU(Module):
-    label = "ReLU"
+    label, keeps_output = "ReLU", True
 
     def forward(self, weights: Weights, x: Array, context: Context) -> tuple[Array, Any]:
         y = np.maximum(x, 0)
@@ -93,7 +100,7 @@ class Dropout(Module):
 
     def __init__(self, name: str, shape: Shape, share: float) -> None:
         super().__init__(name, shape)
-        self._share = share
+        self._share, self.keeps_more = share, math.prod(shape) if share else 0
 
     def forward(self, weights: Weights, x: Array, context: Context) -> tuple[Array, Any]:
         if context.stream is None or not self._share:
@@ -115,6 +122,9 @@ class _Windowed(Module):
     def __init__(self, name: str, shape: Shape, size: int, stride: int, padding: int) -> None:
         self._size, self._stride, self._padding = size, stride, padding
         super().__init__(name, (shape[0], *map(self._length, shape[1:])))
+        self.keeps_input = not padding
+        if padding:
+            self.keeps_more = shape[0] * math.prod(side + 2 * padding for side in shape[1:])
 
     def _length(self, side: int) -> int:
         return (side + 2 * self._padding - self._size) // self._stride + 1
@@ -148,7 +158,8 @@ class Conv2d(_Windowed):
         self, name: str, shape: Shape, channels: int, size: int, stride: int = 1, bias: bool = False
     ) -> None:
         super().__init__(name, shape, size, stride, size // 2)
-        self.shape, self.positions = (channels, *self.shape[1:]), math.prod(self.shape[1:])
+        self.shape, self.scratch = (channels, *self.shape[1:]), size * size * math.prod(self.shape)
+        self.operations = 2 * channels * self.scratch
         self.label = f"Conv2d({shape[0]}, {channels}, {size})"
         self._weight, self._bias = f"{name}.weight", f"{name}.bias" if bias else None
         self.tensors = [Tensor(self._weight, (channels, shape[0], size, size), "he")]
@@ -193,7 +204,7 @@ class Conv2d(_Windowed):
 
 
 class MaxPool2d(_Windowed):
-    label = "MaxPool2d"
+    label, keeps_output = "MaxPool2d", True
 
     def forward(self, weights: Weights, x: Array, context: Context) -> tuple[Array, Any]:
         canvas = self._padded(x, -math.inf)
@@ -235,6 +246,7 @@ class BatchNorm2d(Module):
 
     def __init__(self, name: str, shape: Shape) -> None:
         super().__init__(name, shape)
+        self.keeps_more = math.prod(shape)
         self.tensors = (
             Tensor(f"{name}.weight", shape[:1], 1),
             Tensor(f"{name}.bias", shape[:1], 0),
@@ -283,16 +295,16 @@ class BatchNorm2d(Module):
 class Residual(Module):
     """ReLU of the sum of two branches."""
 
-    label = "Residual"
+    label, keeps_output = "Residual", True
 
     def __init__(self, name: str, body: Sequence[Module], shortcut: Sequence[Module]) -> None:
         super().__init__(name, body[-1].shape)
-        self._branches, self.positions = (body, shortcut), math.prod(self.shape[1:])
+        self.branches = (body, shortcut)
         self.tensors = [tensor for module in (*body, *shortcut) for tensor in module.tensors]
 
     def forward(self, weights: Weights, x: Array, context: Context) -> tuple[Array, Any]:
         ends, tape = [], []
-        for branch in self._branches:
+        for branch in self.branches:
             y = x
             for module in branch:
                 y, saved = module.forward(weights, y, context)
@@ -304,7 +316,7 @@ class Residual(Module):
     def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
         y, tape = saved
         error, starts = error * (y > 0), []
-        for branch in reversed(self._branches):
+        for branch in reversed(self.branches):
             part = error
             for module in reversed(branch):
                 part = module.backward(tape.pop(), part, emit)

@@ -8,7 +8,7 @@ from hetps._devices import Array, device_of
 def cross_entropy(scores: Array, labels: Array, batch_size: int) -> tuple[Array, Array]:
     """The summed loss of these samples, and the gradient of the mean over a whole minibatch.
 
-    `labels` are on the host. The loss stays on the device of `scores`: reading it would wait.
+    The loss stays on the device of `scores`: reading it would wait.
     """
     device = device_of(scores)
     rows, labels = device.put(np.arange(len(labels))), device.put(labels)

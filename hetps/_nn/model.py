@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from hetps._costs import Anatomy, Size
 from hetps._devices import Array
 from hetps._layout import Parameter
 
@@ -34,13 +36,6 @@ class Layer:
     parameters: tuple[Parameter, ...] = ()
     state: tuple[Parameter, ...] = ()
     """Buffers and frozen parameters. Each worker has its own, outside the versions."""
-    positions: int = 1
-    """How often each weight is used for one sample."""
-
-    @property
-    def cost(self) -> int:
-        """About the operations per sample in a forward pass."""
-        return 1 + 2 * self.positions * sum(parameter.size for parameter in self.parameters)
 
 
 @dataclass(frozen=True)
@@ -83,12 +78,18 @@ class Chain:
 class Model(ABC):
     dtype: np.dtype[Any]
     layers: Sequence[Layer]
+    example: Sequence[Array]
+    """The shapes and dtypes of a few samples' inputs."""
+    computes = True
+    """Whether its arrays have values."""
     classes: int | None = None
     """Where the loss is cross-entropy, labels must be below this."""
     aliases: Mapping[str, str] = {}
     """The further names of tied weights."""
     unsaved: frozenset[str] = frozenset()
     """State that a file of weights leaves out."""
+    frozen: frozenset[str] = frozenset()
+    """State that no pass changes."""
     reach: Mapping[str, range] = {}
     """For each weight that several layers use, from the first of them to the last."""
 
@@ -100,9 +101,22 @@ class Model(ABC):
     def state(self) -> list[Parameter]:
         return [part for layer in self.layers for part in layer.state]
 
-    def costs(self) -> list[int]:
-        """The layers' costs, as well as they can be known."""
-        return [layer.cost for layer in self.layers]
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        return Anatomy(
+            [layer.label for layer in self.layers],
+            self.sizes(),
+            [sum(each.nbytes for each in layer.parameters) for layer in self.layers],
+            [sum(each.nbytes for each in layer.state) for layer in self.layers],
+            sum(array.nbytes / len(array) for array in self.example),
+        )
+
+    @abstractmethod
+    def sizes(self) -> Sequence[Size]: ...
+
+    @abstractmethod
+    def kept(self, layers: range, weights: Weights, inputs: Values) -> list[int]:
+        """Runs a forward pass, and counts the bytes that each layer adds to the tape."""
 
     def for_saving(self, weights: Weights) -> dict[str, Array]:
         """Weights and state under the names of PyTorch's `state_dict`."""
@@ -112,6 +126,11 @@ class Model(ABC):
     @abstractmethod
     def initial(self, parameter: Parameter) -> Array:
         """The seeded starting value, the same on every rank."""
+
+    def scratch_weights(self) -> dict[str, Array]:
+        """The starting weights, with a copy of the state that a trial pass may change."""
+        weights = {parameter.name: self.initial(parameter) for parameter in self.parameters}
+        return weights | {part.name: self.initial(part).copy() for part in self.state}
 
     def release(self) -> None:  # noqa: B027
         """Frees the starting values."""

@@ -9,9 +9,9 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from hetps import _tables
 from hetps._bench.results import Results
 from hetps._errors import count
-from hetps._job import file as job_file
 from hetps._job.spec import Job
 from hetps._report import plots, series
 
@@ -21,6 +21,8 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: white;
 h2 { margin: 1.6em 0 0; font-size: 1.15em } p { margin: .2em 0; color: #57606a }
 svg { width: 100%; height: auto } pre { background: #f6f8fa; padding: 1em; overflow: auto }
 dl { display: flex; flex-wrap: wrap; gap: .5em 2.5em } dt { color: #57606a; font-size: .85em }
+table { border-collapse: collapse; margin: 1em 0 } tr { border-bottom: 1px solid #d0d7de }
+th, td { padding: .3em 1.4em .3em 0; text-align: left }
 dd { margin: 0; font-size: 1.4em }
 """
 
@@ -47,34 +49,35 @@ def run_parts(folder: Path, job: Job, summary: dict[str, Any]) -> Iterator[str]:
         f"seconds, {summary['timing']}": f"{summary['seconds']:.2f}",
         f"samples/s, {summary['timing']}": f"{summary['samples_per_second']:,.0f}",
     }
+    if predicted := summary.get("predicted_samples_per_second"):
+        facts["samples/s, as planned"] = f"{predicted:,.0f}"
     if "test_accuracy" in summary:
         facts["test accuracy"] = f"{summary['test_accuracy']:.2%}"
-    yield _heading(f"Run {folder.resolve().name}", facts)
+    yield heading(f"Run {folder.resolve().name}", facts)
 
     rounds = max(summary["minibatches"])
     timeline = series.timeline(folder, closeup(job, summary["minibatches"][0]))
-    yield _section(
-        "Learning",
-        "Evaluations are left out of the time.",
-        plots.learning(series.curves(folder, rounds)),
-    )
-    yield _section(
+    if (curves := series.curves(folder, rounds)).loss:
+        yield section("Learning", "Evaluations are left out of the time.", plots.learning(curves))
+    yield section(
         "The pipeline",
         "A stretch from the middle of the run; the numbers are minibatches. "
         "Open trace.json in Perfetto to see all of it.",
         plots.pipeline(timeline),
     )
     own, others = series.staleness(folder, rounds)
-    yield _section(
+    yield section(
         "Staleness against its bound",
         "How many earlier updates the weights lacked: the worker's own (local), and "
         "those of the other worker furthest behind (global). The worst parameter counts.",
         plots.staleness(own, {} if job.grouping else others, job.rule),
     )
-    yield _section(
-        "Where the time went", "Per rank, over the whole run.", plots.time_spent(timeline)
+    yield section(
+        "Where the time went",
+        "Per rank, over the whole run. A large job shows its first and last ranks.",
+        plots.time_spent(timeline),
     )
-    yield f"<h2>The job</h2><pre>{escape(job_file.dumps(job))}</pre>"
+    yield f"<h2>The job</h2><pre>{escape(_tables.dumps(job))}</pre>"
 
 
 def benchmark_parts(files: dict[str, Results]) -> Iterator[str]:
@@ -88,17 +91,17 @@ def benchmark_parts(files: dict[str, Results]) -> Iterator[str]:
             or "-"
             for name, each in alike.items()
         }
-        yield _heading(f"Benchmark of {collective or 'a collective'}", facts)
+        yield heading(f"Benchmark of {collective or 'a collective'}", facts)
         note = "Measured, out of place. Bands lie between the quartiles of the rounds."
-        yield _section("Latency and bandwidth", note, plots.benchmark(alike))
+        yield section("Latency and bandwidth", note, plots.benchmark(alike))
 
 
-def _heading(title: str, facts: Mapping[str, object]) -> str:
+def heading(title: str, facts: Mapping[str, object]) -> str:
     items = (f"<div><dt>{escape(k)}</dt><dd>{escape(str(v))}</dd></div>" for k, v in facts.items())
     return f"<h1>{escape(title)}</h1><dl>{''.join(items)}</dl>"
 
 
-def _section(title: str, note: str, figure: Figure) -> str:
+def section(title: str, note: str, figure: Figure) -> str:
     return f"<h2>{title}</h2><p>{note}</p>{svg(figure)}"
 
 

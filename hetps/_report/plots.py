@@ -1,5 +1,6 @@
-"""The figures of a training run, and of a benchmark."""
+"""The figures of a training run, a sweep and a benchmark."""
 
+import statistics
 from collections import defaultdict
 from typing import Any
 
@@ -106,9 +107,7 @@ def benchmark(files: dict[str, Results]) -> Figure:
                 curves[" ".join(filter(None, (prefix + name, row.type, row.op)))].append(row)
         for label, rows in curves.items():
             sizes, timings = [row.size for row in rows], [row.out_of_place for row in rows]
-            # A dollar sign would start a formula, and an underscore hide the label.
-            text = " " + label.replace("$", r"\$")
-            (line,) = latency.plot(sizes, [t.time_us for t in timings], ".-", label=text)
+            (line,) = latency.plot(sizes, [t.time_us for t in timings], ".-", label=_literal(label))
             low, high = zip(*(t.quartiles_us or (t.time_us,) * 2 for t in timings), strict=True)
             latency.fill_between(sizes, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
             rates = [row.algbw(row.out_of_place) for row in rows]
@@ -130,6 +129,35 @@ def benchmark(files: dict[str, Results]) -> Figure:
         if distinct := dict(zip(labels, handles, strict=True)):
             axes.legend(distinct.values(), distinct, frameon=False, fontsize=9)
     return figure
+
+
+def spreads(labels: list[str], panels: dict[str, list[list[float]]]) -> Figure:
+    figure, columns = _figure(1.0 + 0.3 * len(labels), len(panels))
+    for axes, (title, groups) in zip(columns, panels.items(), strict=True):
+        for row, values in enumerate(groups):
+            axes.barh(row, statistics.fmean(values or [0]), color="#cfe0f3")
+            axes.plot(values, [row] * len(values), ".", color=_COLOURS["forward"])
+        axes.set_yticks(range(len(labels)), [_literal(n) * (axes is columns[0]) for n in labels])
+        axes.set(xlabel=title, xlim=(0, None), ylim=(len(labels) - 0.5, -0.5))
+    return figure
+
+
+def races(curves: dict[str, list[Points]], target: float | None) -> Figure:
+    figure, (axes,) = _figure(4.2)
+    for number, (label, runs) in enumerate(curves.items()):
+        for run in runs:
+            named = _literal(label) if run is runs[0] else None
+            _plot(axes, run, color=f"C{number}", linewidth=1, alpha=0.8, label=named)
+    if target:
+        axes.axhline(100 * target, color="grey", linestyle="--", label="target")
+    axes.set(xlabel="seconds of training", ylabel="test accuracy, %")
+    figure.legend(**_legend_above(4))
+    return figure
+
+
+def _literal(text: str) -> str:
+    """A dollar sign would start a formula, and a leading underscore hide a label."""
+    return " " + text[:100].replace("$", r"\$")
 
 
 def _figure(height: float, columns: int = 1) -> tuple[Figure, list[Axes]]:

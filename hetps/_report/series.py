@@ -6,12 +6,16 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from hetps import _record, _trace
 from hetps._runtime import metrics
 from hetps._staleness import lacking
 
 _POINTS = 400
 _TIMELINE_EVENTS = 20_000
+_MOST_RANKS = (24, 8)  # Of the first, and of the last, among which are the servers.
+_MOST_WORKERS = 32
 
 Points = list[tuple[float, float]]
 
@@ -47,7 +51,7 @@ def staleness(folder: Path, rounds: int) -> tuple[dict[int, Points], dict[int, P
     stride = -(-rounds // _POINTS)
     worst: list[defaultdict[int, dict[float, float]]] = [defaultdict(dict), defaultdict(dict)]
     for use in _record.read(folder):
-        if isinstance(use, _record.Use) and use.during == "forward":
+        if isinstance(use, _record.Use) and use.during == "forward" and use.worker < _MOST_WORKERS:
             stretch = (use.minibatch - 1) // stride * stride + 1
             for kind, lag in zip(worst, lacking(use.minibatch, use.worker, use.sees), strict=True):
                 kind[use.worker][stretch] = max(lag, kind[use.worker].get(stretch, 0))
@@ -83,5 +87,8 @@ def timeline(folder: Path, minibatches: range) -> Timeline:
         if event.pid == 0 and (event.args.minibatch or 0) in minibatches:
             start, stop = min(start, event.ts), max(stop, event.ts + event.dur)
     inside = (e for e in _trace.read(folder) if e.dur and e.ts < stop and e.ts + e.dur > start)
-    events = list(islice(inside, _TIMELINE_EVENTS))
-    return Timeline(roles, [seconds[rank] for rank in range(len(roles))], (start, stop), events)
+    ranks = [n for n in range(len(roles)) if not _MOST_RANKS[0] <= n < len(roles) - _MOST_RANKS[1]]
+    rows = {rank: row for row, rank in enumerate(ranks)}
+    shown = (replace(event, pid=rows[event.pid]) for event in inside if event.pid in rows)
+    events = list(islice(shown, _TIMELINE_EVENTS))
+    return Timeline([roles[n] for n in ranks], [seconds[n] for n in ranks], (start, stop), events)

@@ -1,24 +1,26 @@
 """Everything about a run that follows from its job. Every rank derives the same."""
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from hetps._cluster.demand import Demand
+from hetps._cluster.site import Site
 from hetps._data.dealer import Dealer
-from hetps._devices import Array
-from hetps._errors import InputError, count, suggest
-from hetps._job.spec import Job, Worker
+from hetps._devices import NOWHERE, Array
+from hetps._job.spec import Job
 from hetps._layout import Block, Parameter, Segment, make_blocks, shard_evenly
 from hetps._nn.build import starting_values
 from hetps._nn.model import Chain, Model, Stage
 from hetps._nn.optimizers import Optimizer, learning_rate, make_optimizer
-from hetps._partition import balanced_cuts, split_evenly
+from hetps._nn.recompute import Recomputed
+from hetps._partition import split_evenly
 from hetps._record import FORMAT, BlockInfo, Header
+from hetps._runtime.cuts import with_cuts
 from hetps._schedules import Place
 from hetps._server.hooks import Corrector
 from hetps._staleness import Staleness
@@ -52,17 +54,18 @@ class StageRole:
 class Blueprint:
     """Ranks go to the workers' stages in the order of the job, and then to the servers."""
 
-    def __init__(self, job: Job, model: Model, samples: int) -> None:
-        self.model, self.rule = model, job.rule
+    def __init__(self, job: Job, model: Model, samples: int, site: Site | None = None) -> None:
+        """With a `site`, the job is seated there."""
+        self.model, self.site, self.rule, self.demand = model, site, job.rule, Demand.of(job)
         sizes = [worker.batch_size or 0 for worker in job.workers]
         self.dealer = Dealer(samples, sizes, job.data.shuffle, job.train.seed)
         self.minibatches = job.train.steps or (job.train.epochs or 0) * self.dealer.rounds_per_epoch
         self.eval_every = job.train.eval_every or self.dealer.rounds_per_epoch
-        self.splits_backward, costs = job.pipeline.schedule == "zero-bubble", cache(model.costs)
+        self.splits_backward = job.pipeline.schedule == "zero-bubble"
         self.job = replace(
             job,
             train=replace(job.train, eval_every=self.eval_every),
-            worker=tuple(_with_cuts(job, n, model, costs) for n in range(len(job.worker))),
+            worker=with_cuts(job, model, site),
         )
         self.workers = self.job.workers
 
@@ -87,14 +90,22 @@ class Blueprint:
         for rank, role in enumerate(self.stages):
             for block in role.blocks:
                 self.owners[block.index].append(rank)
-        self.segments = (
-            shard_evenly(self.blocks, self.servers)
-            if self.servers
-            else [[Segment(self.owners[b.index][0], slice(0, b.size))] for b in self.blocks]
-        )
+        self.segments = self._segments()
         """Where each block's global weights are. Without a server, worker 0's stand for them."""
         self.delays = [[self.rule_of(self.stages[n]).delay for n in ranks] for ranks in self.owners]
         """For each block and worker."""
+
+    def _segments(self) -> list[list[Segment]]:
+        if not self.servers:
+            return [[Segment(self.owners[b.index][0], slice(0, b.size))] for b in self.blocks]
+        if self.job.sync.sharding == "even":
+            return shard_evenly(self.blocks, self.servers)
+        hosts, segments = self.job.hosts or [], []
+        for block, owners in zip(self.blocks, self.owners, strict=True):
+            homes = {hosts[rank] for rank in owners}
+            near = [rank for rank in self.servers if hosts[rank] in homes]
+            segments += shard_evenly([block], near or self.servers)
+        return segments
 
     def rule_of(self, role: StageRole) -> Staleness:
         return dataclasses.replace(self.rule, delay=self.job.delay(role.stage, role.stages))
@@ -110,22 +121,25 @@ class Blueprint:
         return Place(role.stage, role.stages, minibatches, self.job.microbatches, chunks)
 
     def programs(self, role: StageRole) -> list[Stage]:
-        return [self.model.stage(chunk.layers, self.splits_backward) for chunk in role.chunks]
+        return [self._program(chunk.layers) for chunk in role.chunks]
+
+    def _program(self, layers: range) -> Stage:
+        stage = self.model.stage(layers, self.splits_backward)
+        if not self.job.memory.recompute:
+            return stage
+        state = (part.name for index in layers for part in self.model.layers[index].state)
+        return Recomputed(stage, [name for name in state if name not in self.model.frozen])
+
+    def parts(self, worker: int) -> list[range]:
+        return [chunk.layers for chunk in self._parts[worker]]
 
     def whole(self, worker: int) -> Stage:
         """The whole model, cut as that worker cuts it."""
-        return Chain(
-            [self.model.stage(p.layers, self.splits_backward) for p in self._parts[worker]]
-        )
+        return Chain([self.model.stage(part, self.splits_backward) for part in self.parts(worker)])
 
     def state_of(self, role: StageRole) -> list[Parameter]:
         layers = (self.model.layers[index] for chunk in role.chunks for index in chunk.layers)
         return [part for layer in layers for part in layer.state]
-
-    def role_name(self, rank: int) -> str:
-        if rank in self.servers:
-            return f"server {rank - self.servers.start}"
-        return f"worker {self.stages[rank].worker} stage {self.stages[rank].stage}"
 
     def device(self, rank: int) -> str:
         if rank in self.servers:
@@ -169,6 +183,8 @@ class Blueprint:
         return make_optimizer(self.job.optimizer, self.minibatches)
 
     def starting_weights(self, block: Block) -> Array:
+        if not self.model.computes:
+            return NOWHERE.empty(block.size, block.dtype)
         start = starting_values(self.model, self.job.model.init, block.parameters)
         return block.flatten(dict(start))
 
@@ -181,7 +197,8 @@ class Blueprint:
             peak = learning_rate(self.job.optimizer, minibatch, self.minibatches)
             return peak * self.share(worker, minibatch)
 
-        return Corrector(self.job.optimizer.custom, rate) if self.job.optimizer.custom else None
+        custom = self.job.optimizer.custom
+        return Corrector(custom, rate) if custom and self.model.computes else None
 
     def header(self) -> Header:
         blocks = [
@@ -195,44 +212,3 @@ class Blueprint:
         return Header(
             FORMAT, "train", self.rule, len(self.workers), blocks, delays, self.job.grouping
         )
-
-
-def _with_cuts(job: Job, number: int, model: Model, costs: Callable[[], list[int]]) -> Worker:
-    worker, layers = job.worker[number], len(model.layers)
-    if (parts := worker.stages * job.chunks(worker)) > layers:
-        chunks = f" of {job.chunks(worker)} chunks" * (parts > worker.stages)
-        raise InputError(
-            f"worker[{number}] has {worker.stages} stages{chunks}, but the model has only "
-            f"{count(layers, 'layer')}; give it fewer devices, or use a deeper model."
-        )
-    if worker.cuts is None:
-        cuts = balanced_cuts(costs(), parts) if parts > 1 else ()
-    else:
-        cuts = tuple(_layer_index(cut, number, model) for cut in worker.cuts)
-    if any(first >= stop for first, stop in pairwise([0, *cuts, layers])):
-        raise InputError(
-            f"worker[{number}].cuts is {list(worker.cuts or ())}, but cuts must rise, and lie from "
-            f"1 to {layers - 1} for a model of {count(layers, 'layer')}."
-        )
-    for name, reach in model.reach.items() if job.pipeline.schedule == "pipedream" else ():
-        if any(cut in reach[1:] for cut in cuts):
-            raise InputError(
-                f'"pipedream" runs each stage on weights of another age, so {name} cannot be tied '
-                f'across the stages of worker[{number}]; use "2bw" or "hetpipe".'
-            )
-    return replace(worker, cuts=cuts)
-
-
-def _layer_index(cut: int | str, number: int, model: Model) -> int:
-    if isinstance(cut, int):
-        return cut
-    for index, layer in enumerate(model.layers):
-        if f"{layer.name}.".startswith(f"{cut}."):
-            return index
-    paths = (layer.name.split(".") for layer in model.layers if layer.name)
-    depth = cut.count(".") + 1
-    names = list(dict.fromkeys(".".join(path[:depth]) for path in paths))
-    raise InputError(
-        f"worker[{number}].cuts: the model cannot be cut at {cut!r}, which is no submodule that "
-        f"runs, or lies within a child of a Sequential. {suggest(cut, names)}"
-    )

@@ -6,12 +6,14 @@ staleness is that of a run without evaluations, and the pause can be left out of
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import BinaryIO, Literal, TextIO
 
 import numpy as np
 
+from hetps import _trace
 from hetps._data.feed import Feed
 from hetps._devices import Array, to_host
 from hetps._layout import named
@@ -20,6 +22,7 @@ from hetps._runtime.control import Command, Pause, Run, Stop
 from hetps._runtime.evaluation import Score, evaluate
 from hetps._runtime.journal import Batch, Held, Journal, Loss, collect
 from hetps._runtime.metrics import Metrics
+from hetps._schedules import Work
 from hetps._server.links import assemble
 from hetps._server.messages import Publication
 from hetps._server.service import Service
@@ -48,6 +51,13 @@ class Progress:
     accuracy: float | None
 
 
+Display = Callable[[Blueprint], AbstractContextManager[Callable[[Progress], None]]]
+
+
+def no_display(blueprint: Blueprint) -> AbstractContextManager[Callable[[Progress], None]]:
+    return nullcontext(lambda progress: None)
+
+
 @dataclass(frozen=True)
 class Desk:
     """The chief's ties to the world outside the run."""
@@ -68,7 +78,15 @@ class Outcome:
     seconds_to_target: float | None
     first_bad_loss: Loss | None
     held: list[Held]
+    spent: list[dict[str, float]]
+    """For each rank, the seconds of each kind of span in its trace."""
     drains: list[list[int]]
+
+    @property
+    def utilisation(self) -> list[float]:
+        """For each rank, the share of the time in which it computed."""
+        work = (*(each.value for each in Work), _trace.SERVE)
+        return [sum(spent.get(name, 0) for name in work) / self.seconds for spent in self.spent]
 
 
 @dataclass(frozen=True)
@@ -97,6 +115,7 @@ class Chief:
         self._state: dict[str, Array] = {}
         """Worker 0's, at the latest pause."""
         self._held: dict[int, Held] = {}
+        self._spent: dict[int, dict[str, float]] = {}
         self._drains: list[list[int]] = []
         self._reported = Signal()
         self._paused_seconds = 0.0
@@ -143,6 +162,7 @@ class Chief:
             self._seconds_to_target,
             self._first_bad_loss,
             [self._held[rank] for rank in sorted(self._held)],
+            [self._spent[rank] for rank in sorted(self._spent)],
             self._drains,
         )
 
@@ -158,7 +178,8 @@ class Chief:
         if reached and self._seconds_to_target is None:
             self._seconds_to_target = seconds
         if news.at_rest:
-            if self._first_bad_loss or not all(np.isfinite(w).all() for w in news.weights.values()):
+            weights = news.weights if self._blueprint.model.computes else {}
+            if self._first_bad_loss or not all(np.isfinite(w).all() for w in weights.values()):
                 return "diverged"
             if self._evaluated == self._blueprint.minibatches:
                 return "completed"
@@ -227,13 +248,15 @@ class Chief:
         self._desk.files.record.write(batch.record)
         for loss in batch.losses:
             self._metrics.add(loss, self._paused_seconds)
-            if not math.isfinite(loss.total):
+            if not math.isfinite(loss.total or 0):
                 if not self._first_bad_loss:
                     self._news.put(None)
                 self._first_bad_loss = min(self._first_bad_loss or loss, loss, key=_MINIBATCH)
         self._metrics.write_before(min(self._next_evaluation(), *self._limits))
         if batch.held:
             self._held[rank] = batch.held
+        if batch.spent is not None:
+            self._spent[rank] = batch.spent
         if batch.position is not None:
             self._positions[rank] = batch.position
             self._reported.notify()

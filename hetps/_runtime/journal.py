@@ -3,7 +3,7 @@
 They leave in small batches, so that memory stays flat and hosts need no common file system.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 
 import msgspec
@@ -22,8 +22,8 @@ class Loss(msgspec.Struct, array_like=True):
     worker: int
     minibatch: int
     samples: int
-    total: float
-    """Summed over the samples."""
+    total: float | None
+    """Summed over the samples, if there are any and they were computed."""
     seconds: float
 
 
@@ -43,6 +43,8 @@ class Batch(msgspec.Struct, array_like=True):
     """A stage's answer to a pause: the last minibatch that it has started."""
     last: bool = False
     held: Held | None = None
+    spent: dict[str, float] | None = None
+    """With the last batch: the seconds of each kind of span in the trace."""
 
 
 class Journal:
@@ -51,6 +53,7 @@ class Journal:
         self._channel: Channel[None] = Channel(transport, writer, Topic.JOURNAL)
         self._batch = Batch()
         self._losses: deque[tuple[Loss, list[Reading]]] = deque()
+        self._spent: defaultdict[str, float] = defaultdict(float)
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -66,23 +69,24 @@ class Journal:
     def trace(self, name: str, start: float, minibatch: int | None = None) -> None:
         span = _trace.span(self._rank, name, start - self._origin, self.seconds(), minibatch)
         self._batch.trace += span
+        self._spent[name] += self._now() - start
         self._send_if_due()
 
     def loss(self, worker: int, minibatch: int, samples: int, parts: list[Reading]) -> None:
         """Its parts may still be on their way from a GPU. Only a pause or the end awaits them."""
-        self._losses.append((Loss(worker, minibatch, samples, 0.0, self.seconds()), parts))
+        self._losses.append((Loss(worker, minibatch, samples, None, self.seconds()), parts))
 
     def hold(self, held: Held) -> None:
         self._batch.held = held
 
     def send(self, position: int | None = None, last: bool = False) -> None:
         batch, self._batch, self._sent = self._batch, Batch(), self._now()
-        batch.position, batch.last = position, last
+        batch.position, batch.last, batch.spent = position, last, self._spent if last else None
         while self._losses and (
             last or position is not None or all(part.arrived() for part in self._losses[0][1])
         ):
             loss, parts = self._losses.popleft()
-            loss.total = sum(part.wait() for part in parts)
+            loss.total = sum(part.wait() for part in parts) if parts else None
             batch.losses.append(loss)
         self._channel.send(None, np.frombuffer(msgspec.msgpack.encode(batch), np.uint8))
 

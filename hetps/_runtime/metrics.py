@@ -16,7 +16,7 @@ COLUMNS = ("round", "samples", "seconds", "loss", "test_loss", "test_accuracy")
 class _Round:
     workers: int = 0
     samples: int = 0
-    loss: float = 0.0
+    loss: float | None = None
     seconds: float = 0.0
     score: Score | None = None
 
@@ -36,10 +36,10 @@ class Metrics:
         tally = self._open[loss.minibatch]
         tally.workers += 1
         tally.samples += loss.samples
-        tally.loss += loss.total
         tally.seconds = max(tally.seconds, loss.seconds - paused_seconds)
         self.samples += loss.samples
-        if loss.samples:
+        if loss.total is not None:
+            tally.loss = (tally.loss or 0) + loss.total
             mean = loss.total / loss.samples
             self.loss = mean if self.loss is None else 0.9 * self.loss + 0.1 * mean
 
@@ -63,7 +63,7 @@ class Metrics:
         tally = self._open.pop(self._written)
         self._samples_written += tally.samples
         self._seconds = max(self._seconds, tally.seconds)
-        loss = f"{tally.loss / tally.samples:.9g}" if tally.samples else ""
+        loss = "" if tally.loss is None else f"{tally.loss / tally.samples:.9g}"
         test = (f"{tally.score.loss:.9g}", tally.score.accuracy) if tally.score else ("", "")
         progress = (self._written, self._samples_written, f"{self._seconds:.6f}")
         self._rows.writerow((*progress, loss, *test))

@@ -1,6 +1,7 @@
 """The arithmetic of one stage: its forward passes, backward passes and updates."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +14,7 @@ from hetps._nn.model import Context, Errors, Fill, Values, Weights
 from hetps._record import Use
 from hetps._runtime.blueprint import Blueprint, StageRole
 from hetps._runtime.journal import Held, Journal
-from hetps._schedules import Action
+from hetps._schedules import Action, Work
 from hetps._server.replica import Replica, Version
 from hetps._server.service import Service
 
@@ -82,7 +83,14 @@ class Passes:
             raise InputError(f"the dataset has a label outside the classes 0 to {classes - 1}.")
         return batch
 
-    def forward(self, action: Action, inputs: Values) -> Values:
+    def run(self, action: Action, given: Values) -> Values:
+        """A pass, from what its neighbour gave to what goes on to the other one."""
+        if action.work is Work.WEIGHTS:
+            self._weight_gradients(action)
+            return Values()
+        return (self._forward if action.work is Work.FORWARD else self._backward)(action, given)
+
+    def _forward(self, action: Action, inputs: Values) -> Values:
         _, minibatch, microbatch, chunk = action
         state, loss_errors = self.in_flight[minibatch], None
         if state.batch and chunk == 0:
@@ -93,7 +101,7 @@ class Passes:
         if self._role.last and chunk == len(self._stages) - 1:
             samples = state.pieces[-1].stop
             loss, loss_errors = self._blueprint.model.loss(outputs, targets, samples)
-            state.losses.append(self.device.read(loss))
+            state.losses += [self.device.read(loss)] * self._blueprint.model.computes
             if microbatch == len(state.pieces) - 1:
                 self._journal.loss(self._role.worker, minibatch, samples, state.losses)
         state.tapes[microbatch, chunk] = _Tape(saved, loss_errors)
@@ -101,33 +109,32 @@ class Passes:
         self.held.activations = max(self.held.activations, held)
         return Values((*outputs.arrays, targets), outputs.outline)
 
-    def backward(self, action: Action, errors: Values) -> Values:
+    def _backward(self, action: Action, errors: Values) -> Values:
         state, key = self.in_flight[action.minibatch], (action.microbatch, action.chunk)
         tape, stage = state.tapes.pop(key), self._stages[action.chunk]
-        found: list[Array] = []
-
-        def run(emit: Callable[[Fill], object]) -> None:
-            given = errors.arrays if tape.errors is None else tape.errors
-            found.extend(stage.backward(tape.saved, given, emit, self._context(action)))
-
-        if self._blueprint.splits_backward:
-            run(state.postponed.setdefault(key, []).append)
-        else:
-            self._accumulate(action, lambda views: run(lambda fill: fill(views)))
-        return Values(tuple(found))
-
-    def weight_gradients(self, action: Action, nothing: Values) -> Values:
-        fills = self.in_flight[action.minibatch].postponed.pop((action.microbatch, action.chunk))
-        self._accumulate(action, lambda views: [fill(views) for fill in fills])
-        return nothing
-
-    def _accumulate(self, action: Action, fill: Callable[[Weights], object]) -> None:
-        blocks, totals = (
-            self._role.chunks[action.chunk].blocks,
-            self.in_flight[action.minibatch].gradients,
+        given, context = (
+            errors.arrays if tape.errors is None else tape.errors,
+            self._context(action),
         )
+        if self._blueprint.splits_backward:
+            postpone = state.postponed.setdefault(key, []).append
+            return Values(stage.backward(tape.saved, given, postpone, context))
+        with self._accumulating(action) as views:
+            return Values(stage.backward(tape.saved, given, lambda fill: fill(views), context))
+
+    def _weight_gradients(self, action: Action) -> None:
+        fills = self.in_flight[action.minibatch].postponed.pop((action.microbatch, action.chunk))
+        with self._accumulating(action) as views:
+            for fill in fills:
+                fill(views)
+
+    @contextmanager
+    def _accumulating(self, action: Action) -> Iterator[Weights]:
+        """Yields room for a micro-batch's gradients, and then adds them to the minibatch's."""
+        blocks = self._role.chunks[action.chunk].blocks
+        totals = self.in_flight[action.minibatch].gradients
         parts = [self.device.lease(block.size, block.dtype) for block in blocks]
-        fill(named(blocks, parts))
+        yield named(blocks, parts)
         for block, part in zip(blocks, parts, strict=True):
             if totals.setdefault(block.index, part) is not part:
                 totals[block.index] += part
@@ -140,15 +147,16 @@ class Passes:
             totals[block.index].fill(0)
         return [totals[block.index] for block in self._role.blocks]
 
-    def update(self, minibatch: int, clip: float) -> list[tuple[Array, Version]]:
-        """What this minibatch adds to each block, and the weights that it ran on."""
+    def update(self, minibatch: int, clip: float) -> None:
+        """Gives each block's replica what this minibatch adds to it."""
         self._record(minibatch, "backward")
         gradients, contribution = self.gradients(minibatch), self._blueprint.contribution
         versions, worker = self.in_flight.pop(minibatch).versions, self._role.worker
-        return [
-            (contribution(optimizer, gradient, used.values, worker, minibatch, clip), used)
-            for optimizer, gradient, used in zip(self._optimizers, gradients, versions, strict=True)
-        ]
+        for replica, optimizer, gradient, used in zip(
+            self._replicas, self._optimizers, gradients, versions, strict=True
+        ):
+            update = contribution(optimizer, gradient, used.values, worker, minibatch, clip)
+            replica.add(update, used)
 
     def _context(self, action: Action) -> Context:
         stream = (self._blueprint.job.train.seed, self._role.worker, *action[1:3])

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from hetps._cluster.demand import step_traffic
 from hetps._data.feed import Dataset
 from hetps._data.loader import Loader
 from hetps._devices import Device
@@ -20,7 +21,7 @@ from hetps._server.service import EVALUATOR, Service, Stepper
 from hetps._server.shard import Extras, Shard, shards_of
 from hetps._staleness import FOREVER
 from hetps._transport.base import Transport
-from hetps._transport.channel import share
+from hetps._transport.channel import meet
 from hetps._transport.loop import Signal
 
 
@@ -37,7 +38,7 @@ async def play(
 ) -> Outcome | None:
     """Trains. Rank 0 has the `desk`, and returns the outcome."""
     journal = Journal(transport, EVALUATOR)
-    tested = (await share(transport, bool(dataset and dataset.test), bool))[EVALUATOR]
+    tested = await meet(transport, bool(dataset and dataset.test), bool)
     publish_every = blueprint.eval_every if tested else FOREVER
     service = Service(
         transport,
@@ -54,7 +55,7 @@ async def play(
         if transport.rank in blueprint.servers
         else [_stage(blueprint, service, journal, dataset)]
     )
-    await share(transport, None, None)
+    await meet(transport, None, None)
     blueprint.model.release()
     journal.start_clock()
     chief = None
@@ -75,7 +76,7 @@ def _shards(blueprint: Blueprint, service: Service) -> list[Shard]:
 
     def extras() -> Extras:
         return Extras(
-            Stepper(blueprint.optimizer().step, clipper) if blueprint.rule.combined else None,
+            _stepper(blueprint, service, clipper) if blueprint.rule.combined else None,
             blueprint.corrector(),
             hooks.make(job.sync.policy, "sync.policy") if job.sync.policy else None,
         )
@@ -83,6 +84,11 @@ def _shards(blueprint: Blueprint, service: Service) -> list[Shard]:
     return shards_of(
         service, blueprint.blocks, blueprint.segments, blueprint.starting_weights, extras
     )
+
+
+def _stepper(blueprint: Blueprint, service: Service, clipper: Clipper | None) -> Stepper:
+    traffic = step_traffic(blueprint.job.optimizer)
+    return Stepper(service.transport, blueprint.optimizer().step, traffic, clipper)
 
 
 def _round_clipper(
@@ -106,19 +112,16 @@ def _stage(
         values = service.device.put(blueprint.starting_weights(block))
         if blueprint.job.grouping:
             return GroupLink(service, block, changed, values)
-        stepper = Stepper(blueprint.optimizer().step, clipper)
-        return AllReduceLink(service, block, changed, values, stepper)
+        return AllReduceLink(service, block, changed, values, _stepper(blueprint, service, clipper))
 
     eager = blueprint.job.sync.pull == "eager"
     replicas = [
         Replica(service, block, role.worker, link(block), eager, blueprint.minibatches)
         for block in role.blocks
     ]
-    loader, wanted = None, blueprint.job.data.loaders
+    loader = None
     if dataset and role.first:
-        rows, processes = partial(blueprint.dealer.rows, role.worker), int(dataset.train.slow)
-        loader = Loader(
-            dataset.train, rows, blueprint.minibatches, processes if wanted is None else wanted
-        )
+        rows = partial(blueprint.dealer.rows, role.worker)
+        loader = Loader(dataset.train, rows, blueprint.minibatches, dataset.train.loaders)
     passes = Passes(blueprint, role, replicas, loader, service, journal)
     return StageLoop(service.transport, blueprint, role, passes, replicas, journal, changed)

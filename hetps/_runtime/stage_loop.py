@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from hetps import _trace
+from hetps._costs import Effort
 from hetps._nn.model import Values
 from hetps._runtime.blueprint import Blueprint, StageRole
 from hetps._runtime.control import Command, Run, Stop
@@ -52,8 +53,7 @@ class StageLoop:
         self._clip: Future[float] | None = None
         self._loading = 0
         self._worker = blueprint.workers[role.worker]
-        layers = blueprint.model.layers
-        self._costs = [sum(layers[n].cost for n in chunk.layers) for chunk in role.chunks]
+        self._weights = [sum(block.nbytes for block in chunk.blocks) for chunk in role.chunks]
         self._jitter = random.Random(f"{job.train.seed} {role.worker} {role.stage}")
         self._limit = self._started = self._updated = 0
         self._paused = self._stopped = self._busy = False
@@ -143,54 +143,49 @@ class StageLoop:
         return (self._before, self._after) if work is Work.FORWARD else (self._after, self._before)
 
     async def _perform(self, action: Action) -> None:
-        start, minibatch = self._transport.loop.now(), action.minibatch
-        if action.work is Work.UPDATE:
-            clip, self._clip = self._clip.value if self._clip else 1.0, None
-            updates = await self._compute(
-                lambda: self._passes.update(minibatch, clip), sum(self._costs), minibatch
-            )
-            self._updated = minibatch
-            for replica, (update, used) in zip(self._replicas, updates, strict=True):
-                replica.add(update, minibatch == self._limit, used)
-        else:
-            if minibatch > self._started:
-                self._started = minibatch
-                self._passes.begin(minibatch)
-            await self._pass(action)
-        self._journal.trace(action.work.value, start, minibatch)
+        start = self._transport.loop.now()
+        await (self._update if action.work is Work.UPDATE else self._pass)(action)
+        self._journal.trace(action.work.value, start, action.minibatch)
+
+    async def _update(self, action: Action) -> None:
+        clip, self._clip = self._clip.value if self._clip else 1.0, None
+        effort = self._blueprint.demand.effort(action, range(0), 0, sum(self._weights))
+        await self._compute(lambda: self._passes.update(action.minibatch, clip), effort, action)
+        self._updated = action.minibatch
+        for replica in self._replicas:
+            replica.push_if_due(halt=action.minibatch == self._limit)
 
     async def _pass(self, action: Action) -> None:
         work, minibatch, microbatch, chunk = action
-        run, passes = {
-            Work.FORWARD: (self._passes.forward, 1),
-            Work.BACKWARD: (self._passes.backward, 2 - self._blueprint.splits_backward),
-            Work.WEIGHTS: (self._passes.weight_gradients, 1),
-        }[work]
         (source, target), part = self._ends(work), self._place.source(action)
         given = Values()
         if source and part is not None:
             given = source.arrived.pop((minibatch, microbatch, part))
         size = self._blueprint.dealer.size(self._role.worker, minibatch)
         samples = len(range(microbatch, size, self._place.microbatches))
-        # An empty piece still travels, so that no stage overtakes the one before it.
-        made = await self._compute(
-            lambda: run(action, given) if samples else Values(),
-            passes * samples * self._costs[chunk],
-            minibatch,
-        )
+
+        def run() -> Values:
+            if minibatch > self._started:
+                self._started = minibatch
+                self._passes.begin(minibatch)
+            # An empty piece still travels, so that no stage overtakes the one before it.
+            return self._passes.run(action, given) if samples else Values()
+
+        layers = self._role.chunks[chunk].layers
+        effort = self._blueprint.demand.effort(action, layers, samples, self._weights[chunk])
+        made = await self._compute(run, effort, action)
         opposite = {Work.FORWARD: Work.BACKWARD, Work.BACKWARD: Work.FORWARD}.get(work, work)
         if target and self._place.source(action._replace(work=opposite)) is not None:
             target.send((minibatch, microbatch, self._place.part(chunk)), made)
 
-    async def _compute(self, work: Callable[[], T], cost: float, minibatch: int) -> T:
+    async def _compute(self, work: Callable[[], T], effort: Effort, action: Action) -> T:
         worker = self._worker
         slowdown, sigma = worker.slowdown_of(self._role.stage), worker.jitter
         if sigma:
             slowdown *= self._jitter.lognormvariate(-sigma * sigma / 2, sigma)
         if worker.stall_chance:
             # Drawn for the worker and the minibatch, so that every mode meets the same stalls.
-            dice = random.Random(
-                f"{self._blueprint.job.train.seed} {self._role.worker} {minibatch} stall"
-            )
+            seed = self._blueprint.job.train.seed
+            dice = random.Random(f"{seed} {self._role.worker} {action.minibatch} stall")
             slowdown *= worker.stall if dice.random() < worker.stall_chance else 1
-        return await self._transport.compute(work, cost, slowdown)
+        return await self._transport.compute(work, effort, slowdown)

@@ -28,6 +28,8 @@ class Gate:
         self._rule, self._publish_every = rule, publish_every
         self._rules = [replace(rule, delay=delay) for delay in delays or [rule.delay] * workers]
         self._applied, self._policy = [0] * workers, policy
+        self._clocks, self._slowest = [0] * workers, 0
+        """As `_applied`, but a worker that is done holds nobody back."""
         self._consult()
         self._queued: list[deque[Push]] = [deque() for _ in range(workers)]
         self._held: list[deque[int]] = [deque() for _ in range(workers)]
@@ -48,7 +50,8 @@ class Gate:
             self._held[worker].append(request.minibatch)
         else:
             self._closed.add(worker)
-        yield from self._release()
+            self._wind(worker)
+        yield from self._release(worker)
         yield from self._publish_at_rest()
         if len(self._closed) == len(self._applied):
             yield Finish()
@@ -62,6 +65,7 @@ class Gate:
         for worker in workers:
             push = self._queued[worker].popleft()
             self._applied[worker] = push.last
+            self._wind(worker)
             if push.halt:
                 self._halted.add(worker)
             yield Apply(worker)
@@ -77,13 +81,18 @@ class Gate:
             bound = checked_bound(self._policy(clocks), self._rule.bound or 0)
             self._rules = [replace(rule, bound=bound) for rule in self._rules]
 
+    def _wind(self, worker: int) -> None:
+        self._clocks[worker] = FOREVER if self._done(worker) else self._applied[worker]
+
     def _done(self, worker: int) -> bool:
         return worker in self._closed and not self._queued[worker]
 
-    def _release(self) -> Iterator[Order]:
-        clocks = (clock for worker, clock in enumerate(self._applied) if not self._done(worker))
-        slowest = min(clocks, default=FOREVER)
-        for worker, (held, rule) in enumerate(zip(self._held, self._rules, strict=True)):
+    def _release(self, asking: int) -> Iterator[Order]:
+        """Other workers' pulls are looked at only when what holds them back has changed."""
+        slowest = min(self._clocks)
+        moved, self._slowest = slowest != self._slowest or self._policy, slowest
+        for worker in range(len(self._held)) if moved else [asking]:
+            held, rule = self._held[worker], self._rules[worker]
             while held and held[0] <= (serves_until := rule.last_served_by(slowest)):
                 held.popleft()
                 yield Answer(

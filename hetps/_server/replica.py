@@ -92,8 +92,8 @@ class Replica:
             return self._plus(self._base, self._partial_sums[0])
         return self._base
 
-    def add(self, update: Array, halt: bool = False, used: Version | None = None) -> None:
-        """Takes over the next minibatch's update, and pushes the wave if that completes it."""
+    def add(self, update: Array, used: Version | None = None) -> None:
+        """Takes over the next minibatch's update. Call `push_if_due` after it."""
         self.updates += 1
         self._used = used if self._corrected else None
         first = self.updates
@@ -105,7 +105,9 @@ class Replica:
             if not self._rule.exact:
                 self._partial_sums.clear()
             self._partial_sums.append(self._filling)
-        else:
+
+    def push_if_due(self, halt: bool = False) -> None:
+        if self.updates % self._rule.wave == 0:
             self._push(halt)
             self._pull_after_push()
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from hetps._costs import ADD, Effort
 from hetps._devices import Array, Device
 from hetps._record import Entry
 from hetps._server.norms import Clipper
@@ -27,15 +28,20 @@ class Log(Protocol):
 class Stepper:
     """`bsp`'s one optimizer step for a round."""
 
+    transport: Transport
     step: Callable[[Array, Array, int], Array]
+    traffic: int
+    """Of `step`, in multiples of the weights."""
     clipper: Clipper | None
 
     async def __call__(self, gradient: Array, weights: Array, round_: int) -> Array:
         """The new weights, in the buffer of the round's summed gradient."""
         if self.clipper:
             gradient *= await self.clipper.factor(round_, [gradient])
-        update = self.step(gradient, weights, round_)
-        return np.add(weights, update, out=update)
+        return await self.transport.compute(
+            lambda: np.add(weights, self.step(gradient, weights, round_), out=gradient),
+            Effort(traffic=(self.traffic + ADD) * gradient.nbytes),
+        )
 
 
 @dataclass(frozen=True)

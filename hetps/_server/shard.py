@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hetps import _trace
+from hetps._costs import ADD, Effort
 from hetps._devices import Array
 from hetps._layout import Block, Segment
 from hetps._record import Addition
@@ -114,7 +115,7 @@ class Shard:
         start, update = transport.loop.now(), arrays[0]
         if stepper:
             if self._gradient is not None:
-                np.add(self._gradient, update, out=update)
+                await self._add(self._gradient, update, update)
             self._gradient = update
             if worker == len(self.sees) - 1:
                 self.values, self._gradient = await stepper(update, self.values, push.last), None
@@ -124,10 +125,14 @@ class Shard:
                 step = correct(
                     (update, self.values, arrays[1]), self.sees, push.sees, worker, push.last
                 )
-            self.values = np.add(self.values, step, out=update)
+            self.values = await self._add(self.values, step, update)
         self.sees[worker] += push.last - push.first + 1
         log.record(Addition(transport.rank, self.block, (worker,), push.first, push.last))
         log.trace(_trace.SERVE, start)
+
+    async def _add(self, one: Array, other: Array, out: Array) -> Array:
+        effort = Effort(traffic=ADD * out.nbytes)
+        return await self._service.transport.compute(lambda: np.add(one, other, out=out), effort)
 
     def _channel(self, peer: int, topic: Topic, incoming: object = None) -> Channel[Any]:
         return Channel(self._service.transport, peer, topic, self.block, incoming)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from enum import IntEnum, auto
 from typing import TypeVar
 
+from hetps._costs import Effort
 from hetps._devices import Array
 from hetps._transport.loop import Future, Loop
 
@@ -70,8 +71,8 @@ class Transport(ABC):
         """For what happens in a GPU or in another process: `condition` is polled."""
 
     @abstractmethod
-    async def compute(self, work: Callable[[], T], cost: float, slowdown: float = 1.0) -> T:
-        """Runs `work`, of about `cost` operations, as a device `slowdown` times slower would."""
+    async def compute(self, work: Callable[[], T], effort: Effort, slowdown: float = 1.0) -> T:
+        """Runs `work` as a device `slowdown` times slower would. `effort` is for the simulator."""
 
 
 PIECE_BYTES = 4 << 20

@@ -78,6 +78,21 @@ async def share(transport: Transport, value: T, kind: Any) -> list[T]:
     return [header for header, _ in replies]
 
 
+async def meet(transport: Transport, value: T, kind: Any) -> T:
+    """Rank 0's `value`, once every rank has come. It takes two messages a rank, unlike `share`."""
+    if transport.rank:
+        channel: Channel[T] = Channel(transport, 0, Topic.SHARE, incoming=kind)
+        channel.send(None)
+        return (await channel.receive())[0]
+    others: list[Channel[None]] = [
+        Channel(transport, peer, Topic.SHARE) for peer in range(1, transport.size)
+    ]
+    await transport.loop.gather(other.receive() for other in others)
+    for other in others:
+        other.send(value)
+    return value
+
+
 def together(transport: Transport, action: Callable[[], T]) -> T:
     """Runs `action` on every rank. If it fails on any, all raise the lowest rank's error."""
     failure = None

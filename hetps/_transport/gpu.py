@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from hetps._costs import Effort
 from hetps._devices import Array, Gpu, as_bytes, on_gpu
 from hetps._transport.base import Transport, pieces, reply_tag
 from hetps._transport.loop import Future, Queue, wait_all
@@ -54,8 +55,8 @@ class GpuTransport(Transport):
     def when(self, condition: Callable[[], bool]) -> Future[None]:
         return self._mpi.when(condition)
 
-    async def compute(self, work: Callable[[], T], cost: float, slowdown: float = 1.0) -> T:
-        return await self._mpi.compute(work, cost, slowdown)
+    async def compute(self, work: Callable[[], T], effort: Effort, slowdown: float = 1.0) -> T:
+        return await self._mpi.compute(work, effort, slowdown)
 
     async def flush(self) -> None:
         await wait_all([last for (sending, _, _), last in self._latest.items() if sending])

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from hetps._costs import Effort
 from hetps._devices import Array, as_bytes
 from hetps._errors import PeerTimeoutError
 from hetps._transport import departures
@@ -124,7 +125,7 @@ class MpiTransport(Transport):
         self._watched = [watch for watch in self._watched if not watch[1].done]
         return bool(finished or met)
 
-    async def compute(self, work: Callable[[], T], cost: float, slowdown: float = 1.0) -> T:
+    async def compute(self, work: Callable[[], T], effort: Effort, slowdown: float = 1.0) -> T:
         # CPU time leaves out the wait for a shared core, which the emulated step then absorbs.
         start, cpu_start = time.perf_counter(), time.thread_time()
         result = work()

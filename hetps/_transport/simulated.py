@@ -1,88 +1,135 @@
 """Every rank in one process, on a virtual clock and a seeded network."""
 
-import heapq
-import itertools
 import math
 import random
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Coroutine, Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeVar
 
-from hetps._devices import Array, as_bytes
+from hetps._costs import Effort
+from hetps._devices import Array, Ghost, as_bytes
 from hetps._errors import PeerTimeoutError
 from hetps._transport.base import Transport
 from hetps._transport.loop import Future, Loop
+from hetps._transport.network import Clock, Event, SharedLink
 
 T = TypeVar("T")
 
 _End = tuple[Array, Future[None]]
 _Route = tuple[int, int, int]  # source, dest, tag
 
+_PACKET_BYTES = 1500  # One packet slips between the others, and takes no share of a link.
 
-@dataclass(frozen=True)
+
+class Path(NamedTuple):
+    latency: float
+    links: Sequence[tuple[str, float]]
+    """Their names and bandwidths. Paths share the links that have one name."""
+
+
+class Task(NamedTuple):
+    seconds: float
+    """If it has a core whenever it needs one."""
+    cores: tuple[str, float] | None = None
+    """Their name and number. Tasks share them as flows share a link."""
+    core_seconds: float = 0
+
+
 class Hardware:
-    latency: float = 10e-6
-    bytes_per_second: float = 1e9
-    operations_per_second: float = 1e10
-    disorder: float = 0.0
-    """Each duration is multiplied by a log-normal number with this sigma."""
+    """How long things take. Here everything takes a microsecond."""
+
+    def __init__(self, noise: float = 0.0) -> None:
+        """Each duration is multiplied by a log-normal number with mean 1 and this sigma."""
+        self.noise = noise
+
+    def task(self, rank: int, effort: Effort, slowdown: float) -> Task:
+        return Task(1e-6 * slowdown)
+
+    def path(self, source: int, dest: int) -> Path:
+        return Path(1e-6, ())
 
 
 class Simulation:
     """The strictest network that MPI allows, so that what works here works on any.
 
-    No send finishes before its receive is posted, and data is read at the last moment: a
-    buffer that is reused too early gives wrong numbers.
+    No send finishes before its receive is posted, and data is read at the last moment: a buffer
+    that is reused too early gives wrong numbers. A message takes its share of all links of its path
+    at once, and arrives one latency after the last of them has carried it.
     """
 
     def __init__(self, size: int, hardware: Hardware | None = None, seed: int = 0) -> None:
-        self.hardware = hardware or Hardware()
-        self.loop = Loop(lambda: self._time, self._advance)
+        self.hardware, self._clock = hardware or Hardware(), Clock()
+        self.loop = Loop(lambda: self._clock.now, self._advance)
         self.ranks = [_SimulatedRank(self, rank, size) for rank in range(size)]
-        self._time = 0.0
-        self._random = random.Random(seed)
+        self.links: dict[str, SharedLink] = {}
+        self._random, self._path = random.Random(seed), cache(self._find_path)
         self._sends: defaultdict[_Route, deque[_End]] = defaultdict(deque)
         self._receives: defaultdict[_Route, deque[_End]] = defaultdict(deque)
-        self._in_flight: list[tuple[float, int, _End, _End]] = []
-        self._order = itertools.count()
 
     def run(self, program: Callable[[Transport], Coroutine[Any, Any, T]]) -> list[T]:
         """Runs `program` on every rank, and returns the results in rank order."""
         return self.loop.run(self.loop.gather(program(rank) for rank in self.ranks))
 
-    def after(self, seconds: float) -> float:
-        return self._time + seconds * self._random.lognormvariate(0, self.hardware.disorder)
+    def varied(self, amount: float) -> float:
+        sigma = self.hardware.noise
+        return amount * self._random.lognormvariate(-sigma * sigma / 2, sigma) if sigma else amount
 
     def post(self, buffer: Array, route: _Route, sending: bool) -> Future[None]:
         future: Future[None] = Future()
         sends, receives = self._sends[route], self._receives[route]
-        (sends if sending else receives).append((as_bytes(buffer), future))
+        (sends if sending else receives).append((buffer, future))
         if sends and receives:
-            send, receive = sends.popleft(), receives.popleft()
-            seconds = self.hardware.latency + len(send[0]) / self.hardware.bytes_per_second
-            heapq.heappush(self._in_flight, (self.after(seconds), next(self._order), send, receive))
+            (message, sent), (room, received) = sends.popleft(), receives.popleft()
+
+            def arrive() -> None:
+                if not isinstance(message, Ghost):
+                    as_bytes(room)[: message.nbytes] = as_bytes(message)
+                sent.set(None)
+                received.set(None)
+
+            self._transfer(message.nbytes, *self._path(*route[:2]), arrive)
         return future
 
+    def _find_path(self, source: int, dest: int) -> tuple[float, list[SharedLink]]:
+        latency, links = self.hardware.path(source, dest) if source != dest else Path(0, ())
+        return latency, [self.shared(*link) for link in links]
+
+    def shared(self, name: str, rate: float) -> SharedLink:
+        if name not in self.links:
+            self.links[name] = SharedLink(self._clock, rate)
+        return self.links[name]
+
+    def _transfer(self, nbytes: int, latency: float, links: list[SharedLink], done: Event) -> None:
+        if nbytes <= _PACKET_BYTES or not links:
+            slowest = min((link.bandwidth for link in links), default=math.inf)
+            self._clock.after(self.varied(latency + nbytes / slowest), done)
+            return
+        ahead, load = len(links), self.varied(nbytes)
+
+        def passed() -> None:
+            nonlocal ahead
+            if not (ahead := ahead - 1):
+                self._clock.after(self.varied(latency), done)
+
+        for link in links:
+            link.carry(load, passed)
+
     def _advance(self, until: float) -> None:
-        if self._in_flight and self._in_flight[0][0] <= until:
-            self._time, _, (message, sent), (buffer, received) = heapq.heappop(self._in_flight)
-            buffer[: len(message)] = message
-            sent.set(None)
-            received.set(None)
-        elif until < math.inf:
-            self._time = max(self._time, until)
-        else:
+        if self._clock.tick(until):
+            return
+        if until == math.inf:
             waits = sorted({(to, of) for (of, to, _), posted in self._receives.items() if posted})
             raise PeerTimeoutError(
                 "deadlock: " + ", ".join(f"rank {to} waits for rank {of}" for to, of in waits)
             )
+        self._clock.now = max(self._clock.now, until)
 
 
 class _SimulatedRank(Transport):
     def __init__(self, simulation: Simulation, rank: int, size: int) -> None:
-        self._simulation = simulation
+        self._simulation, self._busy_until = simulation, 0.0
         self.rank, self.size, self.loop = rank, size, simulation.loop
 
     def send(self, buffer: Array, dest: int, tag: int) -> Future[None]:
@@ -99,8 +146,15 @@ class _SimulatedRank(Transport):
             time.sleep(1e-4)
         return self.loop.sleep_until(self.loop.now())
 
-    async def compute(self, work: Callable[[], T], cost: float, slowdown: float = 1.0) -> T:
-        result = work()
-        seconds = slowdown * cost / self._simulation.hardware.operations_per_second
-        await self.loop.sleep_until(self._simulation.after(seconds))
+    async def compute(self, work: Callable[[], T], effort: Effort, slowdown: float = 1.0) -> T:
+        simulation, result = self._simulation, work()
+        seconds, cores, core_seconds = simulation.hardware.task(self.rank, effort, slowdown)
+        # A rank computes one thing at a time, whichever of its tasks asks.
+        self._busy_until = max(self._busy_until, self.loop.now()) + simulation.varied(seconds)
+        ended = self.loop.sleep_until(self._busy_until)
+        if cores:
+            served: Future[None] = Future()
+            simulation.shared(*cores).carry(core_seconds, lambda: served.set(None))
+            await served
+        await ended
         return result

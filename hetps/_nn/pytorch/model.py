@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
+from hetps._costs import Size
 from hetps._devices import Array, as_tensor, view
 from hetps._errors import InputError
 from hetps._job import references, spec
 from hetps._layout import Parameter
 from hetps._nn.model import Chain, Context, Errors, Layer, Model, Stage, Values, Weights
+from hetps._nn.pytorch.sizes import kept_bytes, layer_sizes
 from hetps._nn.pytorch.stage import TorchStage, bound, gradients_of, unpack
 from hetps._nn.pytorch.units import OUTPUT, disassemble
 
@@ -21,7 +22,7 @@ _TOLERANCE = {"float32": 1e-2, "float64": 1e-6}
 
 class TorchModel(Model):
     def __init__(self, settings: spec.Model, seed: int, example: Sequence[Array]) -> None:
-        self.dtype, self._example = np.dtype(settings.dtype), tuple(example)
+        self.dtype, self.example = np.dtype(settings.dtype), tuple(example)
         self._module = module = _build(settings.torch or "", seed).to(
             getattr(torch, settings.dtype)
         )
@@ -33,6 +34,11 @@ class TorchModel(Model):
         known = {key: names[id(each)] for key, each in saved.items() if id(each) in names}
         self.aliases = {key: name for key, name in known.items() if key != name}
         self.unsaved = frozenset(program.tensors.keys() - saved.keys())
+        self.frozen = frozenset(
+            name
+            for name, tensor in program.tensors.items()
+            if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+        )
         self._born, self._last_read = self._lifetimes()
         self.reach = {
             name: range(self._born[name], last + 1)
@@ -75,17 +81,11 @@ class TorchModel(Model):
         for tensor in self._module.parameters():
             tensor.data = tensor.new_empty(0)
 
-    def costs(self) -> list[int]:
-        weights, values, costs = self._scratch_weights(), Values(self._example), []
-        for index in range(len(self.layers)):
-            try:
-                with FlopCounterMode(display=False) as counter:
-                    stage = self.stage(range(index, index + 1))
-                    values, _ = stage.forward(weights, values, Context(()))
-            except InputError:  # Not every place can be cut.
-                return super().costs()
-            costs.append(1 + counter.get_total_flops())
-        return costs
+    def sizes(self) -> list[Size]:
+        return layer_sizes(self, self.scratch_weights())
+
+    def kept(self, layers: range, weights: Weights, inputs: Values) -> list[int]:
+        return kept_bytes(self.stage(layers), weights, inputs)
 
     def stage(self, layers: range, split: bool = False) -> Stage:
         if not split:
@@ -157,7 +157,7 @@ class TorchModel(Model):
 
     def check(self, inputs: Sequence[Array], targets: Array, source: str) -> None:
         try:
-            scores = _scores(self._evaluate(self._scratch_weights(), inputs))
+            scores = _scores(self._evaluate(self.scratch_weights(), inputs))
         except (RuntimeError, IndexError) as error:
             shapes = ", ".join(f"{array.dtype} {array.shape[1:]}" for array in inputs)
             raise InputError(
@@ -173,14 +173,14 @@ class TorchModel(Model):
             self.classes = scores.shape[1]
 
     def check_cuts(self, stage: Stage, inputs: Sequence[Array], targets: Array) -> None:
-        weights = self._scratch_weights()
+        weights = self.scratch_weights()
         torch.manual_seed(0)
         outputs, tape = stage.forward(weights, Values(tuple(inputs)), Context(()))
         cut = {each.name: np.empty(each.shape, each.dtype) for each in self.parameters}
         errors = self.loss(outputs, targets, len(targets))[1]
         stage.backward(tape, errors, lambda fill: fill(cut), Context(()))
 
-        tensors = {name: as_tensor(values) for name, values in self._scratch_weights().items()}
+        tensors = {name: as_tensor(values) for name, values in self.scratch_weights().items()}
         leaves = [tensors[name].requires_grad_() for name in cut]
         torch.manual_seed(0)
         with bound(self._program.slots, tensors):
@@ -194,11 +194,6 @@ class TorchModel(Model):
                     "it does whole. Tracing loses a custom backward pass, and a cut parts a tensor "
                     "from its views; wrap such layers in a Sequential, or cut elsewhere."
                 )
-
-    def _scratch_weights(self) -> Weights:
-        """The starting weights, with a copy of the state that a trial pass may change."""
-        weights = {parameter.name: self.initial(parameter) for parameter in self.parameters}
-        return weights | {part.name: self.initial(part).copy() for part in self.state}
 
 
 def _scores(output: Any) -> Any:

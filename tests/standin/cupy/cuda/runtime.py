@@ -46,7 +46,9 @@ def getDevice():
 
 
 def getDeviceProperties(device):
-    return {"name": b"stand-in", "uuid": bytes([1 + _visible()[device]] * 16)}
+    number = _visible()[device]
+    name = b"stand-in" + b" mark 2" * (number >= 6)
+    return {"name": name, "uuid": bytes([1 + number] * 16), "totalGlobalMem": 1 << 30}
 
 
 def deviceGetPCIBusId(device):

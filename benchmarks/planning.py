@@ -1,0 +1,214 @@
+"""How well the planner and the simulator do, and how long they take.
+
+python benchmarks/planning.py speed       planning and timing-only simulation; two minutes
+python benchmarks/planning.py accuracy    predicted against real runs; needs root; five minutes
+python benchmarks/planning.py gain        the plan against equal cuts and a grid; ten minutes
+
+Real runs are of emulated devices: CPU ranks that sleep, on hosts that tools/testhosts makes.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+from itertools import count, product
+from pathlib import Path
+
+import tomlkit
+
+ROOT = Path(__file__).resolve().parent.parent
+TESTBED = ROOT / "benchmarks/hetpipe/testbed.toml"
+SIZES = [784, *[768] * 7, 10]
+LAYERS = 2 * len(SIZES) - 3
+BASE = {
+    "model": {"sizes": SIZES},
+    "data": {"name": "synthetic", "shape": [784], "samples": 10**6, "shuffle": False},
+    "optimizer": {"lr": 1e-3},
+}
+IMAGENET = {"name": "synthetic", "shape": [3, 224, 224], "classes": 1000, "samples": 1_281_167}
+
+scratch = tempfile.TemporaryDirectory()
+names = (Path(scratch.name, str(number)) for number in count())
+
+
+def written(tables):
+    (path := next(names).with_suffix(".toml")).write_text(tomlkit.dumps(tables))
+    return path
+
+
+def hetps(*words, hosts=None):
+    """Seconds taken. `hosts` are the arguments of tools/testhosts."""
+    command = [sys.executable, "-m", "hetps", *map(str, words)]
+    if hosts:
+        command = [ROOT / "tools/testhosts", *hosts.split(), "--", *command]
+    start = time.perf_counter()
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, timeout=600)
+    return time.perf_counter() - start
+
+
+def speed_of(job, *words, hosts=None):
+    hetps("train", job, "--out", out := next(names), *words, hosts=hosts)
+    return json.loads((out / "summary.json").read_text())["samples_per_second"]
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def heading(*cells):
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def worker(*slowdown, **keys):
+    return {"devices": ["cpu"] * len(slowdown), "slowdown": [*slowdown], **keys}
+
+
+def speed():
+    def testbed(devices):
+        cluster = tomllib.loads(TESTBED.read_text())
+        return written(cluster | {"host": [h | {"count": devices // 16} for h in cluster["host"]]})
+
+    def job(devices, waves, name="resnet", depth=152):
+        tables = {"model": {"name": name, "depth": depth}, "data": IMAGENET}
+        tables["train"] = {"steps": 4 * waves, "batch_size": 8 if name == "vgg" else 32}
+        return written(tables | {"worker": [{"devices": ["cuda"] * 4, "count": devices // 4}]})
+
+    def simulate(devices, *what):
+        words = ("--timing-only", "--cluster", testbed(devices), "--out", next(names))
+        return hetps("train", job(devices, *what), *words)
+
+    heading("whole command", "seconds")
+    for devices in (16, 256):
+        seconds = hetps("plan", job(devices, 1), "--cluster", testbed(devices))
+        row(f"plan ResNet-152 on {devices} devices", f"{seconds:.1f}")
+    for model in (("resnet", 152), ("vgg", 19)):
+        row("simulate 200 waves of {}-{} on 16".format(*model), f"{simulate(16, 200, *model):.1f}")
+    heading("devices", "seconds for 4 waves", "for 12", "ms a wave and device")
+    for devices in (16, 64, 256, 1024):
+        # Small clusters run longer, or start-up's noise would hide the difference.
+        extra = 8 * max(1, 256 // devices)
+        short, long = simulate(devices, 4), simulate(devices, 4 + extra)
+        each = (long - short) / extra
+        row(devices, f"{short:.1f}", f"{short + 8 * each:.1f}", f"{1e3 * each / devices:.2f}")
+
+
+def accuracy():
+    """One profile for each network. None of the jobs below is the profiled one."""
+    flushed = {"microbatches": 4}
+    cases = {
+        "-H 2 -p 2 -r 1gbit": [
+            ("wsp, Nm 3", {"pipeline": {"Nm": 3}}, [worker(4, 8, 12, cuts=[8, 12])]),
+            ("1f1b", {"pipeline": {"schedule": "1f1b", **flushed}}, [worker(4, 8, 12, 8)]),
+            ("2bw", {"pipeline": {"schedule": "2bw"}}, [worker(4, 12), worker(8, 8)]),
+            ("asp", {"sync": {"mode": "asp"}}, [worker(4), worker(8), worker(12)]),
+        ],
+        "-H 4 -p 1 -r 400mbit,1gbit,1gbit,100mbit": [
+            ("gpipe", {"pipeline": {"schedule": "gpipe", **flushed}}, [worker(8, 4, 8, 12)]),
+            ("pipedream", {"pipeline": {"schedule": "pipedream"}}, [worker(4, 4, 8, 12)]),
+            ("zero-bubble", {"pipeline": {"schedule": "zero-bubble"}}, [worker(12, 8, 8, 4)]),
+            ("wsp, D 1", {"sync": {"D": 1}, "pipeline": {"Nm": 4}}, [worker(4, 8), worker(12)]),
+        ],
+        "-H 2 -p 3 -r 2gbit": [
+            ("wsp, 2 servers", {"sync": {"servers": 2}}, [worker(4, 12), worker(8, 8)]),
+            ("all-reduce", {"sync": {"mode": "bsp"}}, [worker(8, 12, count=3)]),
+            ("interleaved", {"pipeline": {"schedule": "interleaved"}}, [worker(4, 8, 12, count=2)]),
+            ("ssp, D 2", {"sync": {"mode": "ssp", "D": 2}}, [worker(4, 8, 12), worker(8, 12)]),
+        ],
+    }
+    heading("hosts", "job", "predicted samples/s", "measured", "error")
+    errors = []
+    for hosts, jobs in cases.items():
+        number, each = map(int, hosts.split()[1:4:2])
+        places = [f"host{1 + rank // each}" for rank in range(number * each)]
+        survey = {"worker": [worker(8, count=len(places))], "sync": {"mode": "bsp"}}
+        profiled, cluster = written(BASE | survey | {"train": {"batch_size": 128}}), next(names)
+        hetps("profile", profiled, "--out", cluster, hosts=hosts)
+        for label, tables, workers in jobs:
+            free = iter(places)
+            expanded = [w | {"count": 1} for w in workers for _ in range(w.get("count", 1))]
+            seated = [w | {"hosts": [next(free) for _ in w["devices"]]} for w in expanded]
+            sync = tables.get("sync", {}) | ({"hosts": left} if (left := [*free]) else {})
+            train = {"steps": 8 if "100mbit" in hosts and left else 32, "batch_size": 192}
+            job = written(BASE | tables | {"sync": sync, "train": train, "worker": seated})
+            hetps("train", job, "--timing-only", "--cluster", cluster, "--out", out := next(names))
+            predicted = json.loads((out / "summary.json").read_text())["samples_per_second"]
+            measured = speed_of(out / "job.toml", hosts=hosts)
+            errors.append(abs(predicted / measured - 1))
+            figures = (f"{predicted:,.0f}", f"{measured:,.0f}", f"{predicted / measured - 1:+.1%}")
+            row(f"`{hosts}`", label, *figures)
+    print(f"\nmedian error {statistics.median(errors):.1%}, worst {max(errors):.1%}")
+
+
+def layouts(slowdowns, samples):
+    """The grid: ways to group the devices, with cuts and batches in proportion to their speeds."""
+    fast = sorted(slowdowns)
+    half = len(fast) // 2
+    for teams in (
+        [[each] for each in fast],
+        [fast],
+        [fast[:half], fast[half:]],
+        [fast[0::2], fast[1::2]],
+        [[each] for each in fast[:-1]],
+    ):
+        total, tables = sum(1 / each for team in teams for each in team), []
+        for team in teams:
+            own, cuts = sum(1 / each for each in team), [0]
+            for n in range(1, len(team)):
+                ideal = round((len(SIZES) - 2) * sum(1 / each for each in team[:n]) / own)
+                cuts.append(min(max(2 * ideal, cuts[-1] + 2), LAYERS - 1 - 2 * (len(team) - n)))
+            tables.append(worker(*team, cuts=cuts[1:], batch_size=round(samples * own / total)))
+        yield tables
+
+
+def gain():
+    heading(
+        *("slowdowns", "mode", "equal", "the plan", "its samples/s", "predicted"),
+        *("best of the grid", "plan / equal", "plan / best"),
+    )
+    for slowdowns, mode in (
+        ((4, 12, 4, 12), "wsp"),
+        ((3, 6, 9, 18), "bsp"),
+        ((4, 8, 8, 8, 16, 16), "wsp"),
+    ):
+        samples, half = 128 * len(slowdowns), len(slowdowns) // 2
+        tables = BASE | {"sync": {"mode": mode}, "train": {"steps": 30, "batch_size": samples // 2}}
+        cuts = [2 * round((len(SIZES) - 2) * n / half) for n in range(1, half)]
+        teams = [worker(*slowdowns[:half], cuts=cuts), worker(*slowdowns[half:], cuts=cuts)]
+        equal, cluster, planned = written(tables | {"worker": teams}), next(names), next(names)
+        hetps("profile", equal, "--out", cluster)
+        hetps("plan", equal, "--cluster", cluster, "--out", planned)
+        grid = []
+        for workers, deep in product(layouts(slowdowns, samples), (False, True)):
+            stages = max(len(each["devices"]) for each in workers)
+            pipeline = {"Nm": stages * (1 + deep)}
+            if mode == "bsp":
+                pipeline = {"microbatches": 1 + deep if stages == 1 else stages * (2 + 2 * deep)}
+            grid.append(written(tables | {"worker": workers, "pipeline": pipeline}))
+        # The grid's best is timed again, in turns with the others: its first time was the luckiest.
+        rivals = (equal, planned, max(grid, key=speed_of))
+        turns = [[speed_of(job) for job in rivals] for _ in range(3)]
+        plain, ours, best = map(statistics.median, zip(*turns, strict=True))
+        found = tomllib.loads(planned.read_text())
+        stages = [len(w["devices"]) for w in found["worker"] for _ in range(w.get("count", 1))]
+        words = f"stages {stages}, {found['pipeline']['schedule']}"
+        speeds = (f"{n:,.0f}" for n in (ours, found["plan"]["samples_per_second"], best))
+        row(
+            slowdowns,
+            mode,
+            f"{plain:,.0f}",
+            words,
+            *speeds,
+            f"{ours / plain:.2f}",
+            f"{ours / best:.2f}",
+        )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (speed, accuracy, gain)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()

@@ -1,0 +1,99 @@
+"""Gets a job's ranks ready: each with its role, its device, and its part of the model and data."""
+
+import signal
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+
+from hetps._api import landing
+from hetps._api.cores import share_cores
+from hetps._api.prepare import Brief, brief, prepare
+from hetps._data import feed
+from hetps._data.feed import Dataset
+from hetps._devices import Device, Gpu
+from hetps._errors import InputError, count
+from hetps._job.spec import Job
+from hetps._runtime.blueprint import Blueprint
+from hetps._runtime.rank import needs_data
+from hetps._transport.channel import meet, share, together
+from hetps._transport.gpu import GpuTransport
+from hetps._transport.mpi import MpiTransport
+from hetps._transport.routes import bind, survey
+from hetps._transport.world import join_job, load_mpi
+
+START_UP_SECONDS = 1800.0
+
+
+class Rank(NamedTuple):
+    transport: MpiTransport
+    """Its ranks are in the job's order, whatever the launcher's was."""
+    carrier: MpiTransport | GpuTransport
+    """For buffers on the device."""
+    device: Device
+    blueprint: Blueprint
+    dataset: Dataset | None
+
+
+def get_ready(load_job: Callable[[], Job]) -> Rank:
+    """Call on every rank. Rank 0 alone reads the job."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training starts, nothing can be lost.
+    launched = MpiTransport(join_job(), START_UP_SECONDS)
+    checked = together(launched, lambda: None if launched.rank else _check(load_job(), launched))
+    encoded = b""
+    if checked:
+        encoded = msgspec.json.encode(brief(checked[0].job, checked[1], checked[0].model.classes))
+    told = msgspec.json.decode(launched.loop.run(meet(launched, encoded, bytes)), type=Brief)
+    transport, name = _take_roles(launched, told.job)
+    blueprint, dataset = together(transport, lambda: checked or _follow(told, transport.rank))
+    transport.loop.run(share_cores(transport))
+    device = bind(transport, name)
+    with device.current():
+        carrier = _carrier(transport, device) if blueprint.job.uses_gpus else transport
+    return Rank(transport, carrier, device, blueprint, dataset)
+
+
+def _check(job: Job, transport: MpiTransport) -> tuple[Blueprint, Dataset]:
+    if job.ranks != transport.size:
+        stages = " + ".join(str(table.stages * table.count) for table in job.worker)
+        raise InputError(
+            f"this job needs {count(job.ranks, 'rank')}: {stages} for the stages of "
+            f"{count(len(job.workers), 'worker')}, and {count(job.sync.servers or 0, 'server')}. "
+            f"It was started with {transport.size}; launch it with -n {job.ranks}."
+        )
+    return prepare(job)
+
+
+def _take_roles(launched: MpiTransport, job: Job) -> tuple[MpiTransport, str]:
+    """The ranks in the order of their roles, and this one's device."""
+    here = landing.look_around(
+        launched.hosts[launched.rank], bool(job.plan.hardware) and job.uses_gpus
+    )
+    roles, note = landing.cast(job, launched.loop.run(share(launched, here, landing.Landing)))
+    _note(launched, [note] if note else [])
+    mine = roles[launched.rank]
+    if all(role.number == rank for rank, role in enumerate(roles)):
+        return launched, mine.device
+    launched.loop.run(launched.flush())
+    reordered = launched.comm.Split(0, mine.number)
+    return MpiTransport(load_mpi().Intracomm(reordered), START_UP_SECONDS), mine.device
+
+
+def _follow(told: Brief, rank: int) -> tuple[Blueprint, Dataset | None]:
+    blueprint = Blueprint(told.job, told.model(), told.samples)
+    dataset = feed.load(told.job) if needs_data(blueprint, rank) else None
+    if dataset and len(dataset.train) != told.samples:
+        raise InputError(f"{dataset.train.samples.source} differs from rank 0's; copy it again.")
+    return blueprint, dataset
+
+
+def _carrier(transport: MpiTransport, device: Device) -> MpiTransport | GpuTransport:
+    routes = survey(transport, device)
+    _note(transport, routes.fall_backs())
+    return GpuTransport(transport, device, routes) if isinstance(device, Gpu) else transport
+
+
+def _note(transport: MpiTransport, notes: list[str]) -> None:
+    for note in notes if transport.rank == 0 else ():
+        print(f"hetps: {note}.", file=sys.stderr, flush=True)

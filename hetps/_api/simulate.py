@@ -1,0 +1,108 @@
+"""Runs a job's real workers and servers in this process, on a virtual clock."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from hetps._api import folder as run_folder
+from hetps._api import interruption
+from hetps._api.cores import threads_in_use
+from hetps._api.prepare import prepare
+from hetps._cluster.demand import Demand
+from hetps._cluster.hardware import SeatedHardware
+from hetps._cluster.pipeline import Pipeline
+from hetps._cluster.seating import seats_of
+from hetps._cluster.site import Seat, Site, nominal, nominal_seats
+from hetps._cluster.spec import Cluster
+from hetps._data.feed import Dataset, Feed
+from hetps._data.samples import Batch
+from hetps._devices import HOST, NOWHERE, Array
+from hetps._errors import InputError
+from hetps._job.spec import Job
+from hetps._runtime.blueprint import Blueprint
+from hetps._runtime.chief import Desk, Display, Outcome, no_display
+from hetps._runtime.rank import play
+from hetps._transport.simulated import Simulation
+from hetps._units import Bytes
+
+
+class _Unread(Feed):
+    def batch(self, rows: Array, minibatch: int = 0) -> Batch:
+        return Batch((NOWHERE.empty(len(rows), np.uint8),), NOWHERE.empty(len(rows), np.int64))
+
+
+class Rehearsal:
+    """A blueprint on its site, or without one on the job's own devices at typical speeds."""
+
+    def __init__(self, blueprint: Blueprint, dataset: Dataset) -> None:
+        job, model, self.blueprint = blueprint.job, blueprint.model, blueprint
+        site, demand = blueprint.site or Site(nominal(job), model.anatomy), Demand.of(job)
+        seating = seats_of if blueprint.site else nominal_seats
+        self.pipelines = [
+            Pipeline(site, seating(each), demand, each.batch_size or 0, job.chunks(each))
+            for each in blueprint.workers
+        ]
+        self.seats = [seat for pipeline in self.pipelines for seat in pipeline.seats]
+        hosts = job.hosts or [self.seats[0].host] * job.ranks
+        self.seats += [Seat(hosts[rank]) for rank in blueprint.servers]
+        self._hardware = SeatedHardware(site, self.seats)
+        self.memory = [
+            need
+            for pipeline, worker in zip(self.pipelines, blueprint.workers, strict=True)
+            for need in pipeline.needs([*map(int, worker.cuts or ())])
+        ]
+        """The most bytes that each stage's device holds."""
+        # Loaders are processes, which would let the wall clock into the order of events.
+        feed = dataclasses.replace(dataset.train, settings=replace(job.data, loaders=0))
+        unread = _Unread(feed.samples, feed.settings, feed.dtype, feed.seed)
+        self._dataset = Dataset(feed, dataset.test) if model.computes else Dataset(unread, None)
+
+    def check_memory(self) -> None:
+        rooms = [room for pipeline in self.pipelines for room in pipeline.rooms]
+        for rank, (need, room) in enumerate(zip(self.memory, rooms, strict=True)):
+            if need > room:
+                seat = self.seats[rank]
+                raise InputError(
+                    f"{self.blueprint.job.role_name(rank)} needs {Bytes(need)}, and its "
+                    f"{seat.kind} on {seat.host} has {room}: {Bytes(need - room)} short. Lower "
+                    "batch_size or Nm, set memory.recompute = true, or run `hetps plan`."
+                )
+
+    def run(self, desk: Desk, seed: int) -> tuple[Outcome, Simulation]:
+        """`seed` is for the cluster's noise."""
+        blueprint, device = self.blueprint, HOST if self.blueprint.model.computes else NOWHERE
+        simulation = Simulation(blueprint.job.ranks, self._hardware, seed)
+        with np.errstate(all="ignore"):
+            outcome, *_ = simulation.run(
+                lambda t: play(t, device, blueprint, self._dataset, None if t.rank else desk)
+            )
+        assert outcome
+        return outcome, simulation
+
+
+def rehearse(job: Job, cluster: Cluster | None = None, timing_only: bool = False) -> Rehearsal:
+    rehearsal = Rehearsal(*prepare(job, cluster, timing_only))
+    rehearsal.check_memory()
+    return rehearsal
+
+
+def simulate(
+    rehearsal: Rehearsal,
+    out: Path,
+    display: Display = no_display,
+    seed: int | None = None,
+) -> dict[str, Any]:
+    """Writes the run's folder but for its report, and returns the summary."""
+    blueprint = rehearsal.blueprint
+    run_folder.start(out, blueprint)
+    with (
+        interruption.deferred() as interrupted,
+        run_folder.streams(out, blueprint) as files,
+        display(blueprint) as show,
+    ):
+        seed = blueprint.job.train.seed if seed is None else seed
+        outcome, _ = rehearsal.run(Desk(files, show, interrupted), seed)
+    return run_folder.finish(out, blueprint, outcome, threads_in_use(), simulated=True)

@@ -1,0 +1,183 @@
+"""Write the best job file for a cluster's devices."""
+
+import argparse
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
+from pathlib import Path
+
+from hetps import _slurm, _tables
+from hetps._cli import describe, options, values
+from hetps._errors import InputError, count, listed, suggest
+from hetps._job import file as job_file
+from hetps._planner import launching
+from hetps._planner.candidate import Candidate
+from hetps._planner.plan import ORIGINS, Plan, Wishes, plan
+from hetps._schedules import SCHEDULES
+from hetps._transport.world import is_first_rank
+from hetps._units import Bytes
+
+_MARK = "# Written by `hetps plan`, which replaces this file if it still has this line.\n"
+_MOST_ROWS = 32
+
+
+def _some_of(choices: Iterable[str]) -> Callable[[str], list[str]]:
+    known = {choice.lower(): choice for choice in choices}
+
+    def parse(text: str) -> list[str]:
+        words = [word.strip().lower() for word in text.split(",")]
+        for word in (word for word in words if word not in known):
+            raise argparse.ArgumentTypeError(
+                f"there is no {word!r}. {suggest(word, known.values())}"
+            )
+        return [known[word] for word in words]
+
+    return parse
+
+
+def add(parser: argparse.ArgumentParser) -> None:
+    options.add_job(parser)
+    options.add_cluster(parser)
+    parser.add_argument("--out", type=Path, metavar="FILE", help="(default: JOB-planned.toml)")
+    parser.add_argument(
+        "--round",
+        type=values.whole_number(1),
+        metavar="SAMPLES",
+        help="the sum of the workers' batch sizes (default: as many per device as the job has)",
+    )
+    parser.add_argument(
+        "--schedule",
+        type=_some_of(SCHEDULES),
+        default=(),
+        metavar="A,B",
+        help="choose among these (default: the job's own, and those without local staleness)",
+    )
+    parser.add_argument(
+        "--grouping",
+        type=_some_of(ORIGINS),
+        default=ORIGINS,
+        metavar="A,B",
+        help=f"choose among these (default: {','.join(ORIGINS)})",
+    )
+    parser.add_argument(
+        "--memory", type=values.size, metavar="SIZE", help="use at most this much of any device"
+    )
+    for name, default, what in (
+        ("sbatch", ".sbatch", "a Slurm script that asks for the plan's hosts"),
+        ("hostfile", ".hosts", "a host file for mpirun"),
+    ):
+        parser.add_argument(
+            f"--emit-{name}",
+            nargs="?",
+            const="",
+            metavar="FILE",
+            help=f"also write {what} (default: beside the job, as {default})",
+        )
+
+
+def run(args: argparse.Namespace) -> int:
+    if not is_first_rank():
+        return 0
+    job, cluster = job_file.load(args.job, args.set), options.cluster(args)
+    out = args.out or args.job.with_name(f"{args.job.stem}-planned.toml")
+    script, hosts = (
+        None if name is None else Path(name or out.with_suffix(suffix))
+        for name, suffix in ((args.emit_sbatch, ".sbatch"), (args.emit_hostfile, ".hosts"))
+    )
+    if len({out, script or 1, hosts or 2}) < 3:
+        raise InputError("--out, --emit-sbatch and --emit-hostfile must name different files.")
+    options.check_free(out, _MARK)
+    for path, option in ((script, "--emit-sbatch"), (hosts, "--emit-hostfile")):
+        if path:
+            options.check_free(path, _slurm.MARK, option)
+    if not cluster:
+        print("note: without --cluster, the job's own devices are taken to have typical speeds")
+    memory = None if args.memory is None else Bytes(max(1, args.memory))
+    found = plan(job, cluster, Wishes(args.round, args.schedule, args.grouping, memory))
+    parts = (_verdict, _devices, _runners_up, _frontier)
+    print(*("\n".join(part(found)) for part in parts), "", sep="\n\n", end="")
+    options.write(out, _MARK + _tables.dumps(_tables.without_defaults(found.job)))
+    if script:
+        options.write(script, launching.sbatch(found.job, found.site, out))
+    if hosts:
+        options.write(hosts, f"{_slurm.MARK}\n{launching.host_file(found.job)}")
+    return 0
+
+
+def _workers(candidate: Candidate) -> str:
+    depths = Counter(len(fit.seats) for fit in candidate.fits)
+    return " + ".join(f"{workers} x {depth}" for depth, workers in sorted(depths.items()))
+
+
+def _label(candidate: Candidate) -> str:
+    return "simulated" if candidate.simulated else "by formula"
+
+
+def _verdict(found: Plan) -> Iterator[str]:
+    best, job = found.ranking[0], found.job
+    used = Counter(seat for fit in best.fits for seat in fit.seats)
+    yield (
+        f"plan: {count(len(best.fits), 'worker')} on {used.total()} of "
+        f"{count(len(found.site.devices), 'device')}, grouped by {best.name}; "
+        f"{count(sum(fit.batch_size for fit in best.fits), 'sample')} a round"
+    )
+    yield f"mode {job.sync.mode}, schedule {best.style}; {describe.staleness(job.rule)}"
+    if hosts := best.servers.hosts:
+        sharding = (
+            "each with the layers that run on its host" if best.servers.local else "evenly sharded"
+        )
+        where = f"{count(len(hosts), 'server')} on {listed(list(dict.fromkeys(hosts)))}"
+        yield where + f", {sharding}" * (len(hosts) > 1)
+    if idle := Counter(seat.kind for seat in (Counter(found.site.devices) - used).elements()):
+        kinds = listed([f"{number} x {kind}" for kind, number in idle.items()])
+        yield f"left out, since they would not speed it up: {kinds}"
+    yield f"predicted speed: {best.speed:,.1f} samples/s ({_label(best)})"
+    yield f"bottleneck: {best.estimate.limit}"
+
+
+def _devices(found: Plan) -> Iterator[str]:
+    best, rows = found.ranking[0], []
+    for number, fit in enumerate(best.fits):
+        edges, stages = list(pairwise([0, *fit.cuts, len(found.site.anatomy)])), len(fit.seats)
+        for stage, (seat, need) in enumerate(zip(fit.seats, fit.needs, strict=True)):
+            room = found.site.pace(seat).kind.memory
+            busy = sum(load.computing for load in fit.loads[stage::stages]) / best.estimate.seconds
+            layers = ", ".join(f"{first}-{stop - 1}" for first, stop in edges[stage::stages])
+            memory = f"{Bytes(need)}" + f" of {room}" * bool(room)
+            cells = (
+                number,
+                stage,
+                seat.host,
+                seat.kind,
+                fit.batch_size,
+                layers,
+                f"{min(busy, 1):.0%}",
+            )
+            rows.append((*map(str, cells), memory))
+    heads = ("worker", "stage", "host", "kind", "batch", "layers", "busy", "memory")
+    yield from describe.table([heads, *rows[:_MOST_ROWS]])
+    if len(rows) > _MOST_ROWS:
+        yield f"and {len(rows) - _MOST_ROWS:,} more; none needs over {Bytes(best.memory)}"
+
+
+def _comparison(candidates: list[Candidate]) -> Iterator[str]:
+    heads = ("grouping", "workers x stages", "schedule", "servers", "memory", "ms a round")
+    rows = (
+        (
+            *(each.name, _workers(each), str(each.style), str(each.servers)),
+            *(str(Bytes(each.memory)), f"{1e3 * each.estimate.seconds:,.1f}"),
+            f"{each.speed:,.1f} ({_label(each)})",
+        )
+        for each in candidates
+    )
+    return describe.table([(*heads, "samples/s"), *dict.fromkeys(rows)])
+
+
+def _runners_up(found: Plan) -> Iterator[str]:
+    yield "the plan and its runners-up (a percent or two does not pay for more staleness or ranks):"
+    yield from _comparison(found.ranking)
+
+
+def _frontier(found: Plan) -> Iterator[str]:
+    yield "the frontier of time against the fullest device's memory (--memory moves along it):"
+    yield from _comparison(found.frontier)

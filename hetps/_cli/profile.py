@@ -1,0 +1,71 @@
+"""Measure a job's layers and links on its real ranks, and write a cluster file."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+from hetps import _tables
+from hetps._api.prepare import prepare
+from hetps._api.profile import profile
+from hetps._cli import describe, options, values
+from hetps._cli.launch import launch
+from hetps._cluster.spec import Cluster, Wire
+from hetps._job import file as job_file
+from hetps._job.spec import Job
+from hetps._transport.world import launcher
+
+_MARK = "# Measured by `hetps profile`, which replaces this file if it still has this line.\n"
+_NOTE = "# A kind's times leave out its slowdown. Each list has a figure for each batch size.\n"
+
+
+def add(parser: argparse.ArgumentParser) -> None:
+    options.add_job(parser)
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("cluster.toml"),
+        metavar="FILE",
+        help="(default: cluster.toml)",
+    )
+    parser.add_argument(
+        "--batch-sizes",
+        type=lambda text: [*map(values.whole_number(1), text.replace(",", " ").split())],
+        default=[],
+        metavar="A,B",
+        help="(default: a sixteenth of the job's largest, a quarter, all of it, and twice it)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    def load() -> Job:
+        options.check_free(args.out, _MARK)
+        return job_file.load(args.job, args.set)
+
+    if not launcher():
+        return launch(prepare(load())[0].job.ranks, args.words)
+    if cluster := profile(load, args.batch_sizes):
+        print(*_summary(cluster), sep="\n")
+        options.write(args.out, _MARK + _NOTE + _tables.dumps(_tables.without_defaults(cluster)))
+        print(f"next: hetps plan {args.job} --cluster {args.out}")
+    return 0
+
+
+def _summary(cluster: Cluster) -> Iterator[str]:
+    rows = [("kind", "devices", "memory", "samples/s, forward and backward")]
+    for kind in cluster.kind:
+        assert kind.profile
+        size, layers = kind.profile.batch_sizes[-1], kind.profile.layer
+        seconds = kind.slowdown * sum(n.forward_ms[-1] + n.backward_ms[-1] for n in layers) / 1e3
+        devices = sum(host.devices.count(kind.name) for host in cluster.host)
+        label = "measured" if kind.slowdown == 1 else "emulated"
+        speed = f"{size / seconds:,.0f} in batches of {size} ({label})"
+        rows.append((kind.name, str(devices), str(kind.memory), speed))
+    yield from describe.table(rows)
+
+    def words(wire: Wire | None) -> str:
+        return f"{wire.bandwidth}, {wire.latency}" if wire else "-"
+
+    hosts = [(host.name, words(host.inside), words(host.network)) for host in cluster.host]
+    yield from describe.table([("host", "inside", "network"), *hosts])
+    for link in cluster.link:
+        yield f"between {' and '.join(link.between)} only {words(link)}"

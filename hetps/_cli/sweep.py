@@ -1,0 +1,209 @@
+"""Run every combination of some keys' values, and report on the runs together."""
+
+import argparse
+import hashlib
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+
+from hetps import _slurm, _tables
+from hetps._api.prepare import prepare
+from hetps._api.ranks import START_UP_SECONDS
+from hetps._api.simulate import rehearse, simulate
+from hetps._api.train import train
+from hetps._cli import describe, options, values
+from hetps._cli.launch import supervise
+from hetps._cluster.spec import Cluster
+from hetps._errors import HetpsError, InputError, count
+from hetps._experiments import grid
+from hetps._experiments.grid import Variant
+from hetps._experiments.sweep import Manifest, Runner, Sweep
+from hetps._job.spec import Job
+from hetps._runtime.chief import no_display
+from hetps._transport.channel import meet
+from hetps._transport.mpi import MpiTransport
+from hetps._transport.world import is_first_rank, join_job, launcher
+
+
+def add(parser: argparse.ArgumentParser) -> None:
+    options.add_job(parser, several=True)
+    parser.add_argument(
+        "--vary",
+        action="append",
+        default=[],
+        metavar="KEY=V1,V2",
+        help="a key as for --set, and its values, such as sync.D=0,4,32",
+    )
+    parser.add_argument(
+        "--seeds", type=values.whole_number(1), metavar="N", help="run each with N seeds, from 0"
+    )
+    parser.add_argument(
+        "--target",
+        type=values.accuracy,
+        metavar="ACCURACY",
+        help="report the time to this (default: the job's, or what half of the runs reach)",
+    )
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="new, or one to resume (default: runs/JOB-sweep)"
+    )
+    options.add_simulation(parser)
+    parser.add_argument("--retry", action="store_true", help="run again those that failed")
+    parser.add_argument(
+        "--launcher",
+        type=shlex.split,
+        metavar="COMMAND",
+        help="starts each real run, and is given -n (default: mpiexec)",
+    )
+    parser.add_argument(
+        "--index", type=values.whole_number(0), metavar="N", help="make only run N, from 0"
+    )
+    parser.add_argument(
+        "--emit-sbatch",
+        action="store_true",
+        help="run nothing, and write a Slurm job array into the folder",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    real = not options.simulates(args)
+    if not real and args.launcher:
+        raise InputError("--launcher is for real runs; a simulation starts no ranks.")
+    on_given_ranks = real and launcher()
+    with _given_ranks() if on_given_ranks else nullcontext() as runner:
+        if is_first_rank() or not on_given_ranks:
+            return _sweep(args, runner)
+    return 0
+
+
+def _sweep(args: argparse.Namespace, runner: Runner | None) -> int:
+    cluster = options.cluster(args)
+    variants = grid.variants(args.job, args.set, args.vary, args.seeds)
+    jobs = [job for _, job in variants if isinstance(job, Job)]
+    if args.index is not None and args.index >= len(variants):
+        raise InputError(f"--index {args.index}: the runs are 0 to {len(variants) - 1}.")
+    _check(args, jobs, cluster)
+    manifest = Manifest(
+        how="timing-only"
+        if args.timing_only
+        else "simulated"
+        if options.simulates(args)
+        else "real",
+        cluster=hashlib.sha256(
+            _tables.dumps(_tables.without_defaults(cluster)).encode()
+        ).hexdigest()
+        if cluster
+        else None,
+        target=args.target or jobs[0].train.target_accuracy,
+        points=[point for point, _ in variants],
+    )
+    folder = args.out or Path("runs", f"{args.job[0].stem}-sweep")
+    sweep = Sweep.begin(folder, manifest, variants)
+    if args.emit_sbatch:
+        options.write(folder / "sweep.sbatch", _array(args, folder, variants))
+        return 0
+    chosen = range(len(variants)) if args.index is None else [args.index]
+    try:
+        for number in chosen:
+            point, job = variants[number]
+            if isinstance(job, Job) and sweep.run(
+                point, job, runner or _runner(args, cluster), args.retry
+            ):
+                summary, words = (
+                    sweep.summary(point),
+                    (f"{k}={v}" for k, v in point.settings.items()),
+                )
+                result = describe.result(summary) if summary else f"FAILED: {sweep.error(point)}"
+                print(f"[{number + 1}/{len(variants)}] {' '.join(words)}: {result}", flush=True)
+    except KeyboardInterrupt:
+        raise HetpsError("interrupted; the same command goes on from here.") from None
+    finally:
+        _conclude(sweep)
+    if all(sweep.error(variants[number].point) for number in chosen):
+        raise HetpsError("every run failed; the report says why, and --retry runs them again.")
+    return 0
+
+
+def _check(args: argparse.Namespace, jobs: Sequence[Job], cluster: Cluster | None) -> None:
+    """A mistake that every run would meet is the sweep's, and is refused at once."""
+    given = launcher() if not options.simulates(args) else None
+    if given and args.index is None and (others := {job.ranks for job in jobs} - {given.size}):
+        raise InputError(
+            f"some runs need {count(min(others), 'rank')}, and there are {given.size}. Start the "
+            "sweep without a launcher, and it starts each run's own; --launcher says how."
+        )
+    errors = []
+    for job in jobs:
+        try:
+            rehearse(job, cluster, args.timing_only) if options.simulates(args) else prepare(job)
+            return
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _runner(args: argparse.Namespace, cluster: Cluster | None) -> Runner:
+    def launched(job: Job, out: Path) -> None:
+        log = Path(f"{out}.log")
+        with log.open("wb") as output:
+            words = ["train", f"{out.absolute()}.toml", "--out", str(out.absolute())]
+            status, signalled = supervise(job.ranks, words, args.launcher, output)
+        if status and not signalled:
+            text = log.read_text(errors="replace")
+            raise HetpsError(text.partition("hetps: ")[2][:4000].strip() or f"see {log}")
+
+    if options.simulates(args):
+        return lambda job, out: simulate(rehearse(job, cluster, args.timing_only), out)
+    return launched
+
+
+@contextmanager
+def _given_ranks() -> Iterator[Runner | None]:
+    """Rank 0 gets a runner. The others join each of its runs, until it leaves."""
+    transport = MpiTransport(join_job(), START_UP_SECONDS)
+
+    def another(wanted: bool) -> bool:
+        answer = transport.loop.run(meet(transport, wanted, bool))
+        transport.loop.run(transport.flush())
+        return answer
+
+    def on_all_ranks(job: Job, out: Path) -> None:
+        another(True)
+        train(lambda: job, out, no_display)
+
+    def not_asked() -> Job:
+        raise AssertionError("only rank 0 reads the job")
+
+    while transport.rank and another(False):
+        with suppress(HetpsError):  # Rank 0 gets it too.
+            train(not_asked, Path(), no_display)
+    try:
+        yield on_all_ranks
+    finally:
+        if not transport.rank:
+            another(False)
+
+
+def _conclude(sweep: Sweep) -> None:
+    from hetps._experiments.results import FILE_NAME, Results  # Matplotlib is slow to import.
+    from hetps._report.comparison import table
+
+    (results := Results(sweep)).write()
+    if is_first_rank():
+        print(*describe.table(table(results.groups, results.target)), sep="\n")
+        print(f"wrote {sweep.folder / FILE_NAME} and {sweep.folder / 'report.html'}", flush=True)
+
+
+def _array(args: argparse.Namespace, folder: Path, variants: Sequence[Variant]) -> str:
+    """Each task asks for the largest run's ranks, and starts as many as its own needs."""
+    jobs = [job for _, job in variants if isinstance(job, Job)]
+    real = not options.simulates(args)
+    wishes = [
+        f"--array=0-{len(variants) - 1}",
+        f"--ntasks={max(j.ranks for j in jobs) if real else 1}",
+    ]
+    wishes += ["--gpus-per-task=1"] * (real and any(job.uses_gpus for job in jobs))
+    words = [word for word in args.words if word != "--emit-sbatch"]
+    command = f'{_slurm.command(*words)} --index "$SLURM_ARRAY_TASK_ID"'
+    command += ' --launcher "srun${HETPS_MPI:+ --mpi=$HETPS_MPI}"' * (real and not args.launcher)
+    return _slurm.script(folder.name, wishes, [f"cd {shlex.quote(str(Path.cwd()))}", command])

@@ -1,0 +1,82 @@
+"""How long one kind of device takes over one model's layers."""
+
+from typing import get_args
+
+import numpy as np
+
+from hetps._cluster.spec import Kind, Profile
+from hetps._costs import Anatomy, Effort, Pass, running_total
+from hetps._devices import Array
+from hetps._errors import InputError
+
+_CALL_SECONDS = 10e-6
+_OPERATIONS_PER_BYTE = 10  # Of peak speed, where the memory's bandwidth is not given.
+_HOST_BANDWIDTH = 20e9
+
+
+class Pace:
+    """From the kind's profile, or else from its FLOP/s and bandwidth. Slowdowns are left out."""
+
+    def __init__(self, kind: Kind, anatomy: Anatomy) -> None:
+        self.kind, self.anatomy = kind, anatomy
+        profile = kind.profile
+        if profile and (profile.fingerprint, len(profile.layer)) != (
+            anatomy.fingerprint,
+            len(anatomy),
+        ):
+            raise InputError(
+                f"the profile of kind {kind.name} is of another model ({profile.model}), or of "
+                "other samples or dtype; run `hetps profile` on this job."
+            )
+        guess = kind.flops / _OPERATIONS_PER_BYTE if kind.flops else None
+        self.bandwidth = bandwidth_or_default(kind.memory_bandwidth or guess)
+        self._totals: dict[float, dict[str, Array]] = {}
+
+    def totals(self, samples: float) -> dict[str, Array]:
+        """Running totals over the layers: of each pass's seconds, and of the bytes "kept"."""
+        if samples not in self._totals:
+            profile = self.kind.profile
+            columns = _interpolated(profile, samples) if profile else self._modelled(samples)
+            self._totals[samples] = {key: running_total(each) for key, each in columns.items()}
+        return self._totals[samples]
+
+    def seconds(self, effort: Effort) -> float:
+        totals, layers = self.totals(effort.samples), effort.layers
+        passes = sum(totals[p][layers.stop] - totals[p][layers.start] for p in effort.passes)
+        return float(passes) + effort.traffic / self.bandwidth
+
+    def _modelled(self, samples: float) -> dict[str, Array]:
+        sizes = self.anatomy.columns
+        forward = (
+            samples * sizes["operations"] / ((self.kind.flops or 0) * self.kind.efficiency)
+            + (samples * sizes["traffic"] + sizes["weights"]) / self.bandwidth
+            + sizes["calls"] * _CALL_SECONDS
+        )
+        # Each of the two gradients costs what the forward pass does. The samples need none.
+        to_inputs, to_weights = forward.copy(), forward * (sizes["weights"] > 0)
+        to_inputs[0] = 0
+        return {
+            "forward": forward,
+            "backward": to_inputs + to_weights,
+            "to_inputs": to_inputs,
+            "to_weights": to_weights,
+            "kept": samples * sizes["kept"],
+        }
+
+
+def bandwidth_or_default(bandwidth: float | None) -> float:
+    return bandwidth or _HOST_BANDWIDTH
+
+
+def _interpolated(profile: Profile, samples: float) -> dict[str, Array]:
+    """Linear between the measured batch sizes, and in proportion beyond the largest."""
+    sizes = profile.batch_sizes
+    shares = np.array([np.interp(samples, sizes, row) for row in np.eye(len(sizes))])
+    shares *= max(1, samples / sizes[-1])
+
+    def column(key: str) -> Array:
+        figures: Array = np.array([getattr(layer, key) for layer in profile.layer]) @ shares
+        return figures
+
+    times = {name: column(f"{name}_ms") / 1e3 for name in get_args(Pass)}
+    return times | {"kept": column("kept_bytes")}

@@ -1,0 +1,147 @@
+"""One worker's devices in order: what each stage costs for any cuts, and the best cuts."""
+
+import functools
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from hetps._cluster.demand import Demand
+from hetps._cluster.site import Seat, Site
+from hetps._costs import running_total
+from hetps._devices import Array
+from hetps._partition import Costs, balanced_cuts, least_slowest
+
+_CACHED_CELLS = 1 << 24
+_UNLIMITED = 1e24
+
+
+class Load(NamedTuple):
+    """One part of the model on its device. The seconds are for a whole minibatch."""
+
+    computing: float
+    receiving: float
+    memory: float
+
+
+class Pipeline:
+    """Each method takes a part's first layer and its end, as numbers or as a column and a row."""
+
+    def __init__(
+        self, site: Site, seats: Sequence[Seat], demand: Demand, batch_size: int, chunks: int = 1
+    ) -> None:
+        self.site, self.seats, self.demand, self.batch_size = site, tuple(seats), demand, batch_size
+        self.chunks, self.parts = chunks, chunks * len(seats)
+        self._pieces = min(demand.microbatches, batch_size)
+        self._largest_piece = -(-batch_size // self._pieces)
+        self._sizes = _totals(site)
+        self.rooms = [site.pace(seat).kind.memory or _UNLIMITED for seat in seats]
+
+    def seat(self, part: int) -> Seat:
+        return self.seats[part % len(self.seats)]
+
+    def computing(self, part: int, first: Array | int, stop: Array | int) -> Array:
+        seat, demand = self.seat(part), self.demand
+        pace = self.site.pace(seat)
+        totals = pace.totals(self.batch_size / self._pieces)
+        passes = sum(totals[name] for work in demand.works for name in demand.passes(work))
+        before = self._pieces * passes + demand.traffic * self._sizes.weights / pace.bandwidth
+        seconds: Array = seat.slowdown * (before[stop] - before[first]) + self._overhead(seat)
+        return seconds
+
+    def _overhead(self, seat: Seat) -> float:
+        actions = 1 + self.demand.microbatches * len(self.demand.works)
+        return actions * self.site.pace(seat).kind.overhead
+
+    def on_cores(self, part: int, computing: float) -> float:
+        """How many of a part's `computing` seconds take one of its host's cores."""
+        overhead = self._overhead(seat := self.seat(part))
+        on_cpu = self.site.pace(seat).kind.device == "cpu"
+        return overhead + on_cpu * (computing - overhead) / seat.slowdown
+
+    def receiving(self, part: int, first: Array | int, stop: Array | int) -> Array:
+        """The activations from the part before, and the gradients from the part after."""
+        crossing = self._pieces * self.site.anatomy.crossing(self.batch_size / self._pieces)
+        seconds = np.zeros(())
+        for other, cut in ((part - 1, first), (part + 1, stop)):
+            if 0 <= other < self.parts:
+                wire = self.site.wire(self.seat(other).host, self.seat(part).host)
+                # A header goes ahead of the arrays.
+                seconds = seconds + 2 * self._pieces * wire.latency + crossing[cut] / wire.bandwidth
+        return seconds
+
+    def memory(self, part: int, first: Array | int, stop: Array | int) -> Array:
+        """The chunks of a stage are taken to hold equal shares of its micro-batches."""
+        sizes, samples, stages = self._sizes, self._largest_piece, len(self.seats)
+        versions, tapes = self.demand.held(part % stages, stages, self.chunks)
+        tapes = min(-(-tapes // self.chunks), versions * self._pieces)
+        before = self.site.pace(self.seat(part)).totals(samples)["kept"]
+        kept, inputs = before[stop] - before[first], self.site.anatomy.crossing(samples)[first]
+        # A split backward pass keeps what it has recomputed until the weights' turn comes.
+        whole_tapes = 1 if self.demand.recompute and len(self.demand.works) == 2 else tapes
+        total: Array = (
+            (self.demand.copies + versions) * (sizes.weights[stop] - sizes.weights[first])
+            + (sizes.state[stop] - sizes.state[first])
+            + (tapes * inputs + whole_tapes * kept + samples * sizes.scratch[first, stop])
+        )
+        return total
+
+    def _room(self, part: int) -> float:
+        return self.rooms[part % len(self.seats)] / self.chunks
+
+    def loads(self, cuts: Sequence[int]) -> list[Load]:
+        edges = enumerate(pairwise([0, *cuts, len(self.site.anatomy)]))
+        costs = (self.computing, self.receiving, self.memory)
+        return [Load(*(float(cost(part, *edge)) for cost in costs)) for part, edge in edges]
+
+    def needs(self, cuts: Sequence[int]) -> list[float]:
+        """The most bytes on each device."""
+        parts, stages = [load.memory for load in self.loads(cuts)], len(self.seats)
+        return [sum(parts[stage::stages]) for stage in range(stages)]
+
+    def slowest(self) -> float:
+        """The slowest stage's seconds under the best cuts; infinite if there are none."""
+        return least_slowest(self._seconds(), self.parts)
+
+    def cuts(self) -> tuple[int, ...] | None:
+        return balanced_cuts(self._seconds(), self.parts)
+
+    def leanest_cuts(self) -> tuple[int, ...] | None:
+        """Those under which the fullest device is least full."""
+        first, stop, barred = self._sizes.grid
+        return balanced_cuts(
+            lambda n: self.memory(n, first, stop) / self._room(n) + barred, self.parts
+        )
+
+    def _seconds(self) -> Costs:
+        first, stop, barred = self._sizes.grid
+
+        @functools.lru_cache(maxsize=_CACHED_CELLS // barred.size)
+        def costs(part: int) -> Array:
+            seconds: Array = (
+                barred + self.computing(part, first, stop) + self.receiving(part, first, stop)
+            )
+            if self._room(part) < _UNLIMITED / self.chunks:
+                seconds[self.memory(part, first, stop) > self._room(part)] = np.inf
+            return seconds
+
+        return costs
+
+
+class _Totals(NamedTuple):
+    weights: Array
+    state: Array
+    scratch: Array
+    """[i, j] is the most of layers i to j - 1."""
+    grid: tuple[Array, Array, Array]
+    """Every first layer as a column, every end as a row, and infinity for the pairs of no layer."""
+
+
+@functools.lru_cache(maxsize=1)
+def _totals(site: Site) -> _Totals:
+    sizes, stop = site.anatomy.columns, np.arange(len(site.anatomy) + 1)
+    first = stop[:, None]
+    scratch = np.maximum.accumulate(np.where(first < stop, [0, *sizes["scratch"]], 0), axis=1)
+    grid = (first, stop, np.where(first < stop, 0, np.inf))
+    return _Totals(running_total(sizes["weights"]), running_total(sizes["state"]), scratch, grid)

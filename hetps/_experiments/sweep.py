@@ -1,0 +1,134 @@
+"""A sweep's folder: what has run, what has failed, and running the rest.
+
+sweep.json       the runs, and whether they are simulated
+runs/NAME.toml   a run's job; whoever runs it holds a lock on this file
+runs/NAME/       its folder, which is done once it has a summary
+runs/NAME.log    what its ranks printed
+runs/NAME.error  why it failed
+"""
+
+import fcntl
+import json
+import secrets
+import shutil
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from hetps import _tables
+from hetps._api import folder as run_folder
+from hetps._errors import HetpsError, InputError
+from hetps._experiments.grid import Point, Variant
+from hetps._job import file as job_file
+from hetps._job.spec import Job
+
+FORMAT = 1
+FILE_NAME = "sweep.json"
+
+Runner = Callable[[Job, Path], object]
+"""Runs a job into a folder, whose name with ".toml" holds it. Raises if it fails."""
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    how: Literal["real", "simulated", "timing-only"]
+    cluster: str | None = None
+    """A digest of it."""
+    target: float | None = None
+    points: list[Point]
+
+
+class Sweep:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
+
+    @classmethod
+    def open(cls, folder: Path) -> "Sweep":
+        try:
+            tables = json.loads((folder / FILE_NAME).read_bytes())
+            if tables["format"] > FORMAT:
+                raise InputError(f"{folder} is from a later hetps; upgrade to read it.")
+            return cls(folder, msgspec.convert(tables, Manifest))
+        except (OSError, ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
+            raise InputError(f"{folder / FILE_NAME} is damaged ({error}); sweep again.") from None
+
+    @classmethod
+    def begin(cls, folder: Path, manifest: Manifest, variants: Sequence[Variant]) -> "Sweep":
+        """Takes up the sweep that is there. It may gain runs, but those it has must not change."""
+        sweep = cls(folder, manifest)
+        if (folder / FILE_NAME).exists():
+            earlier = cls.open(folder).manifest
+            if (earlier.how, earlier.cluster) != (manifest.how, manifest.cluster):
+                raise InputError(
+                    f"{folder} holds {earlier.how} runs"
+                    + " on another cluster" * (earlier.how == manifest.how)
+                    + "; name another folder with --out."
+                )
+        elif not all(path.name.startswith(FILE_NAME) for path in folder.glob("*")):
+            run_folder.check_unused(folder)
+        for point, job in variants:
+            stored = sweep.beside(point, ".toml")
+            if stored.exists() and job_file.load(stored) != job:
+                raise InputError(
+                    f"the job is no longer that of {stored}; name another folder with --out."
+                )
+        replace_file(
+            folder / FILE_NAME, msgspec.json.format(msgspec.json.encode(manifest)).decode()
+        )
+        for point, job in variants:
+            if isinstance(job, InputError):
+                replace_file(sweep.beside(point, ".error"), f"{job}\n")
+            elif not sweep.beside(point, ".toml").exists():
+                replace_file(sweep.beside(point, ".toml"), _tables.dumps(job))
+        return sweep
+
+    def beside(self, point: Point, suffix: str = "") -> Path:
+        return self.folder / "runs" / f"{point.name}{suffix}"
+
+    def summary(self, point: Point) -> dict[str, Any] | None:
+        """If the run is done."""
+        try:
+            summary = json.loads((self.beside(point) / run_folder.SUMMARY).read_bytes())
+        except (OSError, ValueError):
+            return None
+        return None if summary["stopped"] == "interrupted" else dict(summary)
+
+    def error(self, point: Point) -> str | None:
+        path = self.beside(point, ".error")
+        return path.read_text(encoding="utf-8").strip() if path.exists() else None
+
+    def run(self, point: Point, job: Job, runner: Runner, retry: bool) -> bool:
+        """False if there was nothing to do, or another process is doing it."""
+        with self.beside(point, ".toml").open("rb+") as claim:
+            try:
+                fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+            except OSError:
+                pass  # A file system without locks. An array's tasks have a run each anyway.
+            if self.summary(point) or (self.error(point) and not retry):
+                return False
+            self.beside(point, ".error").unlink(missing_ok=True)
+            shutil.rmtree(self.beside(point), ignore_errors=True)
+            try:
+                runner(job, self.beside(point))
+            except Exception as error:
+                text = f"{error}\n" if isinstance(error, HetpsError) else traceback.format_exc()
+                replace_file(self.beside(point, ".error"), text)
+            if not self.summary(point) and not self.error(point):
+                raise KeyboardInterrupt
+        return True
+
+
+def replace_file(path: Path, text: str) -> None:
+    """At once, since several processes may be reading and writing it."""
+    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(text, encoding="utf-8", errors="replace")
+        draft.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}; name another folder.") from None

@@ -1,0 +1,72 @@
+"""A model's sizes without its arithmetic, for simulations that only keep time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hetps._costs import Size
+from hetps._devices import NOWHERE, Array
+from hetps._layout import Parameter
+from hetps._nn.model import Context, Emit, Errors, Model, Stage, Values, Weights
+
+
+class Silhouette(Model):
+    """Each layer has one flat parameter, and passes on one array of the right number of bytes."""
+
+    computes = False
+
+    def __init__(self, model: Model) -> None:
+        self.dtype, self.example, self.reach = model.dtype, model.example, model.reach
+        self._original = model
+
+        def merged(name: str, parts: Sequence[Parameter]) -> tuple[Parameter, ...]:
+            size = sum(part.nbytes for part in parts) // self.dtype.itemsize
+            return (Parameter(name, (size,), self.dtype),) if size else ()
+
+        self.layers = [
+            replace(
+                layer,
+                parameters=merged(f"layer {index}", layer.parameters),
+                state=merged(f"state {index}", layer.state),
+            )
+            for index, layer in enumerate(model.layers)
+        ]
+
+    def sizes(self) -> Sequence[Size]:
+        return self._original.anatomy.sizes
+
+    def initial(self, parameter: Parameter) -> Array:
+        return NOWHERE.empty(parameter.shape, parameter.dtype)
+
+    def stage(self, layers: range, split: bool = False) -> Stage:
+        return _Stage(self.anatomy.sizes[layers.stop - 1])
+
+    def loss(self, outputs: Values, targets: Array, batch_size: int) -> tuple[Array, Errors]:
+        return NOWHERE.empty((), self.dtype), outputs.arrays
+
+    def kept(self, layers: range, weights: Weights, inputs: Values) -> list[int]:
+        return [round(self.anatomy.sizes[index].kept * len(inputs.arrays[0])) for index in layers]
+
+    def score(
+        self, weights: Weights, inputs: Sequence[Array], targets: Array
+    ) -> tuple[float, None]:
+        return math.nan, None
+
+    def check(self, inputs: Sequence[Array], targets: Array, source: str) -> None:
+        self._original.check(inputs, targets, source)
+
+
+class _Stage:
+    def __init__(self, last: Size) -> None:
+        self._last = last
+
+    def forward(self, weights: Weights, inputs: Values, context: Context) -> tuple[Values, Any]:
+        samples = len(inputs.arrays[0])
+        each = math.ceil(self._last.leaving + self._last.carried / samples)
+        return Values((NOWHERE.empty((samples, each), np.uint8),)), inputs.arrays
+
+    def backward(self, tape: Any, errors: Errors, emit: Emit, context: Context) -> Errors:
+        return tuple(tape)

@@ -1,0 +1,58 @@
+"""The work and the memory of built-in layers: from their shapes, or counted on a tape."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from hetps._costs import Size
+from hetps._devices import Array
+from hetps._nn.layers import Module, Shape
+from hetps._nn.model import Weights
+
+
+def sizes_of(
+    modules: Sequence[Module], shape: Shape, itemsize: int, input_is_kept: bool = False
+) -> list[Size]:
+    sizes = []
+    for module in modules:
+        entering, leaving, inner = math.prod(shape), math.prod(module.shape), []
+        kept = module.keeps_more + leaving * module.keeps_output
+        kept += entering * (module.keeps_input and not input_is_kept)
+        for branch in filter(None, module.branches):
+            inner += sizes_of(branch, shape, itemsize, input_is_kept)
+            input_is_kept |= branch[0].keeps_input
+        traffic = entering + leaving + 2 * (module.keeps_more + module.scratch)
+        sizes.append(
+            Size(
+                module.operations + sum(each.operations for each in inner),
+                1 + len(inner),
+                traffic * itemsize + sum(each.traffic for each in inner),
+                kept * itemsize + sum(each.kept for each in inner),
+                # The errors that come in and go out stand beside the scratch space.
+                max(
+                    [(module.scratch + entering + leaving) * itemsize, *(e.scratch for e in inner)]
+                ),
+                leaving * itemsize,
+            )
+        )
+        shape, input_is_kept = module.shape, module.keeps_output
+    return sizes
+
+
+def kept_bytes(tape: Sequence[Any], weights: Weights) -> list[int]:
+    """For each layer on the tape. A buffer counts once, and the weights not at all."""
+    seen = {id(owner) for owner in _owners(list(weights.values()))}
+    counts = []
+    for saved in tape:
+        new = {id(owner): owner.nbytes for owner in _owners(saved) if id(owner) not in seen}
+        seen.update(new)
+        counts.append(sum(new.values()))
+    return counts
+
+
+def _owners(saved: Any) -> Iterator[Array]:
+    if isinstance(saved, tuple | list):
+        for item in saved:
+            yield from _owners(item)
+    elif hasattr(saved, "base"):
+        yield saved.base if hasattr(saved.base, "base") else saved

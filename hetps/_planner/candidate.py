@@ -1,0 +1,92 @@
+"""One way to run the job on the cluster, and its job file."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from hetps._cluster.seating import on_seats
+from hetps._cluster.site import Seat, Site
+from hetps._job.spec import Job, Plan, Worker
+from hetps._planner.fitting import Fit
+from hetps._planner.groupings import Grouping
+from hetps._planner.styles import Style
+from hetps._planner.traffic import Estimate, Servers
+
+SEARCH = "search"
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    origin: str
+    """NP, ED, HD or SEARCH."""
+    style: Style
+    fits: Sequence[Fit]
+    servers: Servers
+    estimate: Estimate
+    staleness: int
+    """The local bound, plus the wave's length beyond 1."""
+    simulated: bool = False
+
+    @property
+    def name(self) -> str:
+        return "ED-local" if self.origin == "ED" and self.servers.local else self.origin
+
+    @property
+    def grouping(self) -> Grouping:
+        return tuple(fit.seats for fit in self.fits)
+
+    @property
+    def speed(self) -> float:
+        return sum(fit.batch_size for fit in self.fits) / self.estimate.seconds
+
+    @property
+    def memory(self) -> float:
+        """Of the device that needs most."""
+        return max(max(fit.needs) for fit in self.fits)
+
+    @property
+    def merit(self) -> float:
+        """The speed, less a toll on what would be a pity to pay for next to nothing."""
+        ranks = sum(len(fit.seats) for fit in self.fits) + len(self.servers.hosts)
+        return self.speed / (1 + 0.004 * self.staleness + 0.01 * math.log2(ranks))
+
+    def job(self, job: Job, site: Site) -> Job:
+        taken: Counter[Seat] = Counter()
+
+        def device(seat: Seat) -> str:
+            """With its number, where nothing else would tell a host's GPUs apart."""
+            kind, here = site.pace(seat).kind, site.hosts[seat.host].devices
+            gpus = [name for name in here if site.kinds[name].device == "cuda"]
+            if kind.device == "cpu" or kind.hardware or len(set(gpus)) == 1:
+                return kind.device
+            taken[seat] += 1
+            return (
+                f"cuda:{[n for n, name in enumerate(gpus) if name == kind.name][taken[seat] - 1]}"
+            )
+
+        workers = (
+            on_seats(
+                Worker(tuple(map(device, fit.seats)), cuts=fit.cuts, batch_size=fit.batch_size),
+                fit.seats,
+            )
+            for fit in self.fits
+        )
+        kinds = (site.pace(seat).kind for fit in self.fits for seat in fit.seats)
+        hosts, local = self.servers
+        return replace(
+            self.style.apply(job),
+            sync=replace(
+                job.sync,
+                servers=len(hosts),
+                hosts=hosts or None,
+                sharding="local" if local else "even",
+            ),
+            plan=Plan(
+                float(f"{self.speed:.4g}"), {k.name: k.hardware for k in kinds if k.hardware}
+            ),
+            worker=tuple(replace(w, count=len([*alike])) for w, alike in groupby(workers)),
+        )

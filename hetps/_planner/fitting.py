@@ -1,0 +1,169 @@
+"""Fits a model to a grouping: the order of each worker's devices, its cuts and its batch size."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import groupby, permutations
+from typing import NamedTuple
+
+import numpy as np
+
+from hetps._cluster.demand import Demand
+from hetps._cluster.pipeline import Load, Pipeline
+from hetps._cluster.site import Seat, Site
+from hetps._planner.groupings import Grouping, Team
+
+_MOST_ORDERS = 120
+_IDLE_SHARES = {"gpipe": 1, "1f1b": 1, "interleaved": 1 / 2, "zero-bubble": 1 / 3}
+
+
+class Fit(NamedTuple):
+    """One worker."""
+
+    seats: Team
+    batch_size: int
+    cuts: tuple[int, ...]
+    loads: list[Load]
+    needs: list[float]
+    """Bytes, for each device."""
+    short: float
+    """The bytes that its devices lack."""
+    period: float
+    """Seconds from one minibatch to the next, if no other worker holds it up."""
+    latency: float
+    """Seconds from a minibatch's start to its update."""
+    on_cores: list[float]
+    """For each part, the seconds of a minibatch that take a core."""
+
+
+class Fitter:
+    def __init__(self, site: Site, chunks: int) -> None:
+        self._site, self._chunks = site, chunks
+        self._known: dict[object, tuple[tuple[int, ...], Fit] | None] = {}
+        self._classes = {
+            name: name if site.has_links(name) else repr((host.inside, host.network, host.cores))
+            for name, host in site.hosts.items()
+        }
+        self._speeds: dict[tuple[str | None, float], float] = {}
+        self.work = 0.0
+        """Stands for the time taken so far. A search that goes by it repeats exactly."""
+
+    def speed(self, seat: Seat, samples: int = 32) -> float:
+        """Samples a second through the whole model, if it fitted."""
+        if (key := seat[1:]) not in self._speeds:
+            totals = self._site.pace(seat).totals(samples)
+            seconds = seat.slowdown * (totals["forward"][-1] + totals["backward"][-1])
+            self._speeds[key] = samples / max(seconds, 1e-12)
+        return self._speeds[key]
+
+    def shape(self, team: Team) -> tuple[Team, tuple[object, ...]]:
+        """The team with its roomiest hosts first, and all that tells it from another team."""
+
+        def room(seat: Seat) -> tuple[float, float, str]:
+            memory = self._site.pace(seat).kind.memory or math.inf
+            return -memory, -self.speed(seat), seat.kind or ""
+
+        by_room = sorted(team, key=room)
+        hosts = {host: n for n, host in enumerate(dict.fromkeys(seat.host for seat in by_room))}
+        ordered = tuple(sorted(by_room, key=lambda seat: hosts[seat.host]))
+        return ordered, tuple((hosts[s.host], self._classes[s.host], s.kind) for s in ordered)
+
+    def fit_all(
+        self, grouping: Grouping, demand: Demand, samples: int, thorough: bool = False
+    ) -> list[Fit] | None:
+        """Shares a round's `samples` so that the workers take equally long, within their memory."""
+        speeds = [sum(map(self.speed, team)) for team in grouping]
+        caps, tries = [samples] * len(grouping), []
+        for _ in range(5 if thorough else 3):
+            sizes = _shares(samples, speeds, caps)
+            fits = [
+                self._fit(*each, demand, thorough) for each in zip(grouping, sizes, strict=True)
+            ]
+            if None in fits:
+                return None
+            tries.append(found := [fit for fit in fits if fit])
+            periods = [fit.period for fit in found]
+            speeds = [fit.batch_size / fit.period for fit in found]
+            caps = [
+                self._cap(fit, demand) if fit.short else cap
+                for fit, cap in zip(found, caps, strict=True)
+            ]
+            even = max(periods) < (1.005 if thorough else 1.05) * samples / sum(speeds)
+            if sum(caps) < samples or min(caps) < 1 or (even and not any(f.short for f in found)):
+                break
+        return min(tries, key=lambda t: (sum(f.short for f in t), max(f.period for f in t)))
+
+    def _pipeline(self, seats: Sequence[Seat], batch_size: int, demand: Demand) -> Pipeline:
+        chunks = self._chunks if demand.schedule == "interleaved" and len(seats) > 1 else 1
+        return Pipeline(self._site, seats, demand, batch_size, chunks)
+
+    def _fit(self, team: Team, batch_size: int, demand: Demand, thorough: bool) -> Fit | None:
+        team, shape = self.shape(team)
+        if (key := (shape, batch_size, demand, thorough)) not in self._known:
+            orders = list(_orders(team)) if thorough else [tuple(range(len(team)))]
+            options = {o: self._pipeline([team[n] for n in o], batch_size, demand) for o in orders}
+            order = min(orders, key=lambda o: options[o].slowest()) if orders[1:] else orders[0]
+            pipeline = options[order]
+            cuts = pipeline.cuts()
+            cuts = pipeline.leanest_cuts() if cuts is None else cuts
+            self._known[key] = None if cuts is None else (order, _assess(pipeline, cuts))
+            self.work += (
+                (len(orders) + 1) * pipeline.parts * (1 + len(self._site.anatomy) ** 2 / 5e3)
+            )
+        if not (known := self._known[key]):
+            return None
+        return known[1]._replace(seats=tuple(team[n] for n in known[0]))
+
+    def _cap(self, fit: Fit, demand: Demand) -> int:
+        """The largest batch that these cuts have room for. Memory grows about linearly with it."""
+        smallest = self._pipeline(fit.seats, 1, demand)
+        least, rooms = np.array(smallest.needs(fit.cuts)), np.array(smallest.rooms)
+        share = ((rooms - least) / np.maximum(fit.needs - least, 1)).min()
+        pieces = demand.microbatches
+        return 0 if share < 0 else pieces * int(1 + share * (-(-fit.batch_size // pieces) - 1))
+
+
+def _orders(team: Team) -> Iterator[tuple[int, ...]]:
+    """Every order that differs; if those are too many, of the runs of like devices; or a few."""
+    places = range(len(team))
+    runs = [tuple(run) for _, run in groupby(places, team.__getitem__)]
+    for units in ([(n,) for n in places], runs):
+        if math.factorial(min(len(units), 20)) <= _MOST_ORDERS:
+            orders = (sum(order, ()) for order in permutations(units))
+            yield from {tuple(team[n] for n in order): order for order in orders}.values()
+            return
+    yield from (tuple(places), tuple(reversed(places)))
+
+
+def _assess(pipeline: Pipeline, cuts: tuple[int, ...]) -> Fit:
+    loads, stages, demand = pipeline.loads(cuts), len(pipeline.seats), pipeline.demand
+    busiest = max(sum(load.computing for load in loads[n::stages]) for n in range(stages))
+    trip = sum(load.computing + load.receiving for load in loads)
+    # So many minibatches, or micro-batches, are on their way round at once.
+    abreast = {"hetpipe": demand.in_flight, "gpipe": math.inf}.get(demand.schedule, len(loads))
+    period, latency = max(busiest, trip / abreast), trip
+    if demand.schedule != "hetpipe" and demand.schedule != "pipedream":
+        idle = (trip - period) / min(demand.microbatches, pipeline.batch_size)
+        latency = period + idle * (
+            _IDLE_SHARES.get(demand.schedule, 1) if demand.microbatches >= stages else 1
+        )
+        period = period if demand.schedule == "2bw" else latency
+    needs = [sum(load.memory for load in loads[n::stages]) for n in range(stages)]
+    short = sum(max(0, need - room) for need, room in zip(needs, pipeline.rooms, strict=True))
+    on_cores = [pipeline.on_cores(part, load.computing) for part, load in enumerate(loads)]
+    return Fit(
+        pipeline.seats, pipeline.batch_size, cuts, loads, needs, short, period, latency, on_cores
+    )
+
+
+def _shares(samples: int, speeds: Sequence[float], caps: Sequence[int]) -> list[int]:
+    """Whole numbers from 1 up to the caps, such that the longest share / speed is least."""
+    speed, cap = np.array(speeds), np.array(caps)
+    early, late = 0.0, samples / speed.min()
+    for _ in range(40):
+        middle = (early + late) / 2
+        enough = np.clip(np.floor(middle * speed), 1, cap).sum() >= samples
+        early, late = (early, middle) if enough else (middle, late)
+    sizes = np.clip(np.floor(late * speed), 1, cap).astype(int)
+    for _ in range(sizes.sum() - samples):
+        sizes[-1 - np.where(sizes > 1, sizes / speed, 0)[::-1].argmax()] -= 1
+    return [int(size) for size in sizes]

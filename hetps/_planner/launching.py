@@ -1,0 +1,61 @@
+"""Files that ask a launcher for a planned job's hosts. Once there, the ranks find their roles."""
+
+from collections import Counter, defaultdict
+from itertools import groupby
+from pathlib import Path
+
+from hetps import _slurm
+from hetps._cluster.site import Site
+from hetps._cluster.spec import Kind
+from hetps._errors import InputError
+from hetps._job.spec import Job
+
+
+def host_file(job: Job) -> str:
+    """A line for each rank, which MPICH, Open MPI and Slurm all read alike."""
+    return "".join(f"{host}\n" * ranks for host, ranks in Counter(job.hosts).items())
+
+
+def sbatch(job: Job, site: Site, path: Path) -> str:
+    """A heterogeneous job, with a component for each sort of host."""
+    kinds = defaultdict(list)
+    for worker in job.workers:
+        for host, kind in zip(worker.hosts or (), worker.kinds or (), strict=True):
+            kinds[host].append(site.kinds[kind])
+
+    _check_distinct(kinds, site)
+
+    def wishes(name: str, ranks: int) -> tuple[str, ...]:
+        host = site.hosts[name]
+        gpus = Counter(kind.gres or "gpu" for kind in kinds[name] if kind.device == "cuda")
+        options = {
+            "ntasks-per-node": ranks,
+            "gres": ",".join(f"{gres}:{number}" for gres, number in sorted(gpus.items())),
+            "constraint": host.constraint,
+            "partition": host.partition,
+        }
+        return tuple(f"--{option}={value}" for option, value in options.items() if value)
+
+    wanted = [wishes(*host) for host in Counter(job.hosts).items()]
+    components = [
+        [f"--nodes={len([*alike])}", *options]
+        for options, alike in groupby(sorted(wanted, key=wanted.index))
+    ]
+    options = [option for each in components for option in ("hetjob", *each)][1:]
+    groups = f" --het-group=0-{len(components) - 1}" * (len(components) > 1)
+    train = _slurm.command("train", path.absolute())
+    return _slurm.script(path.stem, options, [f'{_slurm.SRUN}{groups} {train} "$@"'])
+
+
+def _check_distinct(kinds: dict[str, list[Kind]], site: Site) -> None:
+    """Unless all are the same hardware, Slurm must be told which the plan means."""
+    if len({kind.hardware or (kind.device, kind.flops) for kind in site.kinds.values()}) == 1:
+        return
+    for name, here in kinds.items():
+        host = site.hosts[name]
+        for kind in (kind for kind in here if not (kind.gres or host.constraint or host.partition)):
+            raise InputError(
+                f"Slurm could not tell {kind.name} from the other kinds, so there is no script. In "
+                f'the cluster file, give the kind a gres such as "gpu:a100", or host {name} a '
+                "constraint or a partition; `sinfo -o '%N %G %f %P'` lists them."
+            )

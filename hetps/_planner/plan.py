@@ -1,0 +1,150 @@
+"""From a job and a cluster to the best job, its runners-up, and the frontier of time and memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from msgspec.structs import replace
+
+from hetps._api.prepare import load
+from hetps._cluster.site import Site, nominal
+from hetps._cluster.spec import Cluster
+from hetps._errors import InputError, count
+from hetps._job.complete import check_combination
+from hetps._job.spec import Job
+from hetps._nn.silhouette import Silhouette
+from hetps._planner.candidate import SEARCH, Candidate
+from hetps._planner.search import MERIT, Search
+from hetps._planner.styles import Style, schedules_for
+from hetps._planner.trial import Trial
+from hetps._units import Bytes
+
+ORIGINS = ("NP", "ED", "HD", SEARCH)
+
+_FINALISTS = 12
+_MESSAGES = 25_000  # For all simulations, times the root of the number of devices.
+
+
+@dataclass(frozen=True)
+class Wishes:
+    samples: int | None = None
+    """In a round. By default, as many for each device as the job has."""
+    schedules: Sequence[str] = ()
+    origins: Sequence[str] = ORIGINS
+    memory: Bytes | None = None
+    """The most to use of any device."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    site: Site
+    ranking: list[Candidate]
+    """The plan, and then its runners-up."""
+    frontier: list[Candidate]
+    """Each is the fastest within its memory, by formula."""
+
+
+def plan(job: Job, cluster: Cluster | None, wishes: Wishes) -> Plan:
+    job, model, dataset = load(job, timing_only=True)
+    site = Site(_limited(cluster or nominal(job), wishes.memory), model.anatomy)
+    stages = sum(worker.stages for worker in job.workers)
+    own = sum(worker.batch_size or 0 for worker in job.workers)
+    samples = wishes.samples or max(own, own * len(site.devices) // stages)
+    for schedule in wishes.schedules:
+        check_combination(
+            Style(schedule, 1, stages).apply(
+                replace(job, worker=tuple(replace(w, cuts=None) for w in job.worker))
+            )
+        )
+    schedules = wishes.schedules or schedules_for(job)
+    if model.reach and any(len(reach) > 1 for reach in model.reach.values()):
+        schedules = [each for each in schedules if each != "pipedream"] or ["2bw"]
+    search = Search(job, site, samples, schedules)
+    search.run(wishes.origins)
+    if not search.found:
+        raise InputError(_why_none(search, job, site, samples, wishes))
+
+    silhouette = Silhouette(model)
+    ranking: list[Candidate] = []
+    allowance = _MESSAGES * max(16, len(site.devices)) ** 0.5
+    for candidate in map(search.polish, _finalists(search.found)):
+        trial = Trial(candidate, job, silhouette, site)
+        # The favourite may take the whole allowance, and more.
+        if trial.messages <= allowance * (1 if ranking else 2):
+            allowance -= trial.messages
+            candidate = trial.run(dataset)
+        ranking.append(candidate)
+    # A formula is more hopeful than the simulator, so it does not compete with it.
+    favourite = ranking[0].simulated
+    ranking.sort(key=lambda each: (each.simulated and favourite, each.merit), reverse=True)
+    return Plan(ranking[0].job(job, site), site, ranking, _frontier(search.found))
+
+
+def _limited(cluster: Cluster, memory: Bytes | None) -> Cluster:
+    """Without noise, which would only blur the comparison."""
+    kinds = (
+        replace(kind, memory=min(filter(None, (kind.memory, memory)), default=None))
+        for kind in cluster.kind
+    )
+    return replace(cluster, kind=tuple(kinds), noise=0.0)
+
+
+def _finalists(found: list[Candidate]) -> list[Candidate]:
+    """The best few; and since formulas err alike on like candidates, the best of each sort."""
+    ranked = sorted(found, key=MERIT, reverse=True)
+    close = [each for each in ranked if each.merit > 0.7 * ranked[0].merit]
+
+    def firsts(candidates: list[Candidate], sorts: Iterator[object]) -> list[Candidate]:
+        best: dict[object, Candidate] = {}
+        for candidate, sort in zip(candidates, sorts, strict=True):
+            best.setdefault(sort, candidate)
+        return list(best.values())
+
+    by_grouping = firsts(close, (tuple(map(frozenset, c.grouping)) for c in close))
+    by_schedule = firsts(close, ((c.style.schedule, bool(c.servers.hosts)) for c in close))
+    by_name = firsts(ranked, (c.name for c in ranked))
+    varied = chain(ranked[:2], by_grouping[:3], by_schedule[:3], ranked[:4], by_grouping[:6])
+    return list(dict.fromkeys([*list(dict.fromkeys(varied))[: _FINALISTS - 4], *by_name]))
+
+
+def _frontier(found: list[Candidate]) -> list[Candidate]:
+    """Steps of under a tenth in memory, or a hundredth in speed, are left out."""
+    frontier: list[Candidate] = []
+    for candidate in sorted(found, key=lambda each: (-each.speed, each.memory)):
+        if not frontier or candidate.memory < 0.9 * frontier[-1].memory:
+            if frontier and candidate.speed > 0.99 * frontier[-1].speed:
+                frontier.pop()
+            frontier.append(candidate)
+    return frontier
+
+
+def _why_none(search: Search, job: Job, site: Site, samples: int, wishes: Wishes) -> str:
+    if not search.closest:
+        return (
+            f"no {' or '.join(wishes.origins)} grouping suits these devices, "
+            f"{count(len(site.anatomy), 'layer')} and {count(samples, 'sample')} a round. ED needs "
+            "two kinds of device, and HD three; leave out --grouping, or raise --round."
+        )
+    style, fits = search.closest
+    needs = [(need, seat) for fit in fits for need, seat in zip(fit.needs, fit.seats, strict=True)]
+    need, seat = max(needs, key=lambda each: each[0] - (site.pace(each[1]).kind.memory or 1e30))
+    weights = site.anatomy.columns["weights"]
+    remedies = ["devices with more memory" + ", or a higher --memory" * bool(wishes.memory)]
+    if len(fits[0].seats) < len(weights) and weights.max() < weights.sum() / len(fits[0].seats):
+        remedies.append("more devices, to cut the model finer")
+    if samples > 1:
+        remedies.append(f"fewer samples in a round (now {samples:,}), with --round")
+    if job.optimizer.name != "sgd" or job.optimizer.momentum:
+        remedies.append("plain SGD, which keeps no state")
+    if job.rule.global_threshold != 0 and not job.rule.combined:
+        remedies.append('sync.mode = "bsp", which keeps fewer copies of the weights')
+    if job.model.dtype == "float64":
+        remedies.append('model.dtype = "float32", which halves it all')
+    return (
+        f"the model fits nowhere: {Bytes(sum(fit.short for fit in fits))} of memory is short. The "
+        f"closest job ({count(len(needs), 'device')}; {style}) needs {Bytes(need)} on a "
+        f"{seat.kind}, which has {site.pace(seat).kind.memory}. The weights take "
+        f"{Bytes(weights.sum())}, and the largest layer's {Bytes(weights.max())}. What would help:"
+        + "".join(f"\n  - {remedy}" for remedy in remedies)
+    )

@@ -1,0 +1,136 @@
+"""Ranks candidates by formula: every grouping roughly, and the promising ones in full."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+
+from msgspec.structs import replace
+
+from hetps._cluster.demand import Demand
+from hetps._cluster.site import Site
+from hetps._job.spec import Job, Worker
+from hetps._planner import groupings
+from hetps._planner.candidate import SEARCH, Candidate
+from hetps._planner.fitting import Fit, Fitter
+from hetps._planner.groupings import Grouping
+from hetps._planner.styles import Style, probes, styles
+from hetps._planner.traffic import Traffic
+
+MERIT = attrgetter("merit")
+
+_WORK = 1500  # For each phase, times the root of the number of devices: about 1 s for 16.
+_LEAST_WITH_STATE = 4  # Samples in a micro-batch; batch norm's statistics need a few.
+
+
+class Search:
+    def __init__(self, job: Job, site: Site, samples: int, schedules: Sequence[str]) -> None:
+        """`samples` are those of a round."""
+        self._job, self._site, self._samples, self._schedules = job, site, samples, schedules
+        self._fitter, self._traffic = Fitter(site, job.pipeline.chunks), Traffic(site)
+        self._tried: set[object] = set()
+        self._groupings: dict[object, tuple[str, Grouping]] = {}
+        self._scores: dict[object, float] = {}
+        """For each grouping its best merit, or if it has not fitted, minus the bytes short."""
+        self.found: list[Candidate] = []
+        self.closest: tuple[Style, list[Fit]] | None = None
+        """Of those that do not fit in memory."""
+
+    def run(self, origins: Sequence[str]) -> None:
+        speed = self._fitter.speed
+        for origin, grouping in groupings.named(self._site, speed).items():
+            if origin in origins:
+                self._probe(grouping, origin)
+        named = list(self._scores)
+        if SEARCH in origins:
+            for grouping in groupings.regular(self._site, speed):
+                self._probe(grouping, SEARCH)
+        for key in named:
+            self._try_all_styles(key)
+        limit = self._budget()
+        for key in sorted(self._scores, key=self._scores.__getitem__, reverse=True):
+            if self._fitter.work < limit or not self.found:
+                self._try_all_styles(key)
+        if SEARCH in origins and self.found:
+            self._climb(self._budget())
+
+    def polish(self, candidate: Candidate) -> Candidate:
+        """With the best order of each worker's devices, and finer batch sizes."""
+        better = self._candidates(candidate.grouping, candidate.origin, candidate.style, True)
+        return max(
+            [candidate, *(c for c in better if c.servers.local == candidate.servers.local)],
+            key=MERIT,
+        )
+
+    def _budget(self) -> float:
+        return float(self._fitter.work + _WORK * max(16, len(self._site.devices)) ** 0.5)
+
+    def _climb(self, limit: float) -> None:
+        """Moves single devices for as long as that helps."""
+        best = None
+        while best is not (best := max(self.found, key=MERIT)) and self._fitter.work < limit:
+            for grouping in groupings.neighbours(best.grouping, self._site):
+                self._fitter.work += len(grouping) / 20
+                self._probe(grouping, SEARCH, best.style)
+                if self._fitter.work >= limit:
+                    break
+            self._try_all_styles(self._key(max(self.found, key=MERIT).grouping))
+
+    def _key(self, grouping: Grouping) -> object:
+        """The same for groupings that differ only in which of like hosts they use."""
+        shapes = Counter(self._fitter.shape(team)[1] for team in grouping)
+        return frozenset(shapes.items()), len({seat.host for team in grouping for seat in team})
+
+    def _styles(self, grouping: Grouping) -> list[Style]:
+        least = _LEAST_WITH_STATE if any(self._site.anatomy.state) else 1
+        pieces = self._samples // len(grouping) // least
+        return list(styles(self._job, self._schedules, max(map(len, grouping)), pieces))
+
+    def _probe(self, grouping: Grouping, origin: str, *also: Style) -> None:
+        depth = max(map(len, grouping))
+        if len(grouping) > self._samples or depth > len(self._site.anatomy):
+            return
+        self._groupings.setdefault(key := self._key(grouping), (origin, grouping))
+        offered = self._styles(grouping)
+        for style in [each for each in also if each in offered] + probes(offered, depth):
+            # Recomputing only slows down what fits without it.
+            if not style.recompute or self._scores.get(key, 0) <= 0:
+                self._try(key, style)
+
+    def _try_all_styles(self, key: object) -> None:
+        for style in self._styles(self._groupings[key][1]):
+            self._try(key, style)
+
+    def _try(self, key: object, style: Style) -> None:
+        if (key, style) in self._tried:
+            return
+        self._tried.add((key, style))
+        origin, grouping = self._groupings[key]
+        found = self._candidates(grouping, origin, style)
+        self.found += found
+        self._note(key, map(MERIT, found))
+
+    def _note(self, key: object, scores: Iterable[float]) -> None:
+        for score in scores:
+            self._scores[key] = max(score, self._scores.get(key, score))
+
+    def _candidates(
+        self, grouping: Grouping, origin: str, style: Style, thorough: bool = False
+    ) -> list[Candidate]:
+        """The best with evenly sharded servers, and the best with local ones."""
+        deepest = Worker(("cpu",) * max(map(len, grouping)))
+        job = replace(style.apply(self._job), worker=(deepest,))
+        job = replace(job, sync=replace(job.sync, servers=0))  # Optimizer state on the devices.
+        self._fitter.work += 10 + len(grouping) / 2
+        if not (fits := self._fitter.fit_all(grouping, Demand.of(job), self._samples, thorough)):
+            return []
+        if short := sum(fit.short for fit in fits):
+            self._note(self._key(grouping), [-short])
+            if not self.closest or short < sum(fit.short for fit in self.closest[1]):
+                self.closest = style, fits
+            return []
+        staleness = job.rule.local_threshold + job.rule.wave - 1
+        options = [
+            Candidate(origin, style, fits, servers, estimate, staleness)
+            for servers, estimate in self._traffic.estimates(job, fits)
+        ]
+        return list({c.servers.local: c for c in sorted(options, key=MERIT)}.values())

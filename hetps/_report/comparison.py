@@ -1,0 +1,98 @@
+"""Runs side by side, with their spread over seeds."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from html import escape
+from typing import Literal, NamedTuple
+
+from hetps._report import plots
+from hetps._report.page import heading, section
+from hetps._report.series import Points
+
+_MOST_DRAWN = 48
+
+Status = Literal["done", "diverged", "failed", "pending"]
+
+
+class Trial(NamedTuple):
+    name: str
+    status: Status
+    message: str
+    samples_per_second: float | None
+    seconds_to_target: float | None
+    seconds_waiting: float | None
+    test_accuracy: float | None
+    curve: Points
+
+
+class Group(NamedTuple):
+    label: str
+    trials: Sequence[Trial]
+
+    def values(self, figure: str) -> list[float]:
+        return [value for trial in self.trials if (value := getattr(trial, figure)) is not None]
+
+
+def _figures(target: float | None) -> dict[str, str]:
+    figures = {"samples_per_second": "samples/s", "seconds_waiting": "seconds waiting"}
+    learning = {
+        "seconds_to_target": f"seconds to {100 * (target or 0):g}%",
+        "test_accuracy": "accuracy",
+    }
+    return figures | learning if target else figures
+
+
+def table(groups: Sequence[Group], target: float | None) -> list[tuple[str, ...]]:
+    """With a heading. Each figure is the mean over the seeds, and then their range."""
+
+    def cell(group: Group, figure: str) -> str:
+        def shown(value: float) -> str:
+            if figure == "test_accuracy":
+                return f"{value:.1%}"
+            return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+        values, done = group.values(figure), len(group.values("samples_per_second"))
+        if not values:
+            return "not reached" if done and figure == "seconds_to_target" else "-"
+        spread = f" ({shown(min(values))} to {shown(max(values))})" * (
+            len({*map(shown, values)}) > 1
+        )
+        return (
+            shown(statistics.fmean(values))
+            + spread
+            + f", in {len(values)} of {done}" * (len(values) < done)
+        )
+
+    figures = _figures(target)
+    rows = ((g.label, _tally(g.trials), *(cell(g, figure) for figure in figures)) for g in groups)
+    return [("setting", "runs", *figures.values()), *rows]
+
+
+def _tally(trials: Sequence[Trial]) -> str:
+    return ", ".join(f"{n} {status}" for status, n in Counter(t.status for t in trials).items())
+
+
+def parts(name: str, groups: Sequence[Group], target: float | None, timing: str) -> Iterator[str]:
+    trials = [trial for group in groups for trial in group.trials]
+    yield heading(f"Sweep {name}", {"runs": _tally(trials), "times are": timing or "-"})
+    yield "<p>Means over the seeds, with their ranges. Waiting is a stage's for weights.</p><table>"
+    for number, row in enumerate(table(groups, target)):
+        tag = "td" if number else "th"
+        yield "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
+    yield "</table>"
+    drawn = groups[:_MOST_DRAWN]
+    note = f" These are the first {len(drawn)} settings." * (len(drawn) < len(groups))
+    panels = {
+        title: [g.values(figure) for g in drawn] for figure, title in _figures(target).items()
+    }
+    spreads = plots.spreads([group.label for group in drawn], panels)
+    yield section(
+        "Spread over seeds", f"A dot for each run, and a bar for their mean.{note}", spreads
+    )
+    if curves := {
+        g.label: found for g in drawn if (found := [t.curve for t in g.trials if t.curve])
+    }:
+        yield section("Learning", f"A line for each run.{note}", plots.races(curves, target))
+    for trial in (trial for trial in trials if trial.message):
+        yield f"<h2>{escape(trial.name)} {trial.status}</h2><pre>{escape(trial.message)}</pre>"
