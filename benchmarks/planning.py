@@ -8,6 +8,7 @@ Real runs are of emulated devices: CPU ranks that sleep, on hosts that tools/tes
 """
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -30,6 +31,7 @@ BASE = {
 }
 IMAGENET = {"name": "synthetic", "shape": [3, 224, 224], "classes": 1000, "samples": 1_281_167}
 
+os.environ["OMP_NUM_THREADS"] = "1"  # Each test host would take all the cores for its own.
 scratch = tempfile.TemporaryDirectory()
 names = (Path(scratch.name, str(number)) for number in count())
 

@@ -41,6 +41,8 @@ class Size(NamedTuple):
     """What would cross a cut after it. Infinite where there can be no cut."""
     carried: int = 0
     """Tied weights that would cross that cut too, once for all samples."""
+    workspace: int = 0
+    """Scratch space that stops growing with the samples."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ import numpy as np
 import safetensors.numpy
 import tomlkit
 
+from hetps import _tables
 from hetps._api.audit import audit
 from hetps._api.simulate import rehearse, simulate
 from hetps._audit import history
@@ -92,6 +93,25 @@ def noisy_cluster(noise):
     kind = Kind("cpu", "cpu", Flops(2e6), memory_bandwidth=Rate(1e8))
     host = Host("host", devices=("cpu",) * 32, inside=Wire(Rate(1e7), Seconds(1e-4)))
     return Cluster(noise=noise, kind=(kind,), host=(host,))
+
+
+WIRE = {"bandwidth": "1 GB/s", "latency": "10 us"}
+KINDS = [
+    {"name": "fast", "device": "cpu", "flops": "40 MFLOP/s", "memory_bandwidth": "1 GB/s"},
+    {"name": "slow", "device": "cpu", "flops": "10 MFLOP/s", "memory_bandwidth": "1 GB/s"},
+]
+
+
+def write_cluster(folder, **tables):
+    """Two fast devices on one host, and two slow ones on another. None removes a key."""
+    hosts = [
+        {"name": name, "devices": [kind] * 2, "inside": WIRE, "network": WIRE}
+        for name, kind in (("a", "fast"), ("b", "slow"))
+    ]
+    (path := folder / "cluster.toml").write_text(
+        _tables.dumps({"kind": KINDS, "host": hosts} | tables)
+    )
+    return path
 
 
 def simulated(folder, workers=None, order=0, disorder=1.5, **tables):

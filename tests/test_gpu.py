@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 
+from hetps._cluster import file as cluster_file
 from hetps._collectives import nvlink
 from hetps._collectives.algorithms import ring_all_gather
 from hetps._collectives.collective import Team
@@ -112,7 +113,7 @@ pathlib.Path(f"{sys.argv[-1]}.{os.getpid()}.waits").write_text(str(cupy.cuda._bl
     ],
 )
 def test_a_gpu_that_cannot_be_had_is_one_clear_error(tmp_path, device, env, status, message):
-    result, run = train(tmp_path, [{"devices": ["cpu", device]}], env)
+    result, run = train(tmp_path, [{"devices": ["cpu", device], "cuts": [2]}], env)
     assert (result.returncode, result.stderr.count(message)) == (status, 1)
     assert "Traceback" not in result.stderr
     assert status == 1 or not run.folder.exists()
@@ -198,3 +199,19 @@ def test_a_ring_follows_nvlink():
         plan = ring_all_gather(Team(rank, 8, 0, (0,) * 8, order))
         assert all(linked(rank, step.peer) for step in plan.steps)
     assert nvlink.ring_order(range(16), lambda a, b: False) == list(range(16))
+
+
+@gpus.needs_standin
+def test_a_profile_tells_gpus_apart_and_a_planned_stage_finds_its_kind(tmp_path):
+    job = write_job(tmp_path, [{"devices": ["cuda:0", "cuda:7"]}], sync={"mode": "bsp"})
+    result = hetps("profile", job, "--batch-sizes=2", cwd=tmp_path, env=gpus.ENVIRONMENT)
+    assert result.returncode == 0, result.stderr
+    kinds = cluster_file.load(tmp_path / "cluster.toml").kind
+    assert [(kind.name, kind.memory) for kind in kinds] == [
+        ("stand-in", 2**30),
+        ("stand-in-mark-2", 2**30),
+    ]
+    workers = [{"devices": ["cuda"] * 3, "kinds": ["new"] * 3}]
+    result, _ = train(tmp_path, workers, plan={"hardware": {"new": "mark 2"}})
+    assert "with 3 x mark 2" in result.stderr
+    assert "2 x stand-in mark 2" in result.stderr

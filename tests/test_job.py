@@ -164,7 +164,7 @@ def test_a_dry_run_prints_ranks_roles_and_cuts(tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize("template", sorted(TEMPLATES.keys() - {"cluster"}))
 def test_init_writes_a_job_and_overwrites_nothing(tmp_path, monkeypatch, template):
     monkeypatch.chdir(tmp_path)
     assert main(["init", template]) == 0

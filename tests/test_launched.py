@@ -14,7 +14,9 @@ import numpy as np
 import pytest
 
 from hetps._audit.checks import worst_staleness
+from hetps._cli import main
 from hetps._cli.launch import python_on_ranks
+from hetps._cluster import file as cluster_file
 
 import reference
 from support import ROOT, START, Run, X, Y, assert_close, hetps, python, worker, write_job
@@ -228,3 +230,48 @@ def test_the_python_examples_run(tmp_path):
     assert float(result.stdout.split()[-1]) < 1e-6
     assert hetps("audit", tmp_path / "record").returncode == 0
     assert hetps("audit", tmp_path / "record", "--replay").returncode == 2
+
+
+def test_profile_plan_and_train_follow_one_another(tmp_path):
+    model = {"sizes": [5, 400, 400, 3], "init": None}
+    job = write_job(tmp_path, [worker(2, slowdown=[1, 2])], model=model, train={"batch_size": 32})
+    result = hetps("profile", job, "--batch-sizes=2,16", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    cluster = cluster_file.load(tmp_path / "cluster.toml")
+    assert [host.devices for host in cluster.host] == [("cpu", "cpu-2x-slower")]
+    for kind in cluster.kind:
+        assert kind.profile.layer[1].kept_bytes == (2 * 400 * 8, 16 * 400 * 8)
+    assert main(["plan", str(job), f"--cluster={tmp_path}/cluster.toml", "--grouping=NP"]) == 0
+    result = hetps("train", "job-planned.toml", "--out", "run", cwd=tmp_path)
+    assert "the plan predicted" in result.stdout, result.stderr
+    assert Run(tmp_path / "run").failures() == {}
+    result = hetps("train", "job-planned.toml", '--set=plan.hardware={cpu="Z80"}', cwd=tmp_path)
+    assert (result.returncode, result.stderr.count("did not land as planned")) == (2, 1)
+
+
+def test_ranks_in_another_order_than_the_jobs_find_their_roles(tmp_path):
+    (script := tmp_path / "two_hosts.py").write_text(
+        "import socket, sys\n"
+        "from hetps._cli import main\n"
+        "from hetps._transport.world import launcher\n"
+        "socket.gethostname = lambda: 'xxyyy'[launcher().rank]\n"
+        "sys.exit(main(sys.argv[1:]))\n"
+    )
+    tables = [worker(2, hosts=["a", "b"], count=2)]
+    job = write_job(tmp_path, tables, sync={"hosts": ["b"], "deterministic": True})
+    result = python(script, "train", job, "--out", tmp_path / "run", ranks=5)
+    assert (result.returncode, result.stderr) == (0, "")
+    expected = reference.stale_sgd(START, X, Y, [4, 4], 12, reference.least_seen(2, 2, 0, 2), 0.05)
+    assert_close(Run(tmp_path / "run").weights, expected)
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_a_sweep_of_real_runs_outlives_one_that_diverges(tmp_path, ranks):
+    job = write_job(tmp_path, [worker()], optimizer={"weight_decay": 1})
+    result = hetps("sweep", job, "--vary=optimizer.lr=1e30,0.1", cwd=tmp_path, ranks=ranks)
+    assert result.returncode == 0, result.stderr
+    rows = (tmp_path / "runs/job-sweep/results.csv").read_text().splitlines()
+    assert [row.split(",")[:3] for row in rows[1:]] == [
+        ["1e30", "diverged", ""],
+        ["0.1", "done", "measured"],
+    ]

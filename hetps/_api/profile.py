@@ -18,7 +18,7 @@ from hetps._api.ranks import Rank, get_ready
 from hetps._api.stopwatch import Figures, Stopwatch
 from hetps._bench.links import Prober, rounds
 from hetps._cluster.site import TYPICAL_INSIDE
-from hetps._cluster.spec import Cluster, Host, Kind, LayerProfile, Link, Profile, Wire
+from hetps._cluster.spec import OVERHEAD, Cluster, Host, Kind, LayerProfile, Link, Profile, Wire
 from hetps._costs import Pass
 from hetps._data.samples import Batch
 from hetps._devices import HOST, Gpu
@@ -204,7 +204,7 @@ def _cluster(
 
 def _stands_out(wire: Wire, ends: Sequence[Wire | None]) -> bool:
     slower = _ALIKE * wire.bandwidth < min(end.bandwidth for end in ends if end)
-    return slower or wire.latency > 2 * _ALIKE * max(end.latency for end in ends if end)
+    return slower or wire.latency > OVERHEAD + _ALIKE * max(end.latency for end in ends if end)
 
 
 def _profile(reports: list[_Report], model: Model, sizes: Sequence[int]) -> Profile:
@@ -212,20 +212,21 @@ def _profile(reports: list[_Report], model: Model, sizes: Sequence[int]) -> Prof
         by_size = zip(*(report.figures for report in reports), strict=True)
         return [statistics.median(each[key][layer] for each in ranks) for ranks in by_size]
 
-    layers = tuple(
+    labels = [f"{index}: {layer.label}" for index, layer in enumerate(model.layers)]
+    *layers, stage = (
         LayerProfile(
-            f"{index}: {layer.label}",
+            label,
             **{
                 f"{name}_ms": tuple(float(f"{1e3 * each:.4g}") for each in medians(name, index))
                 for name in get_args(Pass)
             },
             kept_bytes=tuple(map(round, medians("kept", index))),
         )
-        for index, layer in enumerate(model.layers)
+        for index, label in enumerate([*labels, "a stage itself"])
     )
     parameters = count(sum(parameter.size for parameter in model.parameters), "parameter")
     words = f"{count(len(layers), 'layer')}, {parameters}, {model.dtype}"
-    return Profile(words, model.anatomy.fingerprint, tuple(sizes), layers)
+    return Profile(words, model.anatomy.fingerprint, tuple(sizes), stage, tuple(layers))
 
 
 def _plain(name: str) -> str:

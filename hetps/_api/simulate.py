@@ -105,4 +105,5 @@ def simulate(
     ):
         seed = blueprint.job.train.seed if seed is None else seed
         outcome, _ = rehearsal.run(Desk(files, show, interrupted), seed)
-    return run_folder.finish(out, blueprint, outcome, threads_in_use(), simulated=True)
+    threads = threads_in_use() if blueprint.model.computes else 1
+    return run_folder.finish(out, blueprint, outcome, threads, simulated=True)

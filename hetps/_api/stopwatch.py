@@ -1,12 +1,18 @@
-"""Times a model's layers on this rank's device."""
+"""Times a model's layers on this rank's device.
+
+A stage's pass costs more than its layers do: values are packed, and caches are cold. So each part
+of the model is timed whole and in a few pieces, and the difference is the cost of a stage. The
+layers' own times then only share out what is left.
+"""
 
 import math
 import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
-from typing import TypeVar, get_args
+from typing import NamedTuple, TypeVar, get_args
 
 import numpy as np
 
@@ -14,25 +20,33 @@ from hetps._api.cores import threads_in_use
 from hetps._costs import ADD, Effort, Pass
 from hetps._data.samples import Batch
 from hetps._devices import HOST, Array, Device
-from hetps._nn.model import Context, Errors, Fill, Model, Values, Weights
+from hetps._nn.model import Context, Errors, Fill, Model, Stage, Values, Weights
 from hetps._transport.base import Transport
 
 T = TypeVar("T")
 
 Figures = dict[str, list[float]]
-"""By layer: the seconds of each pass, and the bytes "kept"."""
+"""The seconds of each pass, and the bytes "kept": for each layer, and last for a stage itself."""
 
 _TRAINING = Context((0,))
+_PIECES = 4
 _LEAST_TRIES, _MOST_TRIES, _ENOUGH_SECONDS = 3, 25, 0.4
 _SWEPT_BYTES = range(1 << 20, 256 << 20)
 
 
-class Stopwatch:
-    """Holds one part of the model at a time, so it needs no more memory than the job's stages do.
+class _Bench(NamedTuple):
+    """All that the passes over one part need."""
 
-    Alone, a layer pays for entering and leaving a stage. So the layers' own times only share out
-    the time of the whole part, which is taken as in a run, with the pauses of an emulated device.
-    """
+    weights: Weights
+    gradients: Weights
+    inputs: Values
+    targets: Array
+    errors: Errors | None
+    """None for the model's last part."""
+
+
+class Stopwatch:
+    """Holds one part of the model at a time, as the job's stages do."""
 
     def __init__(self, transport: Transport, device: Device, model: Model, slowdown: float) -> None:
         self._transport, self._device = transport, device
@@ -40,112 +54,110 @@ class Stopwatch:
         # CPU time leaves out the wait for a shared core, which the simulator adds by itself.
         alone = device is HOST and threads_in_use() == 1
         self._clock = time.thread_time if alone else time.perf_counter
+        self._times: defaultdict[tuple[str, range, bool], list[float]] = defaultdict(list)
+        """By pass, layers, and whether it was paced as in a run."""
 
     async def layers(self, parts: Sequence[range], batch: Batch) -> Figures:
-        figures: Figures = {
-            key: [0.0] * len(self._model.layers) for key in (*get_args(Pass), "kept")
-        }
+        self._times.clear()
         entering = [Values(tuple(map(self._device.put, batch.inputs)))]
         for part in parts[:-1]:
             stage = self._model.stage(part)
             entering.append(stage.forward(self._weights(part), entering[-1], _TRAINING)[0])
-        errors, self._targets = None, self._device.put(batch.targets)
+        errors, targets, kept = None, self._device.put(batch.targets), [0.0]
         for part, inputs in zip(reversed(parts), reversed(entering), strict=True):
-            errors = await self._part(part, inputs, errors, figures)
-        return figures
+            bench = _Bench(self._weights(part), self._weights(part), inputs, targets, errors)
+            kept[:0] = self._model.kept(part, bench.weights, inputs)
+            errors = await self._time(part, bench)
+        return {name: self._shared_out(name, parts) for name in get_args(Pass)} | {"kept": kept}
 
     async def bandwidth(self) -> float:
         """Of element-wise work on arrays as large as the weights, in bytes a second."""
         nbytes = min(max(sum(self._model.anatomy.weights), _SWEPT_BYTES[0]), _SWEPT_BYTES[-1])
         arrays = [self._device.put(np.ones(nbytes // 4, np.float32)) for _ in range(4)]
-        times = []
         for turn in range(3 * _LEAST_TRIES):
-            one, other, out = (arrays[(turn + n) % len(arrays)] for n in range(3))
-            times.append((await self._timed(True, np.add, one, other, out))[1])
-        return ADD * nbytes / statistics.median(times)
+            three = (arrays[(turn + n) % len(arrays)] for n in range(3))
+            await self._timed("add", range(0), True, partial(np.add, *three))
+        return ADD * nbytes / statistics.median(self._times["add", range(0), True])
 
     def _weights(self, part: range) -> Weights:
         layers = [self._model.layers[index] for index in part]
         tensors = (each for layer in layers for each in (*layer.parameters, *layer.state))
         return {each.name: self._device.put(self._model.initial(each).copy()) for each in tensors}
 
-    async def _part(
-        self, part: range, inputs: Values, errors: Errors | None, figures: Figures
-    ) -> Errors:
-        weights, sizes = self._weights(part), self._model.anatomy.sizes
-        gradients = {name: values.copy() for name, values in weights.items()}
-        figures["kept"][part.start : part.stop] = self._model.kept(part, weights, inputs)
-        stops = [index + 1 for index in part if math.isfinite(sizes[index].leaving)]
-        spans = [range(*edge) for edge in pairwise([part.start, *stops])]
-        times: dict[tuple[str, range, bool], list[float]] = defaultdict(list)
+    def _spans(self, part: range) -> list[range]:
+        """Single layers, wherever the model can be cut."""
+        stops = (n + 1 for n in part if math.isfinite(self._model.anatomy.sizes[n].leaving))
+        return [range(*edge) for edge in pairwise([part.start, *stops])]
 
-        async def there_and_back(spans: Sequence[range], whole: bool, split: bool) -> Errors:
-            async def timed(name: str, span: range, work: Callable[..., T], *given: object) -> T:
-                result, seconds = await self._timed(whole, work, *given)
-                times[name, span, whole].append(seconds)
-                return result
+    def _pieces(self, part: range) -> list[range]:
+        """Of about equal operations."""
+        spans, sizes = self._spans(part), self._model.anatomy.sizes
+        done = np.cumsum([sum(1 + sizes[n].operations for n in span) for span in spans])
+        ends = np.searchsorted(done, done[-1] * np.arange(1, _PIECES) / _PIECES)
+        stops = sorted({part.start, *(spans[n].stop for n in ends), part.stop})
+        return [range(*edge) for edge in pairwise(stops)]
 
-            def forward(span: range, values: Values) -> tuple[Values, object, Errors | None]:
-                values, tape = stages[span].forward(weights, values, _TRAINING)
-                if span.stop < len(sizes):
-                    return values, tape, errors
-                return values, tape, self._model.loss(values, self._targets, len(self._targets))[1]
-
-            stages = {span: self._model.stage(span, split) for span in spans}
-            values, tapes, back = inputs, [], None
-            for span in spans:
-                values, tape, back = await timed(
-                    "split" if split else "forward", span, forward, span, values
-                )
-                tapes.append(tape)
-            for span in reversed(spans):
-                fills: list[Fill] = []
-                emit = fills.append if split else lambda fill: fill(gradients)
-                name = "to_inputs" if split else "backward"
-                back = await timed(
-                    name, span, stages[span].backward, tapes.pop(), back, emit, _TRAINING
-                )
-                if split:
-                    await timed("to_weights", span, _run_all, fills, gradients)
-            assert back is not None
-            return back
-
-        result = await there_and_back([part], False, False)  # Warms up.
-        times.clear()
-        start = time.perf_counter()
-        for tries in range(_MOST_TRIES):
-            if (
-                tries >= _LEAST_TRIES
-                and time.perf_counter() - start > _ENOUGH_SECONDS * self._slowdown
-            ):
-                break
+    async def _time(self, part: range, bench: _Bench) -> Errors:
+        for _ in range(_LEAST_TRIES):
             for split in (False, True):
-                await there_and_back([part], True, split)
-                if tries < _LEAST_TRIES:
-                    await there_and_back(spans, False, split)
-        for name in get_args(Pass):
-            alone = [min(times[name, span, False]) for span in spans]
-            scale = statistics.median(times[name, part, True]) / sum(alone)
-            for span, seconds in zip(spans, alone, strict=True):
-                figures[name][span[-1]] = scale * seconds
-        return result
+                errors = await self._there_and_back(self._spans(part), bench, split, paced=False)
+        enough = time.perf_counter() + _ENOUGH_SECONDS * self._slowdown
+        for tries in range(_MOST_TRIES):
+            if tries >= _LEAST_TRIES and time.perf_counter() > enough:
+                break
+            for spans in ([part], self._pieces(part)):
+                for split in (False, True):
+                    await self._there_and_back(spans, bench, split, paced=True)
+        return errors
 
-    async def _timed(
-        self, as_in_a_run: bool, work: Callable[..., T], *given: object
-    ) -> tuple[T, float]:
-        def timed() -> tuple[T, float]:
+    def _shared_out(self, name: str, parts: Sequence[range]) -> list[float]:
+        def paced(span: range) -> float:
+            return statistics.fmean(self._times[name, span, True])
+
+        pieces = [piece for part in parts for piece in self._pieces(part)]
+        extra = sum(map(paced, pieces)) - sum(map(paced, parts))
+        of_a_stage = min(max(0, extra / max(1, len(pieces) - len(parts))), *map(paced, parts))
+        seconds = [0.0] * len(self._model.layers)
+        for part in parts:
+            alone = {span: min(self._times[name, span, False]) for span in self._spans(part)}
+            for span, own in alone.items():
+                seconds[span[-1]] = (paced(part) - of_a_stage) * own / (sum(alone.values()) or 1)
+        return [*seconds, of_a_stage]
+
+    async def _there_and_back(
+        self, spans: Sequence[range], bench: _Bench, split: bool, paced: bool
+    ) -> Errors:
+        stages = [self._model.stage(span, split) for span in spans]
+        values, errors, tapes = bench.inputs, bench.errors or (), []
+
+        def forward(stage: Stage) -> None:
+            nonlocal values, errors
+            values, tape = stage.forward(bench.weights, values, _TRAINING)
+            tapes.append(tape)
+            if stage is stages[-1] and bench.errors is None:
+                errors = self._model.loss(values, bench.targets, len(bench.targets))[1]
+
+        def fill_now(*fills: Fill) -> None:
+            for fill in fills:
+                fill(bench.gradients)
+
+        for span, stage in zip(spans, stages, strict=True):
+            await self._timed("forward", span, paced, partial(forward, stage))
+        for span, stage in zip(reversed(spans), reversed(stages), strict=True):
+            later: list[Fill] = []
+            emit = later.append if split else fill_now
+            backward = partial(stage.backward, tapes.pop(), errors, emit, _TRAINING)
+            errors = await self._timed("to_inputs" if split else "backward", span, paced, backward)
+            if split:
+                await self._timed("to_weights", span, paced, partial(fill_now, *later))
+        return errors
+
+    async def _timed(self, name: str, span: range, paced: bool, work: Callable[[], T]) -> T:
+        def timed() -> T:
             start = self._clock()
-            result = work(*given)
+            result = work()
             self._device.finish()
-            return result, self._clock() - start
+            self._times[name, span, paced].append(self._clock() - start)
+            return result
 
-        return (
-            await self._transport.compute(timed, Effort(), self._slowdown)
-            if as_in_a_run
-            else timed()
-        )
-
-
-def _run_all(fills: list[Fill], gradients: dict[str, Array]) -> None:
-    for fill in fills:
-        fill(gradients)
+        return await self._transport.compute(timed, Effort(), self._slowdown if paced else 1)

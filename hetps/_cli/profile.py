@@ -54,7 +54,7 @@ def _summary(cluster: Cluster) -> Iterator[str]:
     rows = [("kind", "devices", "memory", "samples/s, forward and backward")]
     for kind in cluster.kind:
         assert kind.profile
-        size, layers = kind.profile.batch_sizes[-1], kind.profile.layer
+        size, layers = kind.profile.batch_sizes[-1], (kind.profile.stage, *kind.profile.layer)
         seconds = kind.slowdown * sum(n.forward_ms[-1] + n.backward_ms[-1] for n in layers) / 1e3
         devices = sum(host.devices.count(kind.name) for host in cluster.host)
         label = "measured" if kind.slowdown == 1 else "emulated"

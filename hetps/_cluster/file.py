@@ -67,7 +67,8 @@ def _check_kind(kind: Kind) -> None:
                 "`hetps profile`."
             )
         return
-    series = (v for layer in profile.layer for v in asdict(layer).values() if isinstance(v, tuple))
+    rows = (asdict(layer).values() for layer in (profile.stage, *profile.layer))
+    series = (figures for row in rows for figures in row if isinstance(figures, tuple))
     if any(a >= b for a, b in pairwise(profile.batch_sizes)) or any(
         len(figures) != len(profile.batch_sizes) for figures in series
     ):

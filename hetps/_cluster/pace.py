@@ -1,6 +1,6 @@
 """How long one kind of device takes over one model's layers."""
 
-from typing import get_args
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -8,6 +8,11 @@ from hetps._cluster.spec import Kind, Profile
 from hetps._costs import Anatomy, Effort, Pass, running_total
 from hetps._devices import Array
 from hetps._errors import InputError
+
+Edge = Array | int
+"""A layer's index; or all at once, the first layers as a column and the ends as a row."""
+_Totals = tuple[Array, Array]
+"""Of the layers before each; and the same plus the cost of a stage itself."""
 
 _CALL_SECONDS = 10e-6
 _OPERATIONS_PER_BYTE = 10  # Of peak speed, where the memory's bandwidth is not given.
@@ -30,20 +35,25 @@ class Pace:
             )
         guess = kind.flops / _OPERATIONS_PER_BYTE if kind.flops else None
         self.bandwidth = bandwidth_or_default(kind.memory_bandwidth or guess)
-        self._totals: dict[float, dict[str, Array]] = {}
+        self._totals: dict[float, dict[str, _Totals]] = {}
 
-    def totals(self, samples: float) -> dict[str, Array]:
-        """Running totals over the layers: of each pass's seconds, and of the bytes "kept"."""
+    def of(self, figure: Pass | Literal["kept"], samples: float, first: Edge, stop: Edge) -> Array:
+        """A pass's seconds, or the bytes kept, in a stage with layers `first` to `stop` - 1."""
         if samples not in self._totals:
             profile = self.kind.profile
             columns = _interpolated(profile, samples) if profile else self._modelled(samples)
-            self._totals[samples] = {key: running_total(each) for key, each in columns.items()}
-        return self._totals[samples]
+            self._totals[samples] = {
+                key: (running_total(column[:-1]), running_total(column[:-1]) + column[-1])
+                for key, column in columns.items()
+            }
+        before, through = self._totals[samples][figure]
+        amount: Array = through[stop] - before[first]
+        return amount
 
     def seconds(self, effort: Effort) -> float:
-        totals, layers = self.totals(effort.samples), effort.layers
-        passes = sum(totals[p][layers.stop] - totals[p][layers.start] for p in effort.passes)
-        return float(passes) + effort.traffic / self.bandwidth
+        edges = effort.layers.start, effort.layers.stop
+        passes = sum(float(self.of(name, effort.samples, *edges)) for name in effort.passes)
+        return passes + effort.traffic / self.bandwidth
 
     def _modelled(self, samples: float) -> dict[str, Array]:
         sizes = self.anatomy.columns
@@ -55,13 +65,14 @@ class Pace:
         # Each of the two gradients costs what the forward pass does. The samples need none.
         to_inputs, to_weights = forward.copy(), forward * (sizes["weights"] > 0)
         to_inputs[0] = 0
-        return {
+        columns = {
             "forward": forward,
             "backward": to_inputs + to_weights,
             "to_inputs": to_inputs,
             "to_weights": to_weights,
             "kept": samples * sizes["kept"],
         }
+        return {key: np.append(column, 0) for key, column in columns.items()}
 
 
 def bandwidth_or_default(bandwidth: float | None) -> float:
@@ -70,12 +81,12 @@ def bandwidth_or_default(bandwidth: float | None) -> float:
 
 def _interpolated(profile: Profile, samples: float) -> dict[str, Array]:
     """Linear between the measured batch sizes, and in proportion beyond the largest."""
-    sizes = profile.batch_sizes
+    sizes, rows = profile.batch_sizes, (*profile.layer, profile.stage)
     shares = np.array([np.interp(samples, sizes, row) for row in np.eye(len(sizes))])
     shares *= max(1, samples / sizes[-1])
 
     def column(key: str) -> Array:
-        figures: Array = np.array([getattr(layer, key) for layer in profile.layer]) @ shares
+        figures: Array = np.array([getattr(layer, key) for layer in rows]) @ shares
         return figures
 
     times = {name: column(f"{name}_ms") / 1e3 for name in get_args(Pass)}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hetps._cluster.demand import Demand
+from hetps._cluster.pace import Edge
 from hetps._cluster.site import Seat, Site
 from hetps._costs import running_total
 from hetps._devices import Array
@@ -26,8 +27,6 @@ class Load(NamedTuple):
 
 
 class Pipeline:
-    """Each method takes a part's first layer and its end, as numbers or as a column and a row."""
-
     def __init__(
         self, site: Site, seats: Sequence[Seat], demand: Demand, batch_size: int, chunks: int = 1
     ) -> None:
@@ -41,14 +40,16 @@ class Pipeline:
     def seat(self, part: int) -> Seat:
         return self.seats[part % len(self.seats)]
 
-    def computing(self, part: int, first: Array | int, stop: Array | int) -> Array:
+    def computing(self, part: int, first: Edge, stop: Edge) -> Array:
         seat, demand = self.seat(part), self.demand
-        pace = self.site.pace(seat)
-        totals = pace.totals(self.batch_size / self._pieces)
-        passes = sum(totals[name] for work in demand.works for name in demand.passes(work))
-        before = self._pieces * passes + demand.traffic * self._sizes.weights / pace.bandwidth
-        seconds: Array = seat.slowdown * (before[stop] - before[first]) + self._overhead(seat)
-        return seconds
+        pace, samples = self.site.pace(seat), self.batch_size / self._pieces
+        passes = (name for work in demand.works for name in demand.passes(work))
+        seconds = self._pieces * sum(pace.of(name, samples, first, stop) for name in passes)
+        seconds += demand.traffic * self._weights(first, stop) / pace.bandwidth
+        return np.asarray(seat.slowdown * seconds + self._overhead(seat))
+
+    def _weights(self, first: Edge, stop: Edge) -> Array:
+        return np.asarray(self._sizes.weights[stop] - self._sizes.weights[first])
 
     def _overhead(self, seat: Seat) -> float:
         actions = 1 + self.demand.microbatches * len(self.demand.works)
@@ -60,7 +61,7 @@ class Pipeline:
         on_cpu = self.site.pace(seat).kind.device == "cpu"
         return overhead + on_cpu * (computing - overhead) / seat.slowdown
 
-    def receiving(self, part: int, first: Array | int, stop: Array | int) -> Array:
+    def receiving(self, part: int, first: Edge, stop: Edge) -> Array:
         """The activations from the part before, and the gradients from the part after."""
         crossing = self._pieces * self.site.anatomy.crossing(self.batch_size / self._pieces)
         seconds = np.zeros(())
@@ -71,18 +72,19 @@ class Pipeline:
                 seconds = seconds + 2 * self._pieces * wire.latency + crossing[cut] / wire.bandwidth
         return seconds
 
-    def memory(self, part: int, first: Array | int, stop: Array | int) -> Array:
+    def memory(self, part: int, first: Edge, stop: Edge) -> Array:
         """The chunks of a stage are taken to hold equal shares of its micro-batches."""
         sizes, samples, stages = self._sizes, self._largest_piece, len(self.seats)
         versions, tapes = self.demand.held(part % stages, stages, self.chunks)
         tapes = min(-(-tapes // self.chunks), versions * self._pieces)
-        before = self.site.pace(self.seat(part)).totals(samples)["kept"]
-        kept, inputs = before[stop] - before[first], self.site.anatomy.crossing(samples)[first]
+        kept = self.site.pace(self.seat(part)).of("kept", samples, first, stop)
+        inputs = self.site.anatomy.crossing(samples)[first]
         # A split backward pass keeps what it has recomputed until the weights' turn comes.
         whole_tapes = 1 if self.demand.recompute and len(self.demand.works) == 2 else tapes
         total: Array = (
-            (self.demand.copies + versions) * (sizes.weights[stop] - sizes.weights[first])
+            (self.demand.copies + versions) * self._weights(first, stop)
             + (sizes.state[stop] - sizes.state[first])
+            + sizes.workspace[first, stop]
             + (tapes * inputs + whole_tapes * kept + samples * sizes.scratch[first, stop])
         )
         return total
@@ -133,7 +135,8 @@ class _Totals(NamedTuple):
     weights: Array
     state: Array
     scratch: Array
-    """[i, j] is the most of layers i to j - 1."""
+    """[i, j] is the most of layers i to j - 1, as in `workspace`."""
+    workspace: Array
     grid: tuple[Array, Array, Array]
     """Every first layer as a column, every end as a row, and infinity for the pairs of no layer."""
 
@@ -142,6 +145,10 @@ class _Totals(NamedTuple):
 def _totals(site: Site) -> _Totals:
     sizes, stop = site.anatomy.columns, np.arange(len(site.anatomy) + 1)
     first = stop[:, None]
-    scratch = np.maximum.accumulate(np.where(first < stop, [0, *sizes["scratch"]], 0), axis=1)
+    weights, state = (running_total(sizes[key]) for key in ("weights", "state"))
+    scratch, workspace = (
+        np.maximum.accumulate(np.where(first < stop, [0, *sizes[key]], 0), axis=1)
+        for key in ("scratch", "workspace")
+    )
     grid = (first, stop, np.where(first < stop, 0, np.inf))
-    return _Totals(running_total(sizes["weights"]), running_total(sizes["state"]), scratch, grid)
+    return _Totals(weights, state, scratch, workspace, grid)

@@ -33,6 +33,8 @@ class Profile(Table, frozen=True):
     model: str
     fingerprint: str
     batch_sizes: Annotated[tuple[Annotated[int, Meta(ge=1, le=2**40)], ...], Meta(min_length=1)]
+    stage: LayerProfile
+    """What a stage costs besides its layers."""
     layer: tuple[LayerProfile, ...]
 
 

@@ -13,6 +13,9 @@ from hetps._nn.model import Context, Emit, Weights
 
 Shape = tuple[int, ...]
 
+MOST_UNFOLDED = 1 << 24
+"""A convolution takes as many samples at a time as unfold into this many values."""
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -30,7 +33,7 @@ class Module:
     tensors: Sequence[Tensor] = ()
     keeps_input = keeps_output = False
     """For the backward pass."""
-    operations = keeps_more = scratch = 0
+    operations = keeps_more = unfolded = 0
     """For one sample in a forward pass. The last two count elements."""
     branches: Sequence[Sequence["Module"]] = ()
 
@@ -158,8 +161,8 @@ class Conv2d(_Windowed):
         self, name: str, shape: Shape, channels: int, size: int, stride: int = 1, bias: bool = False
     ) -> None:
         super().__init__(name, shape, size, stride, size // 2)
-        self.shape, self.scratch = (channels, *self.shape[1:]), size * size * math.prod(self.shape)
-        self.operations = 2 * channels * self.scratch
+        self.shape, self.unfolded = (channels, *self.shape[1:]), size * size * math.prod(self.shape)
+        self.operations = 2 * channels * self.unfolded
         self.label = f"Conv2d({shape[0]}, {channels}, {size})"
         self._weight, self._bias = f"{name}.weight", f"{name}.bias" if bias else None
         self.tensors = [Tensor(self._weight, (channels, shape[0], size, size), "he")]
@@ -173,9 +176,17 @@ class Conv2d(_Windowed):
             columns[:, number] = tap
         return columns.reshape(len(canvas) * len(taps), -1)
 
+    def _groups(self, samples: int) -> list[slice]:
+        size = max(1, MOST_UNFOLDED // self.unfolded)
+        return [slice(start, start + size) for start in range(0, samples, size)]
+
+    def _rows(self, error: Array) -> Array:
+        return _swapped(error).reshape(self.shape[0], -1)
+
     def forward(self, weights: Weights, x: Array, context: Context) -> tuple[Array, Any]:
         canvas, weight = self._padded(x, 0), weights[self._weight].reshape(self.shape[0], -1)
-        y = weight @ self._columns(canvas)
+        parts = [weight @ self._columns(canvas[:, group]) for group in self._groups(len(x))]
+        y = np.concatenate(parts, axis=1) if parts[1:] else parts[0]
         if self._bias:
             y += weights[self._bias].reshape(-1, 1)
         # The columns are made again for the gradient: they are nine times the size of the input.
@@ -184,22 +195,27 @@ class Conv2d(_Windowed):
 
     def backward_to_weights(self, saved: Any, error: Array, emit: Emit) -> None:
         def fill(gradients: Weights) -> None:
-            rows = _swapped(error).reshape(self.shape[0], -1)
-            target = gradients[self._weight].reshape(len(rows), -1)
-            np.matmul(rows, self._columns(saved[0]).T, out=target)
+            target = gradients[self._weight].reshape(self.shape[0], -1)
+            for group in self._groups(len(error)):
+                rows, columns = self._rows(error[group]), self._columns(saved[0][:, group])
+                if group.start:
+                    target += rows @ columns.T
+                else:
+                    np.matmul(rows, columns.T, out=target)
             if self._bias:
-                rows.sum(axis=1, out=gradients[self._bias])
+                self._rows(error).sum(axis=1, out=gradients[self._bias])
 
         emit(fill)
 
     def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
         self.backward_to_weights(saved, error, emit)
         _, weight, shape = saved
-        columns = weight.T @ _swapped(error).reshape(len(weight), -1)
-        columns = columns.reshape(shape[1], -1, len(error), *error.shape[2:])
         canvas, inside = self._canvas(error, shape, 0)
-        for number, tap in enumerate(self._taps(canvas)):
-            tap += columns[:, number]
+        for group in self._groups(len(error)):
+            columns = weight.T @ self._rows(part := error[group])
+            columns = columns.reshape(shape[1], -1, len(part), *error.shape[2:])
+            for number, tap in enumerate(self._taps(canvas[:, group])):
+                tap += columns[:, number]
         return inside
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from hetps._costs import Size
 from hetps._devices import Array
-from hetps._nn.layers import Module, Shape
+from hetps._nn.layers import MOST_UNFOLDED, Module, Shape
 from hetps._nn.model import Weights
 
 
@@ -21,18 +21,18 @@ def sizes_of(
         for branch in filter(None, module.branches):
             inner += sizes_of(branch, shape, itemsize, input_is_kept)
             input_is_kept |= branch[0].keeps_input
-        traffic = entering + leaving + 2 * (module.keeps_more + module.scratch)
+        traffic = entering + leaving + 2 * (module.keeps_more + module.unfolded)
+        unfolded = module.unfolded * max(1, MOST_UNFOLDED // max(1, module.unfolded))
         sizes.append(
             Size(
                 module.operations + sum(each.operations for each in inner),
                 1 + len(inner),
                 traffic * itemsize + sum(each.traffic for each in inner),
                 kept * itemsize + sum(each.kept for each in inner),
-                # The errors that come in and go out stand beside the scratch space.
-                max(
-                    [(module.scratch + entering + leaving) * itemsize, *(e.scratch for e in inner)]
-                ),
+                # Errors come in and go out, and a convolution may copy each.
+                max([2 * (entering + leaving) * itemsize, *(e.scratch for e in inner)]),
                 leaving * itemsize,
+                workspace=max([unfolded * itemsize, *(each.workspace for each in inner)]),
             )
         )
         shape, input_is_kept = module.shape, module.keeps_output

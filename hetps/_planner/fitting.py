@@ -10,6 +10,7 @@ import numpy as np
 from hetps._cluster.demand import Demand
 from hetps._cluster.pipeline import Load, Pipeline
 from hetps._cluster.site import Seat, Site
+from hetps._costs import Effort
 from hetps._planner.groupings import Grouping, Team
 
 _MOST_ORDERS = 120
@@ -50,8 +51,8 @@ class Fitter:
     def speed(self, seat: Seat, samples: int = 32) -> float:
         """Samples a second through the whole model, if it fitted."""
         if (key := seat[1:]) not in self._speeds:
-            totals = self._site.pace(seat).totals(samples)
-            seconds = seat.slowdown * (totals["forward"][-1] + totals["backward"][-1])
+            whole = Effort(("forward", "backward"), range(len(self._site.anatomy)), samples)
+            seconds = seat.slowdown * self._site.pace(seat).seconds(whole)
             self._speeds[key] = samples / max(seconds, 1e-12)
         return self._speeds[key]
 
@@ -74,10 +75,8 @@ class Fitter:
         speeds = [sum(map(self.speed, team)) for team in grouping]
         caps, tries = [samples] * len(grouping), []
         for _ in range(5 if thorough else 3):
-            sizes = _shares(samples, speeds, caps)
-            fits = [
-                self._fit(*each, demand, thorough) for each in zip(grouping, sizes, strict=True)
-            ]
+            sizes = shares(samples, speeds, caps)
+            fits = [self.fit(*each, demand, thorough) for each in zip(grouping, sizes, strict=True)]
             if None in fits:
                 return None
             tries.append(found := [fit for fit in fits if fit])
@@ -96,7 +95,7 @@ class Fitter:
         chunks = self._chunks if demand.schedule == "interleaved" and len(seats) > 1 else 1
         return Pipeline(self._site, seats, demand, batch_size, chunks)
 
-    def _fit(self, team: Team, batch_size: int, demand: Demand, thorough: bool) -> Fit | None:
+    def fit(self, team: Team, batch_size: int, demand: Demand, thorough: bool) -> Fit | None:
         team, shape = self.shape(team)
         if (key := (shape, batch_size, demand, thorough)) not in self._known:
             orders = list(_orders(team)) if thorough else [tuple(range(len(team)))]
@@ -155,10 +154,10 @@ def _assess(pipeline: Pipeline, cuts: tuple[int, ...]) -> Fit:
     )
 
 
-def _shares(samples: int, speeds: Sequence[float], caps: Sequence[int]) -> list[int]:
+def shares(samples: int, speeds: Sequence[float], caps: Sequence[int]) -> list[int]:
     """Whole numbers from 1 up to the caps, such that the longest share / speed is least."""
     speed, cap = np.array(speeds), np.array(caps)
-    early, late = 0.0, samples / speed.min()
+    early, late = 0.0, (samples + 1) / speed.min()
     for _ in range(40):
         middle = (early + late) / 2
         enough = np.clip(np.floor(middle * speed), 1, cap).sum() >= samples

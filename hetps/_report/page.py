@@ -117,7 +117,7 @@ def closeup(job: Job, minibatches: int) -> range:
 
 def svg(figure: Figure) -> str:
     text = io.StringIO()
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "hetps"}):
         blank = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(text, format="svg", metadata=blank)
     return text.getvalue()[text.getvalue().index("<svg") :]

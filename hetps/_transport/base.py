@@ -11,6 +11,12 @@ from hetps._transport.loop import Future, Loop
 
 T = TypeVar("T")
 
+# A wait spins, then lets other ranks have the core, then sleeps: quick on free cores, fair on
+# shared ones, and nearly idle when long.
+SPIN_SECONDS = 20e-6
+YIELD_SECONDS = 5e-3
+NAP_SECONDS = 1e-3
+
 
 class Topic(IntEnum):
     """Keeps conversations between the same two ranks apart."""

@@ -12,7 +12,7 @@ from hetps._costs import Effort
 from hetps._devices import Array, as_bytes
 from hetps._errors import PeerTimeoutError
 from hetps._transport import departures
-from hetps._transport.base import Transport, pieces
+from hetps._transport.base import NAP_SECONDS, SPIN_SECONDS, YIELD_SECONDS, Transport, pieces
 from hetps._transport.channel import share
 from hetps._transport.loop import Future, Loop, wait_all
 from hetps._transport.world import load_mpi
@@ -21,12 +21,6 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 T = TypeVar("T")
-
-# A wait spins, then lets other ranks have the core, then sleeps: quick on free cores, fair on
-# shared ones, and nearly idle when long.
-_SPIN_SECONDS = 20e-6
-_YIELD_SECONDS = 5e-3
-_NAP_SECONDS = 1e-3
 
 # What a rank sent before it left has this long to arrive.
 _GRACE_SECONDS = 3.0
@@ -164,7 +158,7 @@ class MpiTransport(Transport):
             self.wait(self.poll, self.suspects)
             return
         while not self.poll() and (left := until - time.perf_counter()) > 0:
-            time.sleep(min(left, _NAP_SECONDS))
+            time.sleep(min(left, NAP_SECONDS))
 
     def awaited(self) -> set[int]:
         sources = {transfer.peer for transfer in self._transfers if not transfer.sending}
@@ -188,9 +182,9 @@ class MpiTransport(Transport):
                         f"rank {self.rank} is waiting for {self._names(gone)}, whose program has "
                         "ended. Every rank must make the same calls before it exits."
                     )
-            if waited > _YIELD_SECONDS:
-                time.sleep(_NAP_SECONDS)
-            elif waited > _SPIN_SECONDS:
+            if waited > YIELD_SECONDS:
+                time.sleep(NAP_SECONDS)
+            elif waited > SPIN_SECONDS:
                 os.sched_yield()
 
     def _names(self, ranks: Iterable[int]) -> str:

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, TypeVar
 from hetps._costs import Effort
 from hetps._devices import Array, Ghost, as_bytes
 from hetps._errors import PeerTimeoutError
-from hetps._transport.base import Transport
+from hetps._transport.base import NAP_SECONDS, YIELD_SECONDS, Transport
 from hetps._transport.loop import Future, Loop
 from hetps._transport.network import Clock, Event, SharedLink
 
 T = TypeVar("T")
 
-_End = tuple[Array, Future[None]]
+_End = tuple[Array, Future[None], float]  # With the time at which it was posted.
 _Route = tuple[int, int, int]  # source, dest, tag
 
 _PACKET_BYTES = 1500  # One packet slips between the others, and takes no share of a link.
@@ -79,9 +79,9 @@ class Simulation:
     def post(self, buffer: Array, route: _Route, sending: bool) -> Future[None]:
         future: Future[None] = Future()
         sends, receives = self._sends[route], self._receives[route]
-        (sends if sending else receives).append((buffer, future))
+        (sends if sending else receives).append((buffer, future, self._clock.now))
         if sends and receives:
-            (message, sent), (room, received) = sends.popleft(), receives.popleft()
+            (message, sent, _), (room, received, since) = sends.popleft(), receives.popleft()
 
             def arrive() -> None:
                 if not isinstance(message, Ghost):
@@ -89,7 +89,10 @@ class Simulation:
                 sent.set(None)
                 received.set(None)
 
-            self._transfer(message.nbytes, *self._path(*route[:2]), arrive)
+            latency, links = self._path(*route[:2])
+            if self._clock.now - since > YIELD_SECONDS:
+                latency += NAP_SECONDS / 2  # A real rank has fallen asleep by now.
+            self._transfer(message.nbytes, latency, links, arrive)
         return future
 
     def _find_path(self, source: int, dest: int) -> tuple[float, list[SharedLink]]:

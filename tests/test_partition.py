@@ -1,0 +1,112 @@
+"""The partitioner against brute force."""
+
+import itertools
+import math
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hetps._api.prepare import prepare
+from hetps._cluster.demand import Demand
+from hetps._cluster.pipeline import Pipeline
+from hetps._cluster.site import Site
+from hetps._cluster.spec import Cluster, Host, Kind, Wire
+from hetps._costs import Anatomy, Size
+from hetps._job import file as job_file
+from hetps._partition import balanced_cuts
+from hetps._planner.fitting import Fitter
+from hetps._units import Bytes, Flops, Rate, Seconds
+
+from support import worker, write_job
+
+SEEDS = st.integers(0, 10**9)
+
+
+def every_way(layers, stages):
+    for cuts in itertools.combinations(range(1, layers), stages - 1):
+        yield cuts, list(enumerate(itertools.pairwise([0, *cuts, layers])))
+
+
+@settings(max_examples=400)
+@given(SEEDS)
+def test_any_costs_are_cut_as_brute_force_cuts_them(seed):
+    random = np.random.default_rng(seed)
+    layers = random.integers(1, 9)
+    stages = random.integers(1, layers + 1)
+    costs = random.choice([*range(8), math.inf], (stages, layers + 1, layers + 1))
+    costs[:, *np.tril_indices(layers + 1)] = math.inf
+    merits = {}
+    for cuts, parts in every_way(layers, stages):
+        each = [costs[stage, first, stop] for stage, (first, stop) in parts]
+        merits[cuts] = max(each), sum(cost**2 for cost in each)
+    best, found = min(merits.values()), balanced_cuts(costs.__getitem__, stages)
+    assert found is None if math.isinf(best[0]) else merits[found] == best
+
+
+def random_site(random):
+    layers = random.integers(4, 8)
+    operations, kept, leaving, weights = random.integers(1, 1000, (4, layers))
+    sizes = [
+        Size(1e5 * o, 0, 0, k, 0, v) for o, k, v in zip(operations, kept, leaving, strict=True)
+    ]
+    kinds = tuple(
+        Kind(
+            f"k{n}",
+            "cpu",
+            Flops(random.uniform(1e9, 9e9)),
+            1,
+            Bytes(random.uniform(1e4, 6e4)),
+            Rate(1e30),
+            Seconds(0),
+        )
+        for n in range(random.integers(1, 5))
+    )
+    wires = [Wire(Rate(random.uniform(1e3, 1e5)), Seconds(0)) for _ in kinds]
+    hosts = (Host(k.name, devices=(k.name,), network=w) for k, w in zip(kinds, wires, strict=True))
+    anatomy = Anatomy([""] * layers, sizes, weights, [0] * layers, 10)
+    return Site(Cluster(kind=kinds, host=tuple(hosts)), anatomy)
+
+
+def slowest_stage(site, order, parts, batch=4, in_flight=3, copies=2):
+    """From the definitions in docs/planning.md."""
+    sizes, weights, worst = site.anatomy.sizes, site.anatomy.weights, 0
+    for stage, (first, stop) in parts:
+        kind, held = site.kinds[order[stage].kind], in_flight if stop < len(sizes) else 1
+        entering = sizes[first - 1].leaving if first else 10
+        memory = (copies + held) * sum(weights[first:stop])
+        memory += held * batch * (entering + sum(size.kept for size in sizes[first:stop]))
+        operations = sum((3 if n else 2) * sizes[n].operations for n in range(first, stop))
+        seconds = batch * operations / kind.flops
+        for other, nbytes in ((stage - 1, entering), (stage + 1, sizes[stop - 1].leaving)):
+            if 0 <= other < len(order):
+                cards = (site.hosts[order[n].host].network.bandwidth for n in (stage, other))
+                seconds += batch * nbytes / min(cards)
+        worst = max(worst, seconds if memory <= kind.memory else math.inf)
+    return worst
+
+
+@settings(max_examples=300)
+@given(SEEDS)
+def test_order_and_cuts_on_unequal_devices_links_and_memories_equal_brute_force(seed):
+    site = random_site(np.random.default_rng(seed))
+    team, demand = tuple(site.devices), Demand("hetpipe", 3, 1, False, 0, 2)
+    ways = dict(every_way(len(site.anatomy), len(team)))
+    best = min(
+        slowest_stage(site, order, parts)
+        for order in itertools.permutations(team)
+        for parts in ways.values()
+    )
+    fit = Fitter(site, 1).fit(team, 4, demand, thorough=True)
+    assert (fit.short > 0) == math.isinf(best)
+    assert math.isclose(slowest_stage(site, fit.seats, ways[fit.cuts]), best)
+    assert math.isclose(Pipeline(site, fit.seats, demand, 4).slowest(), best)
+
+
+def test_a_job_without_cuts_gives_a_slower_stage_fewer_layers(tmp_path):
+    def wide_layers_before_the_cut(*slowdown):
+        model = {"sizes": [5, *[512] * 9, 3], "init": None}
+        job = write_job(tmp_path, [worker(2, slowdown=[*slowdown], batch_size=256)], model=model)
+        return (prepare(job_file.load(job))[0].workers[0].cuts[0] - 1) // 2
+
+    assert [wide_layers_before_the_cut(*each) for each in ((1, 1), (3, 1), (1, 3))] == [4, 2, 6]

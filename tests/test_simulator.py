@@ -1,0 +1,197 @@
+"""The virtual clock, the shared links, and runs without arithmetic."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hetps import _trace
+from hetps._api.simulate import rehearse, simulate
+from hetps._cli import main
+from hetps._cluster import file as cluster_file
+from hetps._job import file as job_file
+from hetps._schedules import SCHEDULES
+from hetps._server.gate import Gate
+from hetps._staleness import Staleness
+from hetps._transport.network import Clock, SharedLink
+
+from support import ROOT, WIRE, Run, noisy_cluster, scratch, worker, write_cluster, write_job
+
+SYNTHETIC = {"train": None, "test": None, "name": "synthetic", "shape": [5], "classes": 3}
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(1, 30)), min_size=1, max_size=6))
+def test_a_link_shares_its_bandwidth_as_a_fluid_model_does(flows):
+    clock, ends = Clock(), {}
+    link = SharedLink(clock, 2)
+    for n, (start, size) in enumerate(flows):
+        clock.after(
+            start, lambda n=n, size=size: link.carry(size, lambda: ends.update({n: clock.now}))
+        )
+    while clock.tick(np.inf):
+        pass
+    starts, left = np.array(flows, float).T
+    expected = np.zeros(len(flows))
+    for now in np.arange(0, 120, step := 0.02):
+        if (left <= 0).all():
+            break
+        active = (starts <= now) & (left > 0)
+        left -= active * 2 * step / max(1, active.sum())
+        expected[active] = now
+    assert [ends[n] for n in range(len(flows))] == pytest.approx(expected, abs=0.2)
+
+
+def timed(folder, workers, cluster, timing_only=True, **tables):
+    job = job_file.load(write_job(folder, workers, **tables))
+    rehearsal = rehearse(job, cluster, timing_only)
+    simulate(rehearsal, out := folder / f"run{len([*folder.iterdir()])}")
+    return rehearsal, Run(out)
+
+
+def instant(folder, hosts, **keys):
+    """A cluster on which only the links between hosts take time, at 1 kB/s."""
+    kind = {"name": "fast", "device": "cpu", "flops": "1 PFLOP/s", "overhead": "0 s"}
+    host = {"name": "h", "count": hosts, "devices": ["fast"] * 3, "inside": WIRE}
+    host["network"] = WIRE | {"bandwidth": "1 kB/s"}
+    return cluster_file.load(write_cluster(folder, kind=[kind], host=[host | keys]))
+
+
+def test_workers_share_the_link_into_their_server(tmp_path):
+    def seconds(workers):
+        tables = [worker(1, hosts=[f"h-{n + 2}"]) for n in range(workers)]
+        model = {"sizes": [5, 2000, 3], "init": None}
+        keys = {"sync": {"hosts": ["h-1"]}, "data": {"test": None}, "model": model}
+        return timed(tmp_path, tables, instant(tmp_path, 5), **keys)[1].summary["seconds"]
+
+    one_copy = 8 * 18_003 / 1e3
+    # Twelve pulls and twelve pushes for each worker, and the final weights to rank 0.
+    assert seconds(1) == pytest.approx(25 * one_copy, rel=0.01)
+    assert seconds(4) == pytest.approx((4 * 24 + 1) * one_copy, rel=0.01)
+
+
+def test_local_shards_keep_the_weights_off_the_network(tmp_path):
+    def seconds(sharding):
+        tables = [worker(2, hosts=["h-1", "h-2"], cuts=[4], count=3)]
+        model = {"sizes": [5, 2000, 2, 3], "init": None}
+        keys = {"sync": {"servers": 2, "sharding": sharding}, "data": {"test": None}}
+        _, run = timed(tmp_path, tables, instant(tmp_path, 2), False, model=model, **keys)
+        assert run.failures() == {}
+        return run.summary["seconds"]
+
+    assert seconds("local") < seconds("even") / 50
+
+
+def test_ranks_share_their_hosts_cores(tmp_path):
+    def seconds(cores):
+        cluster = write_cluster(
+            tmp_path, host=[{"name": "a", "devices": ["slow"] * 4, "inside": WIRE, "cores": cores}]
+        )
+        keys = {"sync": {"mode": "asp"}, "data": SYNTHETIC, "train": {"batch_size": 400}}
+        return timed(tmp_path, [worker(1, count=4)], cluster_file.load(cluster), **keys)[1].summary[
+            "seconds"
+        ]
+
+    assert seconds(1) / seconds(8) == pytest.approx(4, rel=0.05)
+
+
+@pytest.mark.parametrize("mode", ["wsp", "bsp", "groups"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_timing_only_keeps_the_time_of_real_arithmetic_and_the_plans_memory(
+    tmp_path, schedule, mode
+):
+    keys = {"data": {"test": None}, "pipeline": {"schedule": schedule, "Nm": 3}}
+    keys |= {
+        "sync": {"mode": mode},
+        "optimizer": {"name": "adam"},
+        "memory": {"recompute": mode == "bsp"},
+    }
+    workers = [worker(2, slowdown=[1, 9]), worker(2 if schedule == "interleaved" else 3)]
+    (_, real), (rehearsal, ghost) = (
+        timed(tmp_path, workers, noisy_cluster(0), timing_only, **keys)
+        for timing_only in (False, True)
+    )
+    assert ghost.summary["seconds"] == pytest.approx(real.summary["seconds"], rel=0.01)
+    assert ghost.failures(replay=False) == {}
+    assert not (ghost.folder / "weights.safetensors").exists()
+    assert {row["loss"] for row in ghost.metrics} == {""}
+    for rank, role in enumerate(rehearsal.blueprint.stages):
+        versions, tapes = rehearsal.blueprint.demand.held(role.stage, role.stages, len(role.chunks))
+        assert real.summary["versions_held"][rank] <= versions
+        held = real.summary["activations_held"][rank]
+        assert held <= tapes if schedule == "hetpipe" else held == tapes
+
+
+def test_a_simulation_repeats_byte_for_byte_and_its_seed_changes_it(tmp_path):
+    job = write_job(tmp_path, data={"loaders": 2}, sync={"D": 2})
+    cluster = write_cluster(tmp_path, noise=1.0)
+
+    def files(name, seed):
+        words = ["train", job, "--simulate", "--cluster", cluster, "--set", f"train.seed={seed}"]
+        assert main([*map(str, words), "--out", str(tmp_path / name / "run")]) == 0
+        return {path.name: path.read_bytes() for path in (tmp_path / name / "run").iterdir()}
+
+    first = files("a", 0)
+    assert len(first) == 7
+    assert files("b", 0) == first
+    assert files("c", 1)["trace.json"] != first["trace.json"]
+    assert main(["audit", str(tmp_path / "a/run"), "--replay"]) == 0
+
+
+@pytest.mark.parametrize("model", ["vgg19", "resnet152"])
+def test_imagenet_sizes_take_no_memory_and_a_job_too_large_is_refused(tmp_path, capsys, model):
+    folder = ROOT / "benchmarks/hetpipe"
+    words = ["train", f"{folder}/{model}.toml", "--timing-only", f"--cluster={folder}/testbed.toml"]
+    words += ["--set=train.steps=8", "--set=pipeline.Nm=2", "--out", str(tmp_path / "run")]
+    assert main([*words, "--set=train.batch_size=512"]) == 2
+    assert "GiB short" in capsys.readouterr().err
+    assert main(words) == 0
+    assert json.loads((tmp_path / "run/summary.json").read_text())["samples"] == 4 * 8 * 32
+    assert main(["audit", str(tmp_path / "run")]) == 0
+    assert main(["audit", str(tmp_path / "run"), "--replay"]) == 2
+
+
+def audited_orders(seed, orders):
+    """The audit's failures and the order of events, for several runs of one random job."""
+    dice = random.Random(seed)
+    mode = dice.choice(["wsp", "wsp", "ssp", "asp", "bsp", "groups"])
+    sync = {"mode": mode, "D": dice.randrange(3)}
+    if mode in ("wsp", "ssp"):
+        sync |= {"servers": dice.randint(1, 2), "pull": dice.choice(["eager", "lazy"])}
+    pipeline = {"schedule": dice.choice([*SCHEDULES]), "Nm": dice.randint(1, 2), "microbatches": 2}
+    workers = [
+        worker(dice.randint(1, 2), slowdown=dice.choice([1, 9])) for _ in range(dice.randint(2, 3))
+    ]
+    with scratch() as folder:
+        job = write_job(folder, workers, sync=sync, pipeline=pipeline, train={"steps": 4})
+        rehearsal = rehearse(job_file.load(job), noisy_cluster(2), timing_only=True)
+        for order in range(orders):
+            simulate(rehearsal, folder / str(order), seed=order)
+            run = Run(folder / str(order))
+            events = sorted(_trace.read(run.folder), key=lambda event: event.ts)
+            yield run.failures(replay=False), tuple((event.pid, event.name) for event in events)
+
+
+@pytest.mark.parametrize("batch", range(4))
+@settings(max_examples=20)
+@given(st.integers(0, 10**6))
+def test_two_thousand_orders_of_messages_pass_the_audit(batch, seed):
+    failures, orders = zip(*audited_orders(4 * seed + batch, 25), strict=True)
+    assert not any(failures)
+    assert len(set(orders)) > 20
+
+
+def test_such_orders_catch_a_gate_that_is_one_minibatch_too_lenient(monkeypatch):
+    class Lenient(Staleness):
+        def last_served_by(self, updates):
+            return super().last_served_by(updates) + 1
+
+    honest = Gate.__init__
+    monkeypatch.setattr(
+        Gate, "__init__", lambda gate, rule, *rest: honest(gate, Lenient(**vars(rule)), *rest)
+    )
+    found = (failures for seed in range(20) for failures, _ in audited_orders(seed, 2))
+    assert any("global staleness" in failures for failures in found)
