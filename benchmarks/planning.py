@@ -1,13 +1,13 @@
 """How well the planner and the simulator do, and how long they take.
 
 python benchmarks/planning.py speed       planning and timing-only simulation; two minutes
-python benchmarks/planning.py accuracy    predicted against real runs; needs root; five minutes
+python benchmarks/planning.py accuracy    predicted against real runs; needs root; seven minutes
 python benchmarks/planning.py gain        the plan against equal cuts and a grid; ten minutes
 
 Real runs are of emulated devices: CPU ranks that sleep, on hosts that tools/testhosts makes.
 """
 
-import json
+import csv
 import os
 import statistics
 import subprocess
@@ -22,7 +22,7 @@ import tomlkit
 
 ROOT = Path(__file__).resolve().parent.parent
 TESTBED = ROOT / "benchmarks/hetpipe/testbed.toml"
-SIZES = [784, *[768] * 7, 10]
+SIZES = [784, *[512] * 7, 10]
 LAYERS = 2 * len(SIZES) - 3
 BASE = {
     "model": {"sizes": SIZES},
@@ -31,7 +31,6 @@ BASE = {
 }
 IMAGENET = {"name": "synthetic", "shape": [3, 224, 224], "classes": 1000, "samples": 1_281_167}
 
-os.environ["OMP_NUM_THREADS"] = "1"  # Each test host would take all the cores for its own.
 scratch = tempfile.TemporaryDirectory()
 names = (Path(scratch.name, str(number)) for number in count())
 
@@ -51,9 +50,26 @@ def hetps(*words, hosts=None):
     return time.perf_counter() - start
 
 
-def speed_of(job, *words, hosts=None):
+def trained(job, *words, hosts=None):
     hetps("train", job, "--out", out := next(names), *words, hosts=hosts)
-    return json.loads((out / "summary.json").read_text())["samples_per_second"]
+    return out
+
+
+def steady_speed(folder):
+    """After the first quarter, in which a real run touches its buffers for the first time."""
+    rows = list(csv.DictReader((folder / "metrics.csv").read_text().splitlines()))
+    first, last = rows[len(rows) // 4 - 1], rows[-1]
+    samples, seconds = (float(last[key]) - float(first[key]) for key in ("samples", "seconds"))
+    return samples / seconds
+
+
+def speed_of(job):
+    return steady_speed(trained(job))
+
+
+def on_one_core():
+    """An emulated step is a multiple of its CPU time, which doubles while a sibling thread works."""
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 
 
 def row(*cells):
@@ -101,25 +117,30 @@ def speed():
 
 def accuracy():
     """One profile for each network. None of the jobs below is the profiled one."""
+    on_one_core()
     flushed = {"microbatches": 4}
     cases = {
         "-H 2 -p 2 -r 1gbit": [
-            ("wsp, Nm 3", {"pipeline": {"Nm": 3}}, [worker(4, 8, 12, cuts=[8, 12])]),
-            ("1f1b", {"pipeline": {"schedule": "1f1b", **flushed}}, [worker(4, 8, 12, 8)]),
-            ("2bw", {"pipeline": {"schedule": "2bw"}}, [worker(4, 12), worker(8, 8)]),
-            ("asp", {"sync": {"mode": "asp"}}, [worker(4), worker(8), worker(12)]),
+            ("wsp, Nm 3", {"pipeline": {"Nm": 3}}, [worker(8, 16, 24, cuts=[8, 12])]),
+            ("1f1b", {"pipeline": {"schedule": "1f1b", **flushed}}, [worker(8, 16, 24, 16)]),
+            ("2bw", {"pipeline": {"schedule": "2bw"}}, [worker(8, 24), worker(16, 16)]),
+            ("asp", {"sync": {"mode": "asp"}}, [worker(8), worker(16), worker(24)]),
         ],
         "-H 4 -p 1 -r 400mbit,1gbit,1gbit,100mbit": [
-            ("gpipe", {"pipeline": {"schedule": "gpipe", **flushed}}, [worker(8, 4, 8, 12)]),
-            ("pipedream", {"pipeline": {"schedule": "pipedream"}}, [worker(4, 4, 8, 12)]),
-            ("zero-bubble", {"pipeline": {"schedule": "zero-bubble"}}, [worker(12, 8, 8, 4)]),
-            ("wsp, D 1", {"sync": {"D": 1}, "pipeline": {"Nm": 4}}, [worker(4, 8), worker(12)]),
+            ("gpipe", {"pipeline": {"schedule": "gpipe", **flushed}}, [worker(16, 8, 16, 24)]),
+            ("pipedream", {"pipeline": {"schedule": "pipedream"}}, [worker(8, 8, 16, 24)]),
+            ("zero-bubble", {"pipeline": {"schedule": "zero-bubble"}}, [worker(24, 16, 16, 8)]),
+            ("wsp, D 1", {"sync": {"D": 1}, "pipeline": {"Nm": 4}}, [worker(8, 16), worker(24)]),
         ],
         "-H 2 -p 3 -r 2gbit": [
-            ("wsp, 2 servers", {"sync": {"servers": 2}}, [worker(4, 12), worker(8, 8)]),
-            ("all-reduce", {"sync": {"mode": "bsp"}}, [worker(8, 12, count=3)]),
-            ("interleaved", {"pipeline": {"schedule": "interleaved"}}, [worker(4, 8, 12, count=2)]),
-            ("ssp, D 2", {"sync": {"mode": "ssp", "D": 2}}, [worker(4, 8, 12), worker(8, 12)]),
+            ("wsp, 2 servers", {"sync": {"servers": 2}}, [worker(8, 24), worker(16, 16)]),
+            ("all-reduce", {"sync": {"mode": "bsp"}}, [worker(16, 24, count=3)]),
+            (
+                "interleaved",
+                {"pipeline": {"schedule": "interleaved"}},
+                [worker(8, 16, 24, count=2)],
+            ),
+            ("ssp, D 2", {"sync": {"mode": "ssp", "D": 2}}, [worker(8, 16, 24), worker(16, 24)]),
         ],
     }
     heading("hosts", "job", "predicted samples/s", "measured", "error")
@@ -127,7 +148,7 @@ def accuracy():
     for hosts, jobs in cases.items():
         number, each = map(int, hosts.split()[1:4:2])
         places = [f"host{1 + rank // each}" for rank in range(number * each)]
-        survey = {"worker": [worker(8, count=len(places))], "sync": {"mode": "bsp"}}
+        survey = {"worker": [worker(16, count=len(places))], "sync": {"mode": "bsp"}}
         profiled, cluster = written(BASE | survey | {"train": {"batch_size": 128}}), next(names)
         hetps("profile", profiled, "--out", cluster, hosts=hosts)
         for label, tables, workers in jobs:
@@ -135,11 +156,10 @@ def accuracy():
             expanded = [w | {"count": 1} for w in workers for _ in range(w.get("count", 1))]
             seated = [w | {"hosts": [next(free) for _ in w["devices"]]} for w in expanded]
             sync = tables.get("sync", {}) | ({"hosts": left} if (left := [*free]) else {})
-            train = {"steps": 8 if "100mbit" in hosts and left else 32, "batch_size": 192}
+            train = {"steps": 32, "batch_size": 128}
             job = written(BASE | tables | {"sync": sync, "train": train, "worker": seated})
-            hetps("train", job, "--timing-only", "--cluster", cluster, "--out", out := next(names))
-            predicted = json.loads((out / "summary.json").read_text())["samples_per_second"]
-            measured = speed_of(out / "job.toml", hosts=hosts)
+            predicted = steady_speed(out := trained(job, "--timing-only", "--cluster", cluster))
+            measured = steady_speed(trained(out / "job.toml", hosts=hosts))
             errors.append(abs(predicted / measured - 1))
             figures = (f"{predicted:,.0f}", f"{measured:,.0f}", f"{predicted / measured - 1:+.1%}")
             row(f"`{hosts}`", label, *figures)
@@ -168,17 +188,18 @@ def layouts(slowdowns, samples):
 
 
 def gain():
+    on_one_core()
     heading(
         *("slowdowns", "mode", "equal", "the plan", "its samples/s", "predicted"),
         *("best of the grid", "plan / equal", "plan / best"),
     )
     for slowdowns, mode in (
-        ((4, 12, 4, 12), "wsp"),
-        ((3, 6, 9, 18), "bsp"),
-        ((4, 8, 8, 8, 16, 16), "wsp"),
+        ((8, 24, 8, 24), "wsp"),
+        ((6, 12, 18, 36), "bsp"),
+        ((8, 16, 16, 16, 32, 32), "wsp"),
     ):
-        samples, half = 128 * len(slowdowns), len(slowdowns) // 2
-        tables = BASE | {"sync": {"mode": mode}, "train": {"steps": 30, "batch_size": samples // 2}}
+        samples, half = 64 * len(slowdowns), len(slowdowns) // 2
+        tables = BASE | {"sync": {"mode": mode}, "train": {"steps": 32, "batch_size": samples // 2}}
         cuts = [2 * round((len(SIZES) - 2) * n / half) for n in range(1, half)]
         teams = [worker(*slowdowns[:half], cuts=cuts), worker(*slowdowns[half:], cuts=cuts)]
         equal, cluster, planned = written(tables | {"worker": teams}), next(names), next(names)

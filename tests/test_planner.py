@@ -17,6 +17,7 @@ from hetps._errors import InputError
 from hetps._job import file as job_file
 from hetps._planner import fitting, groupings
 from hetps._planner.plan import Wishes, plan
+from hetps._units import Bytes
 
 from support import (
     KINDS,
@@ -97,18 +98,21 @@ def test_a_device_behind_a_dreadful_link_is_left_out(tmp_path):
     assert sorted(kind for each in found.job.workers for kind in each.kinds) == ["fast", "slow"]
 
 
-@pytest.mark.parametrize("schedule", ["2bw", "hetpipe"])
-def test_less_memory_is_met_by_micro_batches_or_recomputation(tmp_path, schedule):
-    wishes, model = Wishes(4096, [schedule]), DEEP | {"sizes": [5, *[64] * 60, 3]}
-    roomy, _ = planned(tmp_path, wishes=wishes, model=model)
-    limit = roomy.frontier[-1].memory + 1
-    assert limit < roomy.ranking[0].memory
-    kinds = [kind | {"memory": f"{limit} B"} for kind in KINDS]
-    tight, cluster = planned(tmp_path, {"kind": kinds}, wishes, model=model)
-    assert max(rehearse(tight.job, cluster, timing_only=True).memory) <= limit
-    assert tight.job.pipeline.schedule == schedule
-    assert tight.job.memory.recompute or tight.job.microbatches > 16
-    assert not roomy.job.memory.recompute
+@pytest.mark.parametrize(("schedule", "limit"), [("2bw", "1.2 GiB"), ("hetpipe", "4.5 GiB")])
+def test_less_memory_is_met_by_micro_batches_or_recomputation(schedule, limit):
+    job, cluster = (
+        job_file.load(HETPIPE / "resnet152.toml"),
+        cluster_file.load(HETPIPE / "testbed.toml"),
+    )
+    roomy, tight = (
+        plan(job, cluster, Wishes(None, [schedule], ["ED"], m)).job
+        for m in (None, Bytes.parse(limit))
+    )
+    needs = [max(rehearse(each, cluster, timing_only=True).memory) for each in (roomy, tight)]
+    assert needs[1] <= Bytes.parse(limit) < needs[0]
+    assert tight.plan.samples_per_second < roomy.plan.samples_per_second
+    assert tight.memory.recompute or tight.microbatches > roomy.microbatches
+    assert not roomy.memory.recompute
 
 
 def test_a_model_that_fits_nowhere_says_what_is_short_and_what_would_help(tmp_path, capsys):

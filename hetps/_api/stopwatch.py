@@ -8,7 +8,7 @@ layers' own times then only share out what is left.
 import math
 import statistics
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
@@ -29,16 +29,16 @@ Figures = dict[str, list[float]]
 """The seconds of each pass, and the bytes "kept": for each layer, and last for a stage itself."""
 
 _TRAINING = Context((0,))
-_PIECES = 4
+_PIECES = _COPIES = 4
 _LEAST_TRIES, _MOST_TRIES, _ENOUGH_SECONDS = 3, 25, 0.4
-_SWEPT_BYTES = range(1 << 20, 256 << 20)
+_SWEPT_BYTES = range(1 << 20, 64 << 20)
 
 
 class _Bench(NamedTuple):
     """All that the passes over one part need."""
 
-    weights: Weights
-    gradients: Weights
+    copies: deque[Weights]
+    """Pairs of weights and gradients. They take turns as a run's do, which caches notice."""
     inputs: Values
     targets: Array
     errors: Errors | None
@@ -65,17 +65,18 @@ class Stopwatch:
             entering.append(stage.forward(self._weights(part), entering[-1], _TRAINING)[0])
         errors, targets, kept = None, self._device.put(batch.targets), [0.0]
         for part, inputs in zip(reversed(parts), reversed(entering), strict=True):
-            bench = _Bench(self._weights(part), self._weights(part), inputs, targets, errors)
-            kept[:0] = self._model.kept(part, bench.weights, inputs)
+            copies = deque(self._weights(part) for _ in range(_COPIES))
+            kept[:0] = self._model.kept(part, copies[0], inputs)
+            bench = _Bench(copies, inputs, targets, errors)
             errors = await self._time(part, bench)
         return {name: self._shared_out(name, parts) for name in get_args(Pass)} | {"kept": kept}
 
     async def bandwidth(self) -> float:
         """Of element-wise work on arrays as large as the weights, in bytes a second."""
         nbytes = min(max(sum(self._model.anatomy.weights), _SWEPT_BYTES[0]), _SWEPT_BYTES[-1])
-        arrays = [self._device.put(np.ones(nbytes // 4, np.float32)) for _ in range(4)]
+        arrays = [self._device.put(np.ones(nbytes // 4, np.float32)) for _ in range(9)]
         for turn in range(3 * _LEAST_TRIES):
-            three = (arrays[(turn + n) % len(arrays)] for n in range(3))
+            three = (arrays[(3 * turn + n) % len(arrays)] for n in range(3))
             await self._timed("add", range(0), True, partial(np.add, *three))
         return ADD * nbytes / statistics.median(self._times["add", range(0), True])
 
@@ -129,17 +130,19 @@ class Stopwatch:
     ) -> Errors:
         stages = [self._model.stage(span, split) for span in spans]
         values, errors, tapes = bench.inputs, bench.errors or (), []
+        bench.copies.rotate(2)
+        weights, gradients = bench.copies[0], bench.copies[1]
 
         def forward(stage: Stage) -> None:
             nonlocal values, errors
-            values, tape = stage.forward(bench.weights, values, _TRAINING)
+            values, tape = stage.forward(weights, values, _TRAINING)
             tapes.append(tape)
             if stage is stages[-1] and bench.errors is None:
                 errors = self._model.loss(values, bench.targets, len(bench.targets))[1]
 
         def fill_now(*fills: Fill) -> None:
             for fill in fills:
-                fill(bench.gradients)
+                fill(gradients)
 
         for span, stage in zip(spans, stages, strict=True):
             await self._timed("forward", span, paced, partial(forward, stage))

@@ -16,15 +16,14 @@ class SeatedHardware(Hardware):
 
     def task(self, rank: int, effort: Effort, slowdown: float) -> Task:
         seat = self._seats[rank]
-        host, overhead, on_cpu = self._site.hosts[seat.host], OVERHEAD, True
-        if seat.kind:
-            pace = self._site.pace(seat)
-            seconds, overhead = pace.seconds(effort), pace.kind.overhead
-            on_cpu = pace.kind.device == "cpu"
-        else:
-            seconds = effort.traffic / bandwidth_or_default(host.memory_bandwidth)
+        host = self._site.hosts[seat.host]
         cores = (f"the cores of {host.name}", host.cores) if host.cores else None
-        return Task(overhead + slowdown * seconds, cores, overhead + on_cpu * seconds)
+        if not seat.kind:
+            seconds = OVERHEAD + effort.traffic / bandwidth_or_default(host.memory_bandwidth)
+            return Task(seconds, cores, seconds)
+        seconds = (pace := self._site.pace(seat)).seconds(effort)
+        on_a_core = pace.overhead(1) + seconds * (pace.kind.device == "cpu")
+        return Task(pace.overhead(slowdown) + slowdown * seconds, cores, on_a_core)
 
     def path(self, source: int, dest: int) -> Path:
         here, there = self._seats[source].host, self._seats[dest].host

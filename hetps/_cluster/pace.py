@@ -55,6 +55,10 @@ class Pace:
         passes = sum(float(self.of(name, effort.samples, *edges)) for name in effort.passes)
         return passes + effort.traffic / self.bandwidth
 
+    def overhead(self, slowdown: float) -> float:
+        """About half of it lies within the step that a slowdown stretches."""
+        return self.kind.overhead * (1 + slowdown) / 2
+
     def _modelled(self, samples: float) -> dict[str, Array]:
         sizes = self.anatomy.columns
         forward = (

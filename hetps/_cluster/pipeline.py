@@ -34,7 +34,7 @@ class Pipeline:
         self.chunks, self.parts = chunks, chunks * len(seats)
         self._pieces = min(demand.microbatches, batch_size)
         self._largest_piece = -(-batch_size // self._pieces)
-        self._sizes = _totals(site)
+        self._sizes, self._actions = _totals(site), 1 + demand.microbatches * len(demand.works)
         self.rooms = [site.pace(seat).kind.memory or _UNLIMITED for seat in seats]
 
     def seat(self, part: int) -> Seat:
@@ -46,20 +46,16 @@ class Pipeline:
         passes = (name for work in demand.works for name in demand.passes(work))
         seconds = self._pieces * sum(pace.of(name, samples, first, stop) for name in passes)
         seconds += demand.traffic * self._weights(first, stop) / pace.bandwidth
-        return np.asarray(seat.slowdown * seconds + self._overhead(seat))
+        return np.asarray(seat.slowdown * seconds + self._actions * pace.overhead(seat.slowdown))
 
     def _weights(self, first: Edge, stop: Edge) -> Array:
         return np.asarray(self._sizes.weights[stop] - self._sizes.weights[first])
 
-    def _overhead(self, seat: Seat) -> float:
-        actions = 1 + self.demand.microbatches * len(self.demand.works)
-        return actions * self.site.pace(seat).kind.overhead
-
     def on_cores(self, part: int, computing: float) -> float:
         """How many of a part's `computing` seconds take one of its host's cores."""
-        overhead = self._overhead(seat := self.seat(part))
-        on_cpu = self.site.pace(seat).kind.device == "cpu"
-        return overhead + on_cpu * (computing - overhead) / seat.slowdown
+        pace, slowdown = self.site.pace(self.seat(part)), self.seat(part).slowdown
+        arithmetic = (computing - self._actions * pace.overhead(slowdown)) / slowdown
+        return self._actions * pace.overhead(1) + arithmetic * (pace.kind.device == "cpu")
 
     def receiving(self, part: int, first: Edge, stop: Edge) -> Array:
         """The activations from the part before, and the gradients from the part after."""

@@ -10,7 +10,7 @@ from hetps._units import Bytes, Flops, Rate, Seconds
 
 FORMAT = 1
 OVERHEAD = Seconds(200e-6)
-"""The Python around each action, its messages included. No emulated slowdown stretches it."""
+"""The Python around each action, its messages included."""
 
 Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,254}\Z")]
 _Few = Annotated[int, Meta(ge=1, le=MAX_RANKS)]

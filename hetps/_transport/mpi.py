@@ -52,6 +52,8 @@ class MpiTransport(Transport):
         self._exchanging: list[MPI.Request] = []
         self._watched: list[tuple[Callable[[], bool], Future[None]]] = []
         self._overslept = 0.0
+        self._polling: float | None = None
+        """Within an emulated step, the CPU time of moving messages. That is not slowed down."""
         self.suspects: Callable[[], Iterable[int]] = self.awaited
         """Whom to blame for a long wait. A role that listens to everyone may know better."""
         self.comm = self.duplicate(comm)
@@ -104,6 +106,14 @@ class MpiTransport(Transport):
         return future
 
     def poll(self) -> bool:
+        if self._polling is None:
+            return self._poll()
+        start = time.thread_time()
+        moved = self._poll()
+        self._polling += time.thread_time() - start
+        return moved
+
+    def _poll(self) -> bool:
         finished = self._mpi.Request.Testsome(self._requests) or ()
         for index in sorted(finished, reverse=True):
             del self._requests[index]
@@ -122,8 +132,10 @@ class MpiTransport(Transport):
     async def compute(self, work: Callable[[], T], effort: Effort, slowdown: float = 1.0) -> T:
         # CPU time leaves out the wait for a shared core, which the emulated step then absorbs.
         start, cpu_start = time.perf_counter(), time.thread_time()
+        self._polling = 0.0 if slowdown > 1 else None
         result = work()
-        end = start + slowdown * (time.thread_time() - cpu_start) - self._overslept
+        computed, self._polling = time.thread_time() - cpu_start - (self._polling or 0), None
+        end = start + slowdown * computed - self._overslept
         await self.loop.sleep_until(end)
         if slowdown > 1:
             self._overslept = min(time.perf_counter() - end, _MAX_CREDIT_SECONDS)
