@@ -68,7 +68,7 @@ def speed_of(job):
 
 
 def on_one_core():
-    """An emulated step is a multiple of its CPU time, which doubles while a sibling thread works."""
+    """An emulated step is a multiple of its CPU time, which a busy sibling core doubles."""
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 
 
