@@ -1,7 +1,7 @@
 """How well the planner and the simulator do, and how long they take.
 
 python benchmarks/planning.py speed       planning and timing-only simulation; two minutes
-python benchmarks/planning.py accuracy    predicted against real runs; needs root; seven minutes
+python benchmarks/planning.py accuracy    predicted against real runs; needs root; ten minutes
 python benchmarks/planning.py gain        the plan against equal cuts and a grid; ten minutes
 
 Real runs are of emulated devices: CPU ranks that sleep, on hosts that tools/testhosts makes.
@@ -115,8 +115,22 @@ def speed():
         row(devices, f"{short:.1f}", f"{short + 8 * each:.1f}", f"{1e3 * each / devices:.2f}")
 
 
+def seated(tables, workers, places):
+    """The job with a host for each rank. Its servers get the places that are left."""
+    free = iter(places)
+    expanded = [each | {"count": 1} for each in workers for _ in range(each.get("count", 1))]
+    workers = [each | {"hosts": [next(free) for _ in each["devices"]]} for each in expanded]
+    sync = tables.get("sync", {}) | ({"hosts": left} if (left := [*free]) else {})
+    train = {"steps": 32, "batch_size": 128}
+    return written(BASE | tables | {"sync": sync, "train": train, "worker": workers})
+
+
 def accuracy():
-    """One profile for each network. None of the jobs below is the profiled one."""
+    """None of the jobs is the profiled one.
+
+    A shared machine's speed drifts. So each network is profiled before, between and after its runs,
+    and the prediction is the median of the three.
+    """
     on_one_core()
     flushed = {"microbatches": 4}
     cases = {
@@ -149,20 +163,20 @@ def accuracy():
         number, each = map(int, hosts.split()[1:4:2])
         places = [f"host{1 + rank // each}" for rank in range(number * each)]
         survey = {"worker": [worker(16, count=len(places))], "sync": {"mode": "bsp"}}
-        profiled, cluster = written(BASE | survey | {"train": {"batch_size": 128}}), next(names)
-        hetps("profile", profiled, "--out", cluster, hosts=hosts)
-        for label, tables, workers in jobs:
-            free = iter(places)
-            expanded = [w | {"count": 1} for w in workers for _ in range(w.get("count", 1))]
-            seated = [w | {"hosts": [next(free) for _ in w["devices"]]} for w in expanded]
-            sync = tables.get("sync", {}) | ({"hosts": left} if (left := [*free]) else {})
-            train = {"steps": 32, "batch_size": 128}
-            job = written(BASE | tables | {"sync": sync, "train": train, "worker": seated})
-            predicted = steady_speed(out := trained(job, "--timing-only", "--cluster", cluster))
-            measured = steady_speed(trained(out / "job.toml", hosts=hosts))
-            errors.append(abs(predicted / measured - 1))
-            figures = (f"{predicted:,.0f}", f"{measured:,.0f}", f"{predicted / measured - 1:+.1%}")
-            row(f"`{hosts}`", label, *figures)
+        profiled = written(BASE | survey | {"train": {"batch_size": 128}})
+        clusters, runs = [next(names) for _ in range(3)], {}
+        for turn, (label, tables, workers) in enumerate([*jobs, (None,) * 3]):
+            if turn % 2 == 0:
+                words = ("--batch-sizes=24,144", "--out", clusters[turn // 2])
+                hetps("profile", profiled, *words, hosts=hosts)
+            if label:
+                runs[label] = trained(seated(tables, workers, places), hosts=hosts)
+        for label, out in runs.items():
+            simulated = (trained(out / "job.toml", "--timing-only", "--cluster", c) for c in clusters)
+            predictions, measured = sorted(map(steady_speed, simulated)), steady_speed(out)
+            errors.append(abs(error := predictions[1] / measured - 1))
+            figures = ("{1:,.0f} ({0:,.0f} to {2:,.0f})".format(*predictions), f"{measured:,.0f}")
+            row(f"`{hosts}`", label, *figures, f"{error:+.1%}")
     print(f"\nmedian error {statistics.median(errors):.1%}, worst {max(errors):.1%}")
 
 
