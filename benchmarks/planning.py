@@ -1,8 +1,8 @@
 """How well the planner and the simulator do, and how long they take.
 
-python benchmarks/planning.py speed       planning and timing-only simulation; two minutes
+python benchmarks/planning.py speed       planning and timing-only simulation; four minutes
 python benchmarks/planning.py accuracy    predicted against real runs; needs root; ten minutes
-python benchmarks/planning.py gain        the plan against equal cuts and a grid; ten minutes
+python benchmarks/planning.py gain        the plan against equal cuts and a grid; 25 minutes
 
 Real runs are of emulated devices: CPU ranks that sleep, on hosts that tools/testhosts makes.
 """
@@ -29,6 +29,7 @@ BASE = {
     "data": {"name": "synthetic", "shape": [784], "samples": 10**6, "shuffle": False},
     "optimizer": {"lr": 1e-3},
 }
+UNEQUAL = [((8, 24, 8, 24), "wsp"), ((6, 12, 18, 36), "bsp"), ((8, 16, 16, 16, 32, 32), "wsp")]
 IMAGENET = {"name": "synthetic", "shape": [3, 224, 224], "classes": 1000, "samples": 1_281_167}
 
 scratch = tempfile.TemporaryDirectory()
@@ -172,7 +173,9 @@ def accuracy():
             if label:
                 runs[label] = trained(seated(tables, workers, places), hosts=hosts)
         for label, out in runs.items():
-            simulated = (trained(out / "job.toml", "--timing-only", "--cluster", c) for c in clusters)
+            simulated = (
+                trained(out / "job.toml", "--timing-only", "--cluster", c) for c in clusters
+            )
             predictions, measured = sorted(map(steady_speed, simulated)), steady_speed(out)
             errors.append(abs(error := predictions[1] / measured - 1))
             figures = ("{1:,.0f} ({0:,.0f} to {2:,.0f})".format(*predictions), f"{measured:,.0f}")
@@ -201,17 +204,13 @@ def layouts(slowdowns, samples):
         yield tables
 
 
-def gain():
+def gain(clusters=UNEQUAL):
     on_one_core()
     heading(
         *("slowdowns", "mode", "equal", "the plan", "its samples/s", "predicted"),
         *("best of the grid", "plan / equal", "plan / best"),
     )
-    for slowdowns, mode in (
-        ((8, 24, 8, 24), "wsp"),
-        ((6, 12, 18, 36), "bsp"),
-        ((8, 16, 16, 16, 32, 32), "wsp"),
-    ):
+    for slowdowns, mode in clusters:
         samples, half = 64 * len(slowdowns), len(slowdowns) // 2
         tables = BASE | {"sync": {"mode": mode}, "train": {"steps": 32, "batch_size": samples // 2}}
         cuts = [2 * round((len(SIZES) - 2) * n / half) for n in range(1, half)]

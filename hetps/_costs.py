@@ -1,7 +1,7 @@
 """How much work and memory a model's layers take, whatever device they run on."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from hetps._devices import Array
+from hetps._splits import Graph
 
 Pass = Literal["forward", "backward", "to_inputs", "to_weights"]
 """The last two are the halves of a backward pass, for a schedule that splits it."""
@@ -25,6 +26,12 @@ class Effort(NamedTuple):
     samples: int = 0
     traffic: float = 0
     """Bytes read and written in element-wise work on weights and gradients."""
+    redone: float = 0
+    """Recomputing and swapping, as a share of the forward pass."""
+    share: float = 1
+    """Of the passes, for one device of a split stage."""
+    stalled: float = 0
+    """Seconds for a split stage's collectives, where a simulation has no arrays to run them on."""
 
 
 class Size(NamedTuple):
@@ -39,7 +46,7 @@ class Size(NamedTuple):
     scratch: float
     leaving: float
     """What would cross a cut after it. Infinite where there can be no cut."""
-    carried: int = 0
+    carried: float = 0
     """Tied weights that would cross that cut too, once for all samples."""
     workspace: int = 0
     """Scratch space that stops growing with the samples."""
@@ -54,6 +61,8 @@ class Anatomy:
     state: Sequence[int]
     entering: float
     """The bytes of one sample."""
+    graphs: Callable[[], Sequence[Graph | None]] = list
+    """Each layer's linear and convolution layers; None for one that cannot be split."""
 
     def __len__(self) -> int:
         return len(self.labels)

@@ -8,19 +8,20 @@
     segments     | 0                      | 1      | 2          | 3                 |
 
 A block is whole parameters that no worker cuts apart: one flat buffer, with one version.
-A segment is the part of a block that one server holds.
+A segment is the part of a block that one server holds. A weight that a stage splits among its
+devices is several parameters here: its tiles.
 """
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise, product
 from typing import Any
 
 import numpy as np
 
-from hetps._devices import Array
+from hetps._devices import Array, Device, device_of
 from hetps._partition import split_evenly
 
 
@@ -37,6 +38,60 @@ class Parameter:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Tile(Parameter):
+    """A rectangle of a weight, seen as a matrix, that no worker splits further."""
+
+    whole: str
+    corner: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Mosaic:
+    """Tiles that make up a rectangle."""
+
+    shape: tuple[int, ...]
+    tiles: Sequence[Tile]
+
+    def only(self, tiles: Sequence[Tile]) -> "Mosaic":
+        tiles = sorted(tiles, key=lambda each: each.corner)
+        ends = zip(tiles[0].corner, tiles[-1].corner, tiles[-1].shape, strict=True)
+        shape = tuple(last + size - first for first, last, size in ends)
+        return self if len(tiles) == len(self.tiles) else Mosaic(shape, tiles)
+
+    def parts(self, whole: Array) -> dict[str, Array]:
+        matrix, (top, left) = whole.reshape(len(whole), -1), self.tiles[0].corner
+        return {
+            each.name: matrix[each.corner[0] - top :, each.corner[1] - left :][
+                : each.shape[0], : each.shape[1]
+            ]
+            for each in self.tiles
+        }
+
+    def join(self, tiles: Mapping[str, Array], device: Device | None = None) -> Array:
+        first = tiles[self.tiles[0].name]
+        whole = (
+            (device or device_of(first))
+            .lease(math.prod(self.shape), first.dtype)
+            .reshape(self.shape)
+        )
+        for name, part in self.parts(whole).items():
+            part[...] = tiles[name]
+        return whole
+
+
+def tile(weight: Parameter, spans: Iterable[tuple[int, slice]]) -> Mosaic:
+    """Cut at the end of each span, along its axis."""
+    edges = [{0, weight.shape[0]}, {0, weight.size // weight.shape[0]}]
+    for axis, span in spans:
+        edges[axis].add(span.stop)
+    tiles = [
+        Tile(f"{weight.name}[{a}:{b},{c}:{d}]", (b - a, d - c), weight.dtype, weight.name, (a, c))
+        for (a, b), (c, d) in product(*(pairwise(sorted(each)) for each in edges))
+    ]
+    return Mosaic(weight.shape, tiles)
 
 
 @dataclass(frozen=True)
@@ -78,11 +133,10 @@ class Segment:
     """Of the block's flat buffer."""
 
 
-def make_blocks(parameters: Sequence[Parameter], cuts: Iterable[int] = ()) -> list[Block]:
-    """Blocks of one dtype each, with a new one at each index in `cuts`."""
-    changes = (n for n, (a, b) in enumerate(pairwise(parameters), 1) if a.dtype != b.dtype)
-    edges = sorted({0, *cuts, *changes, len(parameters)})
-    return [Block(n, tuple(parameters[a:b])) for n, (a, b) in enumerate(pairwise(edges))]
+def make_blocks(parameters: Sequence[Parameter]) -> list[Block]:
+    """One for each run of parameters with the same dtype."""
+    runs = groupby(parameters, lambda parameter: parameter.dtype)
+    return [Block(number, tuple(run)) for number, (_, run) in enumerate(runs)]
 
 
 def shard_evenly(blocks: Sequence[Block], servers: Sequence[int]) -> list[list[Segment]]:

@@ -88,8 +88,14 @@ def _check_words(value: Any, kind: inspect.Type, where: str, whole: inspect.Type
         return _check_words(item, of, f"{where}{step}".lstrip("."), whole)
 
     if isinstance(kind, inspect.UnionType):
-        for option in kind.types:
+        # Words are one option among others only where the value is a word.
+        plain = isinstance(value, str) or not any(
+            isinstance(t, inspect.BoolType | inspect.DictType) for t in kind.types
+        )
+        for option in (t for t in kind.types if plain or not isinstance(t, inspect.LiteralType)):
             value = check(value, option, "")
+    elif isinstance(kind, inspect.DictType) and isinstance(value, dict):
+        return {key: check(item, kind.value_type, f".{key}") for key, item in value.items()}
     elif isinstance(kind, inspect.StructType) and isinstance(value, dict):
         fields = {field.name: field.type for field in kind.fields}
         for key in value.keys() - fields.keys():
@@ -101,11 +107,10 @@ def _check_words(value: Any, kind: inspect.Type, where: str, whole: inspect.Type
         if isinstance(kind.item_type, inspect.StructType):
             raise InputError(f"write [[{where}]] with double brackets: there may be several.")
     elif isinstance(kind, inspect.LiteralType):
-        choices = [str(choice) for choice in kind.values]
-        word = value.strip().lower() if isinstance(value, str) else value
-        if word not in choices:
-            raise InputError(f"{where} cannot be {value!r}. {suggest(value, choices)}")
-        return word
+        choices = {str(choice).lower(): str(choice) for choice in kind.values}
+        if not isinstance(value, str) or (word := value.strip().lower()) not in choices:
+            raise InputError(f"{where} cannot be {value!r}. {suggest(value, choices.values())}")
+        return choices[word]
     return value
 
 

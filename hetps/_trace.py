@@ -16,11 +16,13 @@ WAIT_FOR_PIPELINE = "wait for pipeline"
 WAIT_FOR_DATA = "wait for data"
 EVALUATION = "evaluation"
 SERVE = "serve"
+MEMORY = "memory"
 
 
 class Details(msgspec.Struct, omit_defaults=True):
     minibatch: int | None = None
     name: str | None = None
+    bytes: int | None = None
 
 
 class Event(msgspec.Struct):
@@ -39,6 +41,11 @@ def span(rank: int, name: str, start: float, end: float, minibatch: int | None =
     return b",\n" + msgspec.json.encode(
         Event(name, "X", rank, 0, *microseconds, Details(minibatch))
     )
+
+
+def memory(rank: int, seconds: float, nbytes: int) -> bytes:
+    event = Event(MEMORY, "C", rank, 0, round(seconds * 1e6, 1), 0, Details(bytes=nbytes))
+    return b",\n" + msgspec.json.encode(event)
 
 
 def opening(roles: Sequence[str]) -> bytes:

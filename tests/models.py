@@ -118,3 +118,22 @@ def tiny_resnet():
 
     sizes = {"embedding_size": 2, "hidden_sizes": [2, 3, 4, 5], "depths": [2, 2, 2, 2]}
     return ResNetForImageClassification(ResNetConfig(**sizes, layer_type="basic", num_labels=3))
+
+
+def twin():
+    return nn.Sequential(
+        nn.Linear(5, 7), nn.ReLU(inplace=True), nn.Linear(7, 6), nn.ReLU(), nn.Linear(6, 3)
+    )
+
+
+def noisy():
+    blocks = ((nn.Linear(9, 9), nn.BatchNorm1d(9), nn.GELU(), nn.Dropout()) for _ in range(3))
+    return nn.Sequential(nn.Linear(5, 9), *sum(blocks, ()), nn.Linear(9, 3))
+
+
+def lenet():
+    return nn.Sequential(
+        *(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 6, 3, padding=1, bias=False)),
+        *(nn.BatchNorm2d(6), nn.MaxPool2d(2), nn.Flatten(), nn.ReLU()),
+        *(nn.Linear(54, 8), nn.ReLU(inplace=True), nn.Linear(8, 3)),
+    )

@@ -18,6 +18,7 @@ from hetps._job import spec
 from hetps._nn import layers
 from hetps._nn.build import build_model
 from hetps._nn.model import Context, Values
+from hetps._nn.stash import kept_bytes
 from hetps._units import Bytes, Flops, Rate, Seconds
 
 from support import ROOT, WIRE, write_cluster, write_job
@@ -130,7 +131,9 @@ def built_in(shape, **keys):
 )
 def test_the_memory_worked_out_from_shapes_is_what_a_real_tape_holds(shape, keys):
     model, x = built_in(shape, **keys), np.ones((16, *shape), np.float32)
-    counted = model.kept(range(len(model.layers)), model.scratch_weights(), Values((x,)))
+    counted = kept_bytes(
+        model.stage(range(len(model.layers))), model.scratch_weights(), Values((x,))
+    )
     assert 16 * model.anatomy.columns["kept"].sum() == pytest.approx(sum(counted), rel=0.01)
     values, weights = Values((x,)), model.scratch_weights()
     for index, size in enumerate(model.anatomy.sizes):

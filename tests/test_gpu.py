@@ -215,3 +215,16 @@ def test_a_profile_tells_gpus_apart_and_a_planned_stage_finds_its_kind(tmp_path)
     result, _ = train(tmp_path, workers, plan={"hardware": {"new": "mark 2"}})
     assert "with 3 x mark 2" in result.stderr
     assert "2 x stand-in mark 2" in result.stderr
+
+
+@gpus.needs_cupy
+def test_swapping_to_pinned_memory_in_16_bits_gives_the_numbers_of_keeping(tmp_path):
+    runs = []
+    for swap in (False, True):
+        (folder := tmp_path / str(swap)).mkdir()
+        keys = {"model": {"dtype": "float16"}, "memory": {"swap": swap}, "sync": {"mode": "bsp"}}
+        result, run = train(folder, [{"devices": ["cuda", "cuda"]}], **keys)
+        assert result.returncode == 0, result.stderr
+        runs.append(run)
+    assert_close(runs[1].weights, runs[0].weights)
+    assert np.abs(runs[0].weights["0.weight"] - START["0.weight"]).max() > 0.01

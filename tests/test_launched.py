@@ -38,7 +38,7 @@ def test_the_demo_learns_audits_and_benchmarks(tmp_path):
     run = Run(tmp_path / "runs/demo")
     assert run.summary["test_accuracy"] > 0.94
     assert json.loads((run.folder / "trace.json").read_text())["traceEvents"]
-    assert (run.folder / "report.html").read_text().count("<svg") == 4
+    assert (run.folder / "report.html").read_text().count("<svg") == 5
 
 
 def test_a_deterministic_run_under_mpiexec_equals_the_serial_loop(tmp_path):
@@ -275,3 +275,29 @@ def test_a_sweep_of_real_runs_outlives_one_that_diverges(tmp_path, ranks):
         ["1e30", "diverged", ""],
         ["0.1", "done", "measured"],
     ]
+
+
+def test_a_full_swap_disk_ends_the_run_with_one_message_and_leaves_no_file(tmp_path):
+    (script := tmp_path / "full_disk.py").write_text(
+        "import os, sys\n"
+        "from hetps._cli import main\n"
+        "write, full = os.pwritev, os.open('/dev/full', os.O_WRONLY)\n"
+        "os.pwritev = lambda file, parts, at: write(full if at > 200 else file, parts, at)\n"
+        "sys.exit(main(sys.argv[1:]))\n"
+    )
+    (swap := tmp_path / "swap").mkdir()
+    job = write_job(tmp_path, [worker(2)], memory={"swap": True, "swap_folder": "swap"})
+    result = python(script, "train", job, "--out", tmp_path / "run", ranks=3)
+    assert result.returncode == 1
+    assert result.stderr.count(f"cannot swap to {swap}: No space left on device") == 1
+    assert "Traceback" not in result.stderr
+    assert not any(swap.iterdir())
+
+
+def test_a_split_stage_on_real_ranks_equals_one_process(tmp_path):
+    table = {"devices": ["cpu", ["cpu"] * 2], "cuts": [2], "shares": [1, [1, 2]], "batch_size": 9}
+    result, run = train(
+        tmp_path, [table | {"splits": {"2": "III", "4": "I"}}], sync={"mode": "bsp"}
+    )
+    assert result.returncode == 0, result.stderr
+    assert_close(run.weights, reference.delayed_descent(START, X, Y, [9], 12, lambda *_: 1, 0.05))

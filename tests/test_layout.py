@@ -18,9 +18,10 @@ def test_split_evenly_cuts_as_numpy_does(size, pieces):
     st.sets(st.integers(0, 6)),
     st.integers(1, 7),
 )
-def test_servers_hold_every_element_once_and_equally_many(sizes, cuts, servers):
-    parameters = [Parameter(str(n), (size,), np.dtype(float)) for n, size in enumerate(sizes)]
-    blocks, held = make_blocks(parameters, {cut for cut in cuts if cut < len(sizes)}), [0] * servers
+def test_servers_hold_every_element_once_and_equally_many(sizes, narrow, servers):
+    dtypes = [np.dtype("f4" if n in narrow else "f8") for n in range(len(sizes))]
+    parameters = [Parameter(str(n), (size,), dtypes[n]) for n, size in enumerate(sizes)]
+    blocks, held = make_blocks(parameters), [0] * servers
     for block, segments in zip(blocks, shard_evenly(blocks, range(servers)), strict=True):
         assert [n for s in segments for n in range(block.size)[s.span]] == list(range(block.size))
         for segment in segments:

@@ -108,7 +108,9 @@ def test_less_memory_is_met_by_micro_batches_or_recomputation(schedule, limit):
         plan(job, cluster, Wishes(None, [schedule], ["ED"], m)).job
         for m in (None, Bytes.parse(limit))
     )
-    needs = [max(rehearse(each, cluster, timing_only=True).memory) for each in (roomy, tight)]
+    needs = [
+        max(rehearse(each, cluster, timing_only=True).blueprint.memory) for each in (roomy, tight)
+    ]
     assert needs[1] <= Bytes.parse(limit) < needs[0]
     assert tight.plan.samples_per_second < roomy.plan.samples_per_second
     assert tight.memory.recompute or tight.microbatches > roomy.microbatches

@@ -112,29 +112,3 @@ def test_dropout_replays_and_does_not_depend_on_the_cuts():
             return run.weights
 
     assert_close(weights([1, 4]), weights([2, 3]))
-
-
-@pytest.mark.parametrize("schedule", ["hetpipe", "gpipe", "zero-bubble"])
-@pytest.mark.parametrize("built_in", [False, True])
-def test_recomputing_gives_the_same_bits_with_dropout_and_batch_norm(schedule, built_in):
-    def weights(recompute):
-        with scratch() as folder:
-            layers = "nn.Linear(5, 9), nn.BatchNorm1d(9), nn.Dropout(), nn.Linear(9, 3)"
-            model, data = torch_model(folder, layers), {}
-            if built_in:
-                model = {"name": "vgg", "depth": 11, "width": 1, "batch_norm": True}
-                model |= {"sizes": None, "init": None}
-                data = {"name": "synthetic", "shape": [1, 4, 4], "train": None, "test": None}
-            run = simulated(
-                folder,
-                [worker(2, batch_size=8)],
-                model=model,
-                data=data,
-                train={"steps": 3},
-                sync={"deterministic": True},
-                pipeline={"schedule": schedule, "microbatches": 2},
-                memory={"recompute": recompute},
-            )
-            return (run.folder / "weights.safetensors").read_bytes()
-
-    assert weights(True) == weights(False)

@@ -119,7 +119,9 @@ def test_timing_only_keeps_the_time_of_real_arithmetic_and_the_plans_memory(
     assert not (ghost.folder / "weights.safetensors").exists()
     assert {row["loss"] for row in ghost.metrics} == {""}
     for rank, role in enumerate(rehearsal.blueprint.stages):
-        versions, tapes = rehearsal.blueprint.demand.held(role.stage, role.stages, len(role.chunks))
+        versions, tapes = rehearsal.blueprint.budget.demand.held(
+            role.stage, role.stages, len(role.chunks)
+        )
         assert real.summary["versions_held"][rank] <= versions
         held = real.summary["activations_held"][rank]
         assert held <= tapes if schedule == "hetpipe" else held == tapes

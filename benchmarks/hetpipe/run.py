@@ -7,6 +7,7 @@ python benchmarks/hetpipe/run.py --cluster mine.toml --launcher "mpirun --hostfi
 import argparse
 import json
 import math
+import os
 import shlex
 import shutil
 import subprocess
@@ -35,9 +36,15 @@ NOISE = 0.1  # Without any, equal workers would never drift apart, and D would h
 RATES = "0.05,0.1,0.2,0.4"
 
 
-def hetps(*words, launcher=()):
+def hetps(*words, launcher=(), copies=1):
+    """Copies of a sweep share its runs among them."""
     command = [*launcher, sys.executable, "-m", "hetps", *map(str, words)]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    environment = os.environ | ({"OMP_NUM_THREADS": "1"} if copies > 1 else {})
+    started = [
+        subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) for _ in range(copies)
+    ]
+    if sum(abs(process.wait()) for process in started):
+        sys.exit(f"this failed: {shlex.join(command)}")
 
 
 def written(name, job):
@@ -120,7 +127,9 @@ def allocation():
             speeds[model][name], Nm = best(by_nm(jobs, teams, local=name == "ED-local"))
             notes[model, name] = f", Nm = {Nm}"
         for name, mode in (("hetps plan, bsp", "bsp"), ("hetps plan, wsp", "wsp")):
-            job = job_file.load(jobs.path, [f"sync.mode={mode}", "train.steps=42"])
+            job = job_file.load(
+                jobs.path, [f"sync.mode={mode}", *["train.steps=16"] * (mode == "bsp")]
+            )
             # The synchronous plan gets the round of the all-reduce, and the other that of HetPipe.
             planned = plan(job, cluster, Wishes(samples=512 if mode == "bsp" else 128)).job
             speeds[model][name] = run(f"{jobs.path.stem}-{mode}", planned)["samples_per_second"]
@@ -197,6 +206,7 @@ def convergence():
                 "--out",
                 path.with_suffix(""),
                 *(how or ["--launcher", launcher]),
+                copies=min(4, os.cpu_count() or 1) if how else 1,
             )
             return Results(Sweep.open(path.with_suffix(""))).groups
 

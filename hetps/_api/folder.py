@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+import shutil
 import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -75,8 +76,8 @@ def finish(
     """Writes the weights and the summary, and returns the summary."""
     checksum, timing_only = None, not blueprint.model.computes
     if outcome.reason != "diverged" and not timing_only:
-        # Not save_file, which would keep the weights from everyone but their owner.
-        (folder / WEIGHTS).write_bytes(safetensors.numpy.save(outcome.weights))
+        safetensors.numpy.save_file(outcome.weights, folder / WEIGHTS)
+        shutil.copymode(folder / _record.FILE_NAME, folder / WEIGHTS)  # It was the owner's alone.
         checksum = weights_sha256(folder)
     with (folder / _record.FILE_NAME).open("ab") as record:
         ending = _record.Ending(outcome.minibatches, checksum, threads, outcome.drains, timing_only)
@@ -104,6 +105,12 @@ def finish(
             spent.get(_trace.WAIT_FOR_WEIGHTS, 0) for spent in outcome.spent[: len(outcome.held)]
         ),
     }
+    summary["memory_predicted"] = blueprint.memory
+    if not simulated:
+        summary["memory_measured"] = outcome.memory
+    if job.model.dtype == "float16":
+        firsts = zip(outcome.held, blueprint.stages, strict=True)
+        summary["overflows"] = [held.overflows for held, role in firsts if role.first]
     if job.plan.samples_per_second:
         summary["predicted_samples_per_second"] = job.plan.samples_per_second
     if outcome.score:

@@ -90,9 +90,9 @@ def cast(job: Job, landings: Sequence[Landing]) -> Casting:
 
 def _roles(job: Job) -> list[Role]:
     stages = [
-        (device, job.plan.hardware.get(worker.kinds[stage], "") if worker.kinds else "")
+        (device, job.plan.hardware.get(kind, ""))
         for worker in job.workers
-        for stage, device in enumerate(worker.devices)
+        for device, kind in zip(worker.each("devices"), worker.each("kinds"), strict=True)
     ]
     servers = [(job.sync.device, "")] * (job.sync.servers or 0)
     return [Role(number, *each) for number, each in enumerate(stages + servers)]

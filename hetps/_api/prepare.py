@@ -45,14 +45,20 @@ def prepare(
     job, model, dataset = load(job, timing_only)
     site = Site(cluster, model.anatomy) if cluster else None
     job, samples = seated(job, site) if site else job, len(dataset.train)
-    blueprint = Blueprint(job, Silhouette(model) if timing_only else model, samples, site)
+    blueprint = Blueprint(
+        job, Silhouette(model, merged=not job.has_splits) if timing_only else model, samples, site
+    )
     for worker in {table.cuts: n for n, table in enumerate(blueprint.workers)}.values():
-        blueprint.model.check_cuts(blueprint.whole(worker), *trial(dataset.train))
+        with blueprint.model.at_full_precision():
+            blueprint.model.check_cuts(blueprint.whole(worker), *trial(dataset.train))
     if job.train.target_accuracy and dataset.test is None:
         raise InputError("train.target_accuracy needs test data; set data.test, or remove it.")
     tested = dataset.test if job.train.target_accuracy and job.model.loss else None
     if tested and model.score(model.scratch_weights(), *trial(tested))[1] is None:
         raise InputError("train.target_accuracy needs one class for each sample; remove it.")
+    _ = blueprint.memory
+    if (swap := job.memory.swap_folder) and not os.access(swap + "/.", os.W_OK):
+        raise InputError(f"memory.swap_folder: {swap} is no folder to write to; name another.")
     blueprint.corrector()
     if job.sync.policy:
         hooks.make(job.sync.policy, "sync.policy")
@@ -67,7 +73,7 @@ def load(job: Job, timing_only: bool = False) -> tuple[Job, Model, Dataset]:
             raise InputError("with data.dataset, a built-in model needs model.classes.")
         job = replace(job, model=replace(job.model, classes=max(2, int(labels.max()) + 1)))
     model = brief(job, dataset).model()
-    if not timing_only:
+    if not timing_only and not job.memory.budget:
         _check_memory(model)
     if job.model.init:
         check_init(model, job.model.init)
@@ -115,5 +121,5 @@ def _check_memory(model: Model) -> None:
     if needed > there:
         raise InputError(
             f"the model's weights take {needed / 2**30:,.0f} GiB, and this host has "
-            f"{there / 2**30:,.0f} GiB; choose a smaller model."
+            f"{there / 2**30:,.0f} GiB; choose a smaller model, or set memory.budget."
         )

@@ -91,7 +91,7 @@ def _measure(rank: Rank, batch: Batch, sizes: Sequence[int]) -> _Report:
     if transport.rank in blueprint.servers:
         return _Report(None, usable_cores(), _features(), 0, 0, on_host, [], [])
     role = blueprint.stages[transport.rank]
-    slowdown = blueprint.workers[role.worker].slowdown_of(role.stage)
+    slowdown = blueprint.slowdown(role)
     stopwatch, figures = Stopwatch(transport, device, model, slowdown), []
     for size in sizes:
         some = Batch(tuple(array[:size].copy() for array in batch.inputs), batch.targets[:size])
@@ -225,7 +225,7 @@ def _profile(reports: list[_Report], model: Model, sizes: Sequence[int]) -> Prof
         for index, label in enumerate([*labels, "a stage itself"])
     )
     parameters = count(sum(parameter.size for parameter in model.parameters), "parameter")
-    words = f"{count(len(layers), 'layer')}, {parameters}, {model.dtype}"
+    words = f"{count(len(layers), 'layer')}, {parameters}, {model.narrow or model.dtype}"
     return Profile(words, model.anatomy.fingerprint, tuple(sizes), stage, tuple(layers))
 
 

@@ -56,7 +56,7 @@ def get_ready(load_job: Callable[[], Job]) -> Rank:
 
 def _check(job: Job, transport: MpiTransport) -> tuple[Blueprint, Dataset]:
     if job.ranks != transport.size:
-        stages = " + ".join(str(table.stages * table.count) for table in job.worker)
+        stages = " + ".join(str(table.ranks * table.count) for table in job.worker)
         raise InputError(
             f"this job needs {count(job.ranks, 'rank')}: {stages} for the stages of "
             f"{count(len(job.workers), 'worker')}, and {count(job.sync.servers or 0, 'server')}. "

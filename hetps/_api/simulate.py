@@ -11,22 +11,17 @@ from hetps._api import folder as run_folder
 from hetps._api import interruption
 from hetps._api.cores import threads_in_use
 from hetps._api.prepare import prepare
-from hetps._cluster.demand import Demand
 from hetps._cluster.hardware import SeatedHardware
-from hetps._cluster.pipeline import Pipeline
-from hetps._cluster.seating import seats_of
-from hetps._cluster.site import Seat, Site, nominal, nominal_seats
+from hetps._cluster.site import Seat
 from hetps._cluster.spec import Cluster
 from hetps._data.feed import Dataset, Feed
 from hetps._data.samples import Batch
 from hetps._devices import HOST, NOWHERE, Array
-from hetps._errors import InputError
 from hetps._job.spec import Job
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.chief import Desk, Display, Outcome, no_display
 from hetps._runtime.rank import play
 from hetps._transport.simulated import Simulation
-from hetps._units import Bytes
 
 
 class _Unread(Feed):
@@ -39,37 +34,20 @@ class Rehearsal:
 
     def __init__(self, blueprint: Blueprint, dataset: Dataset) -> None:
         job, model, self.blueprint = blueprint.job, blueprint.model, blueprint
-        site, demand = blueprint.site or Site(nominal(job), model.anatomy), Demand.of(job)
-        seating = seats_of if blueprint.site else nominal_seats
-        self.pipelines = [
-            Pipeline(site, seating(each), demand, each.batch_size or 0, job.chunks(each))
-            for each in blueprint.workers
+        site = blueprint.budget.site
+        self.seats = [
+            seat
+            for w in blueprint.workers
+            for stage in blueprint.budget.pipeline(w).seats
+            for seat in stage.members
         ]
-        self.seats = [seat for pipeline in self.pipelines for seat in pipeline.seats]
         hosts = job.hosts or [self.seats[0].host] * job.ranks
         self.seats += [Seat(hosts[rank]) for rank in blueprint.servers]
         self._hardware = SeatedHardware(site, self.seats)
-        self.memory = [
-            need
-            for pipeline, worker in zip(self.pipelines, blueprint.workers, strict=True)
-            for need in pipeline.needs([*map(int, worker.cuts or ())])
-        ]
-        """The most bytes that each stage's device holds."""
         # Loaders are processes, which would let the wall clock into the order of events.
         feed = dataclasses.replace(dataset.train, settings=replace(job.data, loaders=0))
         unread = _Unread(feed.samples, feed.settings, feed.dtype, feed.seed)
         self._dataset = Dataset(feed, dataset.test) if model.computes else Dataset(unread, None)
-
-    def check_memory(self) -> None:
-        rooms = [room for pipeline in self.pipelines for room in pipeline.rooms]
-        for rank, (need, room) in enumerate(zip(self.memory, rooms, strict=True)):
-            if need > room:
-                seat = self.seats[rank]
-                raise InputError(
-                    f"{self.blueprint.job.role_name(rank)} needs {Bytes(need)}, and its "
-                    f"{seat.kind} on {seat.host} has {room}: {Bytes(need - room)} short. Lower "
-                    "batch_size or Nm, set memory.recompute = true, or run `hetps plan`."
-                )
 
     def run(self, desk: Desk, seed: int) -> tuple[Outcome, Simulation]:
         """`seed` is for the cluster's noise."""
@@ -84,9 +62,7 @@ class Rehearsal:
 
 
 def rehearse(job: Job, cluster: Cluster | None = None, timing_only: bool = False) -> Rehearsal:
-    rehearsal = Rehearsal(*prepare(job, cluster, timing_only))
-    rehearsal.check_memory()
-    return rehearsal
+    return Rehearsal(*prepare(job, cluster, timing_only))
 
 
 def simulate(

@@ -21,6 +21,8 @@ from hetps._costs import ADD, Effort, Pass
 from hetps._data.samples import Batch
 from hetps._devices import HOST, Array, Device
 from hetps._nn.model import Context, Errors, Fill, Model, Stage, Values, Weights
+from hetps._nn.stash import kept_bytes
+from hetps._runtime.programs import plain
 from hetps._transport.base import Transport
 
 T = TypeVar("T")
@@ -66,7 +68,7 @@ class Stopwatch:
         errors, targets, kept = None, self._device.put(batch.targets), [0.0]
         for part, inputs in zip(reversed(parts), reversed(entering), strict=True):
             copies = deque(self._weights(part) for _ in range(_COPIES))
-            kept[:0] = self._model.kept(part, copies[0], inputs)
+            kept[:0] = kept_bytes(self._model.stage(part), copies[0], inputs, self._model.narrow)
             bench = _Bench(copies, inputs, targets, errors)
             errors = await self._time(part, bench)
         return {name: self._shared_out(name, parts) for name in get_args(Pass)} | {"kept": kept}
@@ -128,7 +130,7 @@ class Stopwatch:
     async def _there_and_back(
         self, spans: Sequence[range], bench: _Bench, split: bool, paced: bool
     ) -> Errors:
-        stages = [self._model.stage(span, split) for span in spans]
+        stages = [plain(self._model, span, split) for span in spans]
         values, errors, tapes = bench.inputs, bench.errors or (), []
         bench.copies.rotate(2)
         weights, gradients = bench.copies[0], bench.copies[1]

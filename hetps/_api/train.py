@@ -11,10 +11,12 @@ from hetps._api import folder as run_folder
 from hetps._api import interruption
 from hetps._api.cores import threads_in_use
 from hetps._api.ranks import START_UP_SECONDS, get_ready
+from hetps._devices import HOST
 from hetps._errors import HetpsError, InputError
 from hetps._job.spec import Job
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.chief import Desk, Display, Outcome
+from hetps._runtime.gauge import Gauge
 from hetps._runtime.rank import play
 from hetps._transport.channel import together
 from hetps._transport.world import end_job
@@ -42,14 +44,20 @@ def train(load_job: Callable[[], Job], out: Path, display: Display) -> dict[str,
                 if is_chief:
                     files = stack.enter_context(run_folder.streams(out, blueprint))
                     desk = Desk(files, stack.enter_context(display(blueprint)), interrupted)
-                outcome = run(play(carrier, device, blueprint, dataset, desk))
+                model = blueprint.model
+                gauge = Gauge(
+                    device,
+                    sum(p.nbytes for p in model.parameters)
+                    * (model.holds_weights and device is HOST),
+                )
+                outcome = run(play(carrier, device, blueprint, dataset, desk, gauge))
                 run(carrier.flush())
         except (HetpsError, OSError) as error:
             end_job(f"{role}: {error}", 2 if isinstance(error, InputError) else 1)
         except MemoryError as error:
             end_job(
                 f"{role}: {device.name} is out of memory ({error}). "
-                "Lower batch_size or Nm, or cut the model over more devices."
+                "Set memory.budget, lower batch_size or Nm, or cut the model over more devices."
             )
         except Exception as error:
             error.add_note(f"It was raised in {role}.")

@@ -12,7 +12,7 @@ from hetps._layout import Block
 from hetps._record import Use
 from hetps._runtime.blueprint import Blueprint
 from hetps._server.links import sum_among
-from hetps._server.norms import clip_factor, square
+from hetps._server.norms import clip_factor, norm, square
 from hetps._transport.simulated import Simulation
 
 State = tuple[int, ...]
@@ -106,7 +106,7 @@ class Combined(Holder):
             parts = (
                 total[s.span] for total, held in zip(sums, segments, strict=True) for s in held
             )
-            factor = clip_factor(map(square, parts), limit)
+            factor = clip_factor(norm(map(square, parts)), limit)
             sums = [total * factor for total in sums]
         for block, total in zip(self._blocks, sums, strict=True):
             block._steps += 1

@@ -15,9 +15,10 @@ from hetps._data.feed import Feed
 from hetps._devices import Array
 from hetps._layout import named
 from hetps._nn.model import Context, Values
+from hetps._nn.tiled import Tiled
 from hetps._record import Use
 from hetps._runtime.blueprint import Blueprint
-from hetps._server.norms import clip_factor, square
+from hetps._server.norms import norm, square
 
 
 class ImpossibleOrder(Exception):
@@ -38,14 +39,16 @@ def replay(blueprint: Blueprint, feed: Feed, history: History) -> dict[str, Arra
     for block in weights:
         block.reach(None)
     final = named(blueprint.blocks, (block.values for block in weights))
-    return blueprint.model.for_saving(final | workers[0].state)
+    return blueprint.model.for_saving(blueprint.untiled(final) | workers[0].state)
 
 
 class _Worker:
     def __init__(self, blueprint: Blueprint, feed: Feed, history: History, number: int) -> None:
         self._blueprint, self._feed, self._history = blueprint, feed, history
         self._number, self._wave = number, history.header.rule.wave
-        self._model = blueprint.whole(number)
+        self._model, self._scale = blueprint.whole(number), blueprint.loss_scale()
+        if blueprint.mosaics:
+            self._model = Tiled(self._model, blueprint.mosaics)
         self.state = blueprint.starting_state(blueprint.model.state)
         self._optimizers = [blueprint.optimizer() for _ in blueprint.blocks]
         self._sums: list[dict[int, Array]] = [{} for _ in blueprint.blocks]
@@ -62,13 +65,13 @@ class _Worker:
             for block, state, use in zip(weights, states, uses, strict=True)
         ]
         minibatch = uses[0].minibatch
-        gradients, clip = self._gradients(versions, minibatch), 1.0
-        if settings.clip_norm and not self._blueprint.rule.combined:
-            clip = clip_factor(map(square, gradients), settings.clip_norm)
+        gradients = self._gradients(versions, minibatch)
+        size = norm(map(square, gradients)) if self._blueprint.needs_norms else 0
+        factor = self._blueprint.factor(size, self._scale)
         for block, gradient in enumerate(gradients):
             optimizer, sums = self._optimizers[block], self._sums[block]
             update = self._blueprint.contribution(
-                optimizer, gradient, versions[block], self._number, minibatch, clip
+                optimizer, gradient, versions[block], self._number, minibatch, factor
             )
             starts_wave = (minibatch - 1) % self._wave == 0
             sums[minibatch] = update if starts_wave else sums[minibatch - 1] + update
@@ -97,7 +100,9 @@ class _Worker:
             context = Context((blueprint.job.train.seed, self._number, minibatch, microbatch))
             given = Values(tuple(array[piece] for array in inputs))
             outputs, tape = self._model.forward(weights, given, context)
-            _, errors = blueprint.model.loss(outputs, targets[piece], len(rows))
+            _, errors = blueprint.model.loss(
+                outputs, targets[piece], len(rows) / self._scale.of(minibatch)
+            )
             parts = [np.empty_like(version) for version in versions]
             views = named(blueprint.blocks, parts)
             self._model.backward(tape, errors, lambda fill, views=views: fill(views), context)  # type: ignore[misc]

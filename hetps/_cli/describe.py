@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hetps._errors import count
+from hetps._errors import count, listed
 from hetps._runtime.blueprint import Blueprint
 from hetps._schedules import SCHEDULES
 from hetps._staleness import Staleness
 from hetps._timetable import draw, timetable
+from hetps._units import Bytes
 
-_MOST_DRAWN = 2048
+_MOST_DRAWN, _MOST_SHOWN = 2048, 8
 
 
 def overview(blueprint: Blueprint) -> Iterator[str]:
@@ -28,9 +29,26 @@ def overview(blueprint: Blueprint) -> Iterator[str]:
     if job.sync.mode in ("wsp", "ssp"):
         settings.append(f"D {'up to' if job.sync.policy else '='} {job.sync.D}")
     settings += ["deterministic"] * rule.exact + ["emulated device speeds"] * job.emulated
-    settings += ["recomputing"] * job.memory.recompute
+    settings += [job.model.dtype] * bool(job.model.narrow)
     yield ", ".join(settings)
     yield staleness(rule)
+    for rank, role in enumerate(blueprint.stages[:_MOST_SHOWN] if job.memory.saves else ()):
+        segments = [segment for each in blueprint.tactics(role) for segment in each.segments]
+        redone = [len(segment.layers) for segment in segments if segment.recompute]
+        swapped = sum(len(segment.layers) for segment in segments if segment.swap)
+        means = [f"recomputes {count(sum(redone), 'layer')} in {count(len(redone), 'segment')}"]
+        means = means * bool(redone) + [f"swaps {count(swapped, 'layer')}"] * bool(swapped)
+        words = " and ".join(means) or "keeps its activations"
+        yield f"{job.role_name(rank)} {words}, to hold {Bytes(blueprint.memory[rank])}"
+    for number, worker in enumerate(job.worker[:_MOST_SHOWN]):
+        if isinstance(worker.splits, dict):
+            ratios = (
+                " : ".join(f"{n:g}" for n in own)
+                for own in worker.shares or ()
+                if isinstance(own, tuple)
+            )
+            types = listed([f"{name} {kind}" for name, kind in worker.splits.items()])
+            yield f"worker[{number}] splits by {', and by '.join(ratios)}; types: {types}"
     if job.optimizer.warmup_steps > blueprint.minibatches:
         yield f"note: the run ends before its {job.optimizer.warmup_steps:,} steps of warm-up do"
 
@@ -48,7 +66,8 @@ def ranks(blueprint: Blueprint) -> Iterator[str]:
             (
                 str(rank),
                 blueprint.job.role_name(rank),
-                blueprint.device(rank) + (f" ({worker.kinds[role.stage]})" if worker.kinds else ""),
+                blueprint.device(rank)
+                + (f" ({worker.each('kinds')[role.place]})" if worker.kinds else ""),
                 str(worker.batch_size),
                 str(list(worker.cuts or ())),
                 f"{sum(block.size for block in role.blocks):,}",

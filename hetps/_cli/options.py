@@ -68,9 +68,10 @@ def check_free(path: Path, mark: str, option: str = "--out") -> None:
         raise InputError(f"cannot write {path}: {error.strerror}; name another file.") from None
 
 
-def write(path: Path, text: str) -> None:
+def write(path: Path, text: str) -> str:
+    """Returns the line that says so."""
     try:
         path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}; name another file.") from None
-    print(f"wrote {path}", flush=True)
+    return f"wrote {path}"

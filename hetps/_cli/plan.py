@@ -12,6 +12,7 @@ from hetps._errors import InputError, count, listed, suggest
 from hetps._job import file as job_file
 from hetps._planner import launching
 from hetps._planner.candidate import Candidate
+from hetps._planner.groupings import devices_of
 from hetps._planner.plan import ORIGINS, Plan, Wishes, plan
 from hetps._schedules import SCHEDULES
 from hetps._transport.world import is_first_rank
@@ -94,19 +95,23 @@ def run(args: argparse.Namespace) -> int:
         print("note: without --cluster, the job's own devices are taken to have typical speeds")
     memory = None if args.memory is None else Bytes(max(1, args.memory))
     found = plan(job, cluster, Wishes(args.round, args.schedule, args.grouping, memory))
-    parts = (_verdict, _devices, _runners_up, _frontier)
-    print(*("\n".join(part(found)) for part in parts), "", sep="\n\n", end="")
-    options.write(out, _MARK + _tables.dumps(_tables.without_defaults(found.job)))
-    if script:
-        options.write(script, launching.sbatch(found.job, found.site, out))
-    if hosts:
-        options.write(hosts, f"{_slurm.MARK}\n{launching.host_file(found.job)}")
+    # Written first, so that a reader who stops early, as `head` does, loses nothing.
+    wrote = [options.write(out, _MARK + _tables.dumps(_tables.without_defaults(found.job)))]
+    try:
+        if hosts:
+            wrote.append(options.write(hosts, f"{_slurm.MARK}\n{launching.host_file(found.job)}"))
+        if script:
+            wrote.append(options.write(script, launching.sbatch(found.job, found.site, out)))
+    finally:
+        parts = (part(found) for part in (_verdict, _devices, _runners_up, _frontier))
+        print(*map("\n".join, (*parts, wrote)), sep="\n\n", flush=True)
     return 0
 
 
 def _workers(candidate: Candidate) -> str:
     depths = Counter(len(fit.seats) for fit in candidate.fits)
-    return " + ".join(f"{workers} x {depth}" for depth, workers in sorted(depths.items()))
+    split = any(seat.helpers for team in candidate.grouping for seat in team)
+    return " + ".join(f"{n} x {depth}" for depth, n in sorted(depths.items())) + ", split" * split
 
 
 def _label(candidate: Candidate) -> str:
@@ -115,7 +120,7 @@ def _label(candidate: Candidate) -> str:
 
 def _verdict(found: Plan) -> Iterator[str]:
     best, job = found.ranking[0], found.job
-    used = Counter(seat for fit in best.fits for seat in fit.seats)
+    used = Counter(devices_of(best.grouping))
     yield (
         f"plan: {count(len(best.fits), 'worker')} on {used.total()} of "
         f"{count(len(found.site.devices), 'device')}, grouped by {best.name}; "
@@ -147,8 +152,8 @@ def _devices(found: Plan) -> Iterator[str]:
             cells = (
                 number,
                 stage,
-                seat.host,
-                seat.kind,
+                "+".join(dict.fromkeys(each.host for each in seat.members)),
+                "+".join(each.kind or "" for each in seat.members),
                 fit.batch_size,
                 layers,
                 f"{min(busy, 1):.0%}",

@@ -44,8 +44,8 @@ def run(args: argparse.Namespace) -> int:
     if not launcher():
         return launch(prepare(load())[0].job.ranks, args.words)
     if cluster := profile(load, args.batch_sizes):
-        print(*_summary(cluster), sep="\n")
-        options.write(args.out, _MARK + _NOTE + _tables.dumps(_tables.without_defaults(cluster)))
+        text = _MARK + _NOTE + _tables.dumps(_tables.without_defaults(cluster))
+        print(*_summary(cluster), options.write(args.out, text), sep="\n")
         print(f"next: hetps plan {args.job} --cluster {args.out}")
     return 0
 

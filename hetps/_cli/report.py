@@ -56,5 +56,6 @@ def run(args: argparse.Namespace) -> int:
             raise InputError(f"{path} holds neither a run nor any benchmark's JSON.")
         results |= {str(file): reading.read(file) for file in files}
     options.check_free(args.out, page.MARK)
-    options.write(args.out, page.page("hetps report", [*parts, *page.benchmark_parts(results)]))
+    text = page.page("hetps report", [*parts, *page.benchmark_parts(results)])
+    print(options.write(args.out, text))
     return 0

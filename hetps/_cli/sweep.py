@@ -100,7 +100,7 @@ def _sweep(args: argparse.Namespace, runner: Runner | None) -> int:
     folder = args.out or Path("runs", f"{args.job[0].stem}-sweep")
     sweep = Sweep.begin(folder, manifest, variants)
     if args.emit_sbatch:
-        options.write(folder / "sweep.sbatch", _array(args, folder, variants))
+        print(options.write(folder / "sweep.sbatch", _array(args, folder, variants)))
         return 0
     chosen = range(len(variants)) if args.index is None else [args.index]
     try:

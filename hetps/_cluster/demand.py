@@ -32,36 +32,47 @@ class Demand:
     def of(cls, job: spec.Job) -> "Demand":
         rule, optimizer, schedule = job.rule, job.optimizer, job.pipeline.schedule or ""
         traffic: float = 2 if rule.combined else step_traffic(optimizer)
-        # The gradient, the part being added to it, the newest snapshot, and one on its way.
-        copies = 3 + (job.microbatches > 1)
+        # The gradient; and the part being added to it, whose buffer then takes the next snapshot.
+        copies = 1 + (job.microbatches > 1 or job.sync.servers != 0 or bool(job.grouping))
+        if rule.global_threshold != 0:
+            copies += 1 + (job.microbatches > 1)  # Snapshots now come while passes run.
         if not rule.combined and rule.global_threshold != 0:
             traffic += ADD * (2 - 1 / rule.wave)  # Into the wave's sum, and into a version.
             copies += 2 + (rule.wave > 1)  # Pushes that no snapshot has yet, and that sum.
         if not (rule.combined and job.sync.servers):
-            copies += bool(optimizer.momentum) if optimizer.name == "sgd" else 3
-        return cls(
-            schedule, job.pipeline.Nm or 1, job.microbatches, job.memory.recompute, traffic, copies
-        )
+            sgd = bool(optimizer.momentum) + bool(optimizer.weight_decay)
+            copies += sgd if optimizer.name == "sgd" else 3
+        recompute = bool(job.memory.recompute)
+        return cls(schedule, job.pipeline.Nm or 1, job.microbatches, recompute, traffic, copies)
 
-    def passes(self, work: Work) -> tuple[Pass, ...]:
+    def pass_of(self, work: Work) -> Pass:
         if work is Work.BACKWARD:
-            again: tuple[Pass, ...] = ("forward",) if self.recompute else ()
-            return (*again, "to_inputs" if self.schedule == "zero-bubble" else "backward")
-        return ("forward",) if work is Work.FORWARD else ("to_weights",)
+            return "to_inputs" if self.schedule == "zero-bubble" else "backward"
+        return "forward" if work is Work.FORWARD else "to_weights"
 
     @property
     def works(self) -> Sequence[Work]:
         """What a micro-batch takes. The last of them yields the weights' gradients."""
         return (Work.FORWARD, Work.BACKWARD, Work.WEIGHTS)[: 2 + (self.schedule == "zero-bubble")]
 
-    def effort(self, action: Action, layers: range, samples: int, weights: int) -> Effort:
-        """`weights` are the bytes of those that the action is about."""
+    @property
+    def passes(self) -> list[Pass]:
+        """All that a micro-batch takes."""
+        return [*map(self.pass_of, [*self.works, *[Work.FORWARD] * self.recompute])]
+
+    def effort(self, action: Action, samples: int, weights: int, chunk: Effort) -> Effort:
+        """`weights` are the bytes of those that the action is about; `chunk` has its layers."""
         if action.work is Work.UPDATE:
             return Effort(traffic=self.update_traffic * weights)
         if not samples:
             return Effort()
         accumulates = action.microbatch > 0 and action.work is self.works[-1]
-        return Effort(self.passes(action.work), layers, samples, ADD * weights * accumulates)
+        return chunk._replace(
+            passes=(self.pass_of(action.work),),
+            samples=samples,
+            traffic=ADD * weights * accumulates,
+            redone=chunk.redone * (action.work is Work.BACKWARD),
+        )
 
     @property
     def traffic(self) -> float:

@@ -23,7 +23,7 @@ class SeatedHardware(Hardware):
             return Task(seconds, cores, seconds)
         seconds = (pace := self._site.pace(seat)).seconds(effort)
         on_a_core = pace.overhead(1) + seconds * (pace.kind.device == "cpu")
-        return Task(pace.overhead(slowdown) + slowdown * seconds, cores, on_a_core)
+        return Task(pace.overhead(slowdown) + slowdown * seconds + effort.stalled, cores, on_a_core)
 
     def path(self, source: int, dest: int) -> Path:
         here, there = self._seats[source].host, self._seats[dest].host

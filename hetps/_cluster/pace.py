@@ -53,7 +53,9 @@ class Pace:
     def seconds(self, effort: Effort) -> float:
         edges = effort.layers.start, effort.layers.stop
         passes = sum(float(self.of(name, effort.samples, *edges)) for name in effort.passes)
-        return passes + effort.traffic / self.bandwidth
+        if effort.redone:
+            passes += effort.redone * float(self.of("forward", effort.samples, *edges))
+        return effort.share * passes + effort.traffic / self.bandwidth
 
     def overhead(self, slowdown: float) -> float:
         """About half of it lies within the step that a slowdown stretches."""

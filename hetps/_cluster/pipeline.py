@@ -1,18 +1,23 @@
 """One worker's devices in order: what each stage costs for any cuts, and the best cuts."""
 
+import copy
 import functools
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Callable, Sequence
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from hetps._cluster.demand import Demand
 from hetps._cluster.pace import Edge
 from hetps._cluster.site import Seat, Site
+from hetps._cluster.splitter import Splitter
 from hetps._costs import running_total
 from hetps._devices import Array
+from hetps._job.spec import Worker
 from hetps._partition import Costs, balanced_cuts, least_slowest
+from hetps._splits import Split
 
 _CACHED_CELLS = 1 << 24
 _UNLIMITED = 1e24
@@ -28,14 +33,24 @@ class Load(NamedTuple):
 
 class Pipeline:
     def __init__(
-        self, site: Site, seats: Sequence[Seat], demand: Demand, batch_size: int, chunks: int = 1
+        self,
+        site: Site,
+        seats: Sequence[Seat],
+        demand: Demand,
+        batch_size: int,
+        chunks: int = 1,
+        budget: float | None = None,
+        given: Sequence[Split] = (),
     ) -> None:
+        """`given` is what the job says of each stage's split."""
+        self._given = given or [Split((), {})] * len(seats)
         self.site, self.seats, self.demand, self.batch_size = site, tuple(seats), demand, batch_size
         self.chunks, self.parts = chunks, chunks * len(seats)
         self._pieces = min(demand.microbatches, batch_size)
-        self._largest_piece = -(-batch_size // self._pieces)
+        self.largest_piece = -(-batch_size // self._pieces)
         self._sizes, self._actions = _totals(site), 1 + demand.microbatches * len(demand.works)
-        self.rooms = [site.pace(seat).kind.memory or _UNLIMITED for seat in seats]
+        memories = ([site.pace(each).kind.memory for each in seat.members] for seat in seats)
+        self.rooms = [min(filter(None, (*own, budget, _UNLIMITED))) for own in memories]
 
     def seat(self, part: int) -> Seat:
         return self.seats[part % len(self.seats)]
@@ -43,10 +58,36 @@ class Pipeline:
     def computing(self, part: int, first: Edge, stop: Edge) -> Array:
         seat, demand = self.seat(part), self.demand
         pace, samples = self.site.pace(seat), self.batch_size / self._pieces
-        passes = (name for work in demand.works for name in demand.passes(work))
-        seconds = self._pieces * sum(pace.of(name, samples, first, stop) for name in passes)
+        if seat.helpers:
+            overhead = self._actions * max(
+                self.site.pace(s).overhead(s.slowdown) for s in seat.members
+            )
+            return np.asarray(self._pieces * self.splitter(part).stage(first, stop) + overhead)
+        seconds = self._pieces * sum(pace.of(name, samples, first, stop) for name in demand.passes)
         seconds += demand.traffic * self._weights(first, stop) / pace.bandwidth
         return np.asarray(seat.slowdown * seconds + self._actions * pace.overhead(seat.slowdown))
+
+    def splitter(self, part: int) -> Splitter:
+        shares, types = self._given[part % len(self.seats)]
+        given = (tuple(shares), tuple(types.items()))
+        return _splitter(
+            self.site, self.seat(part).members, self.demand, self.batch_size / self._pieces, given
+        )
+
+    def with_splits(self, worker: Worker, cuts: Sequence[int]) -> Worker:
+        """With the best shares and types for these cuts. A stage's chunks have the same shares."""
+        shares = [[1.0] * len(seat.members) for seat in self.seats]
+        types: dict[str, str] = {}
+        settled = copy.copy(self)
+        given = settled._given = list(self._given)
+        for part, edges in enumerate(pairwise([0, *cuts, len(self.site.anatomy)])):
+            if self.seat(part).helpers:
+                stage, best = part % len(self.seats), settled.splitter(part).best(range(*edges))
+                shares[stage], types = [*best.shares], types | dict(best.types)
+                given[stage] = given[stage]._replace(shares=best.shares)
+        return (
+            replace(worker, shares=worker.nested(chain(*shares)), splits=types) if types else worker
+        )
 
     def _weights(self, first: Edge, stop: Edge) -> Array:
         return np.asarray(self._sizes.weights[stop] - self._sizes.weights[first])
@@ -68,24 +109,33 @@ class Pipeline:
                 seconds = seconds + 2 * self._pieces * wire.latency + crossing[cut] / wire.bandwidth
         return seconds
 
-    def memory(self, part: int, first: Edge, stop: Edge) -> Array:
-        """The chunks of a stage are taken to hold equal shares of its micro-batches."""
-        sizes, samples, stages = self._sizes, self._largest_piece, len(self.seats)
-        versions, tapes = self.demand.held(part % stages, stages, self.chunks)
-        tapes = min(-(-tapes // self.chunks), versions * self._pieces)
-        kept = self.site.pace(self.seat(part)).of("kept", samples, first, stop)
-        inputs = self.site.anatomy.crossing(samples)[first]
-        # A split backward pass keeps what it has recomputed until the weights' turn comes.
-        whole_tapes = 1 if self.demand.recompute and len(self.demand.works) == 2 else tapes
-        total: Array = (
-            (self.demand.copies + versions) * self._weights(first, stop)
-            + (sizes.state[stop] - sizes.state[first])
-            + sizes.workspace[first, stop]
-            + (tapes * inputs + whole_tapes * kept + samples * sizes.scratch[first, stop])
-        )
+    def held(self, part: int) -> tuple[int, int]:
+        """Versions and micro-batches. A stage's chunks are taken to hold equally many of those."""
+        versions, tapes = self.demand.held(part % len(self.seats), len(self.seats), self.chunks)
+        return versions, min(-(-tapes // self.chunks), versions * self._pieces)
+
+    def besides_activations(self, part: int, first: Edge, stop: Edge) -> Array:
+        sizes, samples, (versions, tapes) = self._sizes, self.largest_piece, self.held(part)
+        total = (self.demand.copies + versions) * self._weights(first, stop)
+        if self.seat(part).helpers:
+            total *= self.splitter(part).ratios[0].shares.max()
+        total += sizes.state[stop] - sizes.state[first]
+        total += samples * sizes.scratch[first, stop] + sizes.workspace[first, stop]
+        if self.demand.schedule == "zero-bubble":
+            # Until the weights' turn comes, each layer's errors wait beside its inputs.
+            total += min(tapes, part + 1) * self._kept(part, first, stop)
         return total
 
-    def _room(self, part: int) -> float:
+    def memory(self, part: int, first: Edge, stop: Edge) -> Array:
+        """Without a budget's savings."""
+        tapes, inputs = self.held(part)[1], self.site.anatomy.crossing(self.largest_piece)[first]
+        kept = self._kept(part, first, stop) * (1 if self.demand.recompute else tapes)
+        return np.asarray(self.besides_activations(part, first, stop) + tapes * inputs + kept)
+
+    def _kept(self, part: int, first: Edge, stop: Edge) -> Array:
+        return self.site.pace(self.seat(part)).of("kept", self.largest_piece, first, stop)
+
+    def room(self, part: int) -> float:
         return self.rooms[part % len(self.seats)] / self.chunks
 
     def loads(self, cuts: Sequence[int]) -> list[Load]:
@@ -107,10 +157,21 @@ class Pipeline:
 
     def leanest_cuts(self) -> tuple[int, ...] | None:
         """Those under which the fullest device is least full."""
+        return self._least_full(self.memory)
+
+    def lightest_cuts(self) -> tuple[int, ...] | None:
+        """The same, if no activations were kept but the stages' inputs."""
+        crossing = self.site.anatomy.crossing(self.largest_piece)
+        return self._least_full(lambda n, a, b: self.besides_activations(n, a, b) + crossing[a])
+
+    def _least_full(self, memory: Callable[[int, Edge, Edge], Array]) -> tuple[int, ...] | None:
         first, stop, barred = self._sizes.grid
-        return balanced_cuts(
-            lambda n: self.memory(n, first, stop) / self._room(n) + barred, self.parts
-        )
+
+        def fullness(part: int) -> Array:
+            possible = np.isfinite(barred + self.computing(part, first, stop))
+            return np.where(possible, memory(part, first, stop) / self.room(part), np.inf)
+
+        return balanced_cuts(fullness, self.parts)
 
     def _seconds(self) -> Costs:
         first, stop, barred = self._sizes.grid
@@ -120,11 +181,22 @@ class Pipeline:
             seconds: Array = (
                 barred + self.computing(part, first, stop) + self.receiving(part, first, stop)
             )
-            if self._room(part) < _UNLIMITED / self.chunks:
-                seconds[self.memory(part, first, stop) > self._room(part)] = np.inf
+            if self.room(part) < _UNLIMITED / self.chunks:
+                seconds[self.memory(part, first, stop) > self.room(part)] = np.inf
             return seconds
 
         return costs
+
+
+@functools.lru_cache(maxsize=256)
+def _splitter(
+    site: Site,
+    seats: tuple[Seat, ...],
+    demand: Demand,
+    samples: float,
+    given: tuple[tuple[float, ...], tuple[tuple[str, str], ...]],
+) -> Splitter:
+    return Splitter(site, seats, demand, samples, Split(given[0], dict(given[1])))
 
 
 class _Totals(NamedTuple):

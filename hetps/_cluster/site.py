@@ -1,5 +1,6 @@
 """A cluster as it is for one model: its devices with their paces, and the links between them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from hetps._cluster.pace import Pace
@@ -15,6 +16,16 @@ class Seat(NamedTuple):
     host: str
     kind: str | None = None
     slowdown: float = 1.0
+    helpers: tuple["Seat", ...] = ()
+    """With these it stands for a split stage, which it leads."""
+
+    @property
+    def members(self) -> tuple["Seat", ...]:
+        return (self._replace(helpers=()), *self.helpers) if self.helpers else (self,)
+
+
+def crew(members: Sequence[Seat]) -> Seat:
+    return members[0]._replace(helpers=tuple(members[1:]))
 
 
 class Site:
@@ -68,22 +79,25 @@ _SPEEDS = {"cpu": (Flops(100e9), Rate(20e9)), "cuda": (Flops(20e12), Rate(500e9)
 
 
 def nominal_seats(worker: Worker) -> list[Seat]:
-    """A worker's devices in the `nominal` cluster."""
+    """A worker's stages in the `nominal` cluster."""
     seats = []
-    for stage, name in enumerate(worker.devices):
+    for name, label, slowdown in zip(
+        *map(worker.each, ("devices", "hosts", "slowdown")), strict=True
+    ):
         host, _, device = name.rpartition("/")
-        slowdown = worker.slowdown_of(stage)
         kind = device.partition(":")[0] + f"-{slowdown:.10g}x" * (slowdown != 1)
-        seats.append(Seat(worker.hosts[stage] if worker.hosts else host or "host", kind, slowdown))
-    return seats
+        seats.append(Seat(label or host or "host", kind, slowdown))
+    return [*map(crew, worker.by_stage(seats))]
 
 
 def nominal(job: Job) -> Cluster:
     """The job's own devices at typical speeds, for when there is no cluster file."""
-    seats = [seat for worker in job.workers for seat in nominal_seats(worker)]
+    seats = [
+        seat for worker in job.workers for stage in nominal_seats(worker) for seat in stage.members
+    ]
     hosts: dict[str, list[str]] = {name: [] for name in job.hosts or ()}
     kinds = {}
-    for host, name, slowdown in seats:
+    for host, name, slowdown, _ in seats:
         assert name
         hosts.setdefault(host, []).append(name)
         flops, bandwidth = _SPEEDS[name.partition("-")[0]]

@@ -91,7 +91,7 @@ class Dataset:
 
 def load(job: Job) -> Dataset:
     train, *tests = (
-        Feed(source, job.data, job.model.dtype, job.train.seed)
+        Feed(source, job.data, job.model.wide, job.train.seed)
         for source in sources(job.data, classes=job.model.loss is None)
     )
     return Dataset(train, next(iter(tests), None))

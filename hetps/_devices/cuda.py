@@ -97,6 +97,14 @@ class Gpu(Device):
         with self.current():
             self.cupy.cuda.get_current_stream().synchronize()
 
+    def used(self) -> int:
+        torch = sys.modules.get("torch")
+        theirs = (
+            torch.cuda.memory_allocated(self.index) if torch and torch.cuda.is_initialized() else 0
+        )
+        with self.current():
+            return int(self.cupy.get_default_memory_pool().used_bytes() + theirs)
+
     def pinned(self, nbytes: int) -> Array:
         """Host memory that a GPU can copy to and from while the host does something else."""
         return np.frombuffer(self.cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)

@@ -1,5 +1,6 @@
 """What a device offers, and how the host does it."""
 
+import mmap
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -63,6 +64,15 @@ class Device:
 
     def finish(self) -> None:
         """Waits for the work on the current stream."""
+
+    def used(self) -> int:
+        """The bytes that this process has resident, without mapped files. 0 if none can tell."""
+        try:
+            with open("/proc/self/statm", "rb", buffering=0) as file:  # noqa: PTH123
+                _, resident, mapped, *_ = file.read().split()
+        except OSError:
+            return 0
+        return (int(resident) - int(mapped)) * mmap.PAGESIZE
 
 
 class _Nowhere(Device):

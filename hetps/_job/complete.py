@@ -12,7 +12,18 @@ from msgspec.structs import replace
 
 from hetps._errors import InputError, count
 from hetps._job.references import locate
-from hetps._job.spec import MAX_RANKS, Data, Job, Model, Optimizer, Pipeline, Sync, Train, Worker
+from hetps._job.spec import (
+    MAX_RANKS,
+    Data,
+    Job,
+    Memory,
+    Model,
+    Optimizer,
+    Pipeline,
+    Sync,
+    Train,
+    Worker,
+)
 
 _MOST_SYNTHETIC_VALUES = 1 << 24
 _MODEL_KEYS = {
@@ -42,6 +53,7 @@ def complete(job: Job, folder: Path) -> Job:
         optimizer=_optimizer(job.optimizer, folder),
         sync=replace(sync, policy=locate(sync.policy, "sync.policy", folder)),
         pipeline=pipeline,
+        memory=_memory(job.memory, folder),
         worker=tuple(_worker(table, n, job.train) for n, table in enumerate(job.worker)),
     )
     if job.ranks > MAX_RANKS:
@@ -85,6 +97,11 @@ def _refusal(job: Job) -> str | None:
         return (
             '"pipedream" updates each stage as soon as its backward pass ends, before the global '
             'norm is known; remove optimizer.clip_norm, or use "2bw"'
+        )
+    if schedule == "pipedream" and job.model.dtype == "float16":
+        return (
+            '"pipedream" updates each stage before it is known whether another overflowed, so it '
+            'cannot scale the loss for float16; use "bfloat16", or "2bw"'
         )
     if schedule == "2bw" and job.microbatches < stages:
         return (
@@ -173,6 +190,14 @@ def _data(data: Data, folder: Path) -> Data:
     return replace(data, **paths)
 
 
+def _memory(memory: Memory, folder: Path) -> Memory:
+    try:
+        _ = memory.room
+    except ValueError as error:
+        raise InputError(f"memory.budget: {error}") from None
+    return replace(memory, swap_folder=_resolve(memory.swap_folder, folder))
+
+
 def _train(train: Train) -> Train:
     if train.epochs and train.steps:
         raise InputError("[train] has both epochs and steps; keep one.")
@@ -223,10 +248,25 @@ def _sync_and_pipeline(job: Job) -> tuple[Sync, Pipeline]:
 
 def _worker(worker: Worker, number: int, train: Train) -> Worker:
     has = f"worker[{number}] has {count(worker.stages, 'stage')}"
-    if isinstance(worker.slowdown, tuple) and len(worker.slowdown) != worker.stages:
-        raise InputError(f"{has}, so its slowdown must be one number or one per stage.")
-    for key in ("hosts", "kinds"):
-        if len(getattr(worker, key) or worker.devices) != worker.stages:
-            raise InputError(f"{has}, so its {key} must name one for each stage.")
-    devices = (_device(d, f"worker[{number}].devices[{n}]") for n, d in enumerate(worker.devices))
-    return replace(worker, devices=tuple(devices), batch_size=worker.batch_size or train.batch_size)
+    for key in ("slowdown", "hosts", "kinds", "shares"):
+        if not isinstance(given := getattr(worker, key), tuple):
+            continue
+        if len(given) != worker.stages:
+            raise InputError(
+                f"{has}, so its {key} must be {'one number or ' * (key == 'slowdown')}"
+                "one per stage."
+            )
+        for stage, (own, width) in enumerate(zip(given, worker.widths, strict=True)):
+            if isinstance(own, tuple) and len(own) != width:
+                raise InputError(
+                    f"worker[{number}].{key} has {len(own)} for stage {stage}, which has "
+                    f"{count(width, 'device')}; give one for each, or one for all."
+                )
+    if worker.ranks == worker.stages and (worker.shares or worker.splits):
+        raise InputError(
+            f"worker[{number}].shares and splits are for a stage of several devices, such as "
+            'devices = [["cpu", "cpu"]]; remove them.'
+        )
+    names = enumerate(worker.each("devices"))
+    devices = worker.nested(_device(name, f"worker[{number}].devices[{n}]") for n, name in names)
+    return replace(worker, devices=devices, batch_size=worker.batch_size or train.batch_size)

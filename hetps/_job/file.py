@@ -18,6 +18,7 @@ _ALTERNATIVES = {
     "train.epochs": ["steps"],
     "train.steps": ["epochs"],
     "model.name": ["torch"],
+    "worker.devices": ["shares", "splits"],
     "model.depth": ["sizes"],
     "model.torch": ["name", "sizes", "depth", "width", "classes", "batch_norm", "dropout"],
     "data.name": ["train", "test", "dataset", "shape", "samples", "classes"],

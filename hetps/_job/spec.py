@@ -1,13 +1,17 @@
 """The keys of a job file. None stands for a default that depends on other keys."""
 
-from itertools import cycle, islice
-from typing import Annotated, Literal
+from collections.abc import Iterable
+from itertools import cycle, islice, repeat
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, field
 
 from hetps._mixing import Grouping
 from hetps._staleness import Staleness
 from hetps._tables import Table
+from hetps._units import Bytes
+
+T = TypeVar("T")
 
 FORMAT = 1
 MAX_RANKS = 65_536
@@ -22,6 +26,8 @@ _Fraction = Annotated[float, Meta(ge=0, lt=1)]
 _Real = Annotated[float, Meta(ge=-1e30, le=1e30)]
 _Scale = Annotated[float, Meta(gt=0, le=1e30)]
 _Names = Annotated[tuple[str, ...], Meta(min_length=1)]
+_Places = Annotated[tuple[str | _Names, ...], Meta(min_length=1)]
+_Type = Literal["I", "II", "III"]
 Slowdown = Annotated[float, Meta(ge=1, le=1e6)]
 
 
@@ -36,7 +42,17 @@ class Model(Table, frozen=True):
     torch: str | None = None
     loss: str | None = None
     init: str | None = None
-    dtype: Literal["float32", "float64"] = "float32"
+    dtype: Literal["float32", "float64", "bfloat16", "float16"] = "float32"
+
+    @property
+    def narrow(self) -> str | None:
+        """The dtype of activations and their messages, if it is not that of the weights."""
+        return self.dtype if self.dtype.endswith("16") else None
+
+    @property
+    def wide(self) -> str:
+        """Of the weights and the arithmetic."""
+        return "float32" if self.narrow else self.dtype
 
 
 class Data(Table, frozen=True):
@@ -108,7 +124,18 @@ class Pipeline(Table, frozen=True):
 
 
 class Memory(Table, frozen=True):
-    recompute: bool = False
+    budget: str | None = None
+    recompute: bool | Literal["stage", "sqrt"] | None = None
+    swap: bool | None = None
+    swap_folder: str | None = None
+
+    @property
+    def room(self) -> Bytes | None:
+        return Bytes.parse(self.budget) if self.budget is not None else None
+
+    @property
+    def saves(self) -> bool:
+        return bool(self.budget or self.recompute or self.swap)
 
 
 class Plan(Table, frozen=True):
@@ -118,13 +145,17 @@ class Plan(Table, frozen=True):
 
 
 class Worker(Table, frozen=True):
-    devices: _Names
-    hosts: _Names | None = None
-    kinds: _Names | None = None
+    """In a list with an entry for each stage, a split stage's entry has one for each device."""
+
+    devices: _Places
+    hosts: _Places | None = None
+    kinds: _Places | None = None
     count: _Few = 1
     cuts: tuple[int | str, ...] | None = None
+    shares: tuple[_Scale | tuple[_Scale, ...], ...] | None = None
+    splits: _Type | dict[str, _Type] | None = None
     batch_size: _Positive | None = None
-    slowdown: Slowdown | tuple[Slowdown, ...] = 1.0
+    slowdown: Slowdown | tuple[Slowdown | tuple[Slowdown, ...], ...] = 1.0
     jitter: Annotated[float, Meta(ge=0, le=10)] = 0.0
     stall: Slowdown = 5.0
     stall_chance: Annotated[float, Meta(ge=0, le=1)] = 0.0
@@ -133,8 +164,32 @@ class Worker(Table, frozen=True):
     def stages(self) -> int:
         return len(self.devices)
 
-    def slowdown_of(self, stage: int) -> float:
-        return self.slowdown[stage] if isinstance(self.slowdown, tuple) else self.slowdown
+    @property
+    def widths(self) -> list[int]:
+        """How many devices each stage has."""
+        return [1 if isinstance(stage, str) else len(stage) for stage in self.devices]
+
+    @property
+    def ranks(self) -> int:
+        return sum(self.widths)
+
+    def each(self, key: str) -> list[Any]:
+        """A key's value for each rank."""
+        value = getattr(self, key)
+        stages = zip(
+            value if isinstance(value, tuple) else repeat(value), self.widths, strict=False
+        )
+        return [
+            x for own, width in stages for x in (own if isinstance(own, tuple) else [own] * width)
+        ]
+
+    def by_stage(self, by_rank: Iterable[T]) -> list[tuple[T, ...]]:
+        left = iter(by_rank)
+        return [tuple(islice(left, width)) for width in self.widths]
+
+    def nested(self, by_rank: Iterable[Any]) -> tuple[Any, ...]:
+        """The inverse of `each`."""
+        return tuple(own if own[1:] else own[0] for own in self.by_stage(by_rank))
 
 
 class Job(Table, frozen=True, kw_only=True):
@@ -156,36 +211,37 @@ class Job(Table, frozen=True, kw_only=True):
 
     @property
     def ranks(self) -> int:
-        return sum(table.count * table.stages for table in self.worker) + (self.sync.servers or 0)
+        return sum(table.count * table.ranks for table in self.worker) + (self.sync.servers or 0)
 
     @property
     def hosts(self) -> list[str] | None:
         """Each rank's host, by the job's own names for them. Servers take theirs in turn."""
-        stages = [host for worker in self.workers for host in worker.hosts or ()]
+        stages = [host for worker in self.workers if worker.hosts for host in worker.each("hosts")]
         serving = cycle(self.sync.hosts or dict.fromkeys(stages))
         return [*stages, *islice(serving, self.sync.servers or 0)] if stages else None
 
     def role_name(self, rank: int) -> str:
         """Ranks go to the workers' stages in order, and then to the servers."""
         for number, worker in enumerate(self.workers):
-            if rank < worker.stages:
-                return f"worker {number} stage {rank}"
-            rank -= worker.stages
+            for stage, width in enumerate(worker.widths):
+                if rank < width:
+                    return f"worker {number} stage {stage}" + f" device {rank}" * (width > 1)
+                rank -= width
         return f"server {rank}"
 
     @property
     def uses_gpus(self) -> bool:
-        names = [name for table in self.worker for name in table.devices]
+        names = [name for table in self.worker for name in table.each("devices")]
         names += [self.sync.device] * bool(self.sync.servers)
         return not all(name.endswith("cpu") for name in names)
 
     @property
     def emulated(self) -> bool:
-        return any(
-            table.jitter or table.stall_chance or table.slowdown_of(stage) != 1
-            for table in self.worker
-            for stage in range(table.stages)
-        )
+        return any(t.jitter or t.stall_chance or max(t.each("slowdown")) > 1 for t in self.worker)
+
+    @property
+    def has_splits(self) -> bool:
+        return any(table.ranks > table.stages for table in self.worker)
 
     @property
     def microbatches(self) -> int:

@@ -17,9 +17,15 @@ from hetps._nn.model import Model
 
 def build_model(settings: spec.Model, seed: int, example: Sequence[Array]) -> Model:
     """`example` has the shapes and dtypes of a few samples' inputs."""
+    model = _build(settings, seed, example)
+    model.narrow = dtype_named(settings.narrow) if settings.narrow else None
+    return model
+
+
+def _build(settings: spec.Model, seed: int, example: Sequence[Array]) -> Model:
     if settings.torch is None:
         layers = ARCHITECTURES[settings.name or "mlp"](settings, example[0].shape[1:])
-        return BuiltIn(layers, example, settings.dtype, seed)
+        return BuiltIn(layers, example, settings.wide, seed)
     if find_spec("torch") is None:
         raise InputError("model.torch needs PyTorch; install it with: pip install torch")
     from hetps._nn.pytorch.model import TorchModel

@@ -1,7 +1,8 @@
 """A list of built-in layers as a model."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,22 @@ from hetps._errors import InputError
 from hetps._layout import Parameter
 from hetps._nn.layers import Linear, Module, Tensor
 from hetps._nn.loss import cross_entropy
-from hetps._nn.model import Context, Emit, Errors, Layer, Model, Stage, Values, Weights
-from hetps._nn.sizes import kept_bytes, sizes_of
+from hetps._nn.model import (
+    Context,
+    Emit,
+    Errors,
+    Layer,
+    Model,
+    Stage,
+    Twin,
+    Values,
+    Weights,
+    discard,
+)
+from hetps._nn.sizes import sizes_of
 
 _INIT_STREAM = 0
+_DRAWN_AT_ONCE = 1 << 20  # They come as float64.
 
 
 class BuiltIn(Model):
@@ -45,8 +58,11 @@ class BuiltIn(Model):
     def sizes(self) -> list[Size]:
         return sizes_of(self._modules, self._shape, self.dtype.itemsize)
 
-    def kept(self, layers: range, weights: Weights, inputs: Values) -> list[int]:
-        return kept_bytes(self.stage(layers).forward(weights, inputs, Context(()))[1], weights)
+    def _twins(self) -> list[Twin]:
+        first = self._modules[0]
+        entering = first.tensors[0].shape[1:] if isinstance(first, Linear) else self._shape
+        shapes = (entering, *(module.shape for module in self._modules))
+        return [Twin(m, shape, m.shape) for m, shape in zip(self._modules, shapes, strict=False)]
 
     def initial(self, parameter: Parameter) -> Array:
         tensor, place = self._tensors[parameter.name]
@@ -54,18 +70,22 @@ class BuiltIn(Model):
             return np.full(parameter.shape, tensor.start, parameter.dtype)
         random = np.random.default_rng([self._seed, _INIT_STREAM, *place])
         deviation = math.sqrt(2 / math.prod(parameter.shape[1:]))
-        return random.normal(0, deviation, parameter.shape).astype(self.dtype)
+        values = np.empty(parameter.shape, self.dtype)
+        for part in np.array_split(values, 1 + parameter.size // _DRAWN_AT_ONCE):
+            part[...] = random.normal(0, deviation, part.shape)
+        return values
 
     def stage(self, layers: range, split: bool = False) -> Stage:
-        return _Stage(self._modules[layers.start : layers.stop], layers.start == 0, self.dtype)
+        return LayerStage(self._modules[layers.start : layers.stop], layers.start == 0, self)
 
-    def loss(self, outputs: Values, targets: Array, batch_size: int) -> tuple[Array, Errors]:
-        total, error = cross_entropy(outputs.arrays[0], targets, batch_size)
+    def loss(self, outputs: Values, targets: Array, divisor: float) -> tuple[Array, Errors]:
+        total, error = cross_entropy(outputs.arrays[0], targets, divisor)
         return total, (error,)
 
     def score(self, weights: Weights, inputs: Sequence[Array], targets: Array) -> tuple[float, int]:
         whole = self.stage(range(len(self.layers)))
-        scores = to_host(whole.forward(weights, Values(tuple(inputs)), Context())[0].arrays[0])
+        outputs, _ = whole.forward(weights, Values(tuple(inputs)), Context(keep=discard))
+        scores = to_host(outputs.arrays[0])
         labels = to_host(targets)
         right = int((scores.argmax(axis=1) == labels).sum())
         return float(cross_entropy(scores, labels, len(labels))[0]), right
@@ -87,28 +107,39 @@ class BuiltIn(Model):
             )
 
 
-class _Stage:
-    def __init__(self, modules: Sequence[Module], first: bool, dtype: np.dtype[Any]) -> None:
-        self._modules, self._first, self._dtype = modules, first, dtype
+class LayerStage:
+    def __init__(self, modules: Sequence[Module], first: bool, model: Model) -> None:
+        self._modules, self._first = modules, first
+        self._dtype, self._narrow = model.dtype, model.narrow
 
     def forward(self, weights: Weights, inputs: Values, context: Context) -> tuple[Values, Any]:
-        x, tape = inputs.arrays[0].astype(self._dtype, copy=False), []
+        x, tape, keep = inputs.arrays[0].astype(self._dtype, copy=False), [], context.keep
         for module in self._modules:
             x, saved = module.forward(weights, x, context)
-            tape.append(saved)
+            if context.stream is not None:
+                self._round(x)
+            tape.append(_mapped(saved, "dtype", keep) if keep else saved)
             context.poll()
-        return Values((_contiguous(x),)), tape
+        return Values((x,)), (tape, bool(keep))
 
     def backward(self, tape: Any, errors: Errors, emit: Emit, context: Context) -> Errors:
-        (error,) = errors
+        (tape, were_kept), (error,) = tape, errors
         for module in reversed(self._modules):
+            saved = _mapped(tape.pop(), "__call__", operator.call) if were_kept else tape.pop()
             if self._first and module is self._modules[0]:
-                module.backward_to_weights(tape.pop(), error, emit)
+                module.backward_to_weights(saved, error, emit)
                 return ()
-            error = module.backward(tape.pop(), error, emit)
+            self._round(error := module.backward(saved, error, emit))
             context.poll()
-        return (_contiguous(error),)
+        return (error,)
+
+    def _round(self, array: Array) -> None:
+        if self._narrow:
+            array[...] = array.astype(self._narrow)
 
 
-def _contiguous(array: Array) -> Array:
-    return array if array.flags.c_contiguous else array.copy()
+def _mapped(saved: Any, mark: str, function: Callable[[Any], Any]) -> Any:
+    """With `function` applied to whatever in it has the attribute `mark`."""
+    if isinstance(saved, tuple | list):
+        return type(saved)(_mapped(item, mark, function) for item in saved)
+    return function(saved) if hasattr(saved, mark) else saved

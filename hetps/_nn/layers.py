@@ -10,6 +10,7 @@ import numpy as np
 
 from hetps._devices import Array, device_of
 from hetps._nn.model import Context, Emit, Weights
+from hetps._splits import Fork, Graph, Product
 
 Shape = tuple[int, ...]
 
@@ -50,6 +51,15 @@ class Module:
     def backward_to_weights(self, saved: Any, error: Array, emit: Emit) -> None:
         """For the first layer, whose input needs no gradient."""
         self.backward(saved, error, emit)
+
+    def graph(self, entering: Shape, itemsize: int) -> Graph:
+        """What in it can be split."""
+        if not self.operations:
+            return ()
+        x, y, weights = (
+            itemsize * math.prod(s) for s in (entering, self.shape, self.tensors[0].shape)
+        )
+        return (Product(self.name, entering[0], self.shape[0], x, y, weights, self.operations),)
 
 
 class Linear(Module):
@@ -158,9 +168,16 @@ class _Windowed(Module):
 
 class Conv2d(_Windowed):
     def __init__(
-        self, name: str, shape: Shape, channels: int, size: int, stride: int = 1, bias: bool = False
+        self,
+        name: str,
+        shape: Shape,
+        channels: int,
+        size: int,
+        stride: int = 1,
+        bias: bool = False,
+        padding: int | None = None,
     ) -> None:
-        super().__init__(name, shape, size, stride, size // 2)
+        super().__init__(name, shape, size, stride, size // 2 if padding is None else padding)
         self.shape, self.unfolded = (channels, *self.shape[1:]), size * size * math.prod(self.shape)
         self.operations = 2 * channels * self.unfolded
         self.label = f"Conv2d({shape[0]}, {channels}, {size})"
@@ -181,10 +198,11 @@ class Conv2d(_Windowed):
         return [slice(start, start + size) for start in range(0, samples, size)]
 
     def _rows(self, error: Array) -> Array:
-        return _swapped(error).reshape(self.shape[0], -1)
+        return _swapped(error).reshape(error.shape[1], -1)
 
     def forward(self, weights: Weights, x: Array, context: Context) -> tuple[Array, Any]:
-        canvas, weight = self._padded(x, 0), weights[self._weight].reshape(self.shape[0], -1)
+        canvas, weight = self._padded(x, 0), weights[self._weight]
+        weight = weight.reshape(len(weight), -1)
         parts = [weight @ self._columns(canvas[:, group]) for group in self._groups(len(x))]
         y = np.concatenate(parts, axis=1) if parts[1:] else parts[0]
         if self._bias:
@@ -195,7 +213,7 @@ class Conv2d(_Windowed):
 
     def backward_to_weights(self, saved: Any, error: Array, emit: Emit) -> None:
         def fill(gradients: Weights) -> None:
-            target = gradients[self._weight].reshape(self.shape[0], -1)
+            target = gradients[self._weight].reshape(error.shape[1], -1)
             for group in self._groups(len(error)):
                 rows, columns = self._rows(error[group]), self._columns(saved[0][:, group])
                 if group.start:
@@ -258,7 +276,7 @@ class GlobalAveragePool(Module):
 
 class BatchNorm2d(Module):
     label = "BatchNorm2d"
-    _EPSILON, _MOMENTUM = 1e-5, 0.1
+    EPSILON, _MOMENTUM = 1e-5, 0.1
 
     def __init__(self, name: str, shape: Shape) -> None:
         super().__init__(name, shape)
@@ -271,8 +289,14 @@ class BatchNorm2d(Module):
             Tensor(f"{name}.num_batches_tracked", (), 0, trained=False, integer=True),
         )
 
+    def track(self, weights: Weights, mean: Array, variance: Array, count: int) -> None:
+        running_mean, running_var, tracked = (weights[tensor.name] for tensor in self.tensors[2:])
+        running_mean += self._MOMENTUM * (mean - running_mean)
+        running_var += self._MOMENTUM * (variance * (count / max(1, count - 1)) - running_var)
+        tracked += 1
+
     def forward(self, weights: Weights, x: Array, context: Context) -> tuple[Array, Any]:
-        *columns, tracked = (weights[tensor.name] for tensor in self.tensors)
+        *columns, _ = (weights[tensor.name] for tensor in self.tensors)
         scale, shift, running_mean, running_var = (column.reshape(-1, 1) for column in columns)
         rows = _swapped(x).reshape(x.shape[1], -1)
         count = rows.shape[1]
@@ -282,10 +306,8 @@ class BatchNorm2d(Module):
             mean = rows.sum(axis=1, keepdims=True) / count
             centred = rows - mean
             variance = (centred * centred).sum(axis=1, keepdims=True) / count
-            running_mean += self._MOMENTUM * (mean - running_mean)
-            running_var += self._MOMENTUM * (variance * (count / max(1, count - 1)) - running_var)
-            tracked += 1
-        inverse = 1 / np.sqrt(variance + self._EPSILON)
+            self.track(weights, mean[:, 0], variance[:, 0], count)
+        inverse = 1 / np.sqrt(variance + self.EPSILON)
         centred *= inverse
         y = centred * scale
         y += shift
@@ -339,6 +361,17 @@ class Residual(Module):
             starts.append(part)
         result: Array = starts[0] + starts[1]
         return result
+
+    def graph(self, entering: Shape, itemsize: int) -> Graph:
+        def of(branch: Sequence[Module]) -> Graph:
+            shapes = (entering, *(module.shape for module in branch))
+            return tuple(
+                n
+                for m, shape in zip(branch, shapes, strict=False)
+                for n in m.graph(shape, itemsize)
+            )
+
+        return (Fork(of(self.branches[0]), of(self.branches[1]), math.prod(self.shape) * itemsize),)
 
 
 def _swapped(images: Array) -> Array:

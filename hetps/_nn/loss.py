@@ -5,8 +5,8 @@ import numpy as np
 from hetps._devices import Array, device_of
 
 
-def cross_entropy(scores: Array, labels: Array, batch_size: int) -> tuple[Array, Array]:
-    """The summed loss of these samples, and the gradient of the mean over a whole minibatch.
+def cross_entropy(scores: Array, labels: Array, divisor: float) -> tuple[Array, Array]:
+    """The summed loss of these samples, and the gradient of that sum over `divisor`.
 
     The loss stays on the device of `scores`: reading it would wait.
     """
@@ -18,5 +18,5 @@ def cross_entropy(scores: Array, labels: Array, batch_size: int) -> tuple[Array,
     loss = (np.log(totals[:, 0]) - shifted[rows, labels]).sum()
     gradient /= totals
     gradient[rows, labels] -= 1
-    gradient /= batch_size
+    gradient /= divisor
     return loss, gradient

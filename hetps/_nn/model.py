@@ -1,9 +1,10 @@
 """What the runtime needs of a model, built in or PyTorch's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +19,17 @@ Errors = tuple[Array, ...]
 Fill = Callable[[Weights], None]
 """Computes the gradients of some parameters, and overwrites their arrays with them."""
 Emit = Callable[[Fill], object]
+Kept = Callable[[], Array]
+"""Gives back an array that was saved for the backward pass."""
+
+
+def as_it_is(array: Array) -> Kept:
+    return lambda: array
+
+
+def discard(array: Array) -> Kept:
+    """For a forward pass that no backward pass will follow."""
+    return lambda: np.empty(0)
 
 
 class Values(NamedTuple):
@@ -44,6 +56,8 @@ class Context:
     """Keys the random numbers of a pass: seed, worker, minibatch, micro-batch. None evaluates."""
     poll: Callable[[], object] = lambda: None
     """Called between layers, so that transfers move while the stage computes."""
+    keep: Callable[[Array], Kept] | None = None
+    """If given, every array that a forward pass saves goes through it."""
 
 
 class Stage(Protocol):
@@ -75,11 +89,28 @@ class Chain:
         return errors
 
 
+class Twin(NamedTuple):
+    """A layer as a split stage runs it: the built-in one that computes the same."""
+
+    module: Any
+    entering: tuple[int, ...]
+    """The shape of a sample as it takes it."""
+    leaving: tuple[int, ...]
+    """As the next stage expects it, with `outline`."""
+    outline: str = ""
+    needs_errors: bool = True
+    """Whether the stage before expects any."""
+
+
 class Model(ABC):
     dtype: np.dtype[Any]
     layers: Sequence[Layer]
     example: Sequence[Array]
     """The shapes and dtypes of a few samples' inputs."""
+    narrow: np.dtype[Any] | None = None
+    """In 16-bit training, each layer's outputs and errors are rounded to this."""
+    holds_weights = False
+    """Whether it has all starting values in memory, until `release`."""
     computes = True
     """Whether its arrays have values."""
     classes: int | None = None
@@ -103,20 +134,34 @@ class Model(ABC):
 
     @cached_property
     def anatomy(self) -> Anatomy:
+        sizes = self.sizes()
+        if self.narrow:
+            halved = ("kept", "leaving", "carried")
+            sizes = [s._replace(**{key: getattr(s, key) / 2 for key in halved}) for s in sizes]
         return Anatomy(
             [layer.label for layer in self.layers],
-            self.sizes(),
+            sizes,
             [sum(each.nbytes for each in layer.parameters) for layer in self.layers],
             [sum(each.nbytes for each in layer.state) for layer in self.layers],
             sum(array.nbytes / len(array) for array in self.example),
+            cache(
+                lambda: [
+                    twin and twin.module.graph(twin.entering, self.dtype.itemsize)
+                    for twin in self.twins
+                ]
+            ),
         )
+
+    @cached_property
+    def twins(self) -> Sequence[Twin | None]:
+        """None for a layer that cannot be split."""
+        return self._twins()
+
+    @abstractmethod
+    def _twins(self) -> Sequence[Twin | None]: ...
 
     @abstractmethod
     def sizes(self) -> Sequence[Size]: ...
-
-    @abstractmethod
-    def kept(self, layers: range, weights: Weights, inputs: Values) -> list[int]:
-        """Runs a forward pass, and counts the bytes that each layer adds to the tape."""
 
     def for_saving(self, weights: Weights) -> dict[str, Array]:
         """Weights and state under the names of PyTorch's `state_dict`."""
@@ -132,6 +177,15 @@ class Model(ABC):
         weights = {parameter.name: self.initial(parameter) for parameter in self.parameters}
         return weights | {part.name: self.initial(part).copy() for part in self.state}
 
+    @contextmanager
+    def at_full_precision(self) -> Iterator[None]:
+        """For the stages that are made within it."""
+        narrow, self.narrow = self.narrow, None
+        try:
+            yield
+        finally:
+            self.narrow = narrow
+
     def release(self) -> None:  # noqa: B027
         """Frees the starting values."""
 
@@ -140,8 +194,8 @@ class Model(ABC):
         """With `split`, what it emits is left for later, and so must not have been computed."""
 
     @abstractmethod
-    def loss(self, outputs: Values, targets: Array, batch_size: int) -> tuple[Array, Errors]:
-        """The summed loss of these samples, and the errors of the mean over a whole minibatch."""
+    def loss(self, outputs: Values, targets: Array, divisor: float) -> tuple[Array, Errors]:
+        """The summed loss of these samples, and the errors of that sum over `divisor`."""
 
     @abstractmethod
     def score(

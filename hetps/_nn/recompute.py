@@ -1,9 +1,10 @@
 """Trades a stage's activations for a second forward pass."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from hetps._nn.model import Context, Emit, Errors, Stage, Values, Weights
+from hetps._nn.model import Context, Emit, Errors, Stage, Values, Weights, as_it_is, discard
 
 
 class Recomputed:
@@ -15,10 +16,13 @@ class Recomputed:
 
     def forward(self, weights: Weights, inputs: Values, context: Context) -> tuple[Values, Any]:
         # The rerun starts from the same buffers, and its changes to them are thrown away.
-        as_before = {**weights, **{name: weights[name].copy() for name in self._buffers}}
-        return self._stage.forward(weights, inputs, context)[0], (as_before, inputs)
+        as_before = {name: weights[name].copy() for name in self._buffers}
+        kept = [*map(context.keep or as_it_is, inputs.arrays)]
+        outputs, _ = self._stage.forward(weights, inputs, replace(context, keep=discard))
+        return outputs, (weights, as_before, kept, inputs.outline)
 
     def backward(self, tape: Any, errors: Errors, emit: Emit, context: Context) -> Errors:
-        weights, inputs = tape
-        _, tape = self._stage.forward(weights, inputs, context)
+        weights, as_before, kept, outline = tape
+        inputs = Values(tuple(each() for each in kept), outline)
+        _, tape = self._stage.forward({**weights, **as_before}, inputs, context)
         return self._stage.backward(tape, errors, emit, context)

@@ -10,7 +10,7 @@ import numpy as np
 from hetps._costs import Size
 from hetps._devices import NOWHERE, Array
 from hetps._layout import Parameter
-from hetps._nn.model import Context, Emit, Errors, Model, Stage, Values, Weights
+from hetps._nn.model import Context, Emit, Errors, Model, Stage, Twin, Values, Weights
 
 
 class Silhouette(Model):
@@ -18,19 +18,22 @@ class Silhouette(Model):
 
     computes = False
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, merged: bool = True) -> None:
+        """A split stage needs its weights as they are, not `merged`."""
         self.dtype, self.example, self.reach = model.dtype, model.example, model.reach
         self._original = model
 
-        def merged(name: str, parts: Sequence[Parameter]) -> tuple[Parameter, ...]:
+        def merge(name: str, parts: Sequence[Parameter]) -> tuple[Parameter, ...]:
             size = sum(part.nbytes for part in parts) // self.dtype.itemsize
             return (Parameter(name, (size,), self.dtype),) if size else ()
 
         self.layers = [
             replace(
                 layer,
-                parameters=merged(f"layer {index}", layer.parameters),
-                state=merged(f"state {index}", layer.state),
+                parameters=merge(f"layer {index}", layer.parameters)
+                if merged
+                else layer.parameters,
+                state=merge(f"state {index}", layer.state),
             )
             for index, layer in enumerate(model.layers)
         ]
@@ -38,17 +41,17 @@ class Silhouette(Model):
     def sizes(self) -> Sequence[Size]:
         return self._original.anatomy.sizes
 
+    def _twins(self) -> Sequence[Twin | None]:
+        return self._original.twins
+
     def initial(self, parameter: Parameter) -> Array:
         return NOWHERE.empty(parameter.shape, parameter.dtype)
 
     def stage(self, layers: range, split: bool = False) -> Stage:
         return _Stage(self.anatomy.sizes[layers.stop - 1])
 
-    def loss(self, outputs: Values, targets: Array, batch_size: int) -> tuple[Array, Errors]:
+    def loss(self, outputs: Values, targets: Array, divisor: float) -> tuple[Array, Errors]:
         return NOWHERE.empty((), self.dtype), outputs.arrays
-
-    def kept(self, layers: range, weights: Weights, inputs: Values) -> list[int]:
-        return [round(self.anatomy.sizes[index].kept * len(inputs.arrays[0])) for index in layers]
 
     def score(
         self, weights: Weights, inputs: Sequence[Array], targets: Array

@@ -1,13 +1,10 @@
 """The work and the memory of built-in layers: from their shapes, or counted on a tape."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from hetps._costs import Size
-from hetps._devices import Array
 from hetps._nn.layers import MOST_UNFOLDED, Module, Shape
-from hetps._nn.model import Weights
 
 
 def sizes_of(
@@ -37,22 +34,3 @@ def sizes_of(
         )
         shape, input_is_kept = module.shape, module.keeps_output
     return sizes
-
-
-def kept_bytes(tape: Sequence[Any], weights: Weights) -> list[int]:
-    """For each layer on the tape. A buffer counts once, and the weights not at all."""
-    seen = {id(owner) for owner in _owners(list(weights.values()))}
-    counts = []
-    for saved in tape:
-        new = {id(owner): owner.nbytes for owner in _owners(saved) if id(owner) not in seen}
-        seen.update(new)
-        counts.append(sum(new.values()))
-    return counts
-
-
-def _owners(saved: Any) -> Iterator[Array]:
-    if isinstance(saved, tuple | list):
-        for item in saved:
-            yield from _owners(item)
-    elif hasattr(saved, "base"):
-        yield saved.base if hasattr(saved.base, "base") else saved

@@ -12,7 +12,7 @@ from hetps._cluster.seating import on_seats
 from hetps._cluster.site import Seat, Site
 from hetps._job.spec import Job, Plan, Worker
 from hetps._planner.fitting import Fit
-from hetps._planner.groupings import Grouping
+from hetps._planner.groupings import Grouping, devices_of
 from hetps._planner.styles import Style
 from hetps._planner.traffic import Estimate, Servers
 
@@ -51,7 +51,7 @@ class Candidate:
     @property
     def merit(self) -> float:
         """The speed, less a toll on what would be a pity to pay for next to nothing."""
-        ranks = sum(len(fit.seats) for fit in self.fits) + len(self.servers.hosts)
+        ranks = len(devices_of(self.grouping)) + len(self.servers.hosts)
         return self.speed / (1 + 0.004 * self.staleness + 0.01 * math.log2(ranks))
 
     def job(self, job: Job, site: Site) -> Job:
@@ -68,14 +68,15 @@ class Candidate:
                 f"cuda:{[n for n, name in enumerate(gpus) if name == kind.name][taken[seat] - 1]}"
             )
 
-        workers = (
-            on_seats(
-                Worker(tuple(map(device, fit.seats)), cuts=fit.cuts, batch_size=fit.batch_size),
-                fit.seats,
+        def worker(fit: Fit) -> Worker:
+            names = (tuple(map(device, s.members)) if s.helpers else device(s) for s in fit.seats)
+            table = on_seats(
+                Worker(tuple(names), cuts=fit.cuts, batch_size=fit.batch_size), fit.seats
             )
-            for fit in self.fits
-        )
-        kinds = (site.pace(seat).kind for fit in self.fits for seat in fit.seats)
+            return fit.pipeline.with_splits(table, fit.cuts)
+
+        workers = map(worker, self.fits)
+        kinds = (site.pace(seat).kind for seat in devices_of(self.grouping))
         hosts, local = self.servers
         return replace(
             self.style.apply(job),

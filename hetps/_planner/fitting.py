@@ -14,6 +14,7 @@ from hetps._costs import Effort
 from hetps._planner.groupings import Grouping, Team
 
 _MOST_ORDERS = 120
+_SPLIT_WORK = 12  # For each layer of a split stage, in plain stages.
 _IDLE_SHARES = {"gpipe": 1, "1f1b": 1, "interleaved": 1 / 2, "zero-bubble": 1 / 3}
 
 
@@ -32,6 +33,8 @@ class Fit(NamedTuple):
     """Seconds from one minibatch to the next, if no other worker holds it up."""
     latency: float
     """Seconds from a minibatch's start to its update."""
+    pipeline: Pipeline
+    """Its own, or one on other hosts that are alike."""
     on_cores: list[float]
     """For each part, the seconds of a minibatch that take a core."""
 
@@ -44,13 +47,15 @@ class Fitter:
             name: name if site.has_links(name) else repr((host.inside, host.network, host.cores))
             for name, host in site.hosts.items()
         }
-        self._speeds: dict[tuple[str | None, float], float] = {}
+        self._speeds: dict[object, float] = {}
         self.work = 0.0
         """Stands for the time taken so far. A search that goes by it repeats exactly."""
 
     def speed(self, seat: Seat, samples: int = 32) -> float:
         """Samples a second through the whole model, if it fitted."""
-        if (key := seat[1:]) not in self._speeds:
+        if seat.helpers:
+            return sum(map(self.speed, seat.members))
+        if (key := seat[1:3]) not in self._speeds:
             whole = Effort(("forward", "backward"), range(len(self._site.anatomy)), samples)
             seconds = seat.slowdown * self._site.pace(seat).seconds(whole)
             self._speeds[key] = samples / max(seconds, 1e-12)
@@ -64,9 +69,13 @@ class Fitter:
             return -memory, -self.speed(seat), seat.kind or ""
 
         by_room = sorted(team, key=room)
-        hosts = {host: n for n, host in enumerate(dict.fromkeys(seat.host for seat in by_room))}
+        names = dict.fromkeys(seat.host for stage in by_room for seat in stage.members)
+        hosts = {host: number for number, host in enumerate(names)}
         ordered = tuple(sorted(by_room, key=lambda seat: hosts[seat.host]))
-        return ordered, tuple((hosts[s.host], self._classes[s.host], s.kind) for s in ordered)
+        return ordered, tuple(
+            tuple((hosts[s.host], self._classes[s.host], s.kind) for s in stage.members)
+            for stage in ordered
+        )
 
     def fit_all(
         self, grouping: Grouping, demand: Demand, samples: int, thorough: bool = False
@@ -91,7 +100,7 @@ class Fitter:
                 break
         return min(tries, key=lambda t: (sum(f.short for f in t), max(f.period for f in t)))
 
-    def _pipeline(self, seats: Sequence[Seat], batch_size: int, demand: Demand) -> Pipeline:
+    def pipeline(self, seats: Sequence[Seat], batch_size: int, demand: Demand) -> Pipeline:
         chunks = self._chunks if demand.schedule == "interleaved" and len(seats) > 1 else 1
         return Pipeline(self._site, seats, demand, batch_size, chunks)
 
@@ -99,12 +108,13 @@ class Fitter:
         team, shape = self.shape(team)
         if (key := (shape, batch_size, demand, thorough)) not in self._known:
             orders = list(_orders(team)) if thorough else [tuple(range(len(team)))]
-            options = {o: self._pipeline([team[n] for n in o], batch_size, demand) for o in orders}
+            options = {o: self.pipeline([team[n] for n in o], batch_size, demand) for o in orders}
             order = min(orders, key=lambda o: options[o].slowest()) if orders[1:] else orders[0]
             pipeline = options[order]
             cuts = pipeline.cuts()
             cuts = pipeline.leanest_cuts() if cuts is None else cuts
             self._known[key] = None if cuts is None else (order, _assess(pipeline, cuts))
+            self.work += _SPLIT_WORK * len(self._site.anatomy) * sum(bool(s.helpers) for s in team)
             self.work += (
                 (len(orders) + 1) * pipeline.parts * (1 + len(self._site.anatomy) ** 2 / 5e3)
             )
@@ -114,7 +124,7 @@ class Fitter:
 
     def _cap(self, fit: Fit, demand: Demand) -> int:
         """The largest batch that these cuts have room for. Memory grows about linearly with it."""
-        smallest = self._pipeline(fit.seats, 1, demand)
+        smallest = self.pipeline(fit.seats, 1, demand)
         least, rooms = np.array(smallest.needs(fit.cuts)), np.array(smallest.rooms)
         share = ((rooms - least) / np.maximum(fit.needs - least, 1)).min()
         pieces = demand.microbatches
@@ -150,7 +160,16 @@ def _assess(pipeline: Pipeline, cuts: tuple[int, ...]) -> Fit:
     short = sum(max(0, need - room) for need, room in zip(needs, pipeline.rooms, strict=True))
     on_cores = [pipeline.on_cores(part, load.computing) for part, load in enumerate(loads)]
     return Fit(
-        pipeline.seats, pipeline.batch_size, cuts, loads, needs, short, period, latency, on_cores
+        pipeline.seats,
+        pipeline.batch_size,
+        cuts,
+        loads,
+        needs,
+        short,
+        period,
+        latency,
+        pipeline,
+        on_cores,
     )
 
 

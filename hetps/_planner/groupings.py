@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import combinations, groupby
 
-from hetps._cluster.site import Seat, Site
+from hetps._cluster.site import Seat, Site, crew
 from hetps._partition import split_evenly
 
 Team = tuple[Seat, ...]
@@ -44,9 +44,29 @@ def regular(site: Site, speed: Speed) -> Iterator[Grouping]:
             yield _dealt(fastest_first, width)
 
 
+def devices_of(grouping: Grouping) -> list[Seat]:
+    return [seat for team in grouping for stage in team for seat in stage.members]
+
+
+def with_splits(grouping: Grouping) -> Iterator[Grouping]:
+    """In one worker and those like it, two stages become one split stage, or one such two."""
+    shapes = [tuple((*seat[1:3], len(seat.helpers)) for seat in team) for team in grouping]
+    for shape in dict.fromkeys(shapes):
+        places = range(len(shape))
+        for a, b in (*combinations(places, 2), *((n, n) for n in places if shape[n][-1])):
+            teams = zip(grouping, shapes, strict=True)
+            yield tuple(_regrouped(team, a, b) if own == shape else team for team, own in teams)
+
+
+def _regrouped(team: Team, a: int, b: int) -> Team:
+    members = [seat for n in sorted({a, b}) for seat in team[n].members]
+    new = (crew(members[:-1]), members[-1]) if a == b else (crew(members),)
+    return (*(seat for n, seat in enumerate(team) if n not in (a, b)), *new)
+
+
 def neighbours(grouping: Grouping, site: Site) -> Iterator[Grouping]:
     """One device moved to another worker, to a worker of its own, out or in; or two swapped."""
-    spare = Counter(site.devices) - Counter(seat for team in grouping for seat in team)
+    spare = Counter(site.devices) - Counter(devices_of(grouping))
     places = [*grouping, (), tuple(spare.elements())]
 
     def changed(a: int, b: int, there: Iterable[Seat], back: Iterable[Seat]) -> Grouping:

@@ -20,7 +20,7 @@ def sbatch(job: Job, site: Site, path: Path) -> str:
     """A heterogeneous job, with a component for each sort of host."""
     kinds = defaultdict(list)
     for worker in job.workers:
-        for host, kind in zip(worker.hosts or (), worker.kinds or (), strict=True):
+        for host, kind in zip(worker.each("hosts"), worker.each("kinds"), strict=True):
             kinds[host].append(site.kinds[kind])
 
     _check_distinct(kinds, site)

@@ -12,8 +12,8 @@ from hetps._cluster.spec import Cluster
 from hetps._errors import InputError, count
 from hetps._job.complete import check_combination
 from hetps._job.spec import Job
-from hetps._nn.silhouette import Silhouette
 from hetps._planner.candidate import SEARCH, Candidate
+from hetps._planner.refine import refine
 from hetps._planner.search import MERIT, Search
 from hetps._planner.styles import Style, schedules_for
 from hetps._planner.trial import Trial
@@ -47,8 +47,8 @@ class Plan:
 
 def plan(job: Job, cluster: Cluster | None, wishes: Wishes) -> Plan:
     job, model, dataset = load(job, timing_only=True)
-    site = Site(_limited(cluster or nominal(job), wishes.memory), model.anatomy)
-    stages = sum(worker.stages for worker in job.workers)
+    site = Site(_limited(cluster or nominal(job), wishes.memory or job.memory.room), model.anatomy)
+    stages = sum(worker.ranks for worker in job.workers)
     own = sum(worker.batch_size or 0 for worker in job.workers)
     samples = wishes.samples or max(own, own * len(site.devices) // stages)
     for schedule in wishes.schedules:
@@ -58,23 +58,29 @@ def plan(job: Job, cluster: Cluster | None, wishes: Wishes) -> Plan:
             )
         )
     schedules = wishes.schedules or schedules_for(job)
-    if model.reach and any(len(reach) > 1 for reach in model.reach.values()):
+    if any(len(reach) > 1 for reach in model.reach.values()):
         schedules = [each for each in schedules if each != "pipedream"] or ["2bw"]
     search = Search(job, site, samples, schedules)
     search.run(wishes.origins)
     if not search.found:
         raise InputError(_why_none(search, job, site, samples, wishes))
 
-    silhouette = Silhouette(model)
-    ranking: list[Candidate] = []
     allowance = _MESSAGES * max(16, len(site.devices)) ** 0.5
-    for candidate in map(search.polish, _finalists(search.found)):
-        trial = Trial(candidate, job, silhouette, site)
-        # The favourite may take the whole allowance, and more.
-        if trial.messages <= allowance * (1 if ranking else 2):
-            allowance -= trial.messages
-            candidate = trial.run(dataset)
-        ranking.append(candidate)
+
+    def simulate(candidate: Candidate, leeway: float = 1) -> Candidate:
+        nonlocal allowance
+        if (trial := Trial(candidate, job, model, site)).messages > leeway * allowance:
+            return candidate
+        allowance -= trial.messages
+        return trial.run(dataset)
+
+    # The favourite may take the whole allowance, and more.
+    first, *others = map(search.polish, _finalists(search.found))
+    ranking = [simulate(first, leeway=2), *map(simulate, others)]
+    if SEARCH in wishes.origins and ranking[0].simulated:
+        best = max((each for each in ranking if each.simulated), key=MERIT)
+        allowance = _MESSAGES * max(16, len(site.devices)) ** 0.5 / 2
+        ranking += refine(best, search, simulate, job.train.seed)
     # A formula is more hopeful than the simulator, so it does not compete with it.
     favourite = ranking[0].simulated
     ranking.sort(key=lambda each: (each.simulated and favourite, each.merit), reverse=True)
@@ -133,6 +139,7 @@ def _why_none(search: Search, job: Job, site: Site, samples: int, wishes: Wishes
     remedies = ["devices with more memory" + ", or a higher --memory" * bool(wishes.memory)]
     if len(fits[0].seats) < len(weights) and weights.max() < weights.sum() / len(fits[0].seats):
         remedies.append("more devices, to cut the model finer")
+    remedies.append("training without a plan: memory.budget also swaps, and recomputes in segments")
     if samples > 1:
         remedies.append(f"fewer samples in a round (now {samples:,}), with --round")
     if job.optimizer.name != "sgd" or job.optimizer.momentum:

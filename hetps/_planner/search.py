@@ -1,7 +1,9 @@
 """Ranks candidates by formula: every grouping roughly, and the promising ones in full."""
 
+import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -19,6 +21,7 @@ from hetps._planner.traffic import Traffic
 MERIT = attrgetter("merit")
 
 _WORK = 1500  # For each phase, times the root of the number of devices: about 1 s for 16.
+_MOST_NEIGHBOURS, _OPENED = 400, 12
 _LEAST_WITH_STATE = 4  # Samples in a micro-batch; batch norm's statistics need a few.
 
 
@@ -27,6 +30,7 @@ class Search:
         """`samples` are those of a round."""
         self._job, self._site, self._samples, self._schedules = job, site, samples, schedules
         self._fitter, self._traffic = Fitter(site, job.pipeline.chunks), Traffic(site)
+        self._splittable = any(site.anatomy.graphs())
         self._tried: set[object] = set()
         self._groupings: dict[object, tuple[str, Grouping]] = {}
         self._scores: dict[object, float] = {}
@@ -52,6 +56,8 @@ class Search:
                 self._try_all_styles(key)
         if SEARCH in origins and self.found:
             self._climb(self._budget())
+        if SEARCH in origins and self._splittable:
+            self._split(self._budget())
 
     def polish(self, candidate: Candidate) -> Candidate:
         """With the best order of each worker's devices, and finer batch sizes."""
@@ -60,6 +66,37 @@ class Search:
             [candidate, *(c for c in better if c.servers.local == candidate.servers.local)],
             key=MERIT,
         )
+
+    def nearby(self, candidate: Candidate, dice: random.Random) -> Candidate | None:
+        """With one thing changed: a device's place, a split, or the style."""
+        grouping, style = candidate.grouping, candidate.style
+        moves = [islice(groupings.neighbours(grouping, self._site), _MOST_NEIGHBOURS)]
+        moves += [islice(groupings.with_splits(grouping), _MOST_NEIGHBOURS)] * self._splittable
+        if dice.random() < 1 / 3:
+            style = dice.choice(self._styles(grouping))
+        else:
+            grouping = dice.choice([*dice.choice(moves)] or [grouping])
+        if not self._possible(grouping) or style not in self._styles(grouping):
+            return None
+        if (key := ("nearby", self._key(grouping), style)) in self._tried:
+            return None
+        self._tried.add(key)
+        origin = candidate.origin if grouping == candidate.grouping else SEARCH
+        return max(self._candidates(grouping, origin, style), key=MERIT, default=None)
+
+    def _split(self, limit: float) -> None:
+        """Joins stages of the best groupings, or of those that come closest to fitting."""
+        opened: set[object] = set()
+        while self._fitter.work < limit and len(opened) < _OPENED:
+            if not (left := [key for key in self._scores if key not in opened]):
+                return
+            opened.add(key := max(left, key=self._scores.__getitem__))
+            for grouping in groupings.with_splits(self._groupings[key][1]):
+                if self._fitter.work < limit:
+                    self._probe(grouping, SEARCH)
+
+    def _possible(self, grouping: Grouping) -> bool:
+        return len(grouping) <= self._samples and max(map(len, grouping)) <= len(self._site.anatomy)
 
     def _budget(self) -> float:
         return float(self._fitter.work + _WORK * max(16, len(self._site.devices)) ** 0.5)
@@ -86,12 +123,13 @@ class Search:
         return list(styles(self._job, self._schedules, max(map(len, grouping)), pieces))
 
     def _probe(self, grouping: Grouping, origin: str, *also: Style) -> None:
-        depth = max(map(len, grouping))
-        if len(grouping) > self._samples or depth > len(self._site.anatomy):
+        if not self._possible(grouping):
             return
         self._groupings.setdefault(key := self._key(grouping), (origin, grouping))
         offered = self._styles(grouping)
-        for style in [each for each in also if each in offered] + probes(offered, depth):
+        for style in [each for each in also if each in offered] + probes(
+            offered, max(map(len, grouping))
+        ):
             # Recomputing only slows down what fits without it.
             if not style.recompute or self._scores.get(key, 0) <= 0:
                 self._try(key, style)
@@ -119,9 +157,11 @@ class Search:
         """The best with evenly sharded servers, and the best with local ones."""
         deepest = Worker(("cpu",) * max(map(len, grouping)))
         job = replace(style.apply(self._job), worker=(deepest,))
-        job = replace(job, sync=replace(job.sync, servers=0))  # Optimizer state on the devices.
+        # With servers or without, whichever takes more memory: they are placed later.
+        either = (replace(job, sync=replace(job.sync, servers=n)) for n in (0, 1))
+        demand = max(map(Demand.of, either), key=attrgetter("copies"))
         self._fitter.work += 10 + len(grouping) / 2
-        if not (fits := self._fitter.fit_all(grouping, Demand.of(job), self._samples, thorough)):
+        if not (fits := self._fitter.fit_all(grouping, demand, self._samples, thorough)):
             return []
         if short := sum(fit.short for fit in fits):
             self._note(self._key(grouping), [-short])

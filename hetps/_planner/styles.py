@@ -22,7 +22,7 @@ class Style(NamedTuple):
         return replace(
             job,
             pipeline=replace(job.pipeline, **keys),
-            memory=replace(job.memory, recompute=self.recompute),
+            memory=replace(job.memory, recompute=self.recompute or None),
         )
 
     def __str__(self) -> str:

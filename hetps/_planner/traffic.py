@@ -51,7 +51,7 @@ class Traffic:
             yield Servers()
         if job.sync.mode == "groups":
             return
-        seats = [seat.host for fit in fits for seat in fit.seats]
+        seats = [seat.host for fit in fits for stage in fit.seats for seat in stage.members]
         used = tuple(dict.fromkeys(seats))
         spare = tuple(name for name in self._names if name not in used)
 

@@ -10,6 +10,7 @@ from hetps._api.simulate import Rehearsal
 from hetps._cluster.site import Site
 from hetps._data.feed import Dataset
 from hetps._job.spec import Job, Train
+from hetps._nn.model import Model
 from hetps._nn.silhouette import Silhouette
 from hetps._planner.candidate import Candidate
 from hetps._planner.traffic import Estimate
@@ -20,7 +21,7 @@ _SLICE_BYTES = 512 << 10
 
 
 class Trial:
-    def __init__(self, candidate: Candidate, job: Job, model: Silhouette, site: Site) -> None:
+    def __init__(self, candidate: Candidate, job: Job, model: Model, site: Site) -> None:
         self._candidate, job = candidate, candidate.job(job, site)
         rule = job.rule
         cycle = rule.wave * (1 + (rule.bound or 0) * (job.sync.pull == "lazy"))
@@ -29,7 +30,7 @@ class Trial:
         steps = self._last + rule.wave_end(rule.delay)
         job = replace(job, train=Train(steps=steps), data=replace(job.data, shuffle=False))
         samples = steps * sum(fit.batch_size for fit in candidate.fits)
-        self._blueprint = Blueprint(job, model, samples, site)
+        self._blueprint = Blueprint(job, Silhouette(model, not job.has_splits), samples, site)
 
     @property
     def messages(self) -> float:

@@ -77,6 +77,12 @@ def run_parts(folder: Path, job: Job, summary: dict[str, Any]) -> Iterator[str]:
         "Per rank, over the whole run. A large job shows its first and last ranks.",
         plots.time_spent(timeline),
     )
+    if timeline.memory:
+        yield section(
+            "Memory",
+            "What training added to each rank's device, measured. Dashes are the predicted peaks.",
+            plots.memory(timeline, summary["memory_predicted"], job.memory.room),
+        )
     yield f"<h2>The job</h2><pre>{escape(_tables.dumps(job))}</pre>"
 
 

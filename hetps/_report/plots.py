@@ -97,6 +97,19 @@ def time_spent(timeline: Timeline) -> Figure:
     return figure
 
 
+def memory(timeline: Timeline, predicted: list[int], budget: float | None) -> Figure:
+    figure, (axes,) = _figure(3.4)
+    for rank, (role, points) in timeline.memory.items():
+        _plot(axes, points, color=f"C{rank}", linewidth=1, label=role if rank < 12 else None)
+        for nbytes in predicted[rank : rank + 1]:
+            axes.axhline(nbytes / 2**20, color=f"C{rank}", linestyle="--", linewidth=1)
+    if budget:
+        axes.axhline(budget / 2**20, color="black", label="budget")
+    axes.set(xlabel="seconds", ylabel="MiB", ylim=(0, None))
+    figure.legend(**_legend_above(7))
+    return figure
+
+
 def benchmark(files: dict[str, Results]) -> Figure:
     figure, (latency, bandwidth) = _figure(4.0, columns=2)
     for source, results in files.items():

@@ -67,6 +67,8 @@ class Timeline:
     window: tuple[float, float]
     """In microseconds."""
     events: list[_trace.Event]
+    memory: dict[int, tuple[str, Points]]
+    """By rank, where it was measured: its role, and its MiB against seconds."""
 
 
 def timeline(folder: Path, minibatches: range) -> Timeline:
@@ -74,9 +76,13 @@ def timeline(folder: Path, minibatches: range) -> Timeline:
     roles, start, stop = [], float("inf"), 0.0
     seconds: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
     recent: defaultdict[int, deque[_trace.Event]] = defaultdict(lambda: deque(maxlen=_POINTS))
+    memory: defaultdict[int, Points] = defaultdict(list)
     for event in _trace.read(folder):
         if event.ph == "M":
             roles.append(event.args.name or "")
+            continue
+        if event.ph == "C":
+            memory[event.pid].append((event.ts / 1e6, (event.args.bytes or 0) / 2**20))
             continue
         # An update after an all-reduce may lie within a wait, and is then written before it.
         earlier, within = recent[event.pid], 0.0
@@ -91,4 +97,10 @@ def timeline(folder: Path, minibatches: range) -> Timeline:
     rows = {rank: row for row, rank in enumerate(ranks)}
     shown = (replace(event, pid=rows[event.pid]) for event in inside if event.pid in rows)
     events = list(islice(shown, _TIMELINE_EVENTS))
-    return Timeline([roles[n] for n in ranks], [seconds[n] for n in ranks], (start, stop), events)
+    return Timeline(
+        [roles[n] for n in ranks],
+        [seconds[n] for n in ranks],
+        (start, stop),
+        events,
+        {n: (roles[n], memory[n]) for n in ranks if n in memory},
+    )

@@ -1,42 +1,61 @@
 """Everything about a run that follows from its job. Every rank derives the same."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
-from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
-from hetps._cluster.demand import Demand
 from hetps._cluster.site import Site
+from hetps._cluster.tactics import Tactics
+from hetps._costs import Effort
 from hetps._data.dealer import Dealer
-from hetps._devices import NOWHERE, Array
+from hetps._devices import NOWHERE, Array, Device
 from hetps._job.spec import Job
-from hetps._layout import Block, Parameter, Segment, make_blocks, shard_evenly
+from hetps._layout import Block, Parameter, Segment, Tile, shard_evenly
 from hetps._nn.build import starting_values
-from hetps._nn.model import Chain, Model, Stage
+from hetps._nn.crew import Crew
+from hetps._nn.model import Chain, Model, Stage, Weights
 from hetps._nn.optimizers import Optimizer, learning_rate, make_optimizer
-from hetps._nn.recompute import Recomputed
+from hetps._nn.scaling import LossScale
 from hetps._partition import split_evenly
 from hetps._record import FORMAT, BlockInfo, Header
+from hetps._runtime.budget import Budget
 from hetps._runtime.cuts import with_cuts
+from hetps._runtime.ownership import Chunk, Ownership
+from hetps._runtime.programs import Program, plain
+from hetps._runtime.splits import given_splits
 from hetps._schedules import Place
 from hetps._server.hooks import Corrector
+from hetps._server.norms import clip_factor
 from hetps._staleness import Staleness
-
-
-class Chunk(NamedTuple):
-    layers: range
-    blocks: list[Block]
+from hetps._transport.base import Transport
 
 
 @dataclass(frozen=True)
 class StageRole:
     worker: int
     stage: int
-    stages: int
+    member: int
+    """Of a split stage. Member 0 leads it, and alone has neighbours, data and state."""
+    crews: list[tuple[int, ...]]
+    """The ranks of each of the worker's stages."""
     chunks: list[Chunk]
+
+    @property
+    def stages(self) -> int:
+        return len(self.crews)
+
+    @property
+    def crew(self) -> tuple[int, ...]:
+        return self.crews[self.stage]
+
+    @property
+    def place(self) -> int:
+        """Among the worker's ranks."""
+        return self.crew[self.member] - self.crews[0][0]
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -44,11 +63,11 @@ class StageRole:
 
     @property
     def first(self) -> bool:
-        return self.stage == 0
+        return self.stage == 0 and not self.member
 
     @property
     def last(self) -> bool:
-        return self.stage == self.stages - 1
+        return self.stage == self.stages - 1 and not self.member
 
 
 class Blueprint:
@@ -56,7 +75,7 @@ class Blueprint:
 
     def __init__(self, job: Job, model: Model, samples: int, site: Site | None = None) -> None:
         """With a `site`, the job is seated there."""
-        self.model, self.site, self.rule, self.demand = model, site, job.rule, Demand.of(job)
+        self.model, self.rule, self.budget = model, job.rule, Budget(job, model, site)
         sizes = [worker.batch_size or 0 for worker in job.workers]
         self.dealer = Dealer(samples, sizes, job.data.shuffle, job.train.seed)
         self.minibatches = job.train.steps or (job.train.epochs or 0) * self.dealer.rounds_per_epoch
@@ -65,26 +84,16 @@ class Blueprint:
         self.job = replace(
             job,
             train=replace(job.train, eval_every=self.eval_every),
-            worker=with_cuts(job, model, site),
+            worker=with_cuts(job, model, self.budget),
         )
         self.workers = self.job.workers
 
-        before = [0, *accumulate(len(layer.parameters) for layer in model.layers)]
-        edges = [[0, *map(int, worker.cuts or ()), len(model.layers)] for worker in self.workers]
-        self.blocks = make_blocks(model.parameters, {before[cut] for own in edges for cut in own})
-        starts = [0, *accumulate(len(block.parameters) for block in self.blocks)]
-
-        def chunk(first: int, stop: int) -> Chunk:
-            blocks = [b for b in self.blocks if before[first] <= starts[b.index] < before[stop]]
-            return Chunk(range(first, stop), blocks)
-
-        self._parts = [[chunk(*edge) for edge in pairwise(own)] for own in edges]
-        self.stages = [
-            StageRole(number, stage, worker.stages, self._parts[number][stage :: worker.stages])
-            for number, worker in enumerate(self.workers)
-            for stage in range(worker.stages)
-        ]
+        self._ownership = ownership = Ownership(self.workers, model)
+        self.blocks, self.mosaics = ownership.blocks, ownership.mosaics
+        self.stages: list[StageRole] = []
         """The role of each rank that is not a server."""
+        for number in range(len(self.workers)):
+            self.stages += self._roles(number, len(self.stages))
         self.servers = range(len(self.stages), job.ranks)
         self.owners: list[list[int]] = [[] for _ in self.blocks]
         for rank, role in enumerate(self.stages):
@@ -94,6 +103,14 @@ class Blueprint:
         """Where each block's global weights are. Without a server, worker 0's stand for them."""
         self.delays = [[self.rule_of(self.stages[n]).delay for n in ranks] for ranks in self.owners]
         """For each block and worker."""
+
+    def _roles(self, number: int, first_rank: int) -> Iterator[StageRole]:
+        worker, parts = self.workers[number], self._ownership.chunks(number)
+        crews = worker.by_stage(range(first_rank, first_rank + worker.ranks))
+        for stage, crew in enumerate(crews):
+            for member in range(len(crew)):
+                chunks = [part[member] for part in parts[stage :: worker.stages]]
+                yield StageRole(number, stage, member, crews, chunks)
 
     def _segments(self) -> list[list[Segment]]:
         if not self.servers:
@@ -120,31 +137,74 @@ class Blueprint:
         minibatches, chunks = range(1, self.minibatches + 1), len(role.chunks)
         return Place(role.stage, role.stages, minibatches, self.job.microbatches, chunks)
 
-    def programs(self, role: StageRole) -> list[Stage]:
-        return [self._program(chunk.layers) for chunk in role.chunks]
+    def tactics(self, role: StageRole) -> list[Tactics]:
+        """For each chunk."""
+        chunks = [chunk.layers for chunk in role.chunks]
+        return self.budget.tactics(self.workers[role.worker], role.stage, chunks)
 
-    def _program(self, layers: range) -> Stage:
-        stage = self.model.stage(layers, self.splits_backward)
-        if not self.job.memory.recompute:
-            return stage
-        state = (part.name for index in layers for part in self.model.layers[index].state)
-        return Recomputed(stage, [name for name in state if name not in self.model.frozen])
+    @cached_property
+    def memory(self) -> list[int]:
+        """The most bytes that each stage is expected to hold. Refuses a job that does not fit."""
+        self.budget.check(stages := [self.tactics(role) for role in self.stages])
+        peaks = [round(sum(each.peak for each in chunks)) for chunks in stages]
+        evaluates_on_it = not self.job.memory.budget and self.model.computes
+        peaks[0] += sum(self.model.anatomy.weights) * evaluates_on_it
+        return peaks
+
+    def programs(self, role: StageRole, transport: Transport, device: Device) -> list[Stage]:
+        model, worker, split = self.model, self.workers[role.worker], self.splits_backward
+        if not model.computes:
+            return [model.stage(chunk.layers) for chunk in role.chunks]
+        programs = [Program(model, chunk, split, device) for chunk in role.chunks]
+        if len(role.crew) > 1:
+            shares, types = given_splits(worker, model)[role.stage]
+            for program in programs:
+                program.share_with(Crew(transport, role.crew, shares), types)
+        tactics = self.tactics(role) if self.job.memory.saves else [None] * len(programs)
+        return [program.build(each) for program, each in zip(programs, tactics, strict=True)]
+
+    def efforts(self, role: StageRole) -> list[Effort]:
+        """For each chunk, what savings and a split make of its passes."""
+        efforts = [Effort(layers=chunk.layers) for chunk in role.chunks]
+        for number, tactics in enumerate(self.tactics(role) if self.job.memory.saves else ()):
+            efforts[number] = efforts[number]._replace(redone=tactics.redone)
+        if len(role.crew) == 1:
+            return efforts
+        splitter = self.budget.pipeline(self.workers[role.worker]).splitter(role.stage)
+        shares, shared = splitter.ratios[0].shares, []
+        for effort, (layers, *_) in zip(efforts, role.chunks, strict=True):
+            computing = (shares * sum(splitter.seconds(index, 1) for index in layers)).max()
+            rest = float(splitter.stage(layers.start, layers.stop) - computing)
+            stalled = 0 if self.model.computes else max(0, rest) / len(self.budget.demand.works)
+            shared.append(effort._replace(share=float(shares[role.member]), stalled=stalled))
+        return shared
 
     def parts(self, worker: int) -> list[range]:
-        return [chunk.layers for chunk in self._parts[worker]]
+        return [leader.layers for leader, *_ in self._ownership.chunks(worker)]
+
+    def untiled(self, weights: Weights, device: Device | None = None) -> dict[str, Array]:
+        """Under the model's own names."""
+        tiles = {each.name for mosaic in self.mosaics.values() for each in mosaic.tiles}
+        whole = {name: values for name, values in weights.items() if name not in tiles}
+        if self.model.computes:
+            whole |= {name: mosaic.join(weights, device) for name, mosaic in self.mosaics.items()}
+        return whole
 
     def whole(self, worker: int) -> Stage:
         """The whole model, cut as that worker cuts it."""
-        return Chain([self.model.stage(part, self.splits_backward) for part in self.parts(worker)])
+        return Chain([plain(self.model, part, self.splits_backward) for part in self.parts(worker)])
 
     def state_of(self, role: StageRole) -> list[Parameter]:
         layers = (self.model.layers[index] for chunk in role.chunks for index in chunk.layers)
-        return [part for layer in layers for part in layer.state]
+        return [part for layer in layers for part in layer.state if not role.member]
 
     def device(self, rank: int) -> str:
         if rank in self.servers:
             return self.job.sync.device
-        return self.workers[self.stages[rank].worker].devices[self.stages[rank].stage]
+        return str(self.workers[self.stages[rank].worker].each("devices")[self.stages[rank].place])
+
+    def slowdown(self, role: StageRole) -> float:
+        return float(self.workers[role.worker].each("slowdown")[role.place])
 
     def pieces(self, worker: int, minibatch: int) -> list[slice]:
         """A minibatch's micro-batches that are not empty; the empty ones would come last."""
@@ -159,6 +219,22 @@ class Blueprint:
             return copies
         return copies * self.dealer.size(worker, minibatch) / self.dealer.round_size(minibatch)
 
+    def loss_scale(self) -> LossScale:
+        return LossScale(self.rule.delay, self.job.model.dtype == "float16")
+
+    @property
+    def needs_norms(self) -> bool:
+        """Whether a worker's stages must learn the norm of its gradient before they update."""
+        clips = self.job.optimizer.clip_norm and not self.rule.combined
+        return bool(clips) or self.job.model.dtype == "float16"
+
+    def factor(self, norm: float, scale: LossScale) -> float | None:
+        """What the next minibatch's gradient is multiplied by; None to leave it out."""
+        if not (used := scale.settle(norm)):
+            return None
+        limit = None if self.rule.combined else self.job.optimizer.clip_norm
+        return (clip_factor(norm / used, limit) if limit else 1) / used
+
     def contribution(
         self,
         optimizer: Optimizer,
@@ -166,16 +242,16 @@ class Blueprint:
         weights: Array,
         worker: int,
         minibatch: int,
-        clip: float,
+        factor: float | None,
     ) -> Array:
         """Turns a minibatch's gradient, in place, into what its worker pushes."""
-        if not self.dealer.size(worker, minibatch):
+        if factor is None or not self.dealer.size(worker, minibatch):
             gradient.fill(0)
         elif self.rule.combined:
-            gradient *= self.share(worker, minibatch)
+            gradient *= factor * self.share(worker, minibatch)
         else:
-            if clip != 1:
-                gradient *= clip
+            if factor != 1:
+                gradient *= factor
             optimizer.step(gradient, weights, minibatch, self.share(worker, minibatch))
         return gradient
 
@@ -185,8 +261,14 @@ class Blueprint:
     def starting_weights(self, block: Block) -> Array:
         if not self.model.computes:
             return NOWHERE.empty(block.size, block.dtype)
-        start = starting_values(self.model, self.job.model.init, block.parameters)
-        return block.flatten(dict(start))
+        views = block.views(flat := np.empty(block.size, block.dtype))
+        names = {each.whole if isinstance(each, Tile) else each.name for each in block.parameters}
+        wanted = (each for each in self.model.parameters if each.name in names)
+        for name, values in starting_values(self.model, self.job.model.init, wanted):
+            parts = self.mosaics[name].parts(values) if name in self.mosaics else {name: values}
+            for piece in parts.keys() & views.keys():
+                views[piece][...] = parts[piece]
+        return flat
 
     def starting_state(self, parts: list[Parameter]) -> dict[str, Array]:
         start = dict(starting_values(self.model, self.job.model.init, parts))

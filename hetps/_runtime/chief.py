@@ -7,7 +7,7 @@ staleness is that of a run without evaluations, and the pause can be left out of
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import BinaryIO, Literal, TextIO
 
@@ -15,11 +15,12 @@ import numpy as np
 
 from hetps import _trace
 from hetps._data.feed import Feed
-from hetps._devices import Array, to_host
+from hetps._devices import HOST, NOWHERE, Array, to_host
+from hetps._devices.swap import Mapped
 from hetps._layout import named
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.control import Command, Pause, Run, Stop
-from hetps._runtime.evaluation import Score, evaluate
+from hetps._runtime.evaluation import OnDemand, Score, evaluate, on_device
 from hetps._runtime.journal import Batch, Held, Journal, Loss, collect
 from hetps._runtime.metrics import Metrics
 from hetps._schedules import Work
@@ -80,6 +81,7 @@ class Outcome:
     held: list[Held]
     spent: list[dict[str, float]]
     """For each rank, the seconds of each kind of span in its trace."""
+    memory: list[int]
     drains: list[list[int]]
 
     @property
@@ -116,6 +118,10 @@ class Chief:
         """Worker 0's, at the latest pause."""
         self._held: dict[int, Held] = {}
         self._spent: dict[int, dict[str, float]] = {}
+        self._memory, memory = [0] * blueprint.job.ranks, blueprint.job.memory
+        # Under a budget the whole model has no room here, so it is published into a file.
+        self._room = Mapped(memory.swap_folder) if memory.budget else HOST
+        self._room = self._room if blueprint.model.computes else NOWHERE
         self._drains: list[list[int]] = []
         self._reported = Signal()
         self._paused_seconds = 0.0
@@ -163,6 +169,7 @@ class Chief:
             self._first_bad_loss,
             [self._held[rank] for rank in sorted(self._held)],
             [self._spent[rank] for rank in sorted(self._spent)],
+            self._memory,
             self._drains,
         )
 
@@ -171,8 +178,10 @@ class Chief:
         if self._test:
             size = max(worker.batch_size or 1 for worker in self._blueprint.workers)
             state = {name: values.copy() for name, values in self._state.items()}
-            model, weights = self._blueprint.model, news.weights | state
-            self._score = evaluate(model, weights, self._test, self._service.device, size)
+            device, lazily = self._service.device, bool(self._blueprint.job.memory.budget)
+            weights = (OnDemand if lazily else on_device)(news.weights | state, device)
+            size = -(-size // self._blueprint.job.microbatches) if lazily else size
+            self._score = evaluate(self._blueprint.model, weights, self._test, device, size)
         self._evaluated, target = min(news.sees), self._settings.target_accuracy
         reached = bool(target and self._score and (self._score.accuracy or 0) >= target)
         if reached and self._seconds_to_target is None:
@@ -236,11 +245,13 @@ class Chief:
 
     async def _fetch(self) -> None:
         blocks, segments = self._blueprint.blocks, self._blueprint.segments
+        service = replace(self._service, device=self._room)
         parts = await self._service.transport.loop.gather(
-            assemble(self._service, block, segments[block.index], Topic.PUBLICATION, Publication)
+            assemble(service, block, segments[block.index], Topic.PUBLICATION, Publication)
             for block in blocks
         )
         header, weights = parts[0][0], named(blocks, (values for _, values in parts))
+        weights = self._blueprint.untiled(weights, self._room)
         self._news.put(_Published(weights, header.sees, header.at_rest))
 
     def _take(self, rank: int, batch: Batch) -> None:
@@ -255,6 +266,7 @@ class Chief:
         self._metrics.write_before(min(self._next_evaluation(), *self._limits))
         if batch.held:
             self._held[rank] = batch.held
+        self._memory[rank] = batch.memory
         if batch.spent is not None:
             self._spent[rank] = batch.spent
         if batch.position is not None:

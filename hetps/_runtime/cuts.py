@@ -1,31 +1,31 @@
 """Each worker's cuts: those that its job gives, checked, or else the best for its devices."""
 
+import dataclasses
 from collections.abc import Sequence
-from functools import cache
 from itertools import pairwise
 
 from msgspec.structs import replace
 
-from hetps._cluster.demand import Demand
-from hetps._cluster.pipeline import Pipeline
-from hetps._cluster.seating import seats_of
-from hetps._cluster.site import Seat, Site, nominal, nominal_seats
 from hetps._errors import InputError, count, suggest
 from hetps._job.spec import Job, Worker
 from hetps._nn.model import Model
+from hetps._runtime.budget import Budget
+from hetps._runtime.splits import with_splits
 
 
-def with_cuts(job: Job, model: Model, site: Site | None) -> tuple[Worker, ...]:
-    """The [[worker]] tables, with layer indices as cuts. A job with a `site` is seated there."""
+def with_cuts(job: Job, model: Model, budget: Budget) -> tuple[Worker, ...]:
+    """The [[worker]] tables, with layer indices as cuts, and with their splits."""
+    known: dict[object, tuple[int, ...] | None] = {}
 
-    @cache
-    def setting() -> tuple[Site, Demand]:
-        return site or Site(nominal(job), model.anatomy), Demand.of(job)
-
-    @cache
-    def best(seats: tuple[Seat, ...], batch_size: int, chunks: int) -> tuple[int, ...] | None:
-        pipeline = Pipeline(setting()[0], seats, setting()[1], batch_size, chunks)
-        return pipeline.cuts() or pipeline.leanest_cuts()
+    def best(worker: Worker) -> tuple[int, ...] | None:
+        plain = budget.pipeline(worker)
+        if (
+            key := (plain.seats, worker.batch_size, repr((worker.shares, worker.splits)))
+        ) not in known:
+            # Where a budget is tight, activations can be saved, and weights cannot.
+            lean = budget.pipeline(worker, dataclasses.replace(budget.demand, recompute=True))
+            known[key] = plain.cuts() or lean.cuts() or lean.lightest_cuts()
+        return known[key]
 
     def cuts(number: int, worker: Worker) -> tuple[int, ...]:
         chunks, layers = job.chunks(worker), len(model.layers)
@@ -37,18 +37,25 @@ def with_cuts(job: Job, model: Model, site: Site | None) -> tuple[Worker, ...]:
             )
         if worker.cuts is not None or worker.stages == 1:
             return tuple(_layer_index(cut, number, model) for cut in worker.cuts or ())
-        seats = seats_of(worker) if site else nominal_seats(worker)
-        if not (found := best(tuple(seats), worker.batch_size, chunks)):
+        if not (found := best(worker)):
+            why = (
+                "can be split as it asks"
+                if worker.ranks > worker.stages
+                else "pass on plain tensors"
+            )
             raise InputError(
-                f"{has}, but too few of the model's layers pass on plain tensors for so many cuts; "
-                "give it fewer devices."
+                f"{has}, but too few of the model's layers {why}; give it fewer devices, or "
+                "cuts, to learn which layer is in the way."
             )
         return found
 
-    return tuple(
-        replace(worker, cuts=_checked(cuts(number, worker), number, job, model))
-        for number, worker in enumerate(job.worker)
-    )
+    def completed(number: int, worker: Worker) -> Worker:
+        worker = replace(worker, cuts=_checked(cuts(number, worker), number, job, model))
+        if worker.ranks == worker.stages:
+            return worker
+        return with_splits(worker, number, model, budget.pipeline(worker))
+
+    return tuple(completed(*each) for each in enumerate(job.worker))
 
 
 def _checked(cuts: Sequence[int], number: int, job: Job, model: Model) -> tuple[int, ...]:

@@ -1,11 +1,12 @@
 """Scores a model's weights on test data."""
 
+from collections import UserDict
 from dataclasses import dataclass
 
 import numpy as np
 
 from hetps._data.feed import Feed
-from hetps._devices import Device
+from hetps._devices import Array, Device
 from hetps._nn.model import Model, Weights
 
 
@@ -14,6 +15,21 @@ class Score:
     loss: float
     accuracy: float | None
     """None where the targets are not one class for each sample."""
+
+
+def on_device(weights: Weights, device: Device) -> Weights:
+    return {name: device.put(values) for name, values in weights.items()}
+
+
+class OnDemand(UserDict[str, Array]):
+    """Each weight goes to the device when a layer asks for it, and does not stay."""
+
+    def __init__(self, weights: Weights, device: Device) -> None:
+        super().__init__(weights)
+        self._device = device
+
+    def __getitem__(self, name: str) -> Array:
+        return self._device.put(self.data[name])
 
 
 def evaluate(model: Model, weights: Weights, feed: Feed, device: Device, batch_size: int) -> Score:

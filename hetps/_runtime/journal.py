@@ -11,6 +11,7 @@ import numpy as np
 
 from hetps import _record, _trace
 from hetps._devices import Reading
+from hetps._runtime.gauge import Gauge
 from hetps._transport.base import Topic, Transport
 from hetps._transport.channel import Channel
 
@@ -33,6 +34,8 @@ class Held(msgspec.Struct):
     versions: int = 0
     activations: int = 0
     """In micro-batches, of one chunk each."""
+    overflows: int = 0
+    """The minibatches that it left out, since float16 overflowed."""
 
 
 class Batch(msgspec.Struct, array_like=True):
@@ -45,10 +48,13 @@ class Batch(msgspec.Struct, array_like=True):
     held: Held | None = None
     spent: dict[str, float] | None = None
     """With the last batch: the seconds of each kind of span in the trace."""
+    memory: int = 0
+    """The most bytes that training has added so far."""
 
 
 class Journal:
-    def __init__(self, transport: Transport, writer: int) -> None:
+    def __init__(self, transport: Transport, writer: int, gauge: Gauge | None = None) -> None:
+        self._gauge = gauge
         self._rank, self._now = transport.rank, transport.loop.now
         self._channel: Channel[None] = Channel(transport, writer, Topic.JOURNAL)
         self._batch = Batch()
@@ -69,6 +75,8 @@ class Journal:
     def trace(self, name: str, start: float, minibatch: int | None = None) -> None:
         span = _trace.span(self._rank, name, start - self._origin, self.seconds(), minibatch)
         self._batch.trace += span
+        if self._gauge and (nbytes := self._gauge.report()) is not None:
+            self._batch.trace += _trace.memory(self._rank, self.seconds(), nbytes)
         self._spent[name] += self._now() - start
         self._send_if_due()
 
@@ -76,12 +84,17 @@ class Journal:
         """Its parts may still be on their way from a GPU. Only a pause or the end awaits them."""
         self._losses.append((Loss(worker, minibatch, samples, None, self.seconds()), parts))
 
+    def watch_memory(self) -> None:
+        if self._gauge:
+            self._gauge.sample()
+
     def hold(self, held: Held) -> None:
         self._batch.held = held
 
     def send(self, position: int | None = None, last: bool = False) -> None:
         batch, self._batch, self._sent = self._batch, Batch(), self._now()
         batch.position, batch.last, batch.spent = position, last, self._spent if last else None
+        batch.memory = self._gauge.peak if self._gauge else 0
         while self._losses and (
             last or position is not None or all(part.arrived() for part in self._losses[0][1])
         ):

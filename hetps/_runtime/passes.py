@@ -56,7 +56,8 @@ class Passes:
         self._blueprint, self._role, self._replicas = blueprint, role, replicas
         self._service, self._journal = service, journal
         self.device, self.loader = service.device, loader
-        self._stages = blueprint.programs(role)
+        self._stages = blueprint.programs(role, service.transport, self.device)
+        self._scale = blueprint.loss_scale()
         self._optimizers = [blueprint.optimizer() for _ in replicas]
         start = blueprint.starting_state(blueprint.state_of(role))
         self.state = {name: self.device.put(values) for name, values in start.items()}
@@ -85,6 +86,10 @@ class Passes:
 
     def run(self, action: Action, given: Values) -> Values:
         """A pass, from what its neighbour gave to what goes on to the other one."""
+        if self._role.member:  # The leader has the samples. A follower is told only how many.
+            piece = self.in_flight[action.minibatch].pieces[action.microbatch]
+            blank = self.device.empty((piece.stop - piece.start, 0), self._blueprint.model.dtype)
+            given = Values((blank,) * (1 + (action.work is Work.FORWARD)))
         if action.work is Work.WEIGHTS:
             self._weight_gradients(action)
             return Values()
@@ -100,7 +105,9 @@ class Passes:
         outputs, saved = self._stages[chunk].forward(state.weights, inputs, self._context(action))
         if self._role.last and chunk == len(self._stages) - 1:
             samples = state.pieces[-1].stop
-            loss, loss_errors = self._blueprint.model.loss(outputs, targets, samples)
+            loss, loss_errors = self._blueprint.model.loss(
+                outputs, targets, samples / self._scale.of(minibatch)
+            )
             state.losses += [self.device.read(loss)] * self._blueprint.model.computes
             if microbatch == len(state.pieces) - 1:
                 self._journal.loss(self._role.worker, minibatch, samples, state.losses)
@@ -147,20 +154,26 @@ class Passes:
             totals[block.index].fill(0)
         return [totals[block.index] for block in self._role.blocks]
 
-    def update(self, minibatch: int, clip: float) -> None:
+    def update(self, minibatch: int, norm: float) -> None:
         """Gives each block's replica what this minibatch adds to it."""
         self._record(minibatch, "backward")
         gradients, contribution = self.gradients(minibatch), self._blueprint.contribution
+        factor = self._blueprint.factor(norm, self._scale)
+        self.held.overflows += factor is None
         versions, worker = self.in_flight.pop(minibatch).versions, self._role.worker
         for replica, optimizer, gradient, used in zip(
             self._replicas, self._optimizers, gradients, versions, strict=True
         ):
-            update = contribution(optimizer, gradient, used.values, worker, minibatch, clip)
+            update = contribution(optimizer, gradient, used.values, worker, minibatch, factor)
             replica.add(update, used)
 
     def _context(self, action: Action) -> Context:
         stream = (self._blueprint.job.train.seed, self._role.worker, *action[1:3])
-        return Context(stream, self._service.transport.poll)
+        return Context(stream, self._between_layers)
+
+    def _between_layers(self) -> None:
+        self._service.transport.poll()
+        self._journal.watch_memory()
 
     def _record(self, minibatch: int, during: Literal["forward", "backward"]) -> None:
         worker, versions = self._role.worker, self.in_flight[minibatch].versions

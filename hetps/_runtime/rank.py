@@ -9,13 +9,14 @@ from hetps._devices import Device
 from hetps._layout import Block
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.chief import Chief, Desk, Outcome
+from hetps._runtime.gauge import Gauge
 from hetps._runtime.journal import Journal
 from hetps._runtime.passes import Passes
 from hetps._runtime.stage_loop import StageLoop
 from hetps._server import hooks
 from hetps._server.groups import GroupLink, make_matches
 from hetps._server.links import AllReduceLink, Link, ServerLink
-from hetps._server.norms import Clipper
+from hetps._server.norms import Norms
 from hetps._server.replica import Replica
 from hetps._server.service import EVALUATOR, Service, Stepper
 from hetps._server.shard import Extras, Shard, shards_of
@@ -35,9 +36,10 @@ async def play(
     blueprint: Blueprint,
     dataset: Dataset | None,
     desk: Desk | None,
+    gauge: Gauge | None = None,
 ) -> Outcome | None:
     """Trains. Rank 0 has the `desk`, and returns the outcome."""
-    journal = Journal(transport, EVALUATOR)
+    journal = Journal(transport, EVALUATOR, gauge)
     tested = await meet(transport, bool(dataset and dataset.test), bool)
     publish_every = blueprint.eval_every if tested else FOREVER
     service = Service(
@@ -72,11 +74,11 @@ async def play(
 def _shards(blueprint: Blueprint, service: Service) -> list[Shard]:
     job, rank = blueprint.job, service.transport.rank
     holders = [segment.rank for segments in blueprint.segments for segment in segments]
-    clipper = _round_clipper(blueprint, service, sorted(set(holders)), holders.count(rank))
+    norms = Norms(service.transport, sorted(set(holders)), holders.count(rank))
 
     def extras() -> Extras:
         return Extras(
-            _stepper(blueprint, service, clipper) if blueprint.rule.combined else None,
+            _stepper(blueprint, service, norms) if blueprint.rule.combined else None,
             blueprint.corrector(),
             hooks.make(job.sync.policy, "sync.policy") if job.sync.policy else None,
         )
@@ -86,17 +88,10 @@ def _shards(blueprint: Blueprint, service: Service) -> list[Shard]:
     )
 
 
-def _stepper(blueprint: Blueprint, service: Service, clipper: Clipper | None) -> Stepper:
-    traffic = step_traffic(blueprint.job.optimizer)
-    return Stepper(service.transport, blueprint.optimizer().step, traffic, clipper)
-
-
-def _round_clipper(
-    blueprint: Blueprint, service: Service, ranks: list[int], parts: int
-) -> Clipper | None:
-    """`bsp` clips the round's summed gradient, where that lies."""
-    limit = blueprint.job.optimizer.clip_norm
-    return Clipper(service.transport, ranks, parts, limit) if limit else None
+def _stepper(blueprint: Blueprint, service: Service, norms: Norms) -> Stepper:
+    """`norms` joins the ranks where the round's summed gradient lies."""
+    settings, step = blueprint.job.optimizer, blueprint.optimizer().step
+    return Stepper(service.transport, step, step_traffic(settings), norms, settings.clip_norm)
 
 
 def _stage(
@@ -104,7 +99,7 @@ def _stage(
 ) -> StageLoop:
     role, changed = blueprint.stages[service.transport.rank], Signal()
     holders = sorted({owners[role.worker] for owners in blueprint.owners})
-    clipper = _round_clipper(blueprint, service, holders, len(role.blocks))
+    norms = Norms(service.transport, holders, len(role.blocks))
 
     def link(block: Block) -> Link:
         if blueprint.servers:
@@ -112,7 +107,7 @@ def _stage(
         values = service.device.put(blueprint.starting_weights(block))
         if blueprint.job.grouping:
             return GroupLink(service, block, changed, values)
-        return AllReduceLink(service, block, changed, values, _stepper(blueprint, service, clipper))
+        return AllReduceLink(service, block, changed, values, _stepper(blueprint, service, norms))
 
     eager = blueprint.job.sync.pull == "eager"
     replicas = [

@@ -2,18 +2,21 @@
 
 import random
 from collections.abc import Awaitable, Callable
+from itertools import chain, repeat
 from typing import TypeVar
 
 from hetps import _trace
 from hetps._costs import Effort
+from hetps._nn.crew import in_turns
 from hetps._nn.model import Values
 from hetps._runtime.blueprint import Blueprint, StageRole
 from hetps._runtime.control import Command, Run, Stop
 from hetps._runtime.journal import Journal
 from hetps._runtime.neighbours import Neighbour
+from hetps._runtime.orders import Follower, Leader
 from hetps._runtime.passes import Passes
 from hetps._schedules import SCHEDULES, Action, Agenda, Work
-from hetps._server.norms import Clipper
+from hetps._server.norms import Norms
 from hetps._server.replica import Replica
 from hetps._server.service import EVALUATOR
 from hetps._transport.base import Topic, Transport
@@ -39,22 +42,26 @@ class StageLoop:
         self._passes, self._replicas, self._journal = passes, replicas, journal
         self._changed, self._rule = changed, blueprint.rule_of(role)
         self._place, job = blueprint.place(role), blueprint.job
-        ranks = range(transport.rank - role.stage, transport.rank - role.stage + role.stages)
+        ranks = range(role.crews[0][0], role.crews[-1][-1] + 1)
 
         def neighbour(step: int, is_end: bool) -> Neighbour | None:
-            if is_end and len(role.chunks) == 1:
+            if role.member or (is_end and len(role.chunks) == 1):
                 return None
-            peer = ranks[(role.stage + step) % role.stages]
+            peer = role.crews[(role.stage + step) % role.stages][0]
             return Neighbour(transport, passes.device, peer, step > 0, changed)
 
         self._before, self._after = neighbour(-1, role.first), neighbour(1, role.last)
-        limit = None if self._rule.combined else job.optimizer.clip_norm
-        self._clipper = Clipper(transport, ranks, 1, limit) if limit else None
-        self._clip: Future[float] | None = None
+        self._leader = Leader(transport, () if role.member else role.crew[1:])
+        self._follower = (
+            Follower(transport, role.crew[0], changed, self._norm_of) if role.member else None
+        )
+        self._norms = Norms(transport, ranks, 1, conversation=1) if blueprint.needs_norms else None
+        self._efforts, self._slowdown = blueprint.efforts(role), blueprint.slowdown(role)
+        self._norm: Future[float] | None = None
         self._loading = 0
         self._worker = blueprint.workers[role.worker]
         self._weights = [sum(block.nbytes for block in chunk.blocks) for chunk in role.chunks]
-        self._jitter = random.Random(f"{job.train.seed} {role.worker} {role.stage}")
+        self._jitter = random.Random(f"{job.train.seed} {role.worker} {role.place}")
         self._limit = self._started = self._updated = 0
         self._paused = self._stopped = self._busy = False
         self._rested = Signal()
@@ -63,16 +70,18 @@ class StageLoop:
         loop, last = self._transport.loop, self._blueprint.minibatches
         neighbours = [neighbour for neighbour in (self._before, self._after) if neighbour]
         listening = [each.run() for each in neighbours] + [r.link.run() for r in self._replicas]
+        listening += [self._follower.run()] if self._follower else []
         background = loop.spawn(loop.gather([self._obey(), *listening]))
         queues = SCHEDULES[self._blueprint.job.pipeline.schedule or ""](self._place)
-        agendas = [Agenda(queue, self._rule.delay) for queue in queues]
+        own = [Agenda(queue, self._rule.delay) for queue in queues]
         while self._updated < last and not self._stopped:
             obstacle = _trace.EVALUATION if self._paused else _trace.WAIT_FOR_PIPELINE
-            for agenda in () if self._paused else agendas:
+            for agenda in [self._follower] if self._follower else () if self._paused else own:
                 if not (action := agenda.next_within(self._limit)):
                     continue
                 if not (obstacle := self._obstacle(action) or ""):
                     agenda.strike(action)
+                    self._leader.announce(action, self._limit)
                     self._busy = True
                     await self._perform(action)
                     self._busy = False
@@ -82,7 +91,7 @@ class StageLoop:
                 start = loop.now()
                 await self._changed.wait()
                 self._journal.trace(obstacle, start)
-        for each in (*self._replicas, *neighbours, self._passes.loader):
+        for each in (*self._replicas, *neighbours, self._leader, self._passes.loader):
             if each:
                 each.close()
         await background
@@ -121,15 +130,21 @@ class StageLoop:
                     self._loading = minibatch
                     self._wake_after(self._transport.when(lambda: loader.ready(minibatch)))
                 return _trace.WAIT_FOR_DATA
-        if work is Work.UPDATE and self._clipper:
-            if not self._clip:
-                self._clip = self._clipper.factor(minibatch, self._passes.gradients(minibatch))
-                self._wake_after(self._clip)
-            return None if self._clip.done else _trace.WAIT_FOR_PIPELINE
+        if work is Work.UPDATE and self._norms:
+            return None if self._norm_of(minibatch).done else _trace.WAIT_FOR_PIPELINE
         source, part = self._ends(work)[0], self._place.source(action)
         if source and part is not None and (minibatch, microbatch, part) not in source.arrived:
             return _trace.WAIT_FOR_PIPELINE
         return None
+
+    def _norm_of(self, minibatch: int) -> Future[float]:
+        """Of the worker's gradient for the next update. The first call gives this rank's part."""
+        assert self._norms
+        if not self._norm:
+            self._norm = self._norms.of(minibatch, self._passes.gradients(minibatch))
+            self._wake_after(self._norm)
+            self._leader.announce(Action(Work.UPDATE, minibatch), None)
+        return self._norm
 
     def _wake_after(self, event: Awaitable[object]) -> None:
         async def wake() -> None:
@@ -148,12 +163,13 @@ class StageLoop:
         self._journal.trace(action.work.value, start, action.minibatch)
 
     async def _update(self, action: Action) -> None:
-        clip, self._clip = self._clip.value if self._clip else 1.0, None
-        effort = self._blueprint.demand.effort(action, range(0), 0, sum(self._weights))
-        await self._compute(lambda: self._passes.update(action.minibatch, clip), effort, action)
+        norm, self._norm = self._norm.value if self._norm else 0.0, None
+        effort = self._blueprint.budget.demand.effort(action, 0, sum(self._weights), Effort())
+        await self._compute(lambda: self._passes.update(action.minibatch, norm), effort, action)
         self._updated = action.minibatch
+        limit = self._follower.limit if self._follower else self._limit
         for replica in self._replicas:
-            replica.push_if_due(halt=action.minibatch == self._limit)
+            replica.push_if_due(halt=action.minibatch == limit)
 
     async def _pass(self, action: Action) -> None:
         work, minibatch, microbatch, chunk = action
@@ -171,8 +187,8 @@ class StageLoop:
             # An empty piece still travels, so that no stage overtakes the one before it.
             return self._passes.run(action, given) if samples else Values()
 
-        layers = self._role.chunks[chunk].layers
-        effort = self._blueprint.demand.effort(action, layers, samples, self._weights[chunk])
+        demand = self._blueprint.budget.demand
+        effort = demand.effort(action, samples, self._weights[chunk], self._efforts[chunk])
         made = await self._compute(run, effort, action)
         opposite = {Work.FORWARD: Work.BACKWARD, Work.BACKWARD: Work.FORWARD}.get(work, work)
         if target and self._place.source(action._replace(work=opposite)) is not None:
@@ -180,7 +196,7 @@ class StageLoop:
 
     async def _compute(self, work: Callable[[], T], effort: Effort, action: Action) -> T:
         worker = self._worker
-        slowdown, sigma = worker.slowdown_of(self._role.stage), worker.jitter
+        slowdown, sigma = self._slowdown, worker.jitter
         if sigma:
             slowdown *= self._jitter.lognormvariate(-sigma * sigma / 2, sigma)
         if worker.stall_chance:
@@ -188,4 +204,9 @@ class StageLoop:
             seed = self._blueprint.job.train.seed
             dice = random.Random(f"{seed} {self._role.worker} {action.minibatch} stall")
             slowdown *= worker.stall if dice.random() < worker.stall_chance else 1
-        return await self._transport.compute(work, effort, slowdown)
+        if len(self._role.crew) == 1:
+            return await self._transport.compute(work, effort, slowdown)
+        efforts = chain([effort], repeat(Effort()))
+        return await in_turns(
+            work, lambda step: self._transport.compute(step, next(efforts), slowdown)
+        )

@@ -10,7 +10,7 @@ from hetps._collectives.collective import Team
 from hetps._collectives.executor import execute
 from hetps._collectives.operands import form_of
 from hetps._collectives.registry import plan_for
-from hetps._devices import Array
+from hetps._devices import Array, to_host
 from hetps._layout import Block, Segment
 from hetps._record import Addition
 from hetps._server.messages import Close, Publication, Pull, Push, Snapshot
@@ -131,7 +131,7 @@ class PeerLink(Link):
             channel: Channel[None] = Channel(
                 self._service.transport, EVALUATOR, Topic.PUBLICATION, self._block.index
             )
-            channel.send(Publication(sees, at_rest), self._values)
+            channel.send(Publication(sees, at_rest), to_host(self._values))
 
 
 class AllReduceLink(PeerLink):

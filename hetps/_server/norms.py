@@ -14,28 +14,32 @@ def square(gradient: Array) -> float:
     return float(gradient @ gradient)
 
 
-def clip_factor(squares: Iterable[float], limit: float) -> float:
-    """As in torch.nn.utils.clip_grad_norm_. The sum is exact, so its order does not matter."""
+def norm(squares: Iterable[float]) -> float:
+    """The sum is exact, so its order does not matter."""
     parts = list(squares)
-    total = math.fsum(parts) if all(part < 1e300 for part in parts) else math.nan
-    return min(limit / (math.sqrt(total) + 1e-6), 1.0)
+    return math.sqrt(math.fsum(parts)) if all(part < 1e300 for part in parts) else math.nan
 
 
-class Clipper:
-    """On each of `ranks`, `callers` parts of the gradient ask for each step's factor."""
+def clip_factor(norm: float, limit: float) -> float:
+    """As in torch.nn.utils.clip_grad_norm_."""
+    return min(limit / (norm + 1e-6), 1.0)
+
+
+class Norms:
+    """On each of `ranks`, `callers` parts of the gradient ask for each step's norm."""
 
     def __init__(
-        self, transport: Transport, ranks: Sequence[int], callers: int, limit: float
+        self, transport: Transport, ranks: Sequence[int], callers: int, conversation: int = 0
     ) -> None:
-        self._transport, self._callers, self._limit = transport, callers, limit
+        self._transport, self._callers = transport, callers
         self._channels: list[Channel[list[float]]] = [
-            Channel(transport, rank, Topic.NORM, incoming=list[float])
+            Channel(transport, rank, Topic.NORM, conversation, list[float])
             for rank in ranks
             if rank != transport.rank
         ]
         self._asked: defaultdict[int, list[tuple[list[float], Future[float]]]] = defaultdict(list)
 
-    def factor(self, step: int, gradients: Iterable[Array]) -> Future[float]:
+    def of(self, step: int, gradients: Iterable[Array]) -> Future[float]:
         answer: Future[float] = Future()
         self._asked[step].append(([*map(square, gradients)], answer))
         if len(self._asked[step]) == self._callers:
@@ -49,4 +53,4 @@ class Clipper:
         for channel in self._channels:
             squares = squares + (await channel.receive())[0]
         for _, answer in asked:
-            answer.set(clip_factor(squares, self._limit))
+            answer.set(norm(squares))

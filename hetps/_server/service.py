@@ -9,7 +9,7 @@ import numpy as np
 from hetps._costs import ADD, Effort
 from hetps._devices import Array, Device
 from hetps._record import Entry
-from hetps._server.norms import Clipper
+from hetps._server.norms import Norms, clip_factor
 from hetps._staleness import Staleness
 from hetps._transport.base import Transport
 
@@ -32,12 +32,13 @@ class Stepper:
     step: Callable[[Array, Array, int], Array]
     traffic: int
     """Of `step`, in multiples of the weights."""
-    clipper: Clipper | None
+    norms: Norms
+    clip_norm: float | None
 
     async def __call__(self, gradient: Array, weights: Array, round_: int) -> Array:
         """The new weights, in the buffer of the round's summed gradient."""
-        if self.clipper:
-            gradient *= await self.clipper.factor(round_, [gradient])
+        if self.clip_norm:
+            gradient *= clip_factor(await self.norms.of(round_, [gradient]), self.clip_norm)
         return await self.transport.compute(
             lambda: np.add(weights, self.step(gradient, weights, round_), out=gradient),
             Effort(traffic=(self.traffic + ADD) * gradient.nbytes),

@@ -7,7 +7,7 @@ import numpy as np
 
 from hetps import _trace
 from hetps._costs import ADD, Effort
-from hetps._devices import Array
+from hetps._devices import Array, to_host
 from hetps._layout import Block, Segment
 from hetps._record import Addition
 from hetps._server.gate import Gate
@@ -104,7 +104,7 @@ class Shard:
                 )
             else:
                 publication = Publication(tuple(self.sees), order.at_rest)
-                self._channel(EVALUATOR, Topic.PUBLICATION).send(publication, self.values)
+                self._channel(EVALUATOR, Topic.PUBLICATION).send(publication, to_host(self.values))
 
     async def _apply(self, worker: int, push: Push, arrays: Sequence[Array]) -> None:
         transport, log, (stepper, correct, _) = (

@@ -36,6 +36,7 @@ class Topic(IntEnum):
     PROBE = auto()
     NORM = auto()
     STATE = auto()
+    ACTION = auto()
 
     def tag(self, index: int = 0) -> int:
         """The tag of one of several conversations on this topic."""

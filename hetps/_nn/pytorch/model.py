@@ -12,20 +12,21 @@ from hetps._devices import Array, as_tensor, view
 from hetps._errors import InputError
 from hetps._job import references, spec
 from hetps._layout import Parameter
-from hetps._nn.model import Chain, Context, Errors, Layer, Model, Stage, Values, Weights
-from hetps._nn.pytorch.sizes import kept_bytes, layer_sizes
+from hetps._nn.model import Chain, Context, Errors, Layer, Model, Stage, Twin, Values, Weights
+from hetps._nn.pytorch.sizes import crossing, layer_sizes
 from hetps._nn.pytorch.stage import TorchStage, bound, gradients_of, unpack
+from hetps._nn.pytorch.twins import twins_of
 from hetps._nn.pytorch.units import OUTPUT, disassemble
 
 _TOLERANCE = {"float32": 1e-2, "float64": 1e-6}
 
 
 class TorchModel(Model):
+    holds_weights = True
+
     def __init__(self, settings: spec.Model, seed: int, example: Sequence[Array]) -> None:
-        self.dtype, self.example = np.dtype(settings.dtype), tuple(example)
-        self._module = module = _build(settings.torch or "", seed).to(
-            getattr(torch, settings.dtype)
-        )
+        self.dtype, self.example = np.dtype(settings.wide), tuple(example)
+        self._module = module = _build(settings.torch or "", seed).to(getattr(torch, settings.wide))
         self._own_loss = references.load(settings.loss, "model.loss") if settings.loss else None
         self._program = program = disassemble(module.train(), [*map(torch.tensor, example)])
 
@@ -84,8 +85,9 @@ class TorchModel(Model):
     def sizes(self) -> list[Size]:
         return layer_sizes(self, self.scratch_weights())
 
-    def kept(self, layers: range, weights: Weights, inputs: Values) -> list[int]:
-        return kept_bytes(self.stage(layers), weights, inputs)
+    def _twins(self) -> list[Twin | None]:
+        values = [Values(tuple(self.example)), *crossing(self, self.scratch_weights())]
+        return list(twins_of(self._program.units, values))
 
     def stage(self, layers: range, split: bool = False) -> Stage:
         if not split:
@@ -111,13 +113,14 @@ class TorchModel(Model):
             ],
             self._program.tensors,
             split,
+            self.narrow and getattr(torch, self.narrow.name),
         )
 
-    def loss(self, outputs: Values, targets: Array, batch_size: int) -> tuple[Array, Errors]:
+    def loss(self, outputs: Values, targets: Array, divisor: float) -> tuple[Array, Errors]:
         with torch.enable_grad():
             values, leaves = unpack(outputs, [OUTPUT])
             mean = self._mean_loss(self._program.shape_output(values[OUTPUT]), targets)
-        weight = torch.full_like(mean, len(targets) / batch_size)
+        weight = torch.full_like(mean, len(targets) / divisor)
         return view(mean.detach() * len(targets)), gradients_of([mean], [weight], leaves)
 
     def _mean_loss(self, output: Any, targets: Array) -> torch.Tensor:

@@ -1,15 +1,18 @@
 """Runs consecutive units on weights and values that belong to hetps."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from hetps._devices import Array, as_tensor, view
-from hetps._errors import InputError
-from hetps._nn.model import Context, Emit, Errors, Values, Weights
+from hetps._errors import HetpsError, InputError
+from hetps._nn.model import Context, Emit, Errors, Kept, Values, Weights
 from hetps._nn.pytorch.units import DEVICE, Named, Slot, Unit, input_name
 
 Tensors = list[torch.Tensor]
@@ -100,14 +103,21 @@ class TorchStage:
         leaving: list[str],
         every_weight: Iterable[str],
         split: bool,
+        narrow: torch.dtype | None,
     ) -> None:
         self._units, self._trained, self._state, self._leaving = units, trained, state, leaving
-        self._every_weight, self._split = every_weight, split
+        self._every_weight, self._split, self._narrow = every_weight, split, narrow
         self._slots = [slot for unit in units.values() for slot in unit.slots]
+        last_use = {name: n for n, unit in units.items() for name in (*unit.reads, *unit.writes)}
+        needed = {*leaving, *every_weight}
+        self._spent = defaultdict(list)
+        """After each unit, the values that only autograd may still need."""
+        for name in last_use.keys() - needed:
+            self._spent[last_use[name]].append(name)
         self._place = f"layer {max(units)} ({units[max(units)].name})"
 
     def forward(self, weights: Weights, inputs: Values, context: Context) -> tuple[Values, Any]:
-        with torch.enable_grad():
+        with torch.enable_grad(), _saving_through(context.keep):
             values, sources = unpack(inputs, self._every_weight)
             parameters = [as_tensor(weights[name]).requires_grad_() for name in self._trained]
             values |= zip(self._trained, parameters, strict=True)
@@ -119,6 +129,10 @@ class TorchStage:
                     if context.stream:
                         random.manual_seed(hash((*context.stream, index)))
                     unit.run(values)
+                    if self._narrow:
+                        self._round(unit, values, self._narrow)
+                    for name in self._spent[index]:
+                        del values[name]
                     context.poll()
                 # A module may have put a new tensor in the place of a buffer.
                 for name, held, key in self._slots:
@@ -127,6 +141,17 @@ class TorchStage:
             outputs, results = pack({name: values[name] for name in self._leaving}, self._place)
         tensors = {name: values[name] for name, _, _ in self._slots}
         return outputs, (sources, parameters, results, tensors)
+
+    def _round(self, unit: Unit, values: Named, narrow: torch.dtype) -> None:
+        """In place, so that a layer that has saved its output shares it with the next one."""
+        weights = (values[name] for name in unit.reads if name in self._every_weight)
+        theirs = {weight.untyped_storage().data_ptr() for weight in weights}
+        for tensor in tree_leaves([values[name] for name in unit.writes]):
+            computed = isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None
+            if computed and tensor.dtype == torch.float32 and all(tensor.stride()):
+                if tensor.untyped_storage().data_ptr() not in theirs:
+                    tensor.data.copy_(tensor.data.to(narrow))
+                tensor.register_hook(lambda error: error.to(narrow).float())
 
     def backward(self, tape: Any, errors: Errors, emit: Emit, context: Context) -> Errors:
         sources, parameters, results, tensors = tape
@@ -148,6 +173,19 @@ class TorchStage:
         if parameters:
             emit(fill)
         return fused[: len(sources)] if found is None else found
+
+
+def _saving_through(keep: Callable[[Array], Kept] | None) -> AbstractContextManager[object]:
+    def save(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        assert keep
+        try:
+            array = view(tensor)
+        except HetpsError:  # Such as a sparse one, which stays as it is.
+            return tensor.detach().detach
+        kept = keep(array)
+        return lambda: as_tensor(kept())
+
+    return torch.autograd.graph.saved_tensors_hooks(save, operator.call) if keep else nullcontext()
 
 
 def _generator(device: torch.device) -> torch.Generator:

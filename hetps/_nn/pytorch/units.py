@@ -38,6 +38,8 @@ class Unit:
     writes: list[str]
     run: Callable[[Named], None]
     slots: list[Slot] = field(default_factory=list)
+    module: torch.nn.Module | None = None
+    """For a child of a Sequential."""
 
 
 @dataclass
@@ -82,7 +84,7 @@ def _children(module: torch.nn.Module, names: dict[int, str], inputs: int) -> It
     for number, (name, child) in enumerate(children, 1):
         target, slots = OUTPUT if number == len(children) else f"%{number}", _slots(child, names)
         reads, run = sources + [slot[0] for slot in slots], partial(call, child, sources, target)
-        yield Unit(name, type(child).__name__, reads, [target], run, slots)
+        yield Unit(name, type(child).__name__, reads, [target], run, slots, child)
         sources = [target]
 
 

@@ -13,7 +13,15 @@ import numpy as np
 from cupy import cuda
 from cupy._kernels import RawModule
 
-__all__ = ["RawModule", "asarray", "cuda", "empty", "from_dlpack", "ndarray"]
+__all__ = [
+    "RawModule",
+    "asarray",
+    "cuda",
+    "empty",
+    "from_dlpack",
+    "get_default_memory_pool",
+    "ndarray",
+]
 __version__ = "14.0.0"
 
 _GARBAGE = 0x5A
@@ -161,6 +169,10 @@ def asarray(a):
     array, values = empty(a.shape, a.dtype), a.copy()
     cuda.get_current_stream()._work.append(lambda: np.copyto(array._values, values))
     return array
+
+
+def get_default_memory_pool():
+    return SimpleNamespace(used_bytes=lambda: 0)
 
 
 def from_dlpack(array):

@@ -50,6 +50,9 @@ class Stream:
     def __exit__(self, *exception):
         _state.streams.pop()
 
+    def wait_event(self, event):
+        self._work.append(lambda: event._stream._run(until=lambda: event._reached))
+
     def _run(self, until):
         with self._lock, np.errstate(all="ignore"):
             while self._work and not until():

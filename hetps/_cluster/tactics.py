@@ -1,0 +1,82 @@
+"""From a job's [memory] to the segments of one part of the model, and the memory that it takes."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hetps._cluster.pipeline import Pipeline
+from hetps._cluster.thrift import Activations, Segment
+from hetps._devices import Array
+from hetps._job.spec import Memory
+
+_SWAP_SECONDS = {"cpu": 2 / 500e6, "cuda": 0.2 / 12e9}
+"""For a byte out and back, until the run has measured it: a disk; PCIe, mostly hidden."""
+
+
+@dataclass(frozen=True)
+class Tactics:
+    settings: Memory
+    activations: Activations
+    fixed: float
+    """The bytes that no segments can change."""
+    room: float
+    """For this part of the model."""
+    segments: list[Segment]
+
+    @classmethod
+    def choose(cls, pipeline: Pipeline, part: int, layers: range, settings: Memory) -> "Tactics":
+        """If nothing fits, the result has the plain stage, and a `peak` above its `room`."""
+        pace, samples = pipeline.site.pace(pipeline.seat(part)), pipeline.largest_piece
+        each = np.array(layers)
+        entering = pipeline.site.anatomy.crossing(samples)[each]
+        if pipeline.seat(part).helpers:
+            entering[1:] = np.inf  # A split stage is one segment.
+        activations = Activations(
+            layers,
+            pipeline.held(part)[1],
+            pace.of("kept", samples, each, each + 1),
+            entering,
+            pace.of("forward", samples, each, each + 1),
+            _SWAP_SECONDS[pace.kind.device],
+        )
+        fixed = float(pipeline.besides_activations(part, layers.start, layers.stop))
+        segments = [Segment(layers, settings.recompute in (True, "stage"))]
+        if settings.recompute == "sqrt":
+            segments = activations.square_root()
+        segments = [segment._replace(swap=bool(settings.swap)) for segment in segments]
+        return cls(settings, activations, fixed, pipeline.room(part), segments)._fitted()
+
+    @property
+    def peak(self) -> float:
+        return self.fixed + self.activations.peak(self.segments)
+
+    @property
+    def least(self) -> float:
+        """The least room that would do."""
+        return self.fixed + self.activations.least(*self._means) if any(self._means) else self.peak
+
+    @property
+    def redone(self) -> float:
+        """The time that they add, as a share of the forward pass."""
+        return self.activations.cost(self.segments) / float(self.activations.seconds.sum() or 1)
+
+    @property
+    def has_a_choice(self) -> bool:
+        """Whether measured times could change the segments."""
+        return any(self._means) and self.activations.cost(self.segments) > 0
+
+    def retimed(self, seconds: Array, swap_seconds: float | None) -> "Tactics":
+        swap_seconds = swap_seconds or self.activations.swap_seconds
+        activations = replace(self.activations, seconds=seconds, swap_seconds=swap_seconds)
+        return replace(self, activations=activations)._fitted()
+
+    @property
+    def _means(self) -> tuple[bool, bool]:
+        """Whether it may choose to recompute, and to swap."""
+        budget, recompute, swap = self.settings.budget, self.settings.recompute, self.settings.swap
+        free = bool(budget) and not recompute and not swap
+        return free and recompute is None, free and swap is None
+
+    def _fitted(self) -> "Tactics":
+        found = any(self._means) and self.activations.cheapest(self.room - self.fixed, *self._means)
+        return replace(self, segments=found) if found else self

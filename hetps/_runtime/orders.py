@@ -1,0 +1,52 @@
+"""The leader of a split stage chooses each action, and the other devices follow."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from hetps._schedules import Action
+from hetps._transport.base import Topic, Transport
+from hetps._transport.channel import Channel
+from hetps._transport.loop import Signal
+
+_Order = tuple[Action, int | None] | None
+"""With the minibatch at which the worker is to halt; or None, to give only its gradient's norm."""
+
+
+class Leader:
+    def __init__(self, transport: Transport, followers: Sequence[int]) -> None:
+        self._channels: list[Channel[None]] = [
+            Channel(transport, n, Topic.ACTION) for n in followers
+        ]
+
+    def announce(self, action: Action, limit: int | None) -> None:
+        for channel in self._channels:
+            channel.send((action, limit))
+
+    def close(self) -> None:
+        for channel in self._channels:
+            channel.send(None)
+
+
+class Follower:
+    """Stands in for an `Agenda`. It never pauses, or its leader would be left within a pass."""
+
+    def __init__(
+        self, transport: Transport, leader: int, changed: Signal, give_norm: Callable[[int], object]
+    ) -> None:
+        self._channel: Channel[_Order] = Channel(transport, leader, Topic.ACTION, 0, _Order)
+        self._orders: deque[tuple[Action, int | None]] = deque()
+        self._changed, self._give_norm = changed, give_norm
+        self.limit: int | None = None
+
+    def next_within(self, limit: int) -> Action | None:
+        while self._orders and self._orders[0][1] is None:
+            self._give_norm(self._orders.popleft()[0].minibatch)
+        return self._orders[0][0] if self._orders else None
+
+    def strike(self, action: Action) -> None:
+        _, self.limit = self._orders.popleft()
+
+    async def run(self) -> None:
+        while order := (await self._channel.receive())[0]:
+            self._orders.append(order)
+            self._changed.notify()
