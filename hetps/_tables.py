@@ -144,4 +144,7 @@ def _reword(message: str, tables: dict[str, Any], kind: type, advice: str) -> st
         ),
         problem.removeprefix("Expected ").partition(", got ")[0],
     )
+    expected = re.sub(
+        "matching regex.*", "of ASCII letters, digits and marks, without spaces", expected
+    )
     return f"{where} must be {expected}, not {repr(value)[:80]}."

@@ -33,7 +33,8 @@ from jobs import ALLOCATIONS, Jobs
 MODELS = {"VGG-19": "vgg19", "ResNet-152": "resnet152"}
 IN_FLIGHT = range(1, 8)
 NOISE = 0.1  # Without any, equal workers would never drift apart, and D would have little to do.
-RATES = "0.05,0.1,0.2,0.4"
+RATES = "0.025,0.05,0.1,0.2,0.4"
+TARGET = 0.78
 
 
 def hetps(*words, launcher=(), copies=1):
@@ -199,6 +200,7 @@ def convergence():
 
         def sweep(rates, seeds, path=path, launcher=launcher, every=every):
             words = ("--set", every, "--vary", f"optimizer.lr={rates}", "--seeds", seeds)
+            words += ("--target", TARGET)
             hetps(
                 "sweep",
                 path,
@@ -216,12 +218,11 @@ def convergence():
 
         rate = min(sweep(RATES, 1), key=rank).label.rpartition(" ")[2]
         groups[label] = sweep(rate, 3)[0]._replace(label=f"{label}, lr = {rate}")
-    target = wsp.train.target_accuracy
     show(
-        "Convergence of the scaled-down model, over three seeds", *table([*groups.values()], target)
+        "Convergence of the scaled-down model, over three seeds", *table([*groups.values()], TARGET)
     )
     trials = {label: group.trials for label, group in groups.items()}
-    figures.convergence(trials, target, args.out / "convergence.svg", timing)
+    figures.convergence(trials, TARGET, args.out / "convergence.svg", timing)
 
 
 STUDIES = {
