@@ -4,6 +4,8 @@ PYTHON ?= python3
 MPI ?= mpich
 VENV ?= .venv
 RANKS ?= 2 5
+# Extras to install along with hetps. Each that comes later builds the C extension once more.
+EXTRAS ?=
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -55,8 +57,8 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: $(SOURCES) | $(BIN)/python
-	$(INSTALL) --editable '.[$(MPI)]'
-	@touch $@
+	$(INSTALL) --editable '.[$(MPI)$(EXTRAS:%=,%)]'
+	@touch $@ $(EXTRAS:%=$(VENV)/.%)
 
 $(VENV)/.test $(VENV)/.lint $(VENV)/.cuda-build: $(VENV)/.%: $(VENV)/.installed
 	$(INSTALL) --editable '.[$*]'

@@ -14,8 +14,8 @@ from itertools import pairwise
 from pathlib import Path
 
 import tomlkit
+from planning import ROOT, heading, row
 
-ROOT = Path(__file__).resolve().parent.parent
 WIDTH, BATCH = 128, 4096
 MIB = 2**20
 
@@ -61,16 +61,6 @@ def deep(depth, width=WIDTH, batch=BATCH, stages=1, steps=7):
         "pipeline": {"schedule": "1f1b", "microbatches": 1 if stages == 1 else 4},
         "worker": [{"devices": ["cpu"] * stages}],
     }
-
-
-def row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def heading(*cells):
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
 
 
 def peaks(summary):
