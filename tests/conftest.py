@@ -1,4 +1,8 @@
+import os
+
+import numpy  # noqa: F401
 import pytest
+import threadpoolctl
 from hypothesis import HealthCheck, settings
 
 # The same examples on every run, and on every rank.
@@ -11,6 +15,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    threadpoolctl.threadpool_limits(1)  # Or the processes' BLAS threads would spin on each other.
 
 LAUNCHING = ("test_bench", "test_cuda_build", "test_gpu", "test_launched", "test_models")
 
