@@ -16,7 +16,7 @@ from pathlib import Path
 import tomlkit
 from planning import ROOT, heading, row
 
-WIDTH, BATCH = 128, 4096
+WIDTH, BATCH = 128, 2048
 MIB = 2**20
 
 
@@ -52,7 +52,7 @@ def train(job, *settings, limit=None):
         return json.loads((out / "summary.json").read_text()) | {"step": step}
 
 
-def deep(depth, width=WIDTH, batch=BATCH, stages=1, steps=7):
+def deep(depth, width=WIDTH, batch=BATCH, stages=1, steps=5):
     return {
         "model": {"sizes": [*[width] * depth, 10]},
         "data": {"name": "synthetic", "shape": [width], "samples": 16 * batch},
@@ -76,12 +76,12 @@ def savings():
     settings = (
         [],
         ["memory.recompute=sqrt"],
-        ["memory.budget=130MiB", "memory.swap=false"],
-        ["memory.budget=300MiB"],
+        ["memory.budget=70MiB", "memory.swap=false"],
+        ["memory.budget=150MiB"],
         ["memory.swap=true"],
         ["model.dtype=bfloat16"],
     )
-    turns = [[train(deep(256), *each) for each in settings] for _ in range(3)]
+    turns = [[train(deep(256), *each) for each in settings] for _ in range(2)]
     for number, each in enumerate(settings):
         less = turns[0][0]["memory_measured"][0] / turns[0][number]["memory_measured"][0]
         time = statistics.median(turn[number]["step"] / turn[0]["step"] for turn in turns)
@@ -111,8 +111,8 @@ def limit():
         "error",
     )
     for label, job, most, budget in (
-        ("512 MiB; 512 MiB of activations", deep(256, steps=3), 512, 200),
-        ("1 GiB; 752 MiB of weights on 4 stages", deep(48, 2048, 64, 4, steps=3), 1024, 640),
+        ("512 MiB; 512 MiB of activations", deep(256, batch=2 * BATCH, steps=3), 512, 200),
+        ("1 GiB; 752 MiB of weights on 4 stages", deep(48, 2048, 16, 4, steps=3), 1024, 640),
     ):
         plain, frugal = (
             train(job, *each, limit=most * MIB) for each in ([], [f"memory.budget={budget}MiB"])
@@ -122,10 +122,10 @@ def limit():
 
 def precision():
     heading(
-        "Fashion-MNIST, 4 epochs", "test accuracy, seeds 0 to 2", "mean", "minibatches left out"
+        "Fashion-MNIST, 2 epochs", "test accuracy, seeds 0 to 2", "mean", "minibatches left out"
     )
     for dtype in ("float32", "bfloat16", "float16"):
-        settings = (f"model.dtype={dtype}", "train.epochs=4", "sync.deterministic=true")
+        settings = (f"model.dtype={dtype}", "train.epochs=2", "sync.deterministic=true")
         runs = [
             train(ROOT / "examples/fashion-mnist.toml", *settings, f"train.seed={n}")
             for n in range(3)

@@ -7,11 +7,11 @@ from planning import BASE, heading, on_one_core, row, speed_of, written
 
 FAST, SLOW = 3, 9
 SHAPES = {
-    "2 wide layers, batch 32": ([2048, 2048, 2048, 10], 32, False),
+    "2 layers 2,048 wide, batch 32": ([2048, 2048, 2048, 10], 32, False),
     "the same, recomputing": ([2048, 2048, 2048, 10], 32, True),
-    "1 wide layer, batch 64": ([2048, 4096, 10], 64, False),
-    "8 narrow layers, batch 32": ([*[256] * 9, 10], 32, False),
-    "8 narrow layers, batch 1,024": ([*[256] * 9, 10], 1024, False),
+    "1 layer 4,096 wide, batch 64": ([2048, 4096, 10], 64, False),
+    "8 layers 256 wide, batch 32": ([*[256] * 9, 10], 32, False),
+    "8 layers 256 wide, batch 1,024": ([*[256] * 9, 10], 1024, False),
     "the same, recomputing ": ([*[256] * 9, 10], 1024, True),
 }
 
