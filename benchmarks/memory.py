@@ -72,18 +72,19 @@ def peaks(summary):
 
 
 def savings():
-    heading("256 layers", "measured MiB", "predicted", "error", "times less", "time")
+    heading("256 layers", "measured MiB", "predicted", "error", "activations, times less", "time")
     settings = (
         [],
         ["memory.recompute=sqrt"],
-        ["memory.budget=70MiB", "memory.swap=false"],
-        ["memory.budget=150MiB"],
+        ["memory.budget=82MiB", "memory.swap=false"],
         ["memory.swap=true"],
         ["model.dtype=bfloat16"],
     )
+    weights = 2 * 4 * 256 * WIDTH * WIDTH  # And their gradients.
     turns = [[train(deep(256), *each) for each in settings] for _ in range(2)]
     for number, each in enumerate(settings):
-        less = turns[0][0]["memory_measured"][0] / turns[0][number]["memory_measured"][0]
+        plain, own = (turns[0][n]["memory_measured"][0] - weights for n in (0, number))
+        less = plain / own
         time = statistics.median(turn[number]["step"] / turn[0]["step"] for turn in turns)
         label = ", ".join(f"`{setting}`" for setting in each) or "plain"
         row(label, *peaks(turns[0][number]), f"{less:.1f}", f"{time:.2f}")

@@ -147,7 +147,10 @@ class Blueprint:
         """The most bytes that each stage is expected to hold. Refuses a job that does not fit."""
         self.budget.check(stages := [self.tactics(role) for role in self.stages])
         peaks = [round(sum(each.peak for each in chunks)) for chunks in stages]
-        evaluates_on_it = not self.job.memory.budget and self.model.computes
+        data, has_room = self.job.data, self.model.computes and not self.job.memory.budget
+        evaluates_on_it = (
+            has_room and not data.shape and bool(data.name or data.test or data.dataset)
+        )
         peaks[0] += sum(self.model.anatomy.weights) * evaluates_on_it
         return peaks
 
