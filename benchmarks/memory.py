@@ -14,7 +14,8 @@ from itertools import pairwise
 from pathlib import Path
 
 import tomlkit
-from planning import ROOT, heading, row
+from planning import ROOT
+from tables import heading, row
 
 WIDTH, BATCH = 128, 2048
 MIB = 2**20

@@ -19,6 +19,7 @@ from itertools import count, product
 from pathlib import Path
 
 import tomlkit
+from tables import heading, row
 
 ROOT = Path(__file__).resolve().parent.parent
 TESTBED = ROOT / "benchmarks/hetpipe/testbed.toml"
@@ -71,16 +72,6 @@ def speed_of(job):
 def on_one_core():
     """An emulated step is a multiple of its CPU time, which a busy sibling core doubles."""
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-
-
-def row(*cells):
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def heading(*cells):
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
 
 
 def worker(*slowdown, **keys):

@@ -3,7 +3,8 @@
 python benchmarks/splits.py         about four minutes
 """
 
-from planning import BASE, heading, on_one_core, row, speed_of, written
+from planning import BASE, on_one_core, speed_of, written
+from tables import heading, row
 
 FAST, SLOW = 3, 9
 SHAPES = {
