@@ -24,7 +24,7 @@ def train(**tables):
         job.write_text(tomlkit.dumps({"data": {"name": "digits"}, **tables}))
         command = [sys.executable, "-m", "hetps", "train", job, "--out", out]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        return json.loads((out / "summary.json").read_text()), list(_trace.read(out))
+        return json.loads((out / "summary.json").read_text()), [e for _, e in _trace.read(out)]
 
 
 def formula(schedule, forward, backward, weights):

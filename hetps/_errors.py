@@ -1,6 +1,7 @@
 """The exception types, and the phrases that their messages share."""
 
 import difflib
+import sys
 from collections.abc import Iterable, Sequence
 
 
@@ -24,6 +25,11 @@ class PeerTimeoutError(HetpsError):
 
 class InputError(HetpsError):
     """Bad arguments, job file or data: exit status 2, where other failures give 1."""
+
+
+def warn(message: str) -> None:
+    """For trouble that a run survives."""
+    print(f"hetps: warning: {message}.", file=sys.stderr, flush=True)
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

@@ -112,6 +112,11 @@ class Block:
         return self.size * self.dtype.itemsize
 
     @cached_property
+    def wholes(self) -> set[str]:
+        """The model's own names for its parameters, which may be tiles."""
+        return {each.whole if isinstance(each, Tile) else each.name for each in self.parameters}
+
+    @cached_property
     def _spans(self) -> list[tuple[Parameter, slice]]:
         edges = pairwise(accumulate((p.size for p in self.parameters), initial=0))
         return [(p, slice(*edge)) for p, edge in zip(self.parameters, edges, strict=True)]

@@ -1,6 +1,7 @@
 """record.jsonl: what each minibatch saw and what each server added. The audit reads it.
 
-One JSON object per line: a header, the ranks' entries as they arrived, and an ending.
+One JSON object per line: a header, the ranks' entries as they arrived, and an ending. A run that
+was resumed has those for each of its legs.
 """
 
 from collections.abc import Iterator
@@ -35,9 +36,21 @@ class Header(msgspec.Struct, tag="header", omit_defaults=True):
     delays: list[list[_Number]] | None = None
     """For each block and worker, where they differ from the rule's."""
     grouping: Grouping | None = None
+    start: list[_Count] | None = None
+    """After a resume, the number of each worker's minibatch before its first."""
+    floor: list[_Count] | None = None
+    """The updates in the oldest weights that this leg has. Without it, those of `start`."""
+
+    @property
+    def starts(self) -> list[int]:
+        return self.start or [0] * self.workers
+
+    @property
+    def floors(self) -> list[int]:
+        return self.floor or self.starts
 
 
-class Use(msgspec.Struct, tag="use", omit_defaults=True):
+class Use(msgspec.Struct, tag="use", omit_defaults=True, gc=False):
     """A pass ran on a buffer that held updates 1 to `sees[j]` of each worker j."""
 
     worker: _Count
@@ -51,7 +64,7 @@ class Use(msgspec.Struct, tag="use", omit_defaults=True):
     """The D under which the snapshot was served, if a policy chose it."""
 
 
-class Addition(msgspec.Struct, tag="add"):
+class Addition(msgspec.Struct, tag="add", gc=False):
     """A holder added the updates of minibatches `first` to `last` of each of `workers`."""
 
     holder: _Count
@@ -61,7 +74,7 @@ class Addition(msgspec.Struct, tag="add"):
     last: _Number
 
 
-class Averaging(msgspec.Struct, tag="group"):
+class Averaging(msgspec.Struct, tag="group", gc=False):
     """A holder averaged its weights with the members', each with that many of its own updates."""
 
     holder: _Count
@@ -87,6 +100,8 @@ class Ending(msgspec.Struct, tag="end"):
     """Each worker's minibatches at the times when the run came to rest and then went on."""
     timing_only: bool = False
     """A simulation without arithmetic, which leaves no weights."""
+    job: str | None = None
+    """As TOML, if a later leg's has taken its place in job.toml."""
 
 
 Entry = Header | Use | Addition | Averaging | Ending

@@ -1,6 +1,6 @@
 """The one staleness rule, which workers, servers and the audit all use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 FOREVER = 2**62
@@ -35,6 +35,11 @@ class Staleness:
         """Whether the global weights advance only by whole rounds of pushes."""
         return self.exact or self.combined
 
+    @property
+    def fixed(self) -> bool:
+        """Whether a minibatch gets its old version even where a newer one is at hand."""
+        return self.exact or (self.stashed and self.combined)
+
     def own(self, minibatch: int) -> int:
         """How many of its own worker's updates a minibatch must see."""
         return max(0, minibatch - self.delay)
@@ -54,6 +59,11 @@ class Staleness:
     def wave_end(self, minibatch: int) -> int:
         """The last minibatch of the wave that this one belongs to."""
         return -(-minibatch // self.wave) * self.wave
+
+    def waves(self, done: int, last: int) -> Iterator[tuple[int, int]]:
+        """The first and last minibatch of each wave, or part of one, after `done` up to `last`."""
+        while done < last:
+            yield done + 1, (done := min(self.wave_end(done + 1), last))
 
     @property
     def local_threshold(self) -> int:

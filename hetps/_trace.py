@@ -15,6 +15,7 @@ WAIT_FOR_WEIGHTS = "wait for weights"
 WAIT_FOR_PIPELINE = "wait for pipeline"
 WAIT_FOR_DATA = "wait for data"
 EVALUATION = "evaluation"
+CHECKPOINT = "checkpoint"
 SERVE = "serve"
 MEMORY = "memory"
 
@@ -48,20 +49,25 @@ def memory(rank: int, seconds: float, nbytes: int) -> bytes:
     return b",\n" + msgspec.json.encode(event)
 
 
+def naming(roles: Sequence[str]) -> bytes:
+    events = (Event("process_name", "M", n, 0, 0, 0, Details(name=r)) for n, r in enumerate(roles))
+    return b"".join(b",\n" + msgspec.json.encode(event) for event in events)
+
+
 def opening(roles: Sequence[str]) -> bytes:
-    names = [
-        msgspec.json.encode(Event("process_name", "M", rank, 0, 0, 0, Details(name=role)))
-        for rank, role in enumerate(roles)
-    ]
-    return b'{"format":%d,"displayTimeUnit":"ms","traceEvents":[\n' % FORMAT + b",\n".join(names)
+    return b'{"format":%d,"displayTimeUnit":"ms","traceEvents":[' % FORMAT + naming(roles)[1:]
 
 
 CLOSING = b"\n]}\n"
 
 
-def read(folder: Path) -> Iterator[Event]:
-    decoder = msgspec.json.Decoder(Event)
+def read(folder: Path) -> Iterator[tuple[str, Event]]:
+    """Each event, after the role that its rank had then."""
+    decoder, roles = msgspec.json.Decoder(Event), {}
     with (folder / FILE_NAME).open("rb") as lines:
         for line in lines:
             if line.startswith(b'{"name"'):
-                yield decoder.decode(line.rstrip(b",\r\n"))
+                event = decoder.decode(line.rstrip(b",\r\n"))
+                if event.ph == "M":
+                    roles[event.pid] = event.args.name or ""
+                yield roles[event.pid], event

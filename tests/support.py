@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ import tomlkit
 
 from hetps import _tables
 from hetps._api.audit import audit
+from hetps._api.folder import RunFolder
 from hetps._api.simulate import rehearse, simulate
 from hetps._audit import history
 from hetps._cli.launch import python_on_ranks
@@ -73,17 +75,27 @@ class Run:
         return list(csv.DictReader((self.folder / "metrics.csv").read_text().splitlines()))
 
     @property
-    def history(self):
+    def legs(self):
         return history.load(self.folder)
 
+    @property
+    def history(self):
+        (only,) = self.legs
+        return only
+
+    def contents(self):
+        files = (path for path in self.folder.rglob("*") if path.is_file())
+        return {str(path.relative_to(self.folder)): path.read_bytes() for path in files}
+
     def failures(self, replay=True):
-        findings = audit(self.folder, self.history, replay)
+        findings = audit(self.folder, self.legs, replay)
         return {finding.topic: finding.problems for finding in findings if not finding.passed}
 
     def sees(self):
         seen = {
             (v["worker"], v["minibatch"], v["parameter"]): v["sees"]
-            for v in self.history.versions()
+            for leg in self.legs
+            for v in leg.versions()
         }
         return lambda *key: seen[key]
 
@@ -114,10 +126,23 @@ def write_cluster(folder, **tables):
     return path
 
 
-def simulated(folder, workers=None, order=0, disorder=1.5, **tables):
+def simulated(folder, workers=None, order=0, disorder=1.5, resume=False, **tables):
     job = job_file.load(write_job(folder, workers, **tables))
-    simulate(rehearse(job, noisy_cluster(disorder)), folder / "run", seed=order)
+    with RunFolder(folder / "run", resume) as held:
+        rehearsal = rehearse(job, noisy_cluster(disorder), resumed=held.inspect())
+        simulate(rehearsal, held, seed=order)
     return Run(folder / "run")
+
+
+def crash(run, kept):
+    """Leaves a run as a kill would have, some time after the first `kept` of its checkpoints."""
+    saved = sorted(run.folder.glob("checkpoints/step-*"), key=lambda path: int(path.name[5:]))
+    for path in saved[kept:]:
+        shutil.rmtree(path)
+    for name in ("summary.json", "weights.safetensors"):
+        (run.folder / name).unlink()
+    with (run.folder / "record.jsonl").open("ab") as record:
+        record.write(b'{"type":"us')
 
 
 @contextmanager

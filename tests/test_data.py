@@ -230,7 +230,7 @@ class Noisy:
     def __getitem__(self, i): return [i, random.random()], os.getpid()
 """)
     train = load(Data(dataset=f"{tmp_path}/noisy.py:Noisy")).train
-    loader = Loader(train, lambda p: np.arange(p, p + 2), last=4, processes=1)
+    loader = Loader(train, lambda p: np.arange(p, p + 2), range(1, 5), processes=1)
     for minibatch in range(1, 5):
         loader.ready(minibatch)
         ahead, direct = loader.take(minibatch), train.batch(np.arange(2) + minibatch, minibatch)

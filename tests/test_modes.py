@@ -64,7 +64,7 @@ def test_a_straggler_delays_only_its_own_group(tmp_path):
 
 
 def test_two_cliques_are_made_to_meet():
-    matchmaker, steps, formed = Matchmaker(4, Grouping(2, patience=6)), [0] * 4, []
+    matchmaker, steps, formed = Matchmaker([0] * 4, Grouping(2, patience=6)), [0] * 4, []
     for number in itertools.islice(itertools.cycle(range(4)), 40):
         steps[number] += 1
         formed += [g.members for g in matchmaker.handle(number, Push(steps[number], steps[number]))]

@@ -15,6 +15,8 @@ from hetps._job import file as job_file
 from hetps._report.page import render
 from hetps._runtime import chief
 from hetps._runtime.passes import Passes
+from hetps._transport import simulated as simulated_transport
+from hetps._transport.network import Clock
 
 from support import Run, X, Y, assert_close, scratch, simulated, worker
 
@@ -59,13 +61,15 @@ def test_evaluations_are_left_out_of_the_seconds(monkeypatch):
         with scratch() as folder:
             return simulated(folder, disorder=0).summary["seconds"]
 
-    quick, judge = seconds(), chief.Chief._judge
+    quick, judge = seconds(), chief.evaluate
 
-    def slow(self, *arguments):
-        self._service.transport._simulation._clock.now += 100
-        return judge(self, *arguments)
+    def slow(*arguments):
+        clocks[-1].now += 100
+        return judge(*arguments)
 
-    monkeypatch.setattr(chief.Chief, "_judge", slow)
+    clocks = []
+    monkeypatch.setattr(simulated_transport, "Clock", lambda: clocks.append(Clock()) or clocks[-1])
+    monkeypatch.setattr(chief, "evaluate", slow)
     assert seconds() < 2 * quick
 
 

@@ -173,7 +173,7 @@ def audited_orders(seed, orders):
         for order in range(orders):
             simulate(rehearsal, folder / str(order), seed=order)
             run = Run(folder / str(order))
-            events = sorted(_trace.read(run.folder), key=lambda event: event.ts)
+            events = sorted((e for _, e in _trace.read(run.folder)), key=lambda event: event.ts)
             yield run.failures(replay=False), tuple((event.pid, event.name) for event in events)
 
 

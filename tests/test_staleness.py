@@ -30,7 +30,7 @@ def test_a_snapshot_serves_just_the_minibatches_that_it_satisfies(delay, wave, b
 
 
 def test_the_gate_holds_minibatch_8_until_the_peer_has_pushed():
-    gate = Gate(Staleness(4, 4, 0), workers=2)
+    gate = Gate(Staleness(4, 4, 0), [0, 0])
     assert list(gate.handle(0, Pull(1))) == [Answer(0, serves_until=7)]
     assert list(gate.handle(0, Push(1, 4))) == [Apply(0)]
     assert list(gate.handle(0, Pull(8))) == []
@@ -38,7 +38,7 @@ def test_the_gate_holds_minibatch_8_until_the_peer_has_pushed():
 
 
 def test_a_closed_worker_holds_nobody_back():
-    gate = Gate(Staleness(1, 1, 0), workers=2)
+    gate = Gate(Staleness(1, 1, 0), [0, 0])
     assert [*gate.handle(0, Push(1, 1)), *gate.handle(0, Pull(2))] == [Apply(0)]
     assert list(gate.handle(1, Close())) == [Answer(0, serves_until=2)]
 

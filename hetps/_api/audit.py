@@ -1,24 +1,30 @@
 """Audits a folder: its record, and for a training run also its job, weights and arithmetic."""
 
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
-from hetps._api import folder as run_folder
+from hetps import _files
 from hetps._api.cores import limit_threads
 from hetps._api.prepare import prepare
 from hetps._audit.checks import Finding, check
 from hetps._audit.history import History
 from hetps._audit.replay import ImpossibleOrder, replay
+from hetps._data.feed import Dataset
 from hetps._errors import InputError
 from hetps._job import file as job_file
+from hetps._runtime.blueprint import Blueprint
+from hetps._runtime.checkpoints import WEIGHTS
 
 # Of the largest weight in a parameter. On the machine of the run a replay gives the same bits.
 _TOLERANCE = {"float32": 1e-5, "float64": 1e-9}
 
 
-def audit(folder: Path, history: History, with_replay: bool = False) -> list[Finding]:
+def audit(folder: Path, legs: Sequence[History], with_replay: bool = False) -> list[Finding]:
+    history = legs[-1]
     trained = history.header.source == "train"
     if with_replay and not trained:
         raise InputError(
@@ -27,11 +33,13 @@ def audit(folder: Path, history: History, with_replay: bool = False) -> list[Fin
         )
     if with_replay and history.ending.timing_only:
         raise InputError("a timing-only run has no weights to replay; audit it without --replay.")
-    findings = check(history)
+    if with_replay and legs[0].header.start:
+        raise InputError("the record lacks the run's beginning; audit it without --replay.")
+    findings = check(legs)
     if trained:
         findings.append(_belongs_together(folder, history))
     if with_replay and all(finding.passed for finding in findings):
-        findings.append(_replays(folder, history))
+        findings.append(_replays(folder, legs))
     return findings
 
 
@@ -44,29 +52,43 @@ def _belongs_together(folder: Path, history: History) -> Finding:
         problems.append(f"the record has other bounds or workers than {job_file.FILE_NAME}")
     if history.ending.timing_only:
         return Finding("files", "the job and the record belong together", problems)
-    if not (folder / run_folder.WEIGHTS).is_file():
-        problems.append(f"there is no {run_folder.WEIGHTS}")
-    elif run_folder.weights_sha256(folder) != history.ending.weights_sha256:
-        problems.append(f"{run_folder.WEIGHTS} is not the file that the run wrote")
+    if not (folder / WEIGHTS).is_file():
+        problems.append(f"there is no {WEIGHTS}")
+    elif _files.sha256(folder / WEIGHTS) != history.ending.weights_sha256:
+        problems.append(f"{WEIGHTS} is not the file that the run wrote")
     return Finding("files", "the job, the record and the weights belong together", problems)
 
 
-def _replays(folder: Path, history: History) -> Finding:
-    blueprint, dataset = prepare(job_file.load(folder / job_file.FILE_NAME))
-    if blueprint.header() != history.header or max(history.totals) > blueprint.minibatches:
-        return Finding("replay", "", ["the job's model, cuts or length are not those recorded"])
-    limit_threads(history.ending.threads)
-    try:
-        with np.errstate(all="ignore"):
-            expected = replay(blueprint, dataset.train, history)
-    except ImpossibleOrder as error:
-        return Finding("replay", "", [str(error)])
-    saved = safetensors.numpy.load_file(folder / run_folder.WEIGHTS)
+def _replays(folder: Path, legs: Sequence[History]) -> Finding:
+    @cache
+    def prepared(stored: str | None) -> tuple[Blueprint, Dataset]:
+        return prepare(
+            job_file.loads(stored) if stored else job_file.load(folder / job_file.FILE_NAME)
+        )
+
+    legacy = after = None
+    for history in legs:
+        blueprint, dataset = prepared(history.ending.job)
+        if after:
+            blueprint = Blueprint(
+                blueprint.job, blueprint.model, blueprint.leg.samples, after=after
+            )
+        if blueprint.header() != history.header or max(history.totals) > blueprint.minibatches:
+            return Finding("replay", "", ["the job's model, cuts or length are not those recorded"])
+        limit_threads(history.ending.threads)
+        try:
+            with np.errstate(all="ignore"):
+                legacy = replay(blueprint, dataset.train, history, legacy)
+        except ImpossibleOrder as error:
+            return Finding("replay", "", [str(error)])
+        after = blueprint.milestone(history.totals)
+    assert legacy
+    saved = safetensors.numpy.load_file(folder / WEIGHTS)
     errors = {
         name: float(
             np.abs(saved[name] - value.astype(float)).max() / (np.abs(saved[name]).max() or 1)
         )
-        for name, value in expected.items()
+        for name, value in legacy.weights.items()
         if value.size
     }
     tolerance, worst = _TOLERANCE[blueprint.model.dtype.name], max(errors.values())

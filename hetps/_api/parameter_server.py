@@ -151,9 +151,8 @@ class ParameterServer:
         """A worker sees only a silent server. The server knows which workers hold it up."""
         transport = self._engine.transport
         if transport.rank == self.workers:
-            gates = [shard.gate for shard in self._shards if shard.gate]
             transport.suspects = lambda: (
-                {worker for gate in gates for worker in gate.laggards()} or transport.awaited()
+                {rank for shard in self._shards for rank in shard.laggards()} or transport.awaited()
             )
             return None
 
@@ -186,7 +185,9 @@ class ParameterServer:
                 elif transport.rank == segment.rank:
                     await self._channel(0, block.index).receive_into(flat[segment.span])
         await self._engine.transport.flush()
-        return shards_of(self._service, self._blocks, self._segments, lambda b: flats[b.index])
+        return shards_of(
+            self._service, self._blocks, self._segments, lambda b, span: flats[b.index][span].copy()
+        )
 
     async def _refresh(self, minibatch: int, always: bool) -> None:
         for replica in self._replicas if always else ():

@@ -1,6 +1,7 @@
 """Checks a job against its model and its data, before any rank trains."""
 
 import os
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +14,14 @@ from hetps._data import feed
 from hetps._data.feed import Dataset, Feed
 from hetps._data.samples import Batch, in_memory
 from hetps._errors import InputError
+from hetps._job import file as job_file
 from hetps._job.spec import Job
 from hetps._nn.build import build_model, check_init
 from hetps._nn.model import Model
 from hetps._nn.silhouette import Silhouette
 from hetps._runtime.blueprint import Blueprint
+from hetps._runtime.checkpoints import Checkpoint
+from hetps._runtime.legs import Milestone
 from hetps._server import hooks
 
 _TRIAL_SAMPLES = 3  # Tracing takes a length of 0 or 1 for a constant.
@@ -30,6 +34,7 @@ class Brief(NamedTuple):
     samples: int
     inputs: list[tuple[tuple[int, ...], str]]
     classes: int | None = None
+    after: Milestone | None = None
 
     def model(self) -> Model:
         example = [np.zeros(shape, dtype) for shape, dtype in self.inputs]
@@ -39,14 +44,20 @@ class Brief(NamedTuple):
 
 
 def prepare(
-    job: Job, cluster: Cluster | None = None, timing_only: bool = False
+    job: Job,
+    cluster: Cluster | None = None,
+    timing_only: bool = False,
+    resumed: Checkpoint | None = None,
 ) -> tuple[Blueprint, Dataset]:
     """With a `cluster`, the job is seated there, and cut for its devices."""
     job, model, dataset = load(job, timing_only)
     site = Site(cluster, model.anatomy) if cluster else None
     job, samples = seated(job, site) if site else job, len(dataset.train)
+    if resumed:
+        _check_resumable(job, model, samples, resumed)
+    shape = Silhouette(model, merged=not job.has_splits) if timing_only else model
     blueprint = Blueprint(
-        job, Silhouette(model, merged=not job.has_splits) if timing_only else model, samples, site
+        job, shape, samples, site, resumed.manifest.milestone if resumed else None
     )
     for worker in {table.cuts: n for n, table in enumerate(blueprint.workers)}.values():
         with blueprint.model.at_full_precision():
@@ -84,14 +95,36 @@ def load(job: Job, timing_only: bool = False) -> tuple[Job, Model, Dataset]:
     return job, model, dataset
 
 
-def brief(job: Job, dataset: Dataset, classes: int | None = None) -> Brief:
+def brief(job: Job, dataset: Dataset) -> Brief:
     inputs = [(array.shape, array.dtype.name) for array in trial(dataset.train).inputs]
-    return Brief(job, len(dataset.train), inputs, classes)
+    return Brief(job, len(dataset.train), inputs)
 
 
 def trial(split: Feed) -> Batch:
     with np.errstate(over="ignore"):
         return split.batch(np.arange(_TRIAL_SAMPLES) % len(split))
+
+
+def _check_resumable(job: Job, model: Model, samples: int, checkpoint: Checkpoint) -> None:
+    earlier = job_file.loads(checkpoint.manifest.ending.job or "")
+
+    def facts(job: Job, samples: int, shapes: Mapping[str, object]) -> dict[str, object]:
+        return {
+            "the number of training samples": samples,
+            "train.seed": job.train.seed,
+            "data.shuffle": job.data.shuffle,
+            "optimizer.name": job.optimizer.name,
+            "the weights' dtype": job.model.wide,
+        } | {f"the shape of {name}": shape for name, shape in shapes.items()}
+
+    shapes = model.for_saving({each.name: each.shape for each in (*model.parameters, *model.state)})
+    now = facts(job, samples, shapes)
+    then = facts(earlier, checkpoint.manifest.samples, checkpoint.shapes())
+    for key in (key for key in now | then if now.get(key) != then.get(key)):
+        raise InputError(
+            f"cannot resume from {checkpoint.path}: {key} was {then.get(key)}, and is now "
+            f"{now.get(key)}. Change it back, or train into another folder."
+        )
 
 
 def _check_range(model: Model, split: Feed) -> None:

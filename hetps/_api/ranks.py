@@ -16,6 +16,7 @@ from hetps._devices import Device, Gpu
 from hetps._errors import InputError, count
 from hetps._job.spec import Job
 from hetps._runtime.blueprint import Blueprint
+from hetps._runtime.checkpoints import Checkpoint
 from hetps._runtime.rank import needs_data
 from hetps._transport.channel import meet, share, together
 from hetps._transport.gpu import GpuTransport
@@ -36,14 +37,24 @@ class Rank(NamedTuple):
     dataset: Dataset | None
 
 
-def get_ready(load_job: Callable[[], Job]) -> Rank:
-    """Call on every rank. Rank 0 alone reads the job."""
+def get_ready(
+    load_job: Callable[[], Job], find_checkpoint: Callable[[], Checkpoint | None] = lambda: None
+) -> Rank:
+    """Call on every rank. Rank 0 alone reads the job, and looks for where it goes on from."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training starts, nothing can be lost.
     launched = MpiTransport(join_job(), START_UP_SECONDS)
-    checked = together(launched, lambda: None if launched.rank else _check(load_job(), launched))
+
+    def check() -> tuple[Blueprint, Dataset]:
+        _check_size(job := load_job(), launched.size)
+        return prepare(job, resumed=find_checkpoint())
+
+    checked = together(launched, lambda: None if launched.rank else check())
     encoded = b""
     if checked:
-        encoded = msgspec.json.encode(brief(checked[0].job, checked[1], checked[0].model.classes))
+        made, told = checked[0], brief(checked[0].job, checked[1])
+        encoded = msgspec.json.encode(
+            told._replace(classes=made.model.classes, after=made.leg.after)
+        )
     told = msgspec.json.decode(launched.loop.run(meet(launched, encoded, bytes)), type=Brief)
     transport, name = _take_roles(launched, told.job)
     blueprint, dataset = together(transport, lambda: checked or _follow(told, transport.rank))
@@ -54,15 +65,14 @@ def get_ready(load_job: Callable[[], Job]) -> Rank:
     return Rank(transport, carrier, device, blueprint, dataset)
 
 
-def _check(job: Job, transport: MpiTransport) -> tuple[Blueprint, Dataset]:
-    if job.ranks != transport.size:
+def _check_size(job: Job, ranks: int) -> None:
+    if job.ranks != ranks:
         stages = " + ".join(str(table.ranks * table.count) for table in job.worker)
         raise InputError(
             f"this job needs {count(job.ranks, 'rank')}: {stages} for the stages of "
             f"{count(len(job.workers), 'worker')}, and {count(job.sync.servers or 0, 'server')}. "
-            f"It was started with {transport.size}; launch it with -n {job.ranks}."
+            f"It was started with {ranks}; launch it with -n {job.ranks}."
         )
-    return prepare(job)
 
 
 def _take_roles(launched: MpiTransport, job: Job) -> tuple[MpiTransport, str]:
@@ -81,7 +91,7 @@ def _take_roles(launched: MpiTransport, job: Job) -> tuple[MpiTransport, str]:
 
 
 def _follow(told: Brief, rank: int) -> tuple[Blueprint, Dataset | None]:
-    blueprint = Blueprint(told.job, told.model(), told.samples)
+    blueprint = Blueprint(told.job, told.model(), told.samples, after=told.after)
     dataset = feed.load(told.job) if needs_data(blueprint, rank) else None
     if dataset and len(dataset.train) != told.samples:
         raise InputError(f"{dataset.train.samples.source} differs from rank 0's; copy it again.")

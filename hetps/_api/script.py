@@ -12,7 +12,6 @@ import msgspec
 import numpy as np
 import safetensors.numpy
 
-from hetps._api import folder as run_folder
 from hetps._api import train as runner
 from hetps._collectives.communicator import Communicator, init
 from hetps._devices import as_tensor
@@ -20,7 +19,8 @@ from hetps._errors import HetpsError, InputError
 from hetps._job import references
 from hetps._job.file import parse
 from hetps._job.spec import Job
-from hetps._runtime.chief import no_display
+from hetps._runtime.checkpoints import WEIGHTS
+from hetps._runtime.desk import no_display
 
 _FUNCTION_KEYS = ("model.loss", "data.collate", "optimizer.custom", "sync.policy")
 
@@ -33,14 +33,18 @@ def train(
     workers: Sequence[Mapping[str, Any]],
     settings: Mapping[str, Any] | None = None,
     out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Trains as `hetps train` does. Call it on every rank; all get the weights and the summary.
 
     `model` is a `torch.nn.Module`, which is left as it is, or a function that makes one. Rank 0's
     weights are the start. `data` and `test` are map-style datasets of (input, target).
     `workers` are the job's [[worker]] tables, and `settings` its other keys, as in
-    `{"sync.D": 1, "model.loss": my_loss}`. `out` keeps the run's folder.
+    `{"sync.D": 1, "model.loss": my_loss}`. `out` keeps the run's folder, and `resume` goes on from
+    its latest checkpoint, if it has one.
     """
+    if resume and out is None:
+        raise InputError("resume=True needs the run's folder in out=.")
     comm = init()
     functions = {"model.torch": _maker(comm, model), "data.dataset": lambda: (data, test)}
     functions |= {k: v for k, v in (settings or {}).items() if k in _FUNCTION_KEYS and callable(v)}
@@ -59,10 +63,10 @@ def train(
     with tempfile.TemporaryDirectory() as scratch, references.passing(functions):
         folder = Path(scratch if out is None else out)
         try:
-            summary = runner.train(job, folder, no_display)
+            summary = runner.train(job, folder, no_display, resume)
         finally:
             signal.signal(signal.SIGINT, handler)
-        weights = safetensors.numpy.load_file(folder / run_folder.WEIGHTS) if summary else {}
+        weights = safetensors.numpy.load_file(folder / WEIGHTS) if summary else {}
     summary, names = comm._engine.share("train", (summary or {}, list(weights)), Any)[0]
     return {name: as_tensor(comm.broadcast(weights.get(name))) for name in names}, summary
 

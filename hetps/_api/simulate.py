@@ -1,15 +1,17 @@
 """Runs a job's real workers and servers in this process, on a virtual clock."""
 
 import dataclasses
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
-from hetps._api import folder as run_folder
 from hetps._api import interruption
 from hetps._api.cores import threads_in_use
+from hetps._api.folder import RunFolder
 from hetps._api.prepare import prepare
 from hetps._cluster.hardware import SeatedHardware
 from hetps._cluster.site import Seat
@@ -19,8 +21,9 @@ from hetps._data.samples import Batch
 from hetps._devices import HOST, NOWHERE, Array
 from hetps._job.spec import Job
 from hetps._runtime.blueprint import Blueprint
-from hetps._runtime.chief import Desk, Display, Outcome, no_display
-from hetps._runtime.rank import play
+from hetps._runtime.checkpoints import Checkpoint
+from hetps._runtime.desk import Desk, Display, Outcome, no_display
+from hetps._runtime.rank import Senses, play
 from hetps._transport.simulated import Simulation
 
 
@@ -49,37 +52,54 @@ class Rehearsal:
         unread = _Unread(feed.samples, feed.settings, feed.dtype, feed.seed)
         self._dataset = Dataset(feed, dataset.test) if model.computes else Dataset(unread, None)
 
-    def run(self, desk: Desk, seed: int) -> tuple[Outcome, Simulation]:
+    def run(
+        self, desk: Desk, seed: int, interrupted: Callable[[], bool] = lambda: False
+    ) -> tuple[Outcome, Simulation]:
         """`seed` is for the cluster's noise."""
         blueprint, device = self.blueprint, HOST if self.blueprint.model.computes else NOWHERE
         simulation = Simulation(blueprint.job.ranks, self._hardware, seed)
         with np.errstate(all="ignore"):
             outcome, *_ = simulation.run(
-                lambda t: play(t, device, blueprint, self._dataset, None if t.rank else desk)
+                lambda t: play(
+                    t,
+                    device,
+                    blueprint,
+                    self._dataset,
+                    None if t.rank else desk,
+                    Senses(None, interrupted),
+                )
             )
         assert outcome
         return outcome, simulation
 
 
-def rehearse(job: Job, cluster: Cluster | None = None, timing_only: bool = False) -> Rehearsal:
-    return Rehearsal(*prepare(job, cluster, timing_only))
+def rehearse(
+    job: Job,
+    cluster: Cluster | None = None,
+    timing_only: bool = False,
+    resumed: Checkpoint | None = None,
+) -> Rehearsal:
+    return Rehearsal(*prepare(job, cluster, timing_only, resumed))
 
 
 def simulate(
     rehearsal: Rehearsal,
-    out: Path,
+    out: Path | RunFolder,
     display: Display = no_display,
     seed: int | None = None,
 ) -> dict[str, Any]:
     """Writes the run's folder but for its report, and returns the summary."""
     blueprint = rehearsal.blueprint
-    run_folder.start(out, blueprint)
-    with (
-        interruption.deferred() as interrupted,
-        run_folder.streams(out, blueprint) as files,
-        display(blueprint) as show,
-    ):
-        seed = blueprint.job.train.seed if seed is None else seed
-        outcome, _ = rehearsal.run(Desk(files, show, interrupted), seed)
-    threads = threads_in_use() if blueprint.model.computes else 1
-    return run_folder.finish(out, blueprint, outcome, threads, simulated=True)
+    with RunFolder(out) if isinstance(out, Path) else nullcontext(out) as folder:
+        if summary := folder.finished(blueprint):
+            return summary
+        folder.start(blueprint)
+        threads = threads_in_use() if blueprint.model.computes else 1
+        with (
+            interruption.deferred() as interrupted,
+            display(blueprint) as show,
+            folder.desk(blueprint, show, threads) as desk,
+        ):
+            seed = blueprint.job.train.seed if seed is None else seed
+            outcome, _ = rehearsal.run(desk, seed, interrupted)
+        return folder.finish(blueprint, outcome, simulated=True)

@@ -1,8 +1,8 @@
 """What the record must show. Each check yields its violations in words."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import groupby, pairwise, zip_longest
 
 from hetps._audit import groups
 from hetps._audit.history import History
@@ -23,38 +23,61 @@ class Finding:
         return not self.problems
 
 
-def check(history: History) -> list[Finding]:
-    rule, updates = history.header.rule, count(sum(history.totals), "update")
-    own, others = worst_staleness(history)
+def check(legs: Sequence[History]) -> list[Finding]:
+    """Neighbouring legs under one rule are reported together."""
+    findings = []
+    rules = [[*alike] for _, alike in groupby(legs, lambda h: (h.header.rule, h.header.grouping))]
+    for alike in rules:
+        first, last = min(alike[0].header.starts) + 1, max(alike[-1].totals)
+        span = f"in minibatches {first:,} to {last:,}, " * (len(rules) > 1)
+        findings += [
+            Finding(topic, span + claim, [problem for leg in alike for problem in find(leg)])
+            for topic, claim, find in _claims(alike)
+        ]
+    if legs[-1].header.start:
+        claim = f"{count(len(legs) - 1, 'time')}, each where the leg before had ended"
+        if start := legs[0].header.start:
+            claim += f"; the record lacks minibatches 1 to {max(start):,}, which are unchecked"
+        findings.append(Finding("resumed", claim, list(_joints(legs))))
+    return findings
+
+
+def _claims(legs: Sequence[History]) -> list[tuple[str, str, Callable[[History], Iterator[str]]]]:
+    header, updates = legs[0].header, count(sum(leg.updates for leg in legs), "update")
+    rule, (own, others) = header.rule, map(max, zip(*map(worst_staleness, legs), strict=True))
     bound = "none" if rule.global_threshold is None else rule.global_threshold
-    findings = [
+    seen = f"at most {others} seen, bound {bound}"
+    if chosen := {use.bound for leg in legs for use in leg.forward if use.bound is not None}:
+        seen += f"; each within its policy's D, from {min(chosen)} to {max(chosen)}"
+    claims: list[tuple[str, str, Callable[[History], Iterator[str]]]] = [
         ("local staleness", f"at most {own} seen, bound {rule.local_threshold}", _local),
-        ("global staleness", f"at most {others} seen, bound {bound}", _global),
+        ("global staleness", seen, _global),
         ("exactly once", f"{updates} added to every parameter, in order", _exactly_once),
         ("provenance", "every version used was a state that the global weights had", _provenance),
     ]
-    if any(use.bound is not None for use in history.forward):
-        chosen = sorted({use.bound or 0 for use in history.forward})
-        claim = f"{findings[1][1]}; each within its policy's D, from {chosen[0]} to {chosen[-1]}"
-        findings[1] = ("global staleness", claim, _global)
-    if grouping := history.header.grouping:
-        formed = count(len(history.groups), "group")
-        findings[1:] = [
+    if header.grouping:
+        formed = count(sum(len(leg.groups) for leg in legs), "group")
+        apart = f"no workers stayed apart for over {header.grouping.patience} groups"
+        claims[1:] = [
             ("groups", f"all members agree on {formed}, one at a time", groups.agreement),
-            (
-                "exactly once",
-                f"each of {updates} went into one group, in order",
-                groups.exactly_once,
-            ),
-            (
-                "mixing",
-                f"no workers stayed apart for over {grouping.patience} groups",
-                groups.mixing,
-            ),
+            ("exactly once", f"each of {updates} went into one, in order", groups.exactly_once),
+            ("mixing", apart, groups.mixing),
         ]
-    if history.header.source == "train":
-        findings.append(("passes", "each backward pass ran on its forward pass's weights", _passes))
-    return [Finding(topic, claim, list(find(history))) for topic, claim, find in findings]
+    if header.source == "train":
+        claims.append(("passes", "each backward pass ran on its forward pass's weights", _passes))
+    return claims
+
+
+def _joints(legs: Sequence[History]) -> Iterator[str]:
+    for before, leg in pairwise(legs):
+        starts, floors = leg.header.starts, leg.header.floors
+        if starts not in (before.totals, [max(before.totals)] * len(starts)):
+            yield f"a leg began after minibatches {starts}, and the last ended at {before.totals}"
+        if floors != starts and (floors, leg.header.rule) != (
+            before.header.floors,
+            before.header.rule,
+        ):
+            yield f"the leg after minibatches {starts} has old weights that none left it"
 
 
 def worst_staleness(history: History) -> tuple[int, int]:
@@ -82,22 +105,25 @@ def _out_of_range(seen: int, least: int, most: int) -> str | None:
 
 
 def _local(history: History) -> Iterator[str]:
+    floors = history.header.floors
+    drains = {pair for ends in history.ending.drains for pair in enumerate(ends)}
     for use in history.forward:
         rule = history.rule_for(use)
-        seen, least = use.sees[use.worker], rule.own(use.minibatch)
+        seen, least = use.sees[use.worker], max(rule.own(use.minibatch), floors[use.worker])
         # A pipeline that has drained starts again on newer weights.
-        refilling = any(least < each[use.worker] < use.minibatch for each in history.ending.drains)
-        exact = rule.exact or (rule.stashed and not refilling)
+        refilling = least < seen and (use.worker, seen) in drains
+        exact = rule.fixed or (rule.stashed and not refilling)
         most = least if exact else min(use.minibatch - 1, history.totals[use.worker])
         if needed := _out_of_range(seen, least, most):
             yield f"{_name(history, use)} saw {seen} of its own updates, and must see {needed}"
 
 
 def _global(history: History) -> Iterator[str]:
+    floors = history.header.floors
     for use in history.forward:
         rule = history.rule_for(use)
         for other, (seen, total) in enumerate(zip(use.sees, history.totals, strict=True)):
-            least = min(rule.others(use.minibatch), total)
+            least = min(max(rule.others(use.minibatch), floors[other]), total)
             needed = _out_of_range(seen, least, least if rule.exact else total)
             if needed and other != use.worker:
                 yield (
@@ -107,7 +133,7 @@ def _global(history: History) -> Iterator[str]:
 
 
 def _exactly_once(history: History) -> Iterator[str]:
-    wave = history.header.rule.wave
+    rule = history.header.rule
     for block, info in enumerate(history.header.blocks):
         for holder in info.holders:
             added: list[list[tuple[int, int]]] = [[] for _ in history.totals]
@@ -115,7 +141,7 @@ def _exactly_once(history: History) -> Iterator[str]:
                 for worker in addition.workers:
                     added[worker].append((addition.first, addition.last))
             for worker, total in enumerate(history.totals):
-                waves = ((n + 1, min(n + wave, total)) for n in range(0, total, wave))
+                waves = rule.waves(history.header.starts[worker], total)
                 wrong = (pair for pair in zip_longest(added[worker], waves) if pair[0] != pair[1])
                 if pair := next(wrong, None):
                     found, due = ("{} to {}".format(*s) if s else "none" for s in pair)
@@ -126,11 +152,14 @@ def _exactly_once(history: History) -> Iterator[str]:
 
 
 def _provenance(history: History) -> Iterator[str]:
+    floors, starts = history.header.floors, history.header.starts
+    earlier = history.header.rule.waves(floors[0], starts[0])
+    inherited = [tuple(floors), *((last,) * len(floors) for _, last in earlier)]
     states: dict[tuple[int, int], set[tuple[int, ...]]] = {}
     for block, info in enumerate(history.header.blocks):
         for holder in info.holders:
-            sees = [0] * history.header.workers
-            states[block, holder] = {tuple(sees)}
+            sees = list(history.header.starts)
+            states[block, holder] = {tuple(sees), *inherited}
             for addition in history.additions.get((block, holder), ()):
                 for worker in addition.workers:
                     sees[worker] = addition.last
@@ -158,7 +187,7 @@ def _passes(history: History) -> Iterator[str]:
     due = (
         (worker, minibatch, block)
         for worker, total in enumerate(history.totals)
-        for minibatch in range(1, total + 1)
+        for minibatch in range(history.header.starts[worker] + 1, total + 1)
         for block in range(len(history.header.blocks))
     )
     for key, forward, backward in zip_longest(due, history.forward, history.backward):

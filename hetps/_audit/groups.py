@@ -16,7 +16,7 @@ def agreement(history: History) -> Iterator[str]:
 
 
 def exactly_once(history: History) -> Iterator[str]:
-    steps = [0] * history.header.workers
+    steps = list(history.header.starts)
     for group in history.groups:
         for worker, step in zip(group.members, group.steps, strict=True):
             if step - steps[worker] not in ((0, 1) if worker in group.resting else (1,)):

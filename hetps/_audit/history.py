@@ -1,15 +1,21 @@
-"""A run's record, read and sorted."""
+"""A run's record, read and sorted: one history for each of its legs."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 
 from hetps import _record
 from hetps._errors import HetpsError
 from hetps._record import Addition, Averaging, Ending, Header, Use
 from hetps._staleness import Staleness
+
+_INCOMPLETE = (
+    f"audit failed: {_record.FILE_NAME} lacks its first or last line. "
+    "The run is still going, did not finish, or the file was cut."
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,10 @@ class History:
     def totals(self) -> list[int]:
         return self.ending.minibatches
 
+    @property
+    def updates(self) -> int:
+        return sum(self.totals) - sum(self.header.starts)
+
     def snapshot_of(self, use: Use) -> tuple[int, ...]:
         """The updates that came from the global weights."""
         return (*use.sees[: use.worker], use.pulled, *use.sees[use.worker + 1 :])
@@ -54,32 +64,41 @@ class History:
                 }
 
 
-def load(folder: Path) -> History:
+def load(folder: Path) -> list[History]:
+    legs: list[History] = []
+    header, entries = None, list[Use | Addition | Averaging]()
     try:
-        entries = list(_record.read(folder))
+        for number, entry in enumerate(_record.read(folder), 1):
+            if isinstance(entry, Header) and not header:
+                header = entry
+            elif not header or isinstance(entry, Header):
+                raise HetpsError(_INCOMPLETE)
+            if not _fits(entry, header):
+                raise HetpsError(f"audit failed: entry {number} does not fit the record's header.")
+            if isinstance(entry, Ending):
+                legs.append(_sorted(header, entries, entry))
+                header, entries = None, []
+            elif not isinstance(entry, Header):
+                entries.append(entry)
     except _record.DamagedRecord as error:
         raise HetpsError(f"audit failed: {error}") from None
-    header, ending = (entries[0], entries[-1]) if entries else (None, None)
-    if not isinstance(header, Header) or not isinstance(ending, Ending):
-        raise HetpsError(
-            f"audit failed: {_record.FILE_NAME} lacks its first or last line. "
-            "The run is still going, did not finish, or the file was cut."
-        )
+    if header or not legs:
+        raise HetpsError(_INCOMPLETE)
+    return legs
+
+
+def _sorted(header: Header, entries: list[Use | Addition | Averaging], ending: Ending) -> History:
     uses: dict[str, list[Use]] = {"forward": [], "backward": []}
     additions, averagings = defaultdict(list), defaultdict(list)
-    for number, entry in enumerate(entries, 1):
-        if not _fits(entry, header) or (1 < number < len(entries)) != isinstance(
-            entry, Use | Addition | Averaging
-        ):
-            raise HetpsError(f"audit failed: entry {number} does not fit the record's header.")
+    for entry in entries:
         if isinstance(entry, Use):
             uses[entry.during].append(entry)
         elif isinstance(entry, Addition):
             additions[entry.block, entry.holder].append(entry)
-        elif isinstance(entry, Averaging):
+        else:
             averagings[entry.block, entry.holder].append(entry)
     for during in uses.values():
-        during.sort(key=lambda use: (use.worker, use.minibatch, use.block))
+        during.sort(key=attrgetter("worker", "minibatch", "block"))
     return History(
         header, ending, uses["forward"], uses["backward"], dict(additions), dict(averagings)
     )
@@ -89,6 +108,7 @@ def _fits(entry: _record.Entry, header: Header) -> bool:
     if isinstance(entry, Header):
         rule, held = entry.rule, all(block.holders for block in entry.blocks)
         held &= not entry.delays or [*map(len, entry.delays)] == [entry.workers] * len(entry.blocks)
+        held &= all(len(each) == entry.workers for each in (entry.start, entry.floor) if each)
         return held and bool(entry.blocks) and min(rule.delay, rule.wave, (rule.bound or 0) + 1) > 0
     if isinstance(entry, Ending):
         return all(len(each) == header.workers for each in (entry.minibatches, *entry.drains))

@@ -9,6 +9,7 @@ import numpy as np
 from hetps._audit.history import History
 from hetps._devices import Array
 from hetps._layout import Block
+from hetps._nn.optimizers import Optimizer
 from hetps._record import Use
 from hetps._runtime.blueprint import Blueprint
 from hetps._server.links import sum_among
@@ -25,16 +26,26 @@ class Pushed(NamedTuple):
     """On which its last minibatch ran, where the server is told of them."""
 
 
+class Start(NamedTuple):
+    values: Array
+    snapshots: dict[State, Array]
+    optimizer: Optimizer
+    """For `bsp`."""
+
+
 class Holder(ABC):
     """Of one block. It goes on as far as the pushes that have been recomputed let it."""
 
-    def __init__(self, blueprint: Blueprint, block: Block, history: History) -> None:
-        self._blueprint, self._block = blueprint, block
+    def __init__(self, blueprint: Blueprint, block: Block, history: History, start: Start) -> None:
+        self._blueprint, self._block, self._end = blueprint, block, history.totals[0]
         self._wanted = Counter(
             history.snapshot_of(use) for use in history.forward if use.block == block.index
         )
-        self.values = blueprint.starting_weights(block)
-        self._snapshots = {(0,) * len(history.totals): self.values}
+        self.values, self._snapshots = start.values, dict[State, Array]()
+        self.outlasting: dict[int, Array] = {}
+        """By round, the snapshots that minibatches after this leg would run on."""
+        for state, values in start.snapshots.items():
+            self._keep(state, values)
         self.pushes: list[deque[Pushed]] = [deque() for _ in history.totals]
 
     def reach(self, state: State | None) -> bool:
@@ -49,6 +60,8 @@ class Holder(ABC):
     def _keep(self, state: State, values: Array) -> None:
         if self._wanted[state]:
             self._snapshots[state] = values
+        if (rule := self._blueprint.rule).fixed and rule.last_served_by(state[0]) > self._end:
+            self.outlasting |= {state[0]: values} if len(set(state)) == 1 else {}
 
     @abstractmethod
     def _advance(self) -> bool: ...
@@ -57,11 +70,11 @@ class Holder(ABC):
 class Served(Holder):
     """Pushes are added one by one, in the server's order."""
 
-    def __init__(self, blueprint: Blueprint, block: Block, history: History) -> None:
-        super().__init__(blueprint, block, history)
+    def __init__(self, blueprint: Blueprint, block: Block, history: History, start: Start) -> None:
+        super().__init__(blueprint, block, history, start)
         holder = history.header.blocks[block.index].holders[0]
-        self._additions = deque(history.additions[block.index, holder])
-        self._sees = [0] * len(history.totals)
+        self._additions = deque(history.additions.get((block.index, holder), ()))
+        self._sees = list(history.header.starts)
         self._correctors = [
             (s.span, blueprint.corrector()) for s in blueprint.segments[block.index]
         ]
@@ -93,10 +106,19 @@ class Combined(Holder):
     """`bsp`. All blocks step together, since clipping joins them."""
 
     def __init__(
-        self, blueprint: Blueprint, block: Block, history: History, blocks: list["Combined"]
+        self,
+        blueprint: Blueprint,
+        block: Block,
+        history: History,
+        start: Start,
+        blocks: list["Combined"],
     ) -> None:
-        super().__init__(blueprint, block, history)
-        self._blocks, self._optimizer, self._steps = blocks, blueprint.optimizer(), 0
+        super().__init__(blueprint, block, history, start)
+        self._blocks, self._optimizer, self._steps = (
+            blocks,
+            start.optimizer,
+            history.header.starts[0],
+        )
 
     def _advance(self) -> bool:
         if not all(self.pushes):
@@ -122,10 +144,16 @@ class Combined(Holder):
 class Averaged(Holder):
     """`groups`. Each worker has weights of its own."""
 
-    def __init__(self, blueprint: Blueprint, block: Block, history: History) -> None:
-        super().__init__(blueprint, block, history)
+    def __init__(self, blueprint: Blueprint, block: Block, history: History, start: Start) -> None:
+        super().__init__(blueprint, block, history, start)
         self._groups = deque(history.groups)
-        self._own = [(0, self.values)] * len(history.totals)
+        self._own = [(step, self.values) for step in history.header.starts]
+        for worker in range(len(self._own)):
+            self._keep_own(worker)
+
+    def _keep_own(self, worker: int) -> None:
+        step, values = self._own[worker]
+        self._keep(tuple(step * (n == worker) for n in range(len(self._own))), values)
 
     def _advance(self) -> bool:
         if not self._groups:
@@ -143,16 +171,17 @@ class Averaged(Holder):
         for worker, step in steps.items():
             self._own[worker] = (step, self.values)
             if worker in stepping:
-                self._keep(tuple(step * (n == worker) for n in range(len(self._own))), self.values)
+                self._keep_own(worker)
         return True
 
 
-def holders(blueprint: Blueprint, history: History) -> list[Holder]:
+def holders(blueprint: Blueprint, history: History, starts: list[Start]) -> list[Holder]:
+    pairs = zip(blueprint.blocks, starts, strict=True)
     if not blueprint.rule.combined:
         kind = Averaged if history.header.grouping else Served
-        return [kind(blueprint, block, history) for block in blueprint.blocks]
+        return [kind(blueprint, block, history, start) for block, start in pairs]
     blocks: list[Combined] = []
-    blocks += [Combined(blueprint, block, history, blocks) for block in blueprint.blocks]
+    blocks += [Combined(blueprint, block, history, start, blocks) for block, start in pairs]
     return list(blocks)
 
 

@@ -10,25 +10,31 @@ from collections import deque
 import numpy as np
 
 from hetps._audit.history import History
-from hetps._audit.holders import Holder, Pushed, holders
+from hetps._audit.holders import Holder, Pushed, Start, holders
 from hetps._data.feed import Feed
-from hetps._devices import Array
-from hetps._layout import named
+from hetps._devices import HOST, Array
+from hetps._layout import Block, named
 from hetps._nn.model import Context, Values
 from hetps._nn.tiled import Tiled
 from hetps._record import Use
 from hetps._runtime.blueprint import Blueprint
+from hetps._runtime.holdings import OPTIMIZER, PAST, Counters, Holdings, Legacy
 from hetps._server.norms import norm, square
+
+_SNAPSHOT, _SUM = f"{PAST}snapshot ", f"{PAST}sum "
 
 
 class ImpossibleOrder(Exception):
     """Minibatches saw each other's updates, so none can have been first."""
 
 
-def replay(blueprint: Blueprint, feed: Feed, history: History) -> dict[str, Array]:
-    """The final weights, with worker 0's state. The history must have passed its checks."""
-    weights = holders(blueprint, history)
-    workers = [_Worker(blueprint, feed, history, n) for n in range(len(history.totals))]
+def replay(blueprint: Blueprint, feed: Feed, history: History, legacy: Legacy | None) -> Legacy:
+    """What a leg makes of what the one before left. No checkpoint is read, so this proves them too.
+
+    The history must have passed its checks.
+    """
+    workers = [_Worker(blueprint, feed, history, n, legacy) for n in range(len(history.totals))]
+    weights = holders(blueprint, history, [workers[0].start(each) for each in blueprint.blocks])
     while busy := [worker for worker in workers if worker.uses]:
         if not sum(worker.try_next(weights) for worker in busy):
             use = busy[0].uses[0]
@@ -39,21 +45,52 @@ def replay(blueprint: Blueprint, feed: Feed, history: History) -> dict[str, Arra
     for block in weights:
         block.reach(None)
     final = named(blueprint.blocks, (block.values for block in weights))
-    return blueprint.model.for_saving(blueprint.untiled(final) | workers[0].state)
+    left = [worker.holdings() for worker in workers]
+    for index, block in enumerate(weights):
+        left[0].add(index, _SNAPSHOT, {str(n): values for n, values in block.outlasting.items()})
+    return Legacy(
+        blueprint.model.for_saving(blueprint.untiled(final) | workers[0].state),
+        [holdings.by_name(blueprint) for holdings in left],
+        [holdings.counters for holdings in left],
+    )
 
 
 class _Worker:
-    def __init__(self, blueprint: Blueprint, feed: Feed, history: History, number: int) -> None:
+    def __init__(
+        self, blueprint: Blueprint, feed: Feed, history: History, number: int, legacy: Legacy | None
+    ) -> None:
         self._blueprint, self._feed, self._history = blueprint, feed, history
-        self._number, self._wave = number, history.header.rule.wave
-        self._model, self._scale = blueprint.whole(number), blueprint.loss_scale()
+        self._number, self._rule, self._legacy = number, history.header.rule, legacy
+        blocks, state = blueprint.blocks, blueprint.model.state
+        self._inherited = had = (
+            legacy.for_worker(blueprint, number, blocks, state) if legacy else Holdings()
+        )
+        self._model = blueprint.whole(number)
         if blueprint.mosaics:
             self._model = Tiled(self._model, blueprint.mosaics)
-        self.state = blueprint.starting_state(blueprint.model.state)
-        self._optimizers = [blueprint.optimizer() for _ in blueprint.blocks]
-        self._sums: list[dict[int, Array]] = [{} for _ in blueprint.blocks]
+        self._scale = blueprint.loss_scale(number, had.counters.scaling)
+        self.state = blueprint.starting_state(state) | {n: v.copy() for n, v in had.state.items()}
+        self._optimizers = [had.optimizer(blueprint, block, HOST) for block in blocks]
+        self._sums = [{int(p): v for p, v in had.take(block, _SUM).items()} for block in blocks]
         """Per block and minibatch: its update plus the earlier ones of its wave."""
         self.uses = deque(use for use in history.forward if use.worker == number)
+
+    def start(self, block: Block) -> Start:
+        blueprint, legacy, starts = self._blueprint, self._legacy, self._history.header.starts
+        values = (
+            legacy.weights_of(blueprint, block) if legacy else blueprint.starting_weights(block)
+        )
+        older = self._inherited.take(block, _SNAPSHOT).items()
+        snapshots = {(int(n),) * len(starts): each for n, each in older} | {tuple(starts): values}
+        return Start(values, snapshots, self._optimizers[block.index])
+
+    def holdings(self) -> Holdings:
+        counters = Counters(self._optimizers[0].steps, self._scale.state)
+        holdings = Holdings(state=self.state, counters=counters)
+        for index, (optimizer, sums) in enumerate(zip(self._optimizers, self._sums, strict=True)):
+            holdings.add(index, OPTIMIZER, optimizer.state)
+            holdings.add(index, _SUM, {str(minibatch): each for minibatch, each in sums.items()})
+        return holdings
 
     def try_next(self, weights: list[Holder]) -> bool:
         states = [self._history.snapshot_of(self.uses[block]) for block in range(len(weights))]
@@ -73,9 +110,9 @@ class _Worker:
             update = self._blueprint.contribution(
                 optimizer, gradient, versions[block], self._number, minibatch, factor
             )
-            starts_wave = (minibatch - 1) % self._wave == 0
-            sums[minibatch] = update if starts_wave else sums[minibatch - 1] + update
-            if minibatch % self._wave == 0 or not self.uses:
+            goes_on = (minibatch - 1) % self._rule.wave and minibatch - 1 in sums
+            sums[minibatch] = sums[minibatch - 1] + update if goes_on else update
+            if minibatch % self._rule.wave == 0 or not self.uses:
                 stale = versions[block] if settings.custom else None
                 pushed = Pushed(sums[minibatch], uses[block], stale)
                 weights[block].pushes[self._number].append(pushed)
@@ -83,8 +120,8 @@ class _Worker:
 
     def _version(self, values: Array, use: Use) -> Array:
         own, sums = use.sees[use.worker], self._sums[use.block]
-        for wave_start in range(use.pulled, own, self._wave):
-            values = values + sums[min(wave_start + self._wave, own)]
+        for _, last in self._rule.waves(use.pulled, own):
+            values = values + sums[last]
         for spent in [p for p in sums if p <= use.pulled]:
             del sums[spent]
         return values

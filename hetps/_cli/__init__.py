@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import socket
 import sys
 import time
 from collections.abc import Sequence
@@ -22,7 +23,8 @@ from hetps._cli import (
     train,
 )
 from hetps._errors import HetpsError, InputError
-from hetps._transport.world import is_first_rank
+from hetps._transport import lifeline
+from hetps._transport.world import is_first_rank, launcher
 
 _COMMANDS = (demo, init, train, audit, profile, plan, sweep, bench, compare, report, doctor)
 
@@ -38,7 +40,14 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    if started := launcher():
+        lifeline.connect(f"rank {started.rank} on {socket.gethostname()}")
+    status = _run(list(sys.argv[1:] if argv is None else argv))
+    lifeline.tell("ended")
+    return status
+
+
+def _run(words: list[str]) -> int:
     parser = _Parser(
         prog="hetps",
         description="Train one model across unequal devices, and benchmark collectives.",

@@ -26,10 +26,12 @@ def add(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not is_first_rank():
         return 0
-    recorded = history.load(args.folder)
-    findings = audit(args.folder, recorded, args.replay)
+    legs = history.load(args.folder)
+    findings = audit(args.folder, legs, args.replay)
     if args.versions:
-        sys.stdout.writelines(json.dumps(version) + "\n" for version in recorded.versions())
+        sys.stdout.writelines(
+            json.dumps(version) + "\n" for leg in legs for version in leg.versions()
+        )
     for finding in findings:
         if finding.passed and not args.versions:
             print(f"ok      {finding.topic}: {finding.claim}")

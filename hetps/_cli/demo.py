@@ -3,7 +3,7 @@
 import argparse
 import shlex
 
-from hetps._api.folder import fresh_name
+from hetps._api.folder import default_name
 from hetps._cli.init import TEMPLATES
 from hetps._errors import InputError
 from hetps._transport.world import is_first_rank, launcher
@@ -16,7 +16,7 @@ def add(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    out, job = args.out or str(fresh_name("demo")), str(TEMPLATES["digits"])
+    out, job = args.out or str(default_name("demo")), str(TEMPLATES["digits"])
     started = launcher()
     steps = {
         "Train two pipelines of unequal speed under a staleness bound": [

@@ -32,6 +32,9 @@ def overview(blueprint: Blueprint) -> Iterator[str]:
     settings += [job.model.dtype] * bool(job.model.narrow)
     yield ", ".join(settings)
     yield staleness(rule)
+    if after := blueprint.leg.after:
+        afresh = ", with the samples that are left dealt anew" * (not blueprint.leg.same_workers)
+        yield f"resuming from the checkpoint at step {min(after.ends):,}{afresh}"
     for rank, role in enumerate(blueprint.stages[:_MOST_SHOWN] if job.memory.saves else ()):
         segments = [segment for each in blueprint.tactics(role) for segment in each.segments]
         redone = [len(segment.layers) for segment in segments if segment.recompute]

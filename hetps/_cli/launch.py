@@ -1,18 +1,24 @@
 """Starts ranks on this machine, for a command that was not started by a launcher."""
 
+import math
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
+import time
 from collections.abc import Sequence
-from typing import BinaryIO
+from contextlib import closing
+from typing import BinaryIO, NamedTuple
 
 from hetps._api.interruption import handling
 from hetps._errors import HetpsError, InputError
 from hetps._processes import end_with_parent
+from hetps._transport import lifeline
 from hetps._transport.world import GET_AN_MPI
 
+_WINDING_UP_SECONDS = 60  # For the launcher to end the other ranks, once one has gone.
 _OPEN_MPI_DEFAULTS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -43,10 +49,17 @@ def python_on_ranks(
     return [mpiexec, *options, "-n", str(ranks), sys.executable, *arguments], environment
 
 
+class Exit(NamedTuple):
+    status: int
+    signalled: bool
+    """A signal to this process was passed on."""
+    cut_off: bool
+    """Something ended the ranks before they could agree to end."""
+
+
 def launch(ranks: int, words: Sequence[str]) -> int:
     """Runs `hetps WORDS` on that many ranks, and returns its exit status."""
-    status, _ = supervise(ranks, words)
-    return status if status in (0, 2) else 1
+    return supervise(ranks, words).status
 
 
 def supervise(
@@ -54,29 +67,46 @@ def supervise(
     words: Sequence[str],
     launcher: Sequence[str] | None = None,
     output: BinaryIO | None = None,
-) -> tuple[int, bool]:
-    """The launcher's exit status, and whether a signal to this process was passed on to it."""
+) -> Exit:
+    """Passes signals on, names a rank that is killed, and leaves no process behind."""
     # -P: a folder called hetps where the user stands must not hide the installed package.
     command, environment = python_on_ranks(ranks, ["-P", "-m", "hetps", *words], launcher)
-    signalled = False
+    signalled, deadline = False, math.inf
 
-    def pass_on(number: int, frame: object) -> None:
+    def pass_on() -> None:
         nonlocal signalled
         signalled = True
-        job.terminate()
+        # Open MPI would follow a SIGTERM with SIGKILL before the ranks could save.
+        job.send_signal(signal.SIGUSR1 if lines.training else signal.SIGTERM)
 
     sys.stdout.flush()
     # In a session of its own the launcher hears each signal once, from here.
     with (
+        closing(lifeline.Lifelines(ranks)) as lines,
         subprocess.Popen(
             command,
-            env=environment,
+            env=environment | {lifeline.VARIABLE: lines.address},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
             start_new_session=True,
             preexec_fn=end_with_parent,
         ) as job,
-        handling(pass_on),
+        handling(pass_on, lambda number: job.kill()),
     ):
-        return job.wait(), signalled
+        while job.poll() is None:
+            lines.listen(0.02)
+            if lines.first_to_go:
+                deadline = min(deadline, time.monotonic() + _WINDING_UP_SECONDS)
+            if time.monotonic() > deadline:
+                job.kill()
+    status = job.returncode if job.returncode in (0, 2) else 1
+    cut_off = bool(job.returncode) and lines.first_to_go != "ended"
+    if cut_off and not signalled and lines.first_to_go != "failed":
+        victim = f"the launcher, {command[0]}," if job.returncode < 0 else lines.victim
+        message = (
+            f"hetps: {victim or 'a rank'} was killed, or crashed. If nobody killed it, the host "
+            "may have run out of memory; `dmesg` tells.\n"
+        )
+        output.write(message.encode()) if output else sys.stderr.write(message)
+    return Exit(status, signalled, cut_off)

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from hetps._cli import terminal
 from hetps._runtime.blueprint import Blueprint
-from hetps._runtime.chief import Progress
+from hetps._runtime.desk import Progress
 
 _BAR_SECONDS, _MOST_BAR_COLUMNS = 0.1, 40
 _ERASE_LINE = "\r\x1b[K"
@@ -18,10 +18,15 @@ Show = Callable[[Progress], None]
 
 def status(progress: Progress, blueprint: Blueprint, waited: float) -> tuple[float, str]:
     """The share that is done, and the figures. `waited` is by the wall clock, as the rest is."""
-    done = progress.samples / blueprint.dealer.samples_through(blueprint.minibatches)
+    before, whole = map(
+        blueprint.dealer.samples_through, (min(blueprint.leg.start), blueprint.minibatches)
+    )
+    done = progress.samples / whole
     if limit := blueprint.job.train.max_seconds:
         done = min(1.0, max(done, progress.seconds / limit))
-    left = timedelta(seconds=round(min(waited * (1 - done) / done, 1e9)))
+    left = timedelta(
+        seconds=round(min(waited * (1 - done) / max(done - before / whole, 1e-9), 1e9))
+    )
     accuracy = "" if progress.accuracy is None else f"  accuracy {progress.accuracy:.1%}"
     loss = "" if progress.loss is None else f"  loss {progress.loss:.4f}"
     speed = progress.samples / progress.seconds
@@ -31,7 +36,8 @@ def status(progress: Progress, blueprint: Blueprint, waited: float) -> tuple[flo
 @contextmanager
 def display(blueprint: Blueprint) -> Iterator[Show]:
     with (_bar if terminal.columns() else _lines)(blueprint) as show:
-        yield lambda progress: show(progress) if progress.samples else None
+        before = blueprint.dealer.samples_through(min(blueprint.leg.start))
+        yield lambda progress: show(progress) if progress.samples > before else None
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from hetps._experiments import grid
 from hetps._experiments.grid import Variant
 from hetps._experiments.sweep import Manifest, Runner, Sweep
 from hetps._job.spec import Job
-from hetps._runtime.chief import no_display
+from hetps._runtime.desk import no_display
 from hetps._transport.channel import meet
 from hetps._transport.mpi import MpiTransport
 from hetps._transport.world import is_first_rank, join_job, launcher
@@ -147,7 +147,7 @@ def _runner(args: argparse.Namespace, cluster: Cluster | None) -> Runner:
         log = Path(f"{out}.log")
         with log.open("wb") as output:
             words = ["train", f"{out.absolute()}.toml", "--out", str(out.absolute())]
-            status, signalled = supervise(job.ranks, words, args.launcher, output)
+            status, signalled, _ = supervise(job.ranks, words, args.launcher, output)
         if status and not signalled:
             text = log.read_text(errors="replace")
             raise HetpsError(text.partition("hetps: ")[2][:4000].strip() or f"see {log}")

@@ -1,6 +1,8 @@
 """Train the model of a job file."""
 
 import argparse
+import itertools
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,52 +12,95 @@ from hetps._api import folder
 from hetps._api.prepare import prepare
 from hetps._api.simulate import rehearse, simulate
 from hetps._api.train import train
-from hetps._cli import describe, options, progress
-from hetps._cli.launch import launch
+from hetps._cli import describe, options, progress, values
+from hetps._cli.launch import supervise
 from hetps._errors import HetpsError, InputError
 from hetps._job import file as job_file
+from hetps._job.spec import Job
 from hetps._runtime.blueprint import Blueprint
+from hetps._runtime.checkpoints import WEIGHTS
+from hetps._transport import lifeline
 from hetps._transport.world import is_first_rank, launcher
 
 
 def add(parser: argparse.ArgumentParser) -> None:
     options.add_job(parser)
     parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="a new folder for the run (default: under runs/)"
+        "--out", type=Path, metavar="DIR", help="the run's folder (default: under runs/)"
     )
     parser.add_argument(
         "--dry-run",
         action="store_true",
         help="check the job, and print its schedule, ranks and cuts",
     )
+    parser.add_argument(
+        "--resume",
+        action="store_true",
+        help="go on from the folder's latest checkpoint, if it has one; the layout may differ",
+    )
+    parser.add_argument(
+        "--restarts",
+        type=values.whole_number(0),
+        default=0,
+        metavar="N",
+        help="after a crash, start the ranks again and resume, up to N times",
+    )
     options.add_simulation(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    out = args.out or folder.fresh_name(args.job.stem)
-    if args.cluster and not (args.simulate or args.timing_only or args.dry_run):
-        raise InputError("--cluster is for --simulate; a real run uses the ranks that it is given.")
+    out = args.out or folder.default_name(args.job.stem, args.resume)
+    _check_options(args)
     if launcher() and not args.dry_run and not options.simulates(args):
-        return _conclude(train(lambda: job_file.load(args.job, args.set), out, _display), out)
+        summary = train(lambda: job_file.load(args.job, args.set), out, _display, args.resume)
+        return _conclude(summary, out)
     if not is_first_rank():
         return 0
     # Mistakes are caught here, where no launcher can add its own complaints.
     job = job_file.load(args.job, args.set)
-    folder.check_unused(out)
-    rehearsal = None
-    if options.simulates(args):
-        rehearsal = rehearse(job, options.cluster(args), args.timing_only)
-    blueprint = rehearsal.blueprint if rehearsal else prepare(job)[0]
-    if args.dry_run:
-        parts = (describe.overview, describe.schedule, describe.ranks)
-        print(*("\n".join(part(blueprint)) for part in parts), sep="\n\n")
-        return 0
-    if not rehearsal:
-        del blueprint  # The ranks need the memory.
-        return launch(job.ranks, args.words)
-    summary = simulate(rehearsal, out, _display)
-    folder.write_report(out, blueprint, summary)
-    return _conclude(summary, out)
+    if not args.resume:
+        folder.check_unused(out)
+    if options.simulates(args) and not args.dry_run:
+        return _conclude(_simulate(args, job, out), out)
+    if not args.dry_run:
+        return _launch(prepare(job)[0].job.ranks, args, out)
+    blueprint, _ = prepare(job, options.cluster(args), args.timing_only)
+    parts = (describe.overview, describe.schedule, describe.ranks)
+    print(*("\n".join(part(blueprint)) for part in parts), sep="\n\n")
+    return 0
+
+
+def _check_options(args: argparse.Namespace) -> None:
+    if args.cluster and not (args.simulate or args.timing_only or args.dry_run):
+        raise InputError("--cluster is for --simulate; a real run uses the ranks that it is given.")
+    if args.resume and args.timing_only:
+        raise InputError("a timing-only run has no checkpoints; remove --resume.")
+    if args.restarts and (options.simulates(args) or (launcher() and not lifeline.is_supervised())):
+        raise InputError(
+            "--restarts is for ranks that hetps starts itself. Under mpirun or srun, run the "
+            "command again with --resume instead."
+        )
+
+
+def _simulate(args: argparse.Namespace, job: Job, out: Path) -> dict[str, Any]:
+    with folder.RunFolder(out, args.resume) as held:
+        rehearsal = rehearse(job, options.cluster(args), args.timing_only, held.inspect())
+        summary = simulate(rehearsal, held, _display)
+        held.write_report(rehearsal.blueprint, summary)
+    return summary
+
+
+def _launch(ranks: int, args: argparse.Namespace, out: Path) -> int:
+    words = [args.words[0], f"--out={out}", *args.words[1:]]
+    for restart in itertools.count(1):
+        status, signalled, cut_off = supervise(ranks, words)
+        if cut_off:
+            folder.RunFolder(out).tidy_if_free()
+        if status != 1 or signalled or not cut_off or restart > args.restarts:
+            break
+        print(f"hetps: restart {restart} of {args.restarts}.", file=sys.stderr, flush=True)
+        words.insert(1, "--resume")
+    return status
 
 
 def _conclude(summary: dict[str, Any] | None, out: Path) -> int:
@@ -63,7 +108,11 @@ def _conclude(summary: dict[str, Any] | None, out: Path) -> int:
         wrote = f"wrote {out}; its plots are in {out / folder.REPORT}"
         print(describe.result(summary), wrote, sep="\n", flush=True)
         if summary["stopped"] == "interrupted":
-            raise HetpsError(f"interrupted; the weights so far are in {out / folder.WEIGHTS}.")
+            step = summary.get("checkpoint")
+            raise HetpsError(
+                f"interrupted; the weights so far are in {out / WEIGHTS}"
+                + ("." if step is None else f", and --resume goes on from step {step}.")
+            )
     return 0
 
 

@@ -21,6 +21,7 @@ from hetps._transport.base import Topic, Transport
 from hetps._transport.loop import Future, wait_all
 
 LANES = 3
+SLICE_BYTES = 512 << 10
 
 _POOLED_BYTES = range(64 << 10, slices.LONGEST + 1)
 
@@ -33,7 +34,7 @@ async def execute(
     out: Array,
     ranks: Sequence[int] | None = None,
     conversation: int = 0,
-    slice_bytes: int = 512 << 10,
+    slice_bytes: int = SLICE_BYTES,
 ) -> None:
     """Runs `plan` from flat `x` into `out`, which are apart or have the same chunks in one place.
 

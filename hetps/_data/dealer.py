@@ -1,7 +1,9 @@
 """Deals samples to the workers in rounds. Every rank works out the same deal by itself."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,30 +12,78 @@ from hetps._devices import Array
 _SHUFFLE_STREAM = 1
 
 
-class Dealer:
-    """Round p gives each worker its minibatch p. Every sample is dealt once per epoch."""
+class _Round(NamedTuple):
+    epoch: int
+    start: int
+    """In the epoch's order."""
+    left: int
+    """The epoch's samples from `start` on."""
 
-    def __init__(self, samples: int, batch_sizes: Sequence[int], shuffle: bool, seed: int) -> None:
-        self._samples, self._shuffle, self._seed = samples, shuffle, seed
+
+class Dealer:
+    """Round p gives each worker its minibatch p. Every sample is dealt once per epoch.
+
+    It may take over from a dealer for other workers. Whatever that one still owes, to workers that
+    were behind and of the epoch under way, is then dealt first, like an epoch of its own.
+    """
+
+    def __init__(
+        self,
+        samples: int,
+        batch_sizes: Sequence[int],
+        shuffle: bool,
+        seed: int,
+        after: tuple["Dealer", Sequence[int]] | None = None,
+    ) -> None:
+        """`after` is the earlier dealer, and the last minibatch that each of its workers ran."""
+        self._samples, self._shuffle, self._seed, self._after = samples, shuffle, seed, after
         self._before: list[int] = [0, *accumulate(batch_sizes)]
         self._full_round = self._before[-1]
         self.rounds_per_epoch = -(-samples // self._full_round)
         self._orders: dict[int, Array] = {}
+        self._first_round, self._first_epoch, self._owed = 1, 0, 0
+        if after:
+            earlier, self._first_round = after[0], max(after[1]) + 1
+            epoch, start, left = earlier._locate(self._first_round)
+            under_way = bool(start) or epoch < earlier._first_epoch
+            self._first_epoch = epoch + under_way
+            self._owed = sum(earlier.size(*each) for each in self._missed()) + left * under_way
+        self._owed_rounds = -(-self._owed // self._full_round)
+
+    def last_round(self, epochs: int) -> int:
+        whole = (epochs - self._first_epoch) * self.rounds_per_epoch
+        return self._first_round - 1 + self._owed_rounds + whole
 
     def round_size(self, minibatch: int) -> int:
-        start = (minibatch - 1) % self.rounds_per_epoch * self._full_round
-        return min(self._full_round, self._samples - start)
+        return min(self._full_round, self._locate(minibatch).left)
 
     def samples_through(self, minibatch: int) -> int:
-        epochs, rounds = divmod(minibatch, self.rounds_per_epoch)
-        return epochs * self._samples + rounds * self._full_round
+        epoch, _, left = self._locate(minibatch + 1)
+        return (epoch + 1) * self._samples - left
 
     def size(self, worker: int, minibatch: int) -> int:
-        span = self._span(worker, minibatch)
+        span = self._span(worker, self._locate(minibatch))
         return int(span.stop - span.start)
 
     def rows(self, worker: int, minibatch: int) -> Array:
-        span, epoch = self._span(worker, minibatch), (minibatch - 1) // self.rounds_per_epoch
+        round_ = self._locate(minibatch)
+        return self._rows(round_.epoch, self._span(worker, round_))
+
+    def _locate(self, minibatch: int) -> _Round:
+        rounds, epoch, length = minibatch - self._first_round, self._first_epoch - 1, self._owed
+        if rounds >= self._owed_rounds:
+            epochs, rounds = divmod(rounds - self._owed_rounds, self.rounds_per_epoch)
+            epoch, length = self._first_epoch + epochs, self._samples
+        return _Round(epoch, rounds * self._full_round, length - rounds * self._full_round)
+
+    def _span(self, worker: int, round_: _Round) -> slice:
+        start, whole = round_.start, self._full_round
+        size, (first, last) = min(whole, round_.left), self._before[worker : worker + 2]
+        return slice(start + size * first // whole, start + size * last // whole)
+
+    def _rows(self, epoch: int, span: slice) -> Array:
+        if epoch < self._first_epoch:
+            return self._debt[span]
         if not self._shuffle:
             return np.arange(span.start, span.stop)
         if epoch not in self._orders:
@@ -43,8 +93,17 @@ class Dealer:
             self._orders[epoch] = random.permutation(self._samples)
         return self._orders[epoch][span]
 
-    def _span(self, worker: int, minibatch: int) -> slice:
-        start = (minibatch - 1) % self.rounds_per_epoch * self._full_round
-        size, whole = self.round_size(minibatch), self._full_round
-        first, last = self._before[worker : worker + 2]
-        return slice(start + size * first // whole, start + size * last // whole)
+    def _missed(self) -> Iterator[tuple[int, int]]:
+        """The workers and minibatches of the earlier dealer's rounds that were not completed."""
+        assert self._after
+        ends = self._after[1]
+        rounds = range(min(ends) + 1, self._first_round)
+        return ((worker, p) for p in rounds for worker, end in enumerate(ends) if end < p)
+
+    @cached_property
+    def _debt(self) -> Array:
+        assert self._after
+        earlier = self._after[0]
+        epoch, start, left = earlier._locate(self._first_round)
+        rest = earlier._rows(epoch, slice(start, start + left * (epoch < self._first_epoch)))
+        return np.concatenate([*(earlier.rows(*each) for each in self._missed()), rest])

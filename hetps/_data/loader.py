@@ -12,23 +12,25 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from hetps._data.feed import Feed
 from hetps._data.samples import Batch
 from hetps._devices import Array
-from hetps._processes import end_with_parent
+from hetps._processes import STOP_SIGNALS, end_with_parent
 
 _inherited: list[Feed] = []
 
 
 class Loader:
-    def __init__(self, feed: Feed, rows: Callable[[int], Array], last: int, processes: int) -> None:
-        """`rows` gives the samples of each minibatch up to `last`."""
-        self._feed, self._rows, self._last = feed, rows, last
-        self._ahead, self._asked = 1 + processes, 0
+    def __init__(
+        self, feed: Feed, rows: Callable[[int], Array], minibatches: range, processes: int
+    ) -> None:
+        """`rows` gives the samples of each of the `minibatches`."""
+        self._feed, self._rows, self._last = feed, rows, minibatches.stop - 1
+        self._ahead, self._asked = 1 + processes, minibatches.start - 1
         self._coming: dict[int, Future[Batch]] = {}
         self._pool = None
         if processes:
             # Forked, as a DataLoader's are, so that the dataset need not be picklable.
             fork = multiprocessing.get_context("fork")
             self._pool = ProcessPoolExecutor(processes, fork, _adopt, (feed,))
-            self.ready(1)
+            self.ready(minibatches.start)
 
     def ready(self, minibatch: int) -> bool:
         while self._pool and self._asked < min(minibatch + self._ahead, self._last):
@@ -49,9 +51,10 @@ class Loader:
 
 
 def _adopt(feed: Feed) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    end_with_parent()
+    # A launcher signals the whole process group, and the rank needs data until it has come to rest.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    end_with_parent(signal.SIGKILL)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # Its parent's threads are not here.
     _inherited.append(feed)

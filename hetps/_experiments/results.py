@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from hetps._api import folder as run_folder
+from hetps._api.summary import DIVERGED
 from hetps._experiments.grid import SEED, Point
 from hetps._experiments.sweep import Sweep, replace_file
 from hetps._report import comparison, page, series
@@ -39,7 +40,7 @@ class Results:
     def _trial(self, point: Point, summary: dict[str, float], curve: series.Points) -> Trial:
         goal = round(100 * (self.target or 1), 9)
         error = None if summary else self._sweep.error(point)
-        failure: Status = "diverged" if error and run_folder.DIVERGED in error else "failed"
+        failure: Status = "diverged" if error and DIVERGED in error else "failed"
         return Trial(
             point.name,
             "done" if summary else failure if error else "pending",

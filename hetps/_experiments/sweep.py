@@ -7,9 +7,7 @@ runs/NAME.log    what its ranks printed
 runs/NAME.error  why it failed
 """
 
-import fcntl
 import json
-import secrets
 import shutil
 import traceback
 from collections.abc import Callable, Sequence
@@ -18,7 +16,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from hetps import _tables
+from hetps import _files, _tables
 from hetps._api import folder as run_folder
 from hetps._errors import HetpsError, InputError
 from hetps._experiments.grid import Point, Variant
@@ -90,11 +88,8 @@ class Sweep:
 
     def summary(self, point: Point) -> dict[str, Any] | None:
         """If the run is done."""
-        try:
-            summary = json.loads((self.beside(point) / run_folder.SUMMARY).read_bytes())
-        except (OSError, ValueError):
-            return None
-        return None if summary["stopped"] == "interrupted" else dict(summary)
+        summary = run_folder.read_summary(self.beside(point))
+        return None if summary and summary["stopped"] == "interrupted" else summary
 
     def error(self, point: Point) -> str | None:
         path = self.beside(point, ".error")
@@ -103,12 +98,8 @@ class Sweep:
     def run(self, point: Point, job: Job, runner: Runner, retry: bool) -> bool:
         """False if there was nothing to do, or another process is doing it."""
         with self.beside(point, ".toml").open("rb+") as claim:
-            try:
-                fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not _files.lock(claim):
                 return False
-            except OSError:
-                pass  # A file system without locks. An array's tasks have a run each anyway.
             if self.summary(point) or (self.error(point) and not retry):
                 return False
             self.beside(point, ".error").unlink(missing_ok=True)
@@ -125,10 +116,8 @@ class Sweep:
 
 def replace_file(path: Path, text: str) -> None:
     """At once, since several processes may be reading and writing it."""
-    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(text, encoding="utf-8", errors="replace")
-        draft.replace(path)
+        _files.replace(path, text.encode(errors="replace"))
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}; name another folder.") from None

@@ -56,6 +56,8 @@ def complete(job: Job, folder: Path) -> Job:
         memory=_memory(job.memory, folder),
         worker=tuple(_worker(table, n, job.train) for n, table in enumerate(job.worker)),
     )
+    if job.checkpoint.every_steps and job.checkpoint.every_minutes:
+        raise InputError("[checkpoint] has both every_steps and every_minutes; keep one.")
     if job.ranks > MAX_RANKS:
         raise InputError(f"the job takes {job.ranks:,} ranks; the most is {MAX_RANKS:,}.")
     check_combination(job)

@@ -17,6 +17,8 @@ FILE_NAME = "job.toml"
 _ALTERNATIVES = {
     "train.epochs": ["steps"],
     "train.steps": ["epochs"],
+    "checkpoint.every_steps": ["every_minutes"],
+    "checkpoint.every_minutes": ["every_steps"],
     "model.name": ["torch"],
     "worker.devices": ["shares", "splits"],
     "model.depth": ["sizes"],
@@ -38,6 +40,14 @@ def load(path: Path, settings: Iterable[str] = ()) -> Job:
         return parse(tables, path.absolute().parent)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def loads(text: str) -> Job:
+    """A job that hetps has written, whose paths are absolute."""
+    try:
+        return parse(tomllib.loads(text), Path.cwd())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"a stored job is not valid TOML: {error}") from None
 
 
 def parse(tables: dict[str, Any], folder: Path) -> Job:

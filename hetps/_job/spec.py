@@ -84,7 +84,8 @@ class Train(Table, frozen=True):
     eval_every: _Positive | None = None
     target_accuracy: Annotated[float, Meta(gt=0, le=1)] | None = None
     max_seconds: _Seconds | None = None
-    timeout: _Seconds = 1800.0
+    timeout: _Seconds = 300.0
+    stall_timeout: _Seconds = 4 * 3600.0
 
 
 class Optimizer(Table, frozen=True):
@@ -121,6 +122,16 @@ class Pipeline(Table, frozen=True):
     Nm: _Few | None = None
     microbatches: _Few | None = None
     chunks: _Few = 2
+
+
+class Checkpoint(Table, frozen=True):
+    every_steps: _Positive | None = None
+    every_minutes: _Seconds | None = None
+    keep: _Positive = 3
+
+    @property
+    def periodic(self) -> bool:
+        return bool(self.every_steps or self.every_minutes)
 
 
 class Memory(Table, frozen=True):
@@ -200,6 +211,7 @@ class Job(Table, frozen=True, kw_only=True):
     optimizer: Optimizer = Optimizer()
     sync: Sync = Sync()
     pipeline: Pipeline = Pipeline()
+    checkpoint: Checkpoint = Checkpoint()
     memory: Memory = Memory()
     plan: Plan = field(default_factory=Plan)
     worker: Annotated[tuple[Worker, ...], Meta(min_length=1)]

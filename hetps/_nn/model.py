@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from hetps._costs import Anatomy, Size
 from hetps._devices import Array
 from hetps._layout import Parameter
+
+T = TypeVar("T")
 
 Weights = Mapping[str, Array]
 Errors = tuple[Array, ...]
@@ -163,7 +165,7 @@ class Model(ABC):
     @abstractmethod
     def sizes(self) -> Sequence[Size]: ...
 
-    def for_saving(self, weights: Weights) -> dict[str, Array]:
+    def for_saving(self, weights: Mapping[str, T]) -> dict[str, T]:
         """Weights and state under the names of PyTorch's `state_dict`."""
         named = {**weights, **{alias: weights[name] for alias, name in self.aliases.items()}}
         return {name: values for name, values in named.items() if name not in self.unsaved}

@@ -6,6 +6,7 @@ those that it was computed on.
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import numpy as np
 
@@ -27,47 +28,49 @@ def learning_rate(settings: spec.Optimizer, minibatch: int, total: int) -> float
 
 
 class Optimizer(ABC):
-    def __init__(self, settings: spec.Optimizer, minibatches: int) -> None:
-        self._settings, self._minibatches = settings, minibatches
+    def __init__(self, settings: spec.Optimizer, rate: Callable[[int], float]) -> None:
+        """`rate` gives each minibatch's learning rate."""
+        self._settings, self._rate = settings, rate
         self._decay = settings.weight_decay or 0.0
+        self.steps = 0
+        self.state: dict[str, Array] = {}
+        """Buffers like the weights'. They and `steps` are all that it remembers."""
 
     def step(self, gradient: Array, weights: Array, minibatch: int, share: float = 1.0) -> Array:
         """Turns `gradient`, in place, into `share` of what should be added to `weights`."""
-        rate = share * learning_rate(self._settings, minibatch, self._minibatches)
-        self._step(gradient, weights, rate)
+        self.steps += 1
+        self._step(gradient, weights, share * self._rate(minibatch))
         return gradient
+
+    def _buffer(self, name: str, like: Array) -> Array:
+        if name not in self.state:
+            self.state[name] = np.zeros_like(like)
+        return self.state[name]
 
     @abstractmethod
     def _step(self, gradient: Array, weights: Array, rate: float) -> None: ...
 
 
 class Sgd(Optimizer):
-    _velocity: Array | None = None
-
     def _step(self, gradient: Array, weights: Array, rate: float) -> None:
         if self._decay:
             gradient += self._decay * weights
         direction = gradient
         if self._settings.momentum:
-            if self._velocity is None:
-                self._velocity = np.zeros_like(gradient)
-            direction = self._velocity
+            direction = self._buffer("velocity", gradient)
             direction *= self._settings.momentum
             direction += gradient
         np.multiply(direction, -rate, out=gradient)
 
 
 class Adam(Optimizer):
-    _state: Array | None = None
-    _steps = 0
+    _spare: Array | None = None
 
     def _step(self, gradient: Array, weights: Array, rate: float) -> None:
         decoupled = self._settings.name == "adamw"
         beta1, beta2 = self._settings.betas
-        if self._state is None:
-            self._state = np.zeros_like(gradient, shape=(3, len(gradient)))
-        mean, square, spare = self._state
-        self._steps += 1
+        mean, square = self._buffer("mean", gradient), self._buffer("square", gradient)
+        spare = self._spare = np.empty_like(gradient) if self._spare is None else self._spare
         if self._decay and not decoupled:
             gradient += np.multiply(weights, self._decay, out=spare)
         mean *= beta1
@@ -77,14 +80,14 @@ class Adam(Optimizer):
         square *= beta2
         square += gradient
         # The second bias correction is moved into the scalars, which saves a pass.
-        correction = math.sqrt(1 - beta2**self._steps)
+        correction = math.sqrt(1 - beta2**self.steps)
         np.sqrt(square, out=gradient)
         gradient += self._settings.eps * correction
         np.divide(mean, gradient, out=gradient)
-        gradient *= -rate * correction / (1 - beta1**self._steps)
+        gradient *= -rate * correction / (1 - beta1**self.steps)
         if self._decay and decoupled:
             gradient -= np.multiply(weights, rate * self._decay, out=spare)
 
 
-def make_optimizer(settings: spec.Optimizer, minibatches: int) -> Optimizer:
-    return (Sgd if settings.name == "sgd" else Adam)(settings, minibatches)
+def make_optimizer(settings: spec.Optimizer, rate: Callable[[int], float]) -> Optimizer:
+    return (Sgd if settings.name == "sgd" else Adam)(settings, rate)

@@ -2,10 +2,21 @@
 
 import math
 from collections import deque
+from typing import NamedTuple
 
 START = 2.0**15
 GROWTH_INTERVAL = 2000
 _MOST = 2.0**24
+
+
+class Scaling(NamedTuple):
+    """Where a `LossScale` stands between two minibatches."""
+
+    scales: tuple[float, ...] = (START,)
+    """Of the next ones."""
+    clean: int = 0
+    """How many in a row have not overflowed."""
+    overflows: int = 0
 
 
 class LossScale:
@@ -15,9 +26,15 @@ class LossScale:
     holds from `delay` minibatches later on, the first that no stage can have started yet.
     """
 
-    def __init__(self, delay: int, dynamic: bool) -> None:
-        self.dynamic, self._first, self._clean = dynamic, 1, 0
-        self._scales = deque([START if dynamic else 1.0] * delay)
+    def __init__(self, delay: int, dynamic: bool, done: int = 0, at: Scaling | None = None) -> None:
+        """It goes on from `at`, after `done` minibatches."""
+        scales, self._clean, self.overflows = at or Scaling()
+        self.dynamic, self._first = dynamic, done + 1
+        self._scales = deque(scales if len(scales) == delay else scales[-1:] * delay)
+
+    @property
+    def state(self) -> Scaling:
+        return Scaling(tuple(self._scales), self._clean, self.overflows)
 
     def of(self, minibatch: int) -> float:
         """Of one that has not been settled."""
@@ -32,6 +49,7 @@ class LossScale:
         if not self._clean:
             # From the scale that failed, so that those in flight with it do not halve it again.
             latest = max(1.0, min(latest, used / 2))
+            self.overflows += 1
         elif self._clean % GROWTH_INTERVAL == 0:
             latest = min(_MOST, 2 * latest)
         self._scales.append(latest)

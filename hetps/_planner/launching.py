@@ -1,5 +1,6 @@
 """Files that ask a launcher for a planned job's hosts. Once there, the ranks find their roles."""
 
+import shlex
 from collections import Counter, defaultdict
 from itertools import groupby
 from pathlib import Path
@@ -9,6 +10,9 @@ from hetps._cluster.site import Site
 from hetps._cluster.spec import Kind
 from hetps._errors import InputError
 from hetps._job.spec import Job
+
+# SIGUSR1 comes two minutes before the time limit.
+_REQUEUE = ("--requeue", "--signal=USR1@120", "--open-mode=append")
 
 
 def host_file(job: Job) -> str:
@@ -41,10 +45,21 @@ def sbatch(job: Job, site: Site, path: Path) -> str:
         [f"--nodes={len([*alike])}", *options]
         for options, alike in groupby(sorted(wanted, key=wanted.index))
     ]
-    options = [option for each in components for option in ("hetjob", *each)][1:]
+    options = [option for each in components for option in ("hetjob", *each, *_REQUEUE)][1:]
     groups = f" --het-group=0-{len(components) - 1}" * (len(components) > 1)
-    train = _slurm.command("train", path.absolute())
-    return _slurm.script(path.stem, options, [f'{_slurm.SRUN}{groups} {train} "$@"'])
+    train = _slurm.command("train", path.absolute(), "--resume")
+    commands = [
+        f"run=${{HETPS_OUT:-{shlex.quote(f'runs/{path.stem}-')}$SLURM_JOB_ID}}",
+        "# On SIGTERM, wait for the checkpoint. Slurm itself requeues a job that it pre-empts.",
+        "ended=; trap ended=1 TERM",
+        f'{_slurm.SRUN}{groups} {train} --out "$run" "$@" && exit',
+        "status=$?",
+        """if [ -z "$ended" ] && grep -qs '"stopped": "interrupted"' "$run/summary.json"; then""",
+        '  scontrol requeue "$SLURM_JOB_ID"',
+        "fi",
+        'exit "$status"',
+    ]
+    return _slurm.script(path.stem, options, commands)
 
 
 def _check_distinct(kinds: dict[str, list[Kind]], site: Site) -> None:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from hetps._api.simulate import Rehearsal
 from hetps._cluster.site import Site
+from hetps._collectives.executor import SLICE_BYTES
 from hetps._data.feed import Dataset
 from hetps._job.spec import Job, Train
 from hetps._nn.model import Model
@@ -15,9 +16,8 @@ from hetps._nn.silhouette import Silhouette
 from hetps._planner.candidate import Candidate
 from hetps._planner.traffic import Estimate
 from hetps._runtime.blueprint import Blueprint
-from hetps._runtime.chief import Desk, Files
-
-_SLICE_BYTES = 512 << 10
+from hetps._runtime.desk import Desk, Files
+from hetps._runtime.metrics import HEADING
 
 
 class Trial:
@@ -40,7 +40,7 @@ class Trial:
         if blueprint.servers:
             syncing = 8 * sum(map(len, blueprint.segments))
         else:
-            slices = sum(1 + block.nbytes // workers // _SLICE_BYTES for block in blueprint.blocks)
+            slices = sum(1 + block.nbytes // workers // SLICE_BYTES for block in blueprint.blocks)
             syncing = 2 * workers * slices
         blocks = 3 * workers * len(blueprint.blocks)
         return blueprint.minibatches * (
@@ -50,7 +50,10 @@ class Trial:
     def run(self, dataset: Dataset) -> Candidate:
         rehearsal, rows = Rehearsal(self._blueprint, dataset), io.StringIO()
         outcome, simulation = rehearsal.run(Desk(Files(io.BytesIO(), io.BytesIO(), rows)), seed=0)
-        times = [float(row["seconds"]) for row in csv.DictReader(rows.getvalue().splitlines())]
+        times = [
+            float(row["seconds"])
+            for row in csv.DictReader((HEADING + rows.getvalue()).splitlines())
+        ]
         seconds = (times[self._last - 1] - times[self._first - 1]) / (self._last - self._first)
         # Of all rounds at their steady pace, so that filling and draining do not count.
         whole, job = seconds * self._blueprint.minibatches, self._blueprint.job

@@ -51,6 +51,8 @@ def run_parts(folder: Path, job: Job, summary: dict[str, Any]) -> Iterator[str]:
     }
     if predicted := summary.get("predicted_samples_per_second"):
         facts["samples/s, as planned"] = f"{predicted:,.0f}"
+    if "resumed_from" in summary:
+        facts["last resumed from step"] = f"{summary['resumed_from']:,}"
     if "test_accuracy" in summary:
         facts["test accuracy"] = f"{summary['test_accuracy']:.2%}"
     yield heading(f"Run {folder.resolve().name}", facts)

@@ -26,6 +26,7 @@ _COLOURS = {
     _trace.WAIT_FOR_PIPELINE: "#e6e8eb",
     _trace.WAIT_FOR_DATA: "#f3dd8c",
     _trace.EVALUATION: "#b9dde0",
+    _trace.CHECKPOINT: "#c9c2e8",
 }
 _REST = "messages, or idle"
 
@@ -99,7 +100,7 @@ def time_spent(timeline: Timeline) -> Figure:
 
 def memory(timeline: Timeline, predicted: list[int], budget: float | None) -> Figure:
     figure, (axes,) = _figure(3.4)
-    for rank, (role, points) in timeline.memory.items():
+    for rank, role, points in timeline.memory:
         _plot(axes, points, color=f"C{rank}", linewidth=1, label=role if rank < 12 else None)
         for nbytes in predicted[rank : rank + 1]:
             axes.axhline(nbytes / 2**20, color=f"C{rank}", linestyle="--", linewidth=1)

@@ -1,6 +1,7 @@
 """Boils a run's files down to what can be drawn, in memory that does not grow with the run."""
 
 import csv
+import math
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from itertools import islice
@@ -67,40 +68,48 @@ class Timeline:
     window: tuple[float, float]
     """In microseconds."""
     events: list[_trace.Event]
-    memory: dict[int, tuple[str, Points]]
-    """By rank, where it was measured: its role, and its MiB against seconds."""
+    memory: list[tuple[int, str, Points]]
+    """Where it was measured: the rank, its role, and its MiB against seconds."""
 
 
 def timeline(folder: Path, minibatches: range) -> Timeline:
-    """With the events from the time in which worker 0 ran `minibatches`."""
-    roles, start, stop = [], float("inf"), 0.0
-    seconds: defaultdict[int, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
-    recent: defaultdict[int, deque[_trace.Event]] = defaultdict(lambda: deque(maxlen=_POINTS))
-    memory: defaultdict[int, Points] = defaultdict(list)
-    for event in _trace.read(folder):
+    """With the events from the time in which worker 0 ran `minibatches`.
+
+    A row is a role, since a resumed run may have given its ranks others.
+    """
+    start, stop = math.inf, 0.0
+    seconds: dict[str, defaultdict[str, float]] = {}
+    recent: defaultdict[str, deque[_trace.Event]] = defaultdict(lambda: deque(maxlen=_POINTS))
+    memory: defaultdict[str, Points] = defaultdict(list)
+    ranks: dict[str, int] = {}
+    for role, event in _trace.read(folder):
         if event.ph == "M":
-            roles.append(event.args.name or "")
+            seconds.setdefault(role, defaultdict(float))
+            ranks[role] = event.pid
             continue
         if event.ph == "C":
-            memory[event.pid].append((event.ts / 1e6, (event.args.bytes or 0) / 2**20))
+            memory[role].append((event.ts / 1e6, (event.args.bytes or 0) / 2**20))
             continue
         # An update after an all-reduce may lie within a wait, and is then written before it.
-        earlier, within = recent[event.pid], 0.0
+        earlier, within = recent[role], 0.0
         while earlier and earlier[-1].ts >= event.ts:
             within += earlier.pop().dur
         earlier.append(event)
-        seconds[event.pid][event.name] += max(0, event.dur - within) / 1e6
+        seconds[role][event.name] += max(0, event.dur - within) / 1e6
         if event.pid == 0 and (event.args.minibatch or 0) in minibatches:
             start, stop = min(start, event.ts), max(stop, event.ts + event.dur)
-    inside = (e for e in _trace.read(folder) if e.dur and e.ts < stop and e.ts + e.dur > start)
-    ranks = [n for n in range(len(roles)) if not _MOST_RANKS[0] <= n < len(roles) - _MOST_RANKS[1]]
-    rows = {rank: row for row, rank in enumerate(ranks)}
-    shown = (replace(event, pid=rows[event.pid]) for event in inside if event.pid in rows)
-    events = list(islice(shown, _TIMELINE_EVENTS))
+    roles = sorted(seconds, key=lambda role: role.startswith("server"))
+    del roles[_MOST_RANKS[0] : max(0, len(roles) - _MOST_RANKS[1])]
+    rows = {role: row for row, role in enumerate(roles)}
+    shown = (
+        replace(event, pid=rows[role])
+        for role, event in _trace.read(folder)
+        if event.dur and event.ts < stop and event.ts + event.dur > start and role in rows
+    )
     return Timeline(
-        [roles[n] for n in ranks],
-        [seconds[n] for n in ranks],
-        (start, stop),
-        events,
-        {n: (roles[n], memory[n]) for n in ranks if n in memory},
+        roles,
+        [seconds[role] for role in roles],
+        (start, stop) if start < stop else (0, 1),
+        list(islice(shown, _TIMELINE_EVENTS)),
+        [(ranks[role], role, memory[role]) for role in roles if role in memory],
     )

@@ -1,7 +1,7 @@
 """Everything about a run that follows from its job. Every rank derives the same."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,19 +11,19 @@ from msgspec.structs import replace
 from hetps._cluster.site import Site
 from hetps._cluster.tactics import Tactics
 from hetps._costs import Effort
-from hetps._data.dealer import Dealer
 from hetps._devices import NOWHERE, Array, Device
 from hetps._job.spec import Job
-from hetps._layout import Block, Parameter, Segment, Tile, shard_evenly
+from hetps._layout import Block, Parameter, Segment, shard_evenly
 from hetps._nn.build import starting_values
 from hetps._nn.crew import Crew
 from hetps._nn.model import Chain, Model, Stage, Weights
 from hetps._nn.optimizers import Optimizer, learning_rate, make_optimizer
-from hetps._nn.scaling import LossScale
+from hetps._nn.scaling import LossScale, Scaling
 from hetps._partition import split_evenly
 from hetps._record import FORMAT, BlockInfo, Header
 from hetps._runtime.budget import Budget
 from hetps._runtime.cuts import with_cuts
+from hetps._runtime.legs import Leg, Milestone
 from hetps._runtime.ownership import Chunk, Ownership
 from hetps._runtime.programs import Program, plain
 from hetps._runtime.splits import given_splits
@@ -73,12 +73,18 @@ class StageRole:
 class Blueprint:
     """Ranks go to the workers' stages in the order of the job, and then to the servers."""
 
-    def __init__(self, job: Job, model: Model, samples: int, site: Site | None = None) -> None:
-        """With a `site`, the job is seated there."""
+    def __init__(
+        self,
+        job: Job,
+        model: Model,
+        samples: int,
+        site: Site | None = None,
+        after: Milestone | None = None,
+    ) -> None:
+        """With a `site`, the job is seated there. It goes on from `after`."""
         self.model, self.rule, self.budget = model, job.rule, Budget(job, model, site)
-        sizes = [worker.batch_size or 0 for worker in job.workers]
-        self.dealer = Dealer(samples, sizes, job.data.shuffle, job.train.seed)
-        self.minibatches = job.train.steps or (job.train.epochs or 0) * self.dealer.rounds_per_epoch
+        self.leg = Leg(job, samples, after)
+        self.dealer, self.minibatches = self.leg.dealer, self.leg.last
         self.eval_every = job.train.eval_every or self.dealer.rounds_per_epoch
         self.splits_backward = job.pipeline.schedule == "zero-bubble"
         self.job = replace(
@@ -103,6 +109,23 @@ class Blueprint:
         """Where each block's global weights are. Without a server, worker 0's stand for them."""
         self.delays = [[self.rule_of(self.stages[n]).delay for n in ranks] for ranks in self.owners]
         """For each block and worker."""
+        self.seamless = self.leg.follows_exactly(self._stagger)
+        """Whether it goes on with the old versions that the last leg's next minibatches need."""
+
+    @property
+    def _stagger(self) -> dict[str, list[int]]:
+        """By parameter, each worker's delay, where the stages differ in that."""
+        pairs = zip(self.blocks, self.delays, strict=True)
+        staggered = self.job.pipeline.schedule == "pipedream"
+        return {p.name: delays for block, delays in pairs if staggered for p in block.parameters}
+
+    @property
+    def floor(self) -> list[int]:
+        return self.leg.after.floor if self.leg.after and self.seamless else self.leg.start
+
+    def milestone(self, ends: Sequence[int]) -> Milestone:
+        """For when each worker has come to rest after that many minibatches."""
+        return Milestone(self.leg.deals(ends), self.rule, self._stagger, self.floor)
 
     def _roles(self, number: int, first_rank: int) -> Iterator[StageRole]:
         worker, parts = self.workers[number], self._ownership.chunks(number)
@@ -134,7 +157,7 @@ class Blueprint:
         return dataclasses.replace(self.rule, delay=min(map(min, self.delays)), bound=bound)
 
     def place(self, role: StageRole) -> Place:
-        minibatches, chunks = range(1, self.minibatches + 1), len(role.chunks)
+        minibatches, chunks = self.leg.minibatches(role.worker), len(role.chunks)
         return Place(role.stage, role.stages, minibatches, self.job.microbatches, chunks)
 
     def tactics(self, role: StageRole) -> list[Tactics]:
@@ -190,7 +213,8 @@ class Blueprint:
         tiles = {each.name for mosaic in self.mosaics.values() for each in mosaic.tiles}
         whole = {name: values for name, values in weights.items() if name not in tiles}
         if self.model.computes:
-            whole |= {name: mosaic.join(weights, device) for name, mosaic in self.mosaics.items()}
+            given = (each for each in self.mosaics.items() if each[1].tiles[0].name in weights)
+            whole |= {name: mosaic.join(weights, device) for name, mosaic in given}
         return whole
 
     def whole(self, worker: int) -> Stage:
@@ -222,8 +246,9 @@ class Blueprint:
             return copies
         return copies * self.dealer.size(worker, minibatch) / self.dealer.round_size(minibatch)
 
-    def loss_scale(self) -> LossScale:
-        return LossScale(self.rule.delay, self.job.model.dtype == "float16")
+    def loss_scale(self, worker: int, at: Scaling | None) -> LossScale:
+        dynamic = self.job.model.dtype == "float16"
+        return LossScale(self.rule.delay, dynamic, self.leg.start[worker], at)
 
     @property
     def needs_norms(self) -> bool:
@@ -259,15 +284,21 @@ class Blueprint:
         return gradient
 
     def optimizer(self) -> Optimizer:
-        return make_optimizer(self.job.optimizer, self.minibatches)
+        return make_optimizer(self.job.optimizer, self._rate)
+
+    def _rate(self, minibatch: int) -> float:
+        return learning_rate(self.job.optimizer, *self.leg.progress(minibatch))
 
     def starting_weights(self, block: Block) -> Array:
         if not self.model.computes:
             return NOWHERE.empty(block.size, block.dtype)
+        wanted = (each for each in self.model.parameters if each.name in block.wholes)
+        return self.flattened(block, starting_values(self.model, self.job.model.init, wanted))
+
+    def flattened(self, block: Block, wholes: Iterable[tuple[str, Array]]) -> Array:
+        """A block's buffer on the host, from arrays under the model's own names."""
         views = block.views(flat := np.empty(block.size, block.dtype))
-        names = {each.whole if isinstance(each, Tile) else each.name for each in block.parameters}
-        wanted = (each for each in self.model.parameters if each.name in names)
-        for name, values in starting_values(self.model, self.job.model.init, wanted):
+        for name, values in wholes:
             parts = self.mosaics[name].parts(values) if name in self.mosaics else {name: values}
             for piece in parts.keys() & views.keys():
                 views[piece][...] = parts[piece]
@@ -279,8 +310,7 @@ class Blueprint:
 
     def corrector(self) -> Corrector | None:
         def rate(worker: int, minibatch: int) -> float:
-            peak = learning_rate(self.job.optimizer, minibatch, self.minibatches)
-            return peak * self.share(worker, minibatch)
+            return self._rate(minibatch) * self.share(worker, minibatch)
 
         custom = self.job.optimizer.custom
         return Corrector(custom, rate) if custom and self.model.computes else None
@@ -293,7 +323,8 @@ class Blueprint:
             )
             for block, segments, owners in zip(self.blocks, self.segments, self.owners, strict=True)
         ]
-        delays = self.delays if self.job.pipeline.schedule == "pipedream" else None
-        return Header(
-            FORMAT, "train", self.rule, len(self.workers), blocks, delays, self.job.grouping
-        )
+        header = Header(FORMAT, "train", self.rule, len(self.workers), blocks)
+        header.delays, header.grouping = self.delays if self._stagger else None, self.job.grouping
+        if self.leg.after:
+            header.start, header.floor = self.leg.start, self.floor
+        return header

@@ -1,29 +1,33 @@
-"""Rank 0's second job: writing the run's files, evaluating, and deciding when the run ends.
+"""Rank 0's second job: writing the run's files, evaluating, saving, and ending the run.
 
 For an evaluation the chief pauses every stage where it stands. Nothing is drained, so the
 staleness is that of a run without evaluations, and the pause can be left out of the time.
+For a checkpoint it names a wave's end ahead, where the workers rest until they have made copies.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
-from typing import BinaryIO, Literal, TextIO
 
+import msgspec
 import numpy as np
 
-from hetps import _trace
+from hetps import _tables, _trace
 from hetps._data.feed import Feed
-from hetps._devices import HOST, NOWHERE, Array, to_host
-from hetps._devices.swap import Mapped
+from hetps._devices import Array, to_host
 from hetps._layout import named
+from hetps._record import Ending
+from hetps._runtime.archivist import Archivist
+from hetps._runtime.belongings import spare_room
 from hetps._runtime.blueprint import Blueprint
-from hetps._runtime.control import Command, Pause, Run, Stop
+from hetps._runtime.checkpoints import Manifest
+from hetps._runtime.control import Command, Pause, Run, Save, Stop
+from hetps._runtime.desk import Desk, Outcome, Progress, Reason
 from hetps._runtime.evaluation import OnDemand, Score, evaluate, on_device
 from hetps._runtime.journal import Batch, Held, Journal, Loss, collect
-from hetps._runtime.metrics import Metrics
-from hetps._schedules import Work
+from hetps._runtime.limits import Limits
+from hetps._runtime.metrics import Metrics, Tally
 from hetps._server.links import assemble
 from hetps._server.messages import Publication
 from hetps._server.service import Service
@@ -33,62 +37,6 @@ from hetps._transport.channel import Channel
 from hetps._transport.loop import Queue, Signal
 
 _MINIBATCH = attrgetter("minibatch")
-
-Reason = Literal["completed", "target_accuracy", "max_seconds", "interrupted", "diverged"]
-
-
-@dataclass(frozen=True)
-class Files:
-    trace: BinaryIO
-    record: BinaryIO
-    metrics: TextIO
-
-
-@dataclass(frozen=True)
-class Progress:
-    samples: int
-    seconds: float
-    loss: float | None
-    accuracy: float | None
-
-
-Display = Callable[[Blueprint], AbstractContextManager[Callable[[Progress], None]]]
-
-
-def no_display(blueprint: Blueprint) -> AbstractContextManager[Callable[[Progress], None]]:
-    return nullcontext(lambda progress: None)
-
-
-@dataclass(frozen=True)
-class Desk:
-    """The chief's ties to the world outside the run."""
-
-    files: Files
-    show: Callable[[Progress], None] = lambda progress: None
-    interrupted: Callable[[], bool] = lambda: False
-
-
-@dataclass(frozen=True)
-class Outcome:
-    reason: Reason
-    weights: dict[str, Array]
-    minibatches: list[int]
-    samples: int
-    seconds: float
-    score: Score | None
-    seconds_to_target: float | None
-    first_bad_loss: Loss | None
-    held: list[Held]
-    spent: list[dict[str, float]]
-    """For each rank, the seconds of each kind of span in its trace."""
-    memory: list[int]
-    drains: list[list[int]]
-
-    @property
-    def utilisation(self) -> list[float]:
-        """For each rank, the share of the time in which it computed."""
-        work = (*(each.value for each in Work), _trace.SERVE)
-        return [sum(spent.get(name, 0) for name in work) / self.seconds for spent in self.spent]
 
 
 @dataclass(frozen=True)
@@ -108,73 +56,113 @@ class Chief:
         desk: Desk,
     ) -> None:
         self._blueprint, self._service, self._journal = blueprint, service, journal
-        self._test, self._desk = test, desk
-        self._settings, self._rule = blueprint.job.train, blueprint.strictest_rule
-        self._metrics = Metrics(desk.files.metrics, len(blueprint.workers))
+        self._test, self._desk, self._settings = test, desk, blueprint.job.train
+        earlier = desk.resumed.manifest if desk.resumed else None
+        self._metrics = Metrics(
+            desk.files.metrics, blueprint, earlier.tally if earlier else Tally()
+        )
+        self._paused_seconds = earlier.paused if earlier else 0.0
+        self._seconds_to_target = earlier.seconds_to_target if earlier else None
         self._news: Queue[_Published | None] = Queue()
-        """Published weights, or None when there is a new reason to stop."""
+        """Published weights, or None when there is a new reason to come to rest."""
         self._positions: dict[int, int] = {}
         self._state: dict[str, Array] = {}
         """Worker 0's, at the latest pause."""
         self._held: dict[int, Held] = {}
         self._spent: dict[int, dict[str, float]] = {}
-        self._memory, memory = [0] * blueprint.job.ranks, blueprint.job.memory
-        # Under a budget the whole model has no room here, so it is published into a file.
-        self._room = Mapped(memory.swap_folder) if memory.budget else HOST
-        self._room = self._room if blueprint.model.computes else NOWHERE
+        self._memory, self._room = [0] * blueprint.job.ranks, spare_room(blueprint)
         self._drains: list[list[int]] = []
         self._reported = Signal()
-        self._paused_seconds = 0.0
-        self._evaluated = 0
+        self._evaluated = min(blueprint.leg.start)
         self._score: Score | None = None
+        self._at_target = self._evaluating = False
         self._cut_short: Reason | None = None
-        self._seconds_to_target: float | None = None
         self._first_bad_loss: Loss | None = None
-        self._limits = self._open_limits()
+        self._archivist = desk.shelf and Archivist(blueprint, service.transport, desk.shelf)
+        self._limits = Limits(blueprint, bool(desk.shelf), journal.seconds())
+        self._limits.open(self._next_evaluation())
+
+    def activity(self) -> str | None:
+        return "evaluating" if self._evaluating else None
 
     async def run(self) -> Outcome:
         """Returns when every rank has sent its last batch."""
-        loop = self._service.transport.loop
+        loop, started = self._service.transport.loop, self._seconds()
         collecting = loop.spawn(collect(self._service.transport, self._take))
         loop.spawn(self._fetch())
-        self._resume()
         while True:
-            news = await self._news.get()
-            if news and not news.at_rest and min(news.sees) >= min(self._limits):
-                loop.spawn(self._fetch())  # The same round is about to come again, at rest.
-                continue
+            self._tell([Run(limit) for limit in self._limits.by_worker])
+            news = await self._next_news()
             seconds = self._seconds()
-            await self._pause()
-            paused_at = loop.now()
             if news is None:
-                self._limits = self._nearest_limits()
-            elif reason := self._judge(news, seconds):
+                await self._pause(_trace.CHECKPOINT)
+                self._limits.narrow(self._positions)
+            elif reason := await self._take_stock(news, seconds):
                 break
             else:
                 loop.spawn(self._fetch())
-            self._paused_seconds += loop.now() - paused_at
-            self._resume()
-        self._tell([Stop()] * len(self._limits))
+        self._tell_all(Stop())
         await collecting
         self._metrics.finish(self._score)
-        final = news.weights | self._state
         return Outcome(
             reason,
-            self._blueprint.model.for_saving({name: to_host(each) for name, each in final.items()}),
-            list(news.sees),
+            self._model(news),
+            self._ending(news),
             self._metrics.samples,
             seconds,
+            max(seconds - started, 1e-9),
             self._score,
             self._seconds_to_target,
             self._first_bad_loss,
             [self._held[rank] for rank in sorted(self._held)],
             [self._spent[rank] for rank in sorted(self._spent)],
             self._memory,
-            self._drains,
+            self._archivist.saved if self._archivist else None,
         )
 
-    def _judge(self, news: _Published, seconds: float) -> Reason | None:
-        """Evaluates, and gives the reason to end the run here, if there is one."""
+    async def _next_news(self) -> _Published | None:
+        while True:
+            news = await self._news.get()
+            if not news or news.at_rest or min(news.sees) < min(self._limits.by_worker):
+                return news
+            # The same round is about to come again, at rest.
+            self._service.transport.loop.spawn(self._fetch())
+
+    async def _take_stock(self, news: _Published, seconds: float) -> Reason | None:
+        """Evaluates and saves as is due. Gives the reason to end the run here, if there is one."""
+        due = not news.at_rest or self._at_target or min(news.sees) >= self._next_evaluation()
+        await self._pause(_trace.EVALUATION if due else _trace.CHECKPOINT)
+        if due:
+            self._evaluate(news, seconds)
+            self._metrics.score(self._evaluated, self._score)
+        if not news.at_rest:
+            if (
+                self._at_target
+            ):  # Updates in flight will change the weights, so they are judged again.
+                self._limits.narrow(self._positions)
+            return None
+        if (reason := self._reason_to_end(news)) != "diverged":
+            await self._save(news, reason)
+        if not reason:
+            self._drains.append(list(news.sees))
+            self._limits.open(self._next_evaluation())
+            return None
+        if self._archivist:  # First, since a scheduler may not wait for the evaluation.
+            await self._archivist.idle()
+        if not due:
+            self._evaluate(news, seconds)
+        return reason
+
+    def _reason_to_end(self, news: _Published) -> Reason | None:
+        weights = news.weights if self._blueprint.model.computes else {}
+        if self._first_bad_loss or not all(np.isfinite(w).all() for w in weights.values()):
+            return "diverged"
+        if min(news.sees) == self._blueprint.minibatches:
+            return "completed"
+        return "target_accuracy" if self._at_target else self._cut_short
+
+    def _evaluate(self, news: _Published, seconds: float) -> None:
+        self._evaluating, start = True, self._journal.seconds()
         if self._test:
             size = max(worker.batch_size or 1 for worker in self._blueprint.workers)
             state = {name: values.copy() for name, values in self._state.items()}
@@ -183,65 +171,70 @@ class Chief:
             size = -(-size // self._blueprint.job.microbatches) if lazily else size
             self._score = evaluate(self._blueprint.model, weights, self._test, device, size)
         self._evaluated, target = min(news.sees), self._settings.target_accuracy
-        reached = bool(target and self._score and (self._score.accuracy or 0) >= target)
-        if reached and self._seconds_to_target is None:
+        self._at_target = bool(target and self._score and (self._score.accuracy or 0) >= target)
+        if self._at_target and self._seconds_to_target is None:
             self._seconds_to_target = seconds
-        if news.at_rest:
-            weights = news.weights if self._blueprint.model.computes else {}
-            if self._first_bad_loss or not all(np.isfinite(w).all() for w in weights.values()):
-                return "diverged"
-            if self._evaluated == self._blueprint.minibatches:
-                return "completed"
-            if reached or self._cut_short:
-                return "target_accuracy" if reached else self._cut_short
-            self._drains.append(list(news.sees))
-            self._limits = self._open_limits()
-        elif reached:
-            # Updates in flight will still change the weights, so they are judged again at rest.
-            self._limits = self._nearest_limits()
-        self._metrics.score(self._evaluated, self._score)
-        return None
+        self._evaluating = False
+        self._paused_seconds += self._journal.seconds() - start
 
     def _next_evaluation(self) -> int:
         every = self._service.publish_every or FOREVER
-        return self._rule.wave_end((self._evaluated // every + 1) * every)
+        return self._blueprint.rule.wave_end((self._evaluated // every + 1) * every)
 
-    def _open_limits(self) -> list[int]:
-        limit = self._blueprint.minibatches
-        if self._rule.exact and self._settings.target_accuracy:
-            # Else timing would decide where the run stops. Exact versions do not feel the drain.
-            limit = min(limit, self._next_evaluation())
-        return [limit] * len(self._blueprint.workers)
+    async def _save(self, news: _Published, ending: Reason | None) -> None:
+        blueprint, limits, archivist = self._blueprint, self._limits, self._archivist
+        wanted = limits.checkpoint_due(news.sees) or (ending and limits.periodic)
+        if not archivist or not (wanted or ending == "interrupted"):
+            return
+        await archivist.idle()
+        within_a_wave = blueprint.rule.fixed and news.sees[0] % blueprint.rule.wave
+        if not within_a_wave and min(news.sees) != archivist.saved:
+            self._positions.clear()
+            self._tell_all(Save())
+            await self._reported.until(lambda: len(self._positions) == blueprint.job.ranks)
+            manifest = Manifest(
+                milestone=blueprint.milestone(news.sees),
+                ending=msgspec.structs.replace(
+                    self._ending(news), job=_tables.dumps(blueprint.job)
+                ),
+                samples=blueprint.leg.samples,
+                clock=self._journal.seconds(),
+                paused=self._paused_seconds,
+                seconds_to_target=self._seconds_to_target,
+                tally=self._metrics.tally(),
+                lengths=self._desk.files.lengths(),
+            )
+            archivist.begin(manifest, self._model(news))
+        limits.saved(news.sees, self._journal.seconds())
 
-    def _nearest_limits(self) -> list[int]:
-        """The soonest that each worker can come to rest without leaving another stranded."""
-        started = [0] * len(self._limits)
-        for rank, position in self._positions.items():
-            worker = self._blueprint.stages[rank].worker
-            started[worker] = max(started[worker], position)
-        ends = [
-            min(limit, self._rule.wave_end(position + 1))
-            for limit, position in zip(self._limits, started, strict=True)
-        ]
-        least = max(ends) if self._rule.lockstep else self._rule.others(max(ends))
-        return [max(end, least) for end in ends]
+    def _model(self, news: _Published) -> dict[str, Array]:
+        whole = {name: to_host(values) for name, values in (news.weights | self._state).items()}
+        return self._blueprint.model.for_saving(whole)
 
-    async def _pause(self) -> None:
+    def _ending(self, news: _Published) -> Ending:
+        # Only the schedules with exact delays need the drains, to excuse what follows one.
+        rule, timing_only = self._blueprint.rule, not self._blueprint.model.computes
+        drains = self._drains * (rule.stashed and not rule.fixed)
+        return Ending(list(news.sees), None, self._desk.threads, drains, timing_only)
+
+    async def _pause(self, why: str) -> None:
         self._positions.clear()
-        self._tell([Pause()] * len(self._limits))
+        self._tell([Pause(why)] * len(self._blueprint.workers))
         await self._reported.until(lambda: len(self._positions) == len(self._blueprint.stages))
         for rank, role in enumerate(self._blueprint.stages):
-            if role.worker == 0 and (parts := self._blueprint.state_of(role)):
-                channel: Channel[None] = Channel(self._service.transport, rank, Topic.STATE)
-                _, arrays = await channel.receive(self._service.device.empty)
-                self._state |= zip((part.name for part in parts), arrays, strict=True)
-
-    def _resume(self) -> None:
-        self._tell([Run(limit) for limit in self._limits])
+            if role.worker == 0 and self._blueprint.state_of(role):
+                channel: Channel[list[str]] = Channel(
+                    self._service.transport, rank, Topic.STATE, incoming=list[str]
+                )
+                self._state |= zip(*await channel.receive(self._service.device.empty), strict=True)
 
     def _tell(self, by_worker: Sequence[Command]) -> None:
         for rank, role in enumerate(self._blueprint.stages):
             Channel(self._service.transport, rank, Topic.CONTROL).send(by_worker[role.worker])
+
+    def _tell_all(self, command: Save | Stop) -> None:
+        for rank in range(self._blueprint.job.ranks):
+            Channel(self._service.transport, rank, Topic.CONTROL).send(command)
 
     async def _fetch(self) -> None:
         blocks, segments = self._blueprint.blocks, self._blueprint.segments
@@ -263,7 +256,7 @@ class Chief:
                 if not self._first_bad_loss:
                     self._news.put(None)
                 self._first_bad_loss = min(self._first_bad_loss or loss, loss, key=_MINIBATCH)
-        self._metrics.write_before(min(self._next_evaluation(), *self._limits))
+        self._metrics.write_before(min(self._next_evaluation(), *self._limits.by_worker))
         if batch.held:
             self._held[rank] = batch.held
         self._memory[rank] = batch.memory
@@ -273,8 +266,10 @@ class Chief:
             self._positions[rank] = batch.position
             self._reported.notify()
         out_of_time = self._seconds() > (self._settings.max_seconds or math.inf)
-        if not self._cut_short and (out_of_time or self._desk.interrupted()):
+        if not self._cut_short and (out_of_time or batch.interrupted):
             self._cut_short = "max_seconds" if out_of_time else "interrupted"
+            self._news.put(None)
+        if self._limits.must_ask(self._journal.seconds(), self._metrics.samples):
             self._news.put(None)
         accuracy = self._score.accuracy if self._score else None
         self._desk.show(

@@ -1,10 +1,13 @@
-"""What the chief tells the stages."""
+"""What the chief tells the other ranks."""
 
 import msgspec
 
 
 class Pause(msgspec.Struct, tag=True):
     """Start nothing more, and report your position."""
+
+    why: str
+    """As the trace calls it."""
 
 
 class Run(msgspec.Struct, tag=True):
@@ -13,8 +16,13 @@ class Run(msgspec.Struct, tag=True):
     limit: int
 
 
+class Save(msgspec.Struct, tag=True):
+    """Come to rest at your limit, send your belongings, and report your position."""
+
+
 class Stop(msgspec.Struct, tag=True):
     """Close and leave. It comes only when every stage is at its limit."""
 
 
-Command = Pause | Run | Stop
+Command = Pause | Run | Save | Stop
+"""A server gets only the last two."""

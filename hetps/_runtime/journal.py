@@ -50,11 +50,19 @@ class Batch(msgspec.Struct, array_like=True):
     """With the last batch: the seconds of each kind of span in the trace."""
     memory: int = 0
     """The most bytes that training has added so far."""
+    interrupted: bool = False
+    """A signal has asked this rank to stop."""
 
 
 class Journal:
-    def __init__(self, transport: Transport, writer: int, gauge: Gauge | None = None) -> None:
-        self._gauge = gauge
+    def __init__(
+        self,
+        transport: Transport,
+        writer: int,
+        gauge: Gauge | None = None,
+        interrupted: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._gauge, self._interrupted = gauge, interrupted
         self._rank, self._now = transport.rank, transport.loop.now
         self._channel: Channel[None] = Channel(transport, writer, Topic.JOURNAL)
         self._batch = Batch()
@@ -62,8 +70,9 @@ class Journal:
         self._spent: defaultdict[str, float] = defaultdict(float)
         self.start_clock()
 
-    def start_clock(self) -> None:
-        self._origin = self._sent = self._now()
+    def start_clock(self, seconds: float = 0.0) -> None:
+        self._sent = self._now()
+        self._origin = self._sent - seconds
 
     def seconds(self) -> float:
         return self._now() - self._origin
@@ -95,6 +104,7 @@ class Journal:
         batch, self._batch, self._sent = self._batch, Batch(), self._now()
         batch.position, batch.last, batch.spent = position, last, self._spent if last else None
         batch.memory = self._gauge.peak if self._gauge else 0
+        batch.interrupted = self._interrupted()
         while self._losses and (
             last or position is not None or all(part.arrived() for part in self._losses[0][1])
         ):

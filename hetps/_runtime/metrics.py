@@ -1,69 +1,88 @@
 """metrics.csv: one row per round, with the test results on the rounds that were evaluated."""
 
+import copy
 import csv
-from collections import defaultdict
-from dataclasses import dataclass
 from typing import TextIO
 
+import msgspec
+
+from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.evaluation import Score
 from hetps._runtime.journal import Loss
 
 FILE_NAME = "metrics.csv"
-COLUMNS = ("round", "samples", "seconds", "loss", "test_loss", "test_accuracy")
+HEADING = "round,samples,seconds,loss,test_loss,test_accuracy\n"
 
 
-@dataclass
-class _Round:
+class _Round(msgspec.Struct, array_like=True):
     workers: int = 0
     samples: int = 0
     loss: float | None = None
     seconds: float = 0.0
-    score: Score | None = None
+    score: tuple[float | None, float | None] | None = None
+
+
+class Tally(msgspec.Struct):
+    """The last row that was written, and what is known of later rounds."""
+
+    round: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+    open: dict[int, _Round] = {}
 
 
 class Metrics:
-    def __init__(self, file: TextIO, workers: int) -> None:
-        self._rows, self._workers = csv.writer(file, lineterminator="\n"), workers
-        self._rows.writerow(COLUMNS)
-        self._open: defaultdict[int, _Round] = defaultdict(_Round)
-        self._written = self._samples_written = 0
-        self._seconds = 0.0
-        self.samples = 0
+    def __init__(self, file: TextIO, blueprint: Blueprint, tally: Tally) -> None:
+        self._rows, self._workers = csv.writer(file, lineterminator="\n"), len(blueprint.workers)
+        self._tally = copy.deepcopy(tally)
+        self.samples = tally.samples + sum(each.samples for each in tally.open.values())
         self.loss: float | None = None
         """A running mean."""
+        if not blueprint.leg.same_workers:  # Nobody is left to complete the open rounds.
+            for round_ in self._tally.open.values():
+                round_.workers = self._workers
+
+    def tally(self) -> Tally:
+        return copy.deepcopy(self._tally)
 
     def add(self, loss: Loss, paused_seconds: float) -> None:
-        tally = self._open[loss.minibatch]
-        tally.workers += 1
-        tally.samples += loss.samples
-        tally.seconds = max(tally.seconds, loss.seconds - paused_seconds)
+        round_ = self._round(loss.minibatch)
+        round_.workers += 1
+        round_.samples += loss.samples
+        round_.seconds = max(round_.seconds, loss.seconds - paused_seconds)
         self.samples += loss.samples
         if loss.total is not None:
-            tally.loss = (tally.loss or 0) + loss.total
+            round_.loss = (round_.loss or 0) + loss.total
             mean = loss.total / loss.samples
             self.loss = mean if self.loss is None else 0.9 * self.loss + 0.1 * mean
 
-    def score(self, round_: int, score: Score | None) -> None:
-        self._open[round_].score = score
+    def score(self, number: int, score: Score | None) -> None:
+        if score and number > self._tally.round:
+            self._round(number).score = (score.loss, score.accuracy)
 
-    def write_before(self, round_: int) -> None:
+    def write_before(self, number: int) -> None:
         """Writes the rounds that all workers have reported, short of one that awaits its score."""
-        while self._written + 1 < round_ and self._open[self._written + 1].workers == self._workers:
+        tally = self._tally
+        while tally.round + 1 < number and self._round(tally.round + 1).workers == self._workers:
             self._write()
 
     def finish(self, score: Score | None) -> None:
         """Writes the rest, with the final score. A run that stopped early may end unevenly."""
-        last = max(round_ for round_, tally in self._open.items() if tally.workers)
+        last = max((number for number, each in self._tally.open.items() if each.workers), default=0)
         self.score(last, score)
-        while self._written < last:
+        while self._tally.round < last:
             self._write()
 
+    def _round(self, number: int) -> _Round:
+        return self._tally.open.setdefault(number, _Round())
+
     def _write(self) -> None:
-        self._written += 1
-        tally = self._open.pop(self._written)
-        self._samples_written += tally.samples
-        self._seconds = max(self._seconds, tally.seconds)
-        loss = "" if tally.loss is None else f"{tally.loss / tally.samples:.9g}"
-        test = (f"{tally.score.loss:.9g}", tally.score.accuracy) if tally.score else ("", "")
-        progress = (self._written, self._samples_written, f"{self._seconds:.6f}")
-        self._rows.writerow((*progress, loss, *test))
+        tally = self._tally
+        tally.round += 1
+        round_ = tally.open.pop(tally.round)
+        tally.samples += round_.samples
+        tally.seconds = max(tally.seconds, round_.seconds)
+        test_loss, accuracy = round_.score or (None, None)
+        loss = None if round_.loss is None else round_.loss / round_.samples
+        losses = ("" if each is None else f"{each:.9g}" for each in (loss, test_loss))
+        self._rows.writerow((tally.round, tally.samples, f"{tally.seconds:.6f}", *losses, accuracy))

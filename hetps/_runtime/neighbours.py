@@ -20,7 +20,7 @@ class Neighbour:
         sends, gets = (Topic.GRADIENT, Topic.ACTIVATION)[:: 1 if is_later else -1]
         self._outgoing: Channel[None] = Channel(transport, peer, gets)
         self._incoming: Channel[_Header] = Channel(transport, peer, sends, 0, _Header)
-        self._changed, self._device = changed, device
+        self.peer, self._changed, self._device = peer, changed, device
         self.arrived: dict[Piece, Values] = {}
 
     def send(self, piece: Piece, values: Values) -> None:

@@ -12,6 +12,7 @@ from hetps._errors import InputError
 from hetps._layout import named
 from hetps._nn.model import Context, Errors, Fill, Values, Weights
 from hetps._record import Use
+from hetps._runtime.belongings import Belongings
 from hetps._runtime.blueprint import Blueprint, StageRole
 from hetps._runtime.journal import Held, Journal
 from hetps._schedules import Action, Work
@@ -52,17 +53,16 @@ class Passes:
         loader: Loader | None,
         service: Service,
         journal: Journal,
+        belongings: Belongings,
     ) -> None:
         self._blueprint, self._role, self._replicas = blueprint, role, replicas
         self._service, self._journal = service, journal
-        self.device, self.loader = service.device, loader
+        self.device, self.loader, self.belongings = service.device, loader, belongings
         self._stages = blueprint.programs(role, service.transport, self.device)
-        self._scale = blueprint.loss_scale()
-        self._optimizers = [blueprint.optimizer() for _ in replicas]
-        start = blueprint.starting_state(blueprint.state_of(role))
-        self.state = {name: self.device.put(values) for name, values in start.items()}
+        self._scale, self.state = belongings.loss_scale(role), belongings.state(role)
+        self._optimizers = [belongings.optimizer(block) for block in role.blocks]
         self.in_flight: dict[int, _InFlight] = {}
-        self.held = Held()
+        self.held = Held(overflows=self._scale.overflows)
 
     def begin(self, minibatch: int) -> None:
         worker = self._role.worker
@@ -159,7 +159,7 @@ class Passes:
         self._record(minibatch, "backward")
         gradients, contribution = self.gradients(minibatch), self._blueprint.contribution
         factor = self._blueprint.factor(norm, self._scale)
-        self.held.overflows += factor is None
+        self.held.overflows = self._scale.overflows
         versions, worker = self.in_flight.pop(minibatch).versions, self._role.worker
         for replica, optimizer, gradient, used in zip(
             self._replicas, self._optimizers, gradients, versions, strict=True

@@ -1,15 +1,23 @@
 """Puts one rank's role together, and plays it."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 from hetps._cluster.demand import step_traffic
 from hetps._data.feed import Dataset
 from hetps._data.loader import Loader
-from hetps._devices import Device
+from hetps._devices import HOST, Device
+from hetps._errors import listed
 from hetps._layout import Block
+from hetps._runtime.belongings import Belongings
 from hetps._runtime.blueprint import Blueprint
-from hetps._runtime.chief import Chief, Desk, Outcome
+from hetps._runtime.checkpoints import Checkpoint
+from hetps._runtime.chief import Chief
+from hetps._runtime.control import Command, Stop
+from hetps._runtime.desk import Desk, Outcome
 from hetps._runtime.gauge import Gauge
+from hetps._runtime.holdings import Holdings
 from hetps._runtime.journal import Journal
 from hetps._runtime.passes import Passes
 from hetps._runtime.stage_loop import StageLoop
@@ -19,11 +27,24 @@ from hetps._server.links import AllReduceLink, Link, ServerLink
 from hetps._server.norms import Norms
 from hetps._server.replica import Replica
 from hetps._server.service import EVALUATOR, Service, Stepper
-from hetps._server.shard import Extras, Shard, shards_of
+from hetps._server.shard import Extras, shards_of
 from hetps._staleness import FOREVER
-from hetps._transport.base import Transport
-from hetps._transport.channel import meet
+from hetps._transport.base import Topic, Transport
+from hetps._transport.channel import Channel, meet
 from hetps._transport.loop import Signal
+
+
+@dataclass
+class Senses:
+    """What a real rank knows of its process, and tells of itself."""
+
+    gauge: Gauge | None = None
+    interrupted: Callable[[], bool] = lambda: False
+    activities: list[Callable[[], str | None]] = field(default_factory=list)
+    """The first that has words says what the rank is doing. Another thread asks."""
+
+    def activity(self) -> str:
+        return next(filter(None, (each() for each in self.activities)), "starting or finishing")
 
 
 def needs_data(blueprint: Blueprint, rank: int) -> bool:
@@ -36,66 +57,115 @@ async def play(
     blueprint: Blueprint,
     dataset: Dataset | None,
     desk: Desk | None,
-    gauge: Gauge | None = None,
+    senses: Senses,
 ) -> Outcome | None:
     """Trains. Rank 0 has the `desk`, and returns the outcome."""
-    journal = Journal(transport, EVALUATOR, gauge)
+    journal = Journal(transport, EVALUATOR, senses.gauge, senses.interrupted)
     tested = await meet(transport, bool(dataset and dataset.test), bool)
-    publish_every = blueprint.eval_every if tested else FOREVER
     service = Service(
         transport,
         blueprint.rule,
         blueprint.owners,
         journal,
-        publish_every,
+        blueprint.eval_every if tested else FOREVER,
         device,
         blueprint.delays,
         bool(blueprint.job.optimizer.custom),
+        blueprint.leg.start,
     )
-    parts: list[Shard] | list[StageLoop] = (
-        _shards(blueprint, service)
+    resumed = desk.resumed if desk else None
+    belongings = Belongings(blueprint, service, await _inherit(transport, blueprint, resumed))
+    part = (
+        _Server(blueprint, service, journal, belongings)
         if transport.rank in blueprint.servers
-        else [_stage(blueprint, service, journal, dataset)]
+        else _stage(blueprint, service, journal, belongings, dataset)
     )
-    await meet(transport, None, None)
+    clock = await meet(transport, resumed.manifest.clock if resumed else 0.0, float)
     blueprint.model.release()
-    journal.start_clock()
-    chief = None
+    journal.start_clock(clock)
+    outcome, senses.activities = None, [part.activity]
     if desk and dataset:
-        chief = transport.loop.spawn(Chief(blueprint, service, journal, dataset.test, desk).run())
-    tasks = [part.run() for part in parts]
+        chief = Chief(blueprint, service, journal, dataset.test, desk)
+        outcome, senses.activities = (
+            transport.loop.spawn(chief.run()),
+            [chief.activity, part.activity],
+        )
+    tasks = [part.run()]
     if (grouping := blueprint.job.grouping) and transport.rank == EVALUATOR:
         tasks.append(make_matches(service, grouping))
     await transport.loop.gather(tasks)
     journal.send(last=True)
-    return await chief if chief else None
+    senses.activities = []
+    return await outcome if outcome else None
 
 
-def _shards(blueprint: Blueprint, service: Service) -> list[Shard]:
-    job, rank = blueprint.job, service.transport.rank
-    holders = [segment.rank for segments in blueprint.segments for segment in segments]
-    norms = Norms(service.transport, sorted(set(holders)), holders.count(rank))
+async def _inherit(
+    transport: Transport, blueprint: Blueprint, checkpoint: Checkpoint | None
+) -> Holdings:
+    """Only rank 0 can read the checkpoint. It hands it out, one rank at a time."""
+    if not blueprint.leg.after:
+        return Holdings()
+    if not checkpoint:
+        holdings = await Holdings.receive(transport, EVALUATOR, HOST.empty)
+        Channel(transport, EVALUATOR, Topic.CONTROL).send(None)
+        return holdings
+    legacy = checkpoint.legacy()
+    for rank in range(1, transport.size):
+        legacy.for_rank(blueprint, rank).send(transport, rank)
+        await Channel(transport, rank, Topic.CONTROL).receive()
+    return legacy.for_rank(blueprint, 0)
 
-    def extras() -> Extras:
-        return Extras(
-            _stepper(blueprint, service, norms) if blueprint.rule.combined else None,
-            blueprint.corrector(),
-            hooks.make(job.sync.policy, "sync.policy") if job.sync.policy else None,
+
+class _Server:
+    def __init__(
+        self, blueprint: Blueprint, service: Service, journal: Journal, belongings: Belongings
+    ) -> None:
+        self._transport, self._journal, self._belongings = service.transport, journal, belongings
+        job, rank = blueprint.job, service.transport.rank
+        holders = [segment.rank for segments in blueprint.segments for segment in segments]
+        norms = Norms(service.transport, sorted(set(holders)), holders.count(rank))
+
+        def extras(block: Block) -> Extras:
+            combined = blueprint.rule.combined
+            return Extras(
+                _stepper(blueprint, service, belongings, block, norms) if combined else None,
+                blueprint.corrector(),
+                hooks.make(job.sync.policy, "sync.policy") if job.sync.policy else None,
+            )
+
+        blocks, segments = blueprint.blocks, blueprint.segments
+        self._shards = shards_of(service, blocks, segments, belongings.weights, extras)
+
+    def activity(self) -> str:
+        late = {owner for shard in self._shards for owner in shard.laggards()}
+        return "waiting for updates" + f" from rank {listed([*map(str, sorted(late))])}" * bool(
+            late
         )
 
-    return shards_of(
-        service, blueprint.blocks, blueprint.segments, blueprint.starting_weights, extras
-    )
+    async def run(self) -> None:
+        await self._transport.loop.gather([self._obey(), *(each.run() for each in self._shards)])
+
+    async def _obey(self) -> None:
+        chief: Channel[Command] = Channel(self._transport, EVALUATOR, Topic.CONTROL, 0, Command)
+        while not isinstance((await chief.receive())[0], Stop):
+            self._belongings.send()
+            self._journal.send(position=0)
 
 
-def _stepper(blueprint: Blueprint, service: Service, norms: Norms) -> Stepper:
+def _stepper(
+    blueprint: Blueprint, service: Service, belongings: Belongings, block: Block, norms: Norms
+) -> Stepper:
     """`norms` joins the ranks where the round's summed gradient lies."""
-    settings, step = blueprint.job.optimizer, blueprint.optimizer().step
+    settings, step = blueprint.job.optimizer, belongings.optimizer(block).step
     return Stepper(service.transport, step, step_traffic(settings), norms, settings.clip_norm)
 
 
 def _stage(
-    blueprint: Blueprint, service: Service, journal: Journal, dataset: Dataset | None
+    blueprint: Blueprint,
+    service: Service,
+    journal: Journal,
+    belongings: Belongings,
+    dataset: Dataset | None,
 ) -> StageLoop:
     role, changed = blueprint.stages[service.transport.rank], Signal()
     holders = sorted({owners[role.worker] for owners in blueprint.owners})
@@ -104,19 +174,20 @@ def _stage(
     def link(block: Block) -> Link:
         if blueprint.servers:
             return ServerLink(service, block, changed, blueprint.segments[block.index])
-        values = service.device.put(blueprint.starting_weights(block))
         if blueprint.job.grouping:
-            return GroupLink(service, block, changed, values)
-        return AllReduceLink(service, block, changed, values, _stepper(blueprint, service, norms))
+            return GroupLink(service, block, changed, belongings.weights(block))
+        stepper = _stepper(blueprint, service, belongings, block, norms)
+        return AllReduceLink(service, block, changed, belongings.weights(block), stepper)
 
-    eager = blueprint.job.sync.pull == "eager"
+    eager, last = blueprint.job.sync.pull == "eager", blueprint.minibatches
     replicas = [
-        Replica(service, block, role.worker, link(block), eager, blueprint.minibatches)
+        belongings.adopt(Replica(service, block, role.worker, link(block), eager, last))
         for block in role.blocks
     ]
     loader = None
     if dataset and role.first:
         rows = partial(blueprint.dealer.rows, role.worker)
-        loader = Loader(dataset.train, rows, blueprint.minibatches, dataset.train.loaders)
-    passes = Passes(blueprint, role, replicas, loader, service, journal)
+        minibatches = blueprint.leg.minibatches(role.worker)
+        loader = Loader(dataset.train, rows, minibatches, dataset.train.loaders)
+    passes = Passes(blueprint, role, replicas, loader, service, journal, belongings)
     return StageLoop(service.transport, blueprint, role, passes, replicas, journal, changed)

@@ -10,7 +10,7 @@ from hetps._costs import Effort
 from hetps._nn.crew import in_turns
 from hetps._nn.model import Values
 from hetps._runtime.blueprint import Blueprint, StageRole
-from hetps._runtime.control import Command, Run, Stop
+from hetps._runtime.control import Command, Pause, Run, Save
 from hetps._runtime.journal import Journal
 from hetps._runtime.neighbours import Neighbour
 from hetps._runtime.orders import Follower, Leader
@@ -62,9 +62,27 @@ class StageLoop:
         self._worker = blueprint.workers[role.worker]
         self._weights = [sum(block.nbytes for block in chunk.blocks) for chunk in role.chunks]
         self._jitter = random.Random(f"{job.train.seed} {role.worker} {role.place}")
-        self._limit = self._started = self._updated = 0
-        self._paused = self._stopped = self._busy = False
+        self._limit = self._started = self._updated = blueprint.leg.start[role.worker]
+        self._paused: str | None = None
+        """Why, as the trace calls it."""
+        self._stopped = self._busy = self._sent_frozen = False
+        self._next: tuple[str, Action | None] = ("", None)
+        """The action that it last looked at, after what that waits for."""
         self._rested = Signal()
+
+    def activity(self) -> str:
+        obstacle, action = self._next
+        if not action or (self._paused and not self._busy):
+            return "waiting for rank 0's word to go on"
+        named = f"the {action.work.value} of minibatch {action.minibatch}".replace(
+            "ward", "ward pass"
+        )
+        if self._busy:
+            return f"running {named}"
+        source = self._ends(action.work)[0]
+        if obstacle == _trace.WAIT_FOR_PIPELINE and source and action.work is not Work.UPDATE:
+            return f"waiting for rank {source.peer}, for {named}"
+        return f"{obstacle.replace('wait', 'waiting')}, for {named}"
 
     async def run(self) -> None:
         loop, last = self._transport.loop, self._blueprint.minibatches
@@ -75,25 +93,27 @@ class StageLoop:
         queues = SCHEDULES[self._blueprint.job.pipeline.schedule or ""](self._place)
         own = [Agenda(queue, self._rule.delay) for queue in queues]
         while self._updated < last and not self._stopped:
-            obstacle = _trace.EVALUATION if self._paused else _trace.WAIT_FOR_PIPELINE
+            obstacle, action = self._paused or _trace.WAIT_FOR_PIPELINE, None
             for agenda in [self._follower] if self._follower else () if self._paused else own:
-                if not (action := agenda.next_within(self._limit)):
+                if not (head := agenda.next_within(self._limit)):
                     continue
+                action = head
                 if not (obstacle := self._obstacle(action) or ""):
                     agenda.strike(action)
                     self._leader.announce(action, self._limit)
-                    self._busy = True
+                    self._busy, self._next = True, ("", action)
                     await self._perform(action)
                     self._busy = False
                     self._rested.notify()
                     break
             else:
-                start = loop.now()
+                start, self._next = loop.now(), (obstacle, action)
                 await self._changed.wait()
                 self._journal.trace(obstacle, start)
         for each in (*self._replicas, *neighbours, self._leader, self._passes.loader):
             if each:
                 each.close()
+        self._next = ("", None)
         await background
         self._journal.hold(self._passes.held)
 
@@ -103,18 +123,35 @@ class StageLoop:
         )
         while not self._stopped:
             command, _ = await chief.receive()
-            self._paused = not isinstance(command, Run)
             if isinstance(command, Run):
-                self._limit = command.limit
-            elif isinstance(command, Stop):
-                self._stopped = True
+                self._paused, self._limit = None, command.limit
+            elif isinstance(command, Pause):
+                await self._pause(command.why)
+            elif isinstance(command, Save):
+                await self._save()
             else:
-                await self._rested.until(lambda: not self._busy)
-                self._journal.send(position=self._started)
-                if self._role.worker == 0 and self._passes.state:
-                    copies = (values.copy() for values in self._passes.state.values())
-                    Channel(self._transport, EVALUATOR, Topic.STATE).send(None, *copies)
+                self._stopped = True
             self._changed.notify()
+
+    async def _pause(self, why: str) -> None:
+        self._paused = why
+        await self._rested.until(lambda: not self._busy)
+        self._journal.send(position=self._started)
+        if self._role.worker == 0 and (state := self._passes.state):
+            known = self._blueprint.model.frozen if self._sent_frozen else ()
+            names, self._sent_frozen = [name for name in state if name not in known], True
+            copies = (state[name].copy() for name in names)
+            Channel(self._transport, EVALUATOR, Topic.STATE).send(names, *copies)
+
+    async def _save(self) -> None:
+        # Nobody has waited for a stage without weights, so it may not have reached its limit.
+        self._paused = None
+        self._changed.notify()
+        await self._rested.until(lambda: self._updated == self._limit and not self._busy)
+        await self._changed.until(lambda: all(each.link.settled for each in self._replicas))
+        self._paused = _trace.CHECKPOINT
+        self._passes.belongings.send()
+        self._journal.send(position=self._started)
 
     def _obstacle(self, action: Action) -> str | None:
         """What the action is waiting for, as the trace calls it."""

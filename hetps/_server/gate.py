@@ -19,23 +19,26 @@ class Gate:
     def __init__(
         self,
         rule: Staleness,
-        workers: int,
+        start: Sequence[int],
         publish_every: int | None = None,
         delays: Sequence[int] | None = None,
         policy: Policy | None = None,
     ) -> None:
-        """With `publish_every`, weights are published after that many rounds, and at rest."""
-        self._rule, self._publish_every = rule, publish_every
+        """`start` is each worker's count of updates so far.
+
+        With `publish_every`, weights are published after that many rounds, and at rest.
+        """
+        self._rule, self._publish_every, workers = rule, publish_every, len(start)
         self._rules = [replace(rule, delay=delay) for delay in delays or [rule.delay] * workers]
-        self._applied, self._policy = [0] * workers, policy
-        self._clocks, self._slowest = [0] * workers, 0
+        self._applied, self._policy = list(start), policy
+        self._clocks, self._slowest = list(start), min(start)
         """As `_applied`, but a worker that is done holds nobody back."""
         self._consult()
         self._queued: list[deque[Push]] = [deque() for _ in range(workers)]
         self._held: list[deque[int]] = [deque() for _ in range(workers)]
         self._closed: set[int] = set()
         self._halted: set[int] = set()
-        self._unpublished = False
+        self._unpublished = True
 
     def handle(self, worker: int, request: Request) -> Iterator[Order]:
         if isinstance(request, Push):

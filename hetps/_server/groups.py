@@ -5,7 +5,7 @@ waiting in a different one.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -24,12 +24,14 @@ from hetps._transport.loop import Queue, Signal
 class Matchmaker:
     """Free of arrays and I/O: a worker's steps in, groups out."""
 
-    def __init__(self, workers: int, grouping: Grouping) -> None:
+    def __init__(self, start: Sequence[int], grouping: Grouping) -> None:
+        """`start` is each worker's count of steps so far."""
+        workers = len(start)
         self._size, self._islands = grouping.size, Islands(workers, grouping.patience)
         self._offers: list[deque[Push | Close]] = [deque() for _ in range(workers)]
         self._line = list(range(workers))
         """Those who were in a group longest ago come first."""
-        self._steps, self._formed = [0] * workers, 0
+        self._steps, self._formed = list(start), 0
 
     def handle(self, worker: int, offer: Push | Close) -> Iterator[Group | Finish]:
         self._offers[worker].append(offer)
@@ -47,7 +49,7 @@ class Matchmaker:
         active = [worker for worker in self._line if worker not in resting]
         if not active:  # All meet, so that they rest on the same weights.
             halted = any(isinstance(offers[0], Push) for offers in self._offers)
-            return list(resting) if halted else []
+            return list(resting) if halted or not self._formed else []
         ready = [worker for worker in active if self._offers[worker]]
         if ready and self._islands.must_join(active):
             stranger = [worker for worker in ready if self._islands.apart([ready[0], worker])][:1]
@@ -70,7 +72,7 @@ class Matchmaker:
 async def make_matches(service: Service, grouping: Grouping) -> None:
     """Runs on one rank. Each worker's first block speaks for it."""
     transport, workers = service.transport, len(service.owners[0])
-    matchmaker = Matchmaker(workers, grouping)
+    matchmaker = Matchmaker(service.starts, grouping)
 
     async def listen(worker: int) -> None:
         offers: Channel[Push | Close] = Channel(
@@ -90,7 +92,12 @@ async def make_matches(service: Service, grouping: Grouping) -> None:
 class GroupLink(PeerLink):
     def __init__(self, service: Service, block: Block, changed: Signal, values: Array) -> None:
         self._updates: Queue[Array] = Queue()
+        self._averaging = False
         super().__init__(service, block, changed, values)
+
+    @property
+    def settled(self) -> bool:
+        return not self._averaging
 
     def push(self, push: Push, *arrays: Array) -> None:
         self._updates.put(arrays[0])
@@ -114,6 +121,7 @@ class GroupLink(PeerLink):
             transport, EVALUATOR, Topic.ORDER, index, Group | Finish
         )
         while isinstance(group := (await orders.receive())[0], Group):
+            self._averaging = True
             # A new buffer: the replica may still need the update, for a minibatch in flight.
             values = self._service.device.lease(self._block.size, self._block.dtype)
             if stepped := group.steps[group.members.index(self._worker)] > self._steps:
@@ -125,6 +133,7 @@ class GroupLink(PeerLink):
             log.record(Averaging(transport.rank, index, *group.facts))
             if stepped:
                 self._advance(values)
-            self._values = values
+            self._values, self._averaging = values, False
+            self._changed.notify()
             if len(group.resting) == len(self._owners):
                 self._publish(group.steps, at_rest=True)

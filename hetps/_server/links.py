@@ -32,6 +32,11 @@ class Link(ABC):
         self.answers: deque[tuple[Snapshot, Array]] = deque()
         self._pulls: Queue[bool] = Queue()
 
+    @property
+    def settled(self) -> bool:
+        """Of a worker that has halted: whether nothing more will happen here until it goes on."""
+        return not (self._service.rule.lockstep and self.unanswered)
+
     @abstractmethod
     def push(self, push: Push, *arrays: Array) -> None:
         """The update, and for a correction also the weights that it was made on."""
@@ -102,8 +107,9 @@ class PeerLink(Link):
 
     def __init__(self, service: Service, block: Block, changed: Signal, values: Array) -> None:
         super().__init__(service, block, changed)
-        self._owners, self._values, self._steps = service.owners[block.index], values, 0
+        self._owners, self._values = service.owners[block.index], values
         self._worker = self._owners.index(service.transport.rank)
+        self._steps = service.starts[self._worker]
         self._rule = service.rule_for(block.index, self._worker)
         self._snapshots: Queue[tuple[Snapshot, Array]] = Queue()
         self._snapshots.put((self._snapshot(), values))
@@ -155,7 +161,7 @@ class AllReduceLink(PeerLink):
         return Snapshot((self._steps,) * len(self._owners), self._rule.last_served_by(self._steps))
 
     async def _combine(self) -> None:
-        transport, log, unpublished = self._service.transport, self._service.log, False
+        transport, log, unpublished = self._service.transport, self._service.log, True
         while item := await self._gradients.get():
             push, gradient = item
             await sum_among(transport, self._owners, gradient, self._block.index)

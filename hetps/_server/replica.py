@@ -8,6 +8,7 @@ So no own update is lost or doubled by a pull, and the record is enough to repea
 """
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from hetps._devices import Array
 from hetps._layout import Block
 from hetps._server.links import Link
-from hetps._server.messages import Push
+from hetps._server.messages import Push, Snapshot
 from hetps._server.service import Service
 from hetps._staleness import FOREVER
 
@@ -55,7 +56,7 @@ class Replica:
         self._device, self._corrected = service.device, service.corrected
         self._used: Version | None = None
         self._eager, self._minibatches = eager, minibatches
-        self.updates = 0
+        self.updates = service.starts[worker]
         self._base: Version | None = None
         self._serves_until = 0
         self._filling: _Sum | None = None
@@ -82,7 +83,7 @@ class Replica:
     def version(self, minibatch: int) -> Version:
         """The weights for a minibatch that is `ready`. Minibatches must ask in order."""
         assert self._base
-        own = self._rule.own(minibatch) if self._rule.exact else self.updates
+        own = self._rule.own(minibatch) if self._rule.fixed else self.updates
         for wave in self._waves:
             if self._base.sees[self._worker] < wave.last <= own:
                 self._base = self._plus(self._base, wave)
@@ -102,7 +103,7 @@ class Replica:
             np.add(self._filling.values, update, out=update)
         self._filling = _Sum(update, first, self.updates)
         if self.updates % self._rule.wave:
-            if not self._rule.exact:
+            if not self._rule.fixed:
                 self._partial_sums.clear()
             self._partial_sums.append(self._filling)
 
@@ -116,6 +117,44 @@ class Replica:
         self._push(halt=False)
         self.link.close()
 
+    def past(self) -> dict[str, Array]:
+        """At rest: what later minibatches need besides the global weights, named for what it holds.
+
+        That is nothing, unless the rule fixes their versions.
+        """
+        if not self._rule.fixed or not self._base:
+            return {}
+        answers = (Version(values, s.sees, s.sees[0]) for s, values in self.link.answers)
+        versions = [
+            version
+            for version in (self._base, *answers)
+            if version.pulled < self.updates < self._rule.last_served_by(version.pulled)
+        ]
+        if not versions:
+            return {}
+        sums = [wave for wave in self._waves if wave.last > versions[0].pulled]
+        sums += [s for s in self._partial_sums if s.last >= self._rule.own(self.updates + 1)]
+        return {f"version {v.pulled} {v.sees[self._worker]}": v.values for v in versions} | {
+            f"sum {each.first} {each.last}": each.values for each in sums
+        }
+
+    def restore(self, past: Mapping[str, Array], workers: int) -> None:
+        """The inverse of `past`, for a new replica."""
+        named = ((name.split(), values) for name, values in past.items())
+        entries = {(kind, int(a), int(b)): values for (kind, a, b), values in named}
+        for (kind, first, last), values in sorted(entries.items()):
+            serves_until = self._rule.last_served_by(first)
+            if kind == "sum":
+                sums = self._partial_sums if last % self._rule.wave else self._waves
+                sums.append(_Sum(values, first, last))
+            elif self._base:
+                self.link.answers.append((Snapshot((first,) * workers, serves_until), values))
+            else:
+                sees = tuple(last if n == self._worker else first for n in range(workers))
+                self._base, self._serves_until = Version(values, sees, first), serves_until
+        if past:
+            self._pull_after_push()
+
     def _push(self, halt: bool) -> None:
         if wave := self._filling:
             sees, stale = (self._used.sees, [self._used.values]) if self._used else ((), [])
@@ -128,15 +167,14 @@ class Replica:
         rule = self._rule
         if rule.lockstep:
             # The snapshot of just this round, asked for by the first minibatch that needs it.
-            minibatch = rule.last_served_by(self.updates - rule.wave) + 1
-        else:
-            minibatch = self.updates + rule.delay
-        if (self._eager or rule.lockstep) and minibatch <= self._minibatches:
-            self.link.pull(minibatch)
+            # That may lie past the end, where a longer run would resume.
+            self.link.pull(rule.last_served_by(self.updates - rule.wave) + 1)
+        elif self._eager and self.updates + rule.delay <= self._minibatches:
+            self.link.pull(self.updates + rule.delay)
 
     def _take_answers(self, minibatch: int) -> None:
         answers = self.link.answers
-        while answers and (minibatch > self._serves_until or not self._rule.exact):
+        while answers and (minibatch > self._serves_until or not self._rule.fixed):
             snapshot, values = answers.popleft()
             pulled = snapshot.sees[self._worker]
             self._base = Version(values, snapshot.sees, pulled, snapshot.bound)

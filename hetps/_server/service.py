@@ -59,6 +59,12 @@ class Service:
     """For each block and worker, in place of the rule's."""
     corrected: bool = False
     """Whether a push comes with the weights that it was made on."""
+    start: Sequence[int] | None = None
+    """After a resume, how many updates of each worker the starting weights stand for."""
+
+    @property
+    def starts(self) -> list[int]:
+        return list(self.start or [0] * len(self.owners[0]))
 
     def rule_for(self, block: int, worker: int) -> Staleness:
         return replace(self.rule, delay=self.delays[block][worker]) if self.delays else self.rule

@@ -55,22 +55,26 @@ class Shard:
         self._servers = [segment.rank for segment in segments]
         self._owners = service.owners[block]
         self.values = values
-        self.sees = [0] * len(self._owners)
+        self.sees = service.starts
         self._gradient: Array | None = None
         self._pushes: list[Queue[tuple[Push, Sequence[Array]]]] = [Queue() for _ in self._owners]
         self._orders: Queue[Order] = Queue()
         leads = service.transport.rank == self._servers[0]
         delays = service.delays[block] if service.delays else None
-        self.gate = (
-            Gate(service.rule, len(self._owners), service.publish_every, delays, extras.policy)
+        self._gate = (
+            Gate(service.rule, self.sees, service.publish_every, delays, extras.policy)
             if leads
             else None
         )
 
+    def laggards(self) -> list[int]:
+        """The ranks whose turn it is, if this shard has the gate."""
+        return [self._owners[worker] for worker in self._gate.laggards()] if self._gate else []
+
     async def run(self) -> None:
         """Returns when every worker has closed."""
         listening = [self._listen(worker) for worker in range(len(self.sees))]
-        following = [] if self.gate else [self._follow()]
+        following = [] if self._gate else [self._follow()]
         await self._service.transport.loop.gather([*listening, self._obey(), *following])
 
     async def _listen(self, worker: int) -> None:
@@ -81,7 +85,7 @@ class Shard:
             request, arrays = await requests.receive(self._service.lease)
             if isinstance(request, Push):
                 self._pushes[worker].put((request, arrays))
-            for order in self.gate.handle(worker, request) if self.gate else ():
+            for order in self._gate.handle(worker, request) if self._gate else ():
                 self._orders.put(order)
                 for follower in followers:
                     follower.send(order)
@@ -142,16 +146,12 @@ def shards_of(
     service: Service,
     blocks: Sequence[Block],
     segments: Sequence[Sequence[Segment]],
-    starting_weights: Callable[[Block], Array],
-    make_extras: Callable[[], Extras] = Extras,
+    starting_weights: Callable[[Block, slice], Array],
+    extras: Callable[[Block], Extras] = lambda block: Extras(),
 ) -> list[Shard]:
     """The shards that this rank holds."""
-
-    def part_of(block: Block, span: slice) -> Array:
-        return service.device.put(starting_weights(block)[span].copy())
-
     return [
-        Shard(service, block.index, held, part_of(block, part.span), make_extras())
+        Shard(service, block.index, held, starting_weights(block, part.span), extras(block))
         for block, held in zip(blocks, segments, strict=True)
         for part in held
         if part.rank == service.transport.rank

@@ -37,6 +37,7 @@ class Topic(IntEnum):
     NORM = auto()
     STATE = auto()
     ACTION = auto()
+    CHECKPOINT = auto()
 
     def tag(self, index: int = 0) -> int:
         """The tag of one of several conversations on this topic."""

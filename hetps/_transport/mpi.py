@@ -52,6 +52,8 @@ class MpiTransport(Transport):
         self._exchanging: list[MPI.Request] = []
         self._watched: list[tuple[Callable[[], bool], Future[None]]] = []
         self._overslept = 0.0
+        self.waiting_since: float | None = None
+        """The start of a wait that has grown long."""
         self._polling: float | None = None
         """Within an emulated step, the CPU time of moving messages. That is not slowed down."""
         self.suspects: Callable[[], Iterable[int]] = self.awaited
@@ -195,9 +197,11 @@ class MpiTransport(Transport):
                         "ended. Every rank must make the same calls before it exits."
                     )
             if waited > YIELD_SECONDS:
+                self.waiting_since = start
                 time.sleep(NAP_SECONDS)
             elif waited > SPIN_SECONDS:
                 os.sched_yield()
+        self.waiting_since = None
 
     def _names(self, ranks: Iterable[int]) -> str:
         names = (

@@ -14,6 +14,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from hetps._errors import HetpsError, InputError
+from hetps._transport import lifeline
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -133,14 +134,20 @@ def _end_job_on_uncaught_exception() -> None:
 
 def end_job(message: str, status: int = 1) -> None:
     """Prints why this rank cannot go on, and ends every rank."""
+    rank = load_mpi().COMM_WORLD.Get_rank()
+    abort(f"rank {rank} on {socket.gethostname()} failed:\n{message}", status)
+
+
+def abort(message: str, status: int = 1) -> None:
     comm = load_mpi().COMM_WORLD
     rank = comm.Get_rank()
     try:
+        lifeline.tell("failed")
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
         # When many ranks fail alike, the lowest ends the others before they repeat its message.
         time.sleep(6 * rank / (rank + 8))
-        sys.stderr.write(f"hetps: rank {rank} on {socket.gethostname()} failed:\n{message}\n")
+        sys.stderr.write(f"hetps: {message}\n")
         sys.stderr.flush()
         time.sleep(0.1)  # An abort discards output that the launcher has not yet read.
     finally:

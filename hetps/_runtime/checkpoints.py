@@ -1,0 +1,204 @@
+"""A run's checkpoints on disk.
+
+checkpoints/step-500/checkpoint.json       where the run stood, and the other files' checksums
+checkpoints/step-500/weights.safetensors   the model, as in the run's own folder
+checkpoints/step-500/worker-0.safetensors  a worker's optimizer state, buffers and old versions
+checkpoints/draft/                         the next one. It gets its name once it is on the disk.
+"""
+
+import errno
+import hashlib
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import msgspec
+import safetensors.numpy
+
+from hetps import _files
+from hetps._devices import Array
+from hetps._errors import InputError, warn
+from hetps._record import Ending
+from hetps._runtime.holdings import Counters, Legacy
+from hetps._runtime.legs import Milestone
+from hetps._runtime.metrics import Tally
+
+FORMAT = 1
+FOLDER = "checkpoints"
+WEIGHTS = "weights.safetensors"
+
+_MANIFEST, _DRAFT = "checkpoint.json", "draft"
+_MOST_MANIFEST_BYTES = 1 << 28
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    milestone: Milestone
+    ending: Ending
+    """Closes the leg in the record, and has its job."""
+    samples: int
+    """In the training data."""
+    clock: float
+    """The trace's time, in seconds."""
+    paused: float
+    """How much of that went into evaluations."""
+    seconds_to_target: float | None
+    tally: Tally
+    lengths: dict[str, int]
+    """Of the run's growing files. What follows in them is lost work."""
+    counters: list[Counters] = []
+    checksums: dict[str, str] = {}
+
+    @property
+    def step(self) -> int:
+        return min(self.milestone.ends)
+
+
+class _Envelope(msgspec.Struct):
+    format: int
+    sha256: str = ""
+    """Of the text of `manifest`."""
+    manifest: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class _Tensors(Mapping[str, Array]):
+    """Each is read when it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        file = cast(Any, safetensors.safe_open(path, framework="numpy"))
+        self._file, self._names = file, dict.fromkeys(file.keys())
+
+    def __getitem__(self, name: str) -> Array:
+        tensor: Array = self._file.get_tensor(name)
+        return tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._file.get_slice(name).get_shape())
+
+
+class _Damaged(Exception):
+    pass
+
+
+class Checkpoint:
+    """One whose every byte has been checked."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with (path / _MANIFEST).open("rb") as file:
+                envelope = msgspec.json.decode(file.read(_MOST_MANIFEST_BYTES), type=_Envelope)
+            if envelope.format > FORMAT:
+                raise InputError(f"{path} is from a later hetps; upgrade to read it.")
+            if hashlib.sha256(envelope.manifest).hexdigest() != envelope.sha256:
+                raise _Damaged(f"{_MANIFEST} does not match its checksum")
+            self.manifest = msgspec.json.decode(envelope.manifest, type=Manifest)
+            for name, checksum in self.manifest.checksums.items():
+                if _files.sha256(path / name) != checksum:
+                    raise _Damaged(f"{name} does not match its checksum")
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise _Damaged(f"{_MANIFEST}: {error}") from None
+        except PermissionError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}.") from None
+        except OSError as error:
+            raise _Damaged(f"{Path(error.filename or path).name}: {error.strerror}") from None
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        weights = _Tensors(self.path / WEIGHTS)
+        return {name: weights.shape(name) for name in weights}
+
+    def legacy(self) -> Legacy:
+        counters = self.manifest.counters
+        workers = [_Tensors(self.path / worker_file(n)) for n in range(len(counters))]
+        return Legacy(_Tensors(self.path / WEIGHTS), workers, counters)
+
+
+def worker_file(worker: int) -> str:
+    return f"worker-{worker}.safetensors"
+
+
+def save_tensors(path: Path, arrays: Mapping[str, Array]) -> str:
+    """Returns the checksum, once the file is on the disk."""
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        safetensors.numpy.save_file(dict(arrays), path)
+    except safetensors.SafetensorError as error:
+        code = re.search(r"os error (\d+)", str(error))
+        number = int(code[1]) if code else errno.EIO
+        raise OSError(number, os.strerror(number), str(path)) from None
+    path.chmod(mode)  # The library makes it the owner's alone.
+    _files.sync(path)
+    return _files.sha256(path)
+
+
+class Shelf:
+    """The checkpoints of one run. Whoever changes it holds the run's folder."""
+
+    def __init__(self, run: Path) -> None:
+        self.folder, self._draft = run / FOLDER, run / FOLDER / _DRAFT
+
+    def _steps(self) -> list[int]:
+        """The latest first."""
+        names = (re.fullmatch(r"step-(0|[1-9][0-9]*)", p.name) for p in self.folder.glob("step-*"))
+        return sorted((int(name[1]) for name in names if name), reverse=True)
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def latest(self) -> Checkpoint | None:
+        faults = []
+        for path in map(self.path, self._steps()):
+            try:
+                found = Checkpoint(path)
+            except _Damaged as damage:
+                faults.append(f"{path} is damaged ({damage})")
+                continue
+            for fault in faults:
+                warn(f"{fault}; using {path.name} instead")
+            return found
+        if faults:
+            raise InputError(
+                f"{faults[0]}, and there is no sound checkpoint before it. Restore one, or remove "
+                f"{self.folder} to train from the beginning."
+            )
+        return None
+
+    def rewind(self, step: int) -> None:
+        """Sets the later ones aside. They are damaged, and the run will come by them again."""
+        for path in (self.path(later) for later in self._steps() if later > step):
+            shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
+            path.rename(aside)
+
+    def discard_draft(self) -> None:
+        shutil.rmtree(self._draft, ignore_errors=True)
+
+    def add_file(self, manifest: Manifest, name: str, arrays: Mapping[str, Array]) -> None:
+        self._draft.mkdir(parents=True, exist_ok=True)
+        manifest.checksums[name] = save_tensors(self._draft / name, arrays)
+
+    def commit(self, manifest: Manifest, keep: int) -> None:
+        """Older ones go only once this one is safe."""
+        text = msgspec.json.encode(manifest)
+        envelope = _Envelope(FORMAT, hashlib.sha256(text).hexdigest(), msgspec.Raw(text))
+        _files.replace(self._draft / _MANIFEST, msgspec.json.encode(envelope) + b"\n")
+        for path in (*(self.folder.parent / name for name in manifest.lengths), self._draft):
+            if path.exists():
+                _files.sync(path)
+        self._draft.rename(self.path(manifest.step))
+        _files.sync(self.folder)
+        _files.sync(self.folder.parent)
+        for step in self._steps()[keep:]:
+            self.path(step).rename(self._draft)  # So that half of one never has a good name.
+            self.discard_draft()

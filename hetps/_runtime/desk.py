@@ -1,0 +1,84 @@
+"""What the chief is given, and what it gives back."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import IO, Any, BinaryIO, Literal, TextIO
+
+from hetps import _record, _trace
+from hetps._devices import Array
+from hetps._runtime import metrics
+from hetps._runtime.blueprint import Blueprint
+from hetps._runtime.checkpoints import Checkpoint, Shelf
+from hetps._runtime.evaluation import Score
+from hetps._runtime.journal import Held, Loss
+from hetps._schedules import Work
+
+Reason = Literal["completed", "target_accuracy", "max_seconds", "interrupted", "diverged"]
+
+
+@dataclass(frozen=True)
+class Files:
+    trace: BinaryIO
+    record: BinaryIO
+    metrics: TextIO
+
+    def lengths(self) -> dict[str, int]:
+        """By name, once all that was written is in them."""
+        files: list[IO[Any]] = [self.trace, self.record, self.metrics]
+        names = (_trace.FILE_NAME, _record.FILE_NAME, metrics.FILE_NAME)
+        for file in files:
+            file.flush()
+        return {name: file.tell() for name, file in zip(names, files, strict=True)}
+
+
+@dataclass(frozen=True)
+class Progress:
+    samples: int
+    seconds: float
+    loss: float | None
+    accuracy: float | None
+
+
+Display = Callable[[Blueprint], AbstractContextManager[Callable[[Progress], None]]]
+
+
+def no_display(blueprint: Blueprint) -> AbstractContextManager[Callable[[Progress], None]]:
+    return nullcontext(lambda progress: None)
+
+
+@dataclass(frozen=True)
+class Desk:
+    """The chief's ties to the world outside the run."""
+
+    files: Files
+    show: Callable[[Progress], None] = lambda progress: None
+    shelf: Shelf | None = None
+    resumed: Checkpoint | None = None
+    threads: int = 1
+    """Of BLAS, for the record."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reason: Reason
+    weights: dict[str, Array]
+    ending: _record.Ending
+    samples: int
+    seconds: float
+    leg_seconds: float
+    score: Score | None
+    seconds_to_target: float | None
+    first_bad_loss: Loss | None
+    held: list[Held]
+    spent: list[dict[str, float]]
+    """For each rank, the seconds of each kind of span in this leg's trace."""
+    memory: list[int]
+    checkpoint: int | None
+    """The step of the latest."""
+
+    @property
+    def utilisation(self) -> list[float]:
+        """For each rank, the share of this leg in which it computed."""
+        work = (*(each.value for each in Work), _trace.SERVE)
+        return [sum(each.get(name, 0) for name in work) / self.leg_seconds for each in self.spent]

@@ -1,0 +1,141 @@
+"""What outlives a leg, in two forms: by block on a rank, and by name between legs.
+
+A slot is one kind of array in the shape of the weights, such as "optimizer mean". By name, its
+part for one parameter is "optimizer mean/0.weight", whatever the cuts, tiles and shards were.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from hetps._devices import Array, Device
+from hetps._layout import Block, Parameter
+from hetps._nn.optimizers import Optimizer
+from hetps._nn.scaling import Scaling
+from hetps._runtime.blueprint import Blueprint
+from hetps._transport.base import Topic, Transport
+from hetps._transport.channel import Allocate, Channel
+
+WEIGHTS, STATE, OPTIMIZER, PAST = "weights", "state/", "optimizer ", "past "
+
+
+class Counters(NamedTuple):
+    steps: int = 0
+    """The optimizer's."""
+    scaling: Scaling | None = None
+
+
+_Inventory = tuple[list[tuple[int, str]], list[str], Counters]
+
+
+@dataclass
+class Holdings:
+    blocks: dict[int, dict[str, Array]] = field(default_factory=lambda: defaultdict(dict))
+    """By block and slot. A server has only its segment of each."""
+    state: dict[str, Array] = field(default_factory=dict)
+    counters: Counters = field(default_factory=Counters)
+
+    def take(self, block: Block, prefix: str) -> dict[str, Array]:
+        slots = self.blocks[block.index]
+        wanted = [slot for slot in slots if slot.startswith(prefix)]
+        return {slot.removeprefix(prefix): slots.pop(slot) for slot in wanted}
+
+    def add(self, block: int, prefix: str, arrays: Mapping[str, Array]) -> None:
+        self.blocks[block] |= {prefix + name: values for name, values in arrays.items()}
+
+    def optimizer(self, blueprint: Blueprint, block: Block, device: Device) -> Optimizer:
+        optimizer = blueprint.optimizer()
+        optimizer.state = {n: device.put(each) for n, each in self.take(block, OPTIMIZER).items()}
+        optimizer.steps = self.counters.steps
+        return optimizer
+
+    def send(self, transport: Transport, peer: int) -> None:
+        slots = [(block, slot) for block, slots in self.blocks.items() for slot in slots]
+        arrays = (*(self.blocks[block][slot] for block, slot in slots), *self.state.values())
+        inventory = (slots, list(self.state), self.counters)
+        Channel(transport, peer, Topic.CHECKPOINT).send(inventory, *arrays)
+
+    @classmethod
+    async def receive(cls, transport: Transport, peer: int, allocate: Allocate) -> "Holdings":
+        channel: Channel[_Inventory] = Channel(transport, peer, Topic.CHECKPOINT, 0, _Inventory)
+        (slots, names, counters), arrays = await channel.receive(allocate)
+        holdings = cls(state=dict(zip(names, arrays[len(slots) :], strict=True)), counters=counters)
+        for (block, slot), values in zip(slots, arrays, strict=False):
+            holdings.blocks[block][slot] = values
+        return holdings
+
+    def by_name(self, blueprint: Blueprint, room: Device | None = None) -> dict[str, Array]:
+        """They must be a whole worker's."""
+        slots: defaultdict[str, dict[str, Array]] = defaultdict(dict)
+        for block, held in self.blocks.items():
+            for slot, flat in held.items():
+                slots[slot] |= blueprint.blocks[block].views(flat)
+        named = {STATE + name: values for name, values in self.state.items()}
+        for slot, tiles in slots.items():
+            named |= {f"{slot}/{n}": values for n, values in blueprint.untiled(tiles, room).items()}
+        return named
+
+
+@dataclass(frozen=True)
+class Legacy:
+    """What one leg leaves to the next."""
+
+    weights: Mapping[str, Array]
+    workers: Sequence[Mapping[str, Array]]
+    counters: Sequence[Counters]
+
+    def for_worker(
+        self, blueprint: Blueprint, worker: int, blocks: Iterable[Block], state: Iterable[Parameter]
+    ) -> Holdings:
+        """If there are more workers than before, they take after the old ones in turn."""
+        after, old = blueprint.leg.after, worker % len(self.workers)
+        assert after
+        # Where there is only one optimizer, it is filed as worker 0's.
+        stepper = 0 if after.rule.combined or blueprint.rule.combined else old
+        counters = self.counters[old]._replace(steps=self.counters[stepper].steps)
+        holdings, own = Holdings(counters=counters), self.workers[old]
+        for block in blocks:
+            slots = holdings.blocks[block.index]
+            slots |= _slots(blueprint, block, self.workers[stepper], OPTIMIZER)
+            slots |= _slots(blueprint, block, own, PAST) if blueprint.seamless else {}
+        for name in (part.name for part in state):
+            if STATE + name in own or name in self.weights:
+                frozen = STATE + name not in own
+                holdings.state[name] = self.weights[name] if frozen else own[STATE + name]
+        return holdings
+
+    def weights_of(self, blueprint: Blueprint, block: Block) -> Array:
+        return blueprint.flattened(block, ((name, self.weights[name]) for name in block.wholes))
+
+    def for_rank(self, blueprint: Blueprint, rank: int) -> Holdings:
+        if rank in blueprint.servers:
+            return self._for_server(blueprint, rank)
+        role = blueprint.stages[rank]
+        holdings = self.for_worker(blueprint, role.worker, role.blocks, blueprint.state_of(role))
+        for block in role.blocks:
+            if not blueprint.servers:
+                holdings.blocks[block.index][WEIGHTS] = self.weights_of(blueprint, block)
+            elif blueprint.rule.combined:
+                holdings.take(block, OPTIMIZER)
+        return holdings
+
+    def _for_server(self, blueprint: Blueprint, rank: int) -> Holdings:
+        holdings = Holdings(counters=self.counters[0])
+        for block, segments in zip(blueprint.blocks, blueprint.segments, strict=True):
+            for span in (segment.span for segment in segments if segment.rank == rank):
+                slots = {WEIGHTS: self.weights_of(blueprint, block)}
+                if blueprint.rule.combined:
+                    slots |= _slots(blueprint, block, self.workers[0], OPTIMIZER)
+                holdings.blocks[block.index] = {slot: flat[span] for slot, flat in slots.items()}
+        return holdings
+
+
+def _slots(
+    blueprint: Blueprint, block: Block, named: Mapping[str, Array], prefix: str
+) -> dict[str, Array]:
+    pairs = (key.partition("/") for key in named if key.startswith(prefix))
+    return {
+        slot: blueprint.flattened(block, ((n, named[f"{slot}/{n}"]) for n in block.wholes))
+        for slot in sorted({slot for slot, _, name in pairs if name in block.wholes})
+    }
