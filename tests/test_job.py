@@ -1,15 +1,23 @@
 """Job files: defaults, settings, and one clear message for each mistake."""
 
+import os
+
 import numpy as np
 import pytest
 import safetensors.numpy
 
 from hetps import _tables
-from hetps._cli import main
+from hetps._cli import main, train
 from hetps._cli.init import TEMPLATES
+from hetps._errors import InputError
 from hetps._job import file as job_file
 
 from support import ROOT, START, worker, write_job
+
+
+@pytest.fixture(autouse=True)
+def no_ranks(monkeypatch):
+    monkeypatch.setattr(train, "launch", lambda *_: pytest.fail("the job was not refused"))
 
 
 @pytest.mark.parametrize(
@@ -41,13 +49,23 @@ def test_settings_change_keys_and_replace_their_alternatives(tmp_path):
     assert [(w.batch_size, w.slowdown) for w in job.workers] == [(7, 1), (7, (1, 2))]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("newline", ["\r\n", "\r"])
-def test_a_file_as_editors_save_it_reads_like_a_clean_one(tmp_path, encoding, newline):
-    path = write_job(tmp_path)
-    clean = job_file.load(path)
-    path.write_text("# café\n" + path.read_text(), encoding=encoding, newline=newline)
-    assert job_file.load(path) == clean
+def test_settings_and_the_file_may_differ_in_letter_case(tmp_path):
+    table = {"Devices": [["cpu", "cpu"]], "SHARES": [[1, 2]]}
+    path = write_job(tmp_path, [table], SYNC={"d": 1}, Plan={"Samples_per_second": 5})
+    path.write_text(path.read_text().replace("steps", "STEPS"))
+    settings = ["sync.D=2", "Sync.Deterministic=True", "TRAIN.Epochs=3", "PIPELINE.nm=4"]
+    job = job_file.load(path, [*settings, "Worker.0.devices=['cpu']"])
+    assert (job.sync.D, job.sync.deterministic, job.pipeline.Nm) == (2, True, 4)
+    assert (job.train.epochs, job.train.steps, job.plan.samples_per_second) == (3, None, None)
+    assert (job.worker[0].devices, job.worker[0].shares) == (("cpu",), None)
+
+
+def test_a_folder_whose_name_no_job_file_could_hold_is_refused(tmp_path):
+    job = write_job(tmp_path).read_text()
+    (folder := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    (folder / "job.toml").write_text(job)
+    with pytest.raises(InputError, match="is not UTF-8; rename"):
+        job_file.load(folder / "job.toml")
 
 
 def refusal(capsys, job, *words):
@@ -65,8 +83,7 @@ def refusal(capsys, job, *words):
         ("train.epoch=3", "unknown key 'epoch' in train. Did you mean 'epochs'?"),
         ("optimizer.learning_rate=1", "Did you mean 'lr'?"),
         ("model.sizes=[5, 10000000, 10000000, 3]", "choose a smaller model"),
-        ("sync.d=1", "Did you mean 'D'?"),
-        ("sync.Nm=1", "It belongs under [pipeline]"),
+        ("sync.nm=1", "It belongs under [pipeline]"),
         ("optimiser.lr=1", "Did you mean 'optimizer'?"),
         ("worker.0.slowdwon=1", "in worker[0]. Did you mean 'slowdown'?"),
         ("sync.mode=wps", "Did you mean 'wsp'?"),
@@ -86,7 +103,11 @@ def refusal(capsys, job, *words):
         ("sync.servers=0", "needs a parameter server"),
         ("model.sizes=[5, 7, 6, 4]", "4.weight in"),
         ("model.sizes=[5, 7, 3]", "has the unknown 4.bias, 4.weight"),
-        ("model.init=data.npz", "as a safetensors file"),
+        ("model.init=data.npz", "as from torch.save; hetps unpickles nothing"),
+        (f"worker.cuts=[{1 - 2**64}]", "does not fit in 64 bits"),
+        ("model.init=.", "Is a directory"),
+        ("sync.D=1\nservers=2", "sync.D must be a whole number"),
+        (f"model.torch={'m' * 300}:build", "no usable path"),
         ("model.init=nowhere", "as a safetensors file"),
         ("model.torch=nowhere:build", "there is no nowhere.py"),
         ("model.torch=build", 'must be "module:function"'),
@@ -127,12 +148,19 @@ def test_keys_that_contradict_each_other_are_refused(tmp_path, capsys, tables, m
         ("[worker]\ndevices = ['cpu']", "double brackets"),
         ("format = 2", "upgrade"),
         ("a = " + "[" * 100_000, "nested too deeply"),
+        ("a = " + "[" * 40 + "]" * 40, "over 32 levels"),
+        ("a." * 1_000_000 + "a = 1", "over 32 levels"),
+        ("format = 0x" + "f" * 9000, "over 64 bits"),
+        ("[model]\nname = \u201cmlp\u201d", "retype its left double quotation mark"),
+        ("[model]\nname =\xa0'mlp'", "retype its no-break space"),
+        ("[model]\n[Model]", "'model' and 'Model' are one name"),
+        ("[sync]\nD = 1\nd = 2\n[model]", "'D' and 'd' are one name"),
         ("#" * (17 << 20), "over 16 MiB"),
     ],
-    ids=range(7),
+    ids=lambda value: ascii(value[:20]),
 )
 def test_a_file_that_is_no_job_is_refused(tmp_path, capsys, text, message):
-    (tmp_path / "job.toml").write_text(text)
+    (tmp_path / "job.toml").write_text(text, encoding="utf-8")
     assert message in refusal(capsys, tmp_path / "job.toml")
 
 

@@ -20,7 +20,7 @@ def load(path: Path) -> Cluster:
     """With one entry for each host: `count = 2` makes NAME-1 and NAME-2."""
     tables = _tables.read(path, _ADVICE)
     try:
-        if not tables.keys() & {"kind", "host"} and not isinstance(tables.get("format"), int):
+        if {"kind", "host", "format"}.isdisjoint(map(str.lower, tables)):
             raise InputError(f"a cluster needs a [[kind]] and a [[host]]; {_ADVICE}")
         return _checked(_tables.convert(tables, Cluster, FORMAT, _ADVICE))
     except InputError as error:

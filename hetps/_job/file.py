@@ -1,15 +1,17 @@
 """Reading and writing job files."""
 
 import re
-import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from hetps import _tables
 from hetps._errors import InputError
 from hetps._job.complete import complete
 from hetps._job.spec import FORMAT, Job
+from hetps._text import spelling
 
 FILE_NAME = "job.toml"
 
@@ -32,9 +34,9 @@ _PLANNED = ("model", "sync", "pipeline", "memory", "worker")
 def load(path: Path, settings: Iterable[str] = ()) -> Job:
     """The job in a file, with `KEY=VALUE` settings applied and its defaults filled in."""
     tables = _tables.read(path, "`hetps init` writes a job file.")
-    for setting in settings:
-        _apply(setting, tables)
     try:
+        for setting in settings:
+            _apply(setting, tables)
         return parse(tables, path.absolute().parent)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -42,9 +44,19 @@ def load(path: Path, settings: Iterable[str] = ()) -> Job:
 
 def parse(tables: dict[str, Any], folder: Path) -> Job:
     """`folder` is where relative paths start."""
-    if not tables.keys() & {"model", "data", "worker", "format"}:
+    if {"model", "data", "worker", "format"}.isdisjoint(map(str.lower, tables)):
         raise InputError("a job needs [model], [data] and one [[worker]]; `hetps init` writes one.")
-    return complete(_tables.convert(tables, Job, FORMAT, "`hetps init` writes an example."), folder)
+    try:
+        job = _tables.convert(tables, Job, FORMAT, "`hetps init` writes an example.")
+        job = complete(job, folder)
+        msgspec.msgpack.encode(job, enc_hook=str)  # As it travels to the ranks.
+    except UnicodeEncodeError as error:
+        raise InputError(f"{error.object!a:.200} is not UTF-8; rename or retype it.") from None
+    except OverflowError:
+        raise InputError("a whole number does not fit in 64 bits; choose a smaller one.") from None
+    except OSError as error:
+        raise InputError(f"{error.filename!r:.200} is no usable path: {error.strerror}.") from None
+    return job
 
 
 def _apply(setting: str, tables: dict[str, Any]) -> None:
@@ -55,10 +67,10 @@ def _apply(setting: str, tables: dict[str, Any]) -> None:
             f"--set {setting}: expected TABLE.KEY=VALUE, such as sync.D=2, or "
             "worker.N.KEY=VALUE, such as worker.0.slowdown=3"
         )
-    name, number, field = match[1], match[2] or match[3], match[4]
-    if name in _PLANNED and isinstance(plan := tables.get("plan"), dict):
-        plan.pop("samples_per_second", None)
-    found = tables.setdefault(name, {})
+    name, number, field = match[1].lower(), match[2] or match[3], match[4]
+    if name in _PLANNED and isinstance(plan := tables.get(spelling("plan", tables)), dict):
+        plan.pop(spelling("samples_per_second", plan), None)
+    found = tables.setdefault(spelling(name, tables), {})
     chosen = found if isinstance(found, list) else [found]
     if number:
         if int(number) >= len(chosen):
@@ -67,14 +79,17 @@ def _apply(setting: str, tables: dict[str, Any]) -> None:
     for table in chosen:
         if not isinstance(table, dict):
             raise InputError(f"--set {setting}: {name} is not a table")
-        for alternative in _ALTERNATIVES.get(key, []):
-            table.pop(alternative, None)
-        table[field] = setting_value(text)
+        for replaced in (field, *_ALTERNATIVES.get(f"{name}.{field.lower()}", [])):
+            table.pop(spelling(replaced, table), None)
+        table[field] = _value(text)
 
 
-def setting_value(text: str) -> Any:
+def _value(text: str) -> Any:
     """A TOML value, or else the text itself: the shell has often taken the quotes."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
     try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except (ValueError, RecursionError):
+        (value,) = _tables.loads(f"value = {text}").values()
+    except ValueError:
         return text
+    return value

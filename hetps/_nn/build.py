@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from hetps._devices import Array, dtype_named
 from hetps._errors import InputError, listed
@@ -13,6 +14,15 @@ from hetps._layout import Parameter
 from hetps._nn.architectures import ARCHITECTURES
 from hetps._nn.built_in import BuiltIn
 from hetps._nn.model import Model
+from hetps._text import GZIP, reading
+
+_CONVERT = "hetps unpickles nothing, so save its tensors with safetensors.torch.save_file."
+_MISTAKEN_FILES = {
+    GZIP: "It is gzipped; unpack it, so that each rank can read its own part.",
+    b"PK\3\4": f"It is an archive, as from torch.save; {_CONVERT}",
+    b"\x80\2": f"It is a pickle; {_CONVERT}",
+    b"version ": "It is a pointer of Git LFS; run `git lfs pull`.",
+}
 
 
 def build_model(settings: spec.Model, seed: int, example: Sequence[Array]) -> Model:
@@ -70,16 +80,19 @@ def _names(model: Model, parameter: Parameter) -> list[str]:
 
 
 def _open(path: str) -> Any:
-    try:
+    what = f"model.init, {path}, as a safetensors file"
+    with reading(what, "Paths are relative to the job file."), Path(path).open("rb") as file:
+        start = file.read(8)
+    advice = (text for mark, text in _MISTAKEN_FILES.items() if start.startswith(mark))
+    with reading(what, next(advice, "Save or download it again.")):
         return safe_open(path, framework="numpy")
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"model.init: cannot read {path} as a safetensors file: {error}") from None
 
 
 def _tensor(file: Any, name: str, parameter: Parameter, path: str) -> Array:
     stored, floats = file.get_slice(name), parameter.dtype.kind == "f"
     shape, kind = tuple(stored.get_shape()), stored.get_dtype()
-    if shape != parameter.shape or (kind in ("F64", "F32", "F16", "BF16")) != floats:
+    usable = ("F64", "F32", "F16", "BF16") if floats else ("I", "U", "BOOL")
+    if shape != parameter.shape or not kind.startswith(usable):
         raise InputError(
             f"model.init: {name} in {path} is {kind} with shape {shape}, but the model "
             f"needs {'floats' if floats else 'integers'} with shape {parameter.shape}."
