@@ -1,6 +1,7 @@
 import gzip
 import os
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -124,7 +125,8 @@ def test_npz_scales_bytes_and_leaves_floats_alone(tmp_path, y):
         ({"x": IMAGES, "y": LABELS / 2}, "whole class number"),
         ({"x": np.array([0, np.nan, 1]), "y": LABELS}, "sample 1 holds NaN"),
         ({"x": np.array(["a", "b", "c"]), "y": LABELS}, "row of numbers"),
-        ({"x": np.array([{}, {}, {}]), "y": LABELS}, "cannot read the arrays"),
+        ({"x": IMAGES[:, :0], "y": LABELS}, "row of numbers"),
+        ({"x": IMAGES, "X": IMAGES, "y": LABELS}, "'x.npy' and 'X.npy' are one name"),
         (None, "not an .npz file"),
     ],
 )
@@ -154,6 +156,9 @@ def test_cifar_is_read_from_its_binary_files(tmp_path, name, stems, labels):
     data = load(Data(name=name, path=str(tmp_path)))
     assert (len(data.train), data.test.samples.y.tolist()) == (2 * len(stems) - 2, labels[-1:] * 2)
     assert (whole(data.test)[1, :, 1, 2] * 255).tolist() == [34, 0, 255]
+    plain = folder / f"{stems[-1]}.bin"
+    plain.rename(f"{plain}.GZ").write_bytes(gzip.compress(bytes(labels) + blue * 3))
+    assert whole(load(Data(name=name, path=str(tmp_path))).test).min() == 1
     (folder / f"{stems[0]}.bin").write_bytes(b"cut short")
     with pytest.raises(InputError, match=r"not whole records.*binary version"):
         load(Data(name=name, path=str(tmp_path)))
@@ -194,6 +199,112 @@ def test_a_folder_of_images_as_people_have_them(tmp_path):
     (tmp_path / "train/dog/c.png").write_text("<html>")
     with pytest.raises(InputError, match=r"cannot read the image .*c\.png"):
         whole(data.train)
+
+
+def write_images(folder, *names):
+    for name in names:
+        (folder / name).mkdir(parents=True)
+        Image.new("L", (2, 2)).save(folder / name / "a.png")
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"),
+    [
+        ("P", "a.gif"),
+        ("LA", "a.png"),
+        ("CMYK", "a.tif"),
+        ("I", "a.pgm"),
+        ("L", "a.pgm.gz"),
+        ("RGB", "a.jfif"),
+    ],
+)
+def test_an_image_has_its_colour_in_any_mode(tmp_path, mode, name):
+    grey = Image.new("L", (8, 12), 102).convert(mode)
+    (path := tmp_path / "cat" / name).parent.mkdir()
+    plain = path.with_name(name.removesuffix(".gz"))
+    (Image.new("I", (8, 12), 102 * 257) if mode == "I" else grey).save(plain)
+    if plain != path:
+        plain.rename(path).write_bytes(gzip.compress(path.read_bytes()))
+    np.testing.assert_allclose(whole(load(Data(train=str(tmp_path), image_size=4)).train), 0.4)
+
+
+def test_images_that_would_be_misread_are_refused(tmp_path):
+    with pytest.raises(InputError, match="test and train, which are splits and not classes"):
+        load(Data(train=write_images(tmp_path, "train/cat", "test/cat")))
+    data = load(Data(train=f"{tmp_path}/train"))
+    for mode, kind, message in [("F", "TIFF", "no known range"), ("L", "EPS", "no known format")]:
+        Image.new(mode, (2, 2)).save(tmp_path / "train/cat/a.png", kind)
+        with pytest.raises(InputError, match=message):
+            whole(data.train)
+
+
+def test_folders_named_by_numerals_are_in_the_order_of_those(tmp_path):
+    train, test = write_images(tmp_path / "a", "1", "2", "10"), write_images(tmp_path / "b", "10")
+    assert load(Data(train=train, test=test)).test.samples.y.tolist() == [2]
+
+
+def labelled(folder, train, test):
+    for name, y in (("a", train), ("b", test)):
+        np.savez(folder / name, X=np.ones(len(y)), Y=y)
+    data = load(Data(train=f"{folder}/a.npz", test=f"{folder}/b.npz"))
+    return data.train.samples.y.tolist(), data.test.samples.y.tolist()
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        (["owl", "cat", "dog"], ["dog", "owl"]),
+        ([b"\xc3\xa9mu", b"\xef\xbb\xbfcat", b"dog\r"], [" Dog", "\xe9mu"]),
+        (np.array(["b", "A", "a"], ">U3"), ["a", "b"]),
+        (["2", "0", "1.0"], [1, 2]),
+        ([2.0, 0.0, 1.0], [" 1", "02"]),
+        (["other", "3", "5"], ["5", "other"]),
+        (np.eye(3)[[2, 0, 1]], np.eye(3, dtype=bool)[1:]),
+        ([["2"], ["0"], ["1"]], np.eye(3, dtype=np.uint8)[1:]),
+    ],
+)
+def test_labels_in_any_form_are_numbered_alike_for_training_and_testing(tmp_path, train, test):
+    assert labelled(tmp_path, train, test) == ([2, 0, 1], [1, 2])
+
+
+def test_a_numeral_is_its_number_unless_other_labels_are_names(tmp_path):
+    assert labelled(tmp_path, ["10", "3"], ["3"]) == ([10, 3], [3])
+    assert labelled(tmp_path, ["x", "3"], ["3"]) == ([1, 0], [0])
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "message"),
+    [
+        (["cat", "dog"], ["owl"], "b.npz: 'owl' is no class .* 'cat', 'dog'"),
+        (["cat", "dog"], [1], "'1' is no class"),
+        ([0, 1], ["1", "dog"], "'dog' is no class .* numbers"),
+        (["cat", "Cat"], ["cat"], "'Cat' and 'cat'; spell them alike"),
+        (["cat", " "], ["cat"], "sample 1 has no label"),
+        (["1", "nan"], ["1"], "sample 1 has no label"),
+        (["1", "1.5"], ["1"], "holds 1.5"),
+        ([0, np.nan], [0], "holds nan"),
+        ([[1, 0], [0.1, 0.9]], [0], "row 1 of y is not one-hot.*argmax"),
+        ([[1, 0], [1, 1]], [0], "row 1 of y is not one-hot"),
+        (np.eye(3), np.eye(2), "in 2 columns, and the training data's in 3"),
+    ],
+)
+def test_labels_that_leave_a_doubt_are_refused(tmp_path, train, test, message):
+    with pytest.raises(InputError, match=message):
+        labelled(tmp_path, train, test)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_arrays_are_read_packed_or_not_in_any_order_and_letter_case(tmp_path, pack):
+    x = np.asfortranarray(IMAGES.astype(">f4"))
+    np.savez_compressed(tmp_path / "a.npz", x=x, y=LABELS)
+    np.save(tmp_path / "X.npy", x)
+    np.save(tmp_path / "Y.npy", LABELS)
+    for path in [*tmp_path.iterdir()]:
+        path.rename(f"{path}.gz").write_bytes(pack(Path(f"{path}.gz").read_bytes()))
+    data = load(Data(train=f"{tmp_path}/a.npz.gz", test=str(tmp_path)))
+    for split in (data.train, data.test):
+        assert (whole(split).tolist(), split.samples.y.tolist()) == (IMAGES.tolist(), [2, 0, 1])
 
 
 def test_crops_and_flips_are_seeded_windows_of_the_normalised_image(tmp_path):

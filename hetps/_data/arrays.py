@@ -1,14 +1,30 @@
 """Samples in NumPy's files: an .npz in memory, or .npy files that stay on disk."""
 
+import gzip
+import io
 import zipfile
-import zlib
 from importlib import resources
 from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple, cast
 
 import numpy as np
 
+from hetps._data import files
+from hetps._data.labels import Classes
 from hetps._data.samples import Samples, checked
-from hetps._errors import InputError
+from hetps._devices import Array
+from hetps._errors import InputError, listed
+from hetps._text import reading, unpacked
+from hetps._units import Bytes
+
+_MAX_HEADER_BYTES = 4096
+_MAX_GZIPPED_NPZ = 256 << 20
+
+
+class _Header(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    order: Literal["C", "F"]
 
 
 def digits() -> tuple[Samples, Samples]:
@@ -16,37 +32,62 @@ def digits() -> tuple[Samples, Samples]:
     with bundled.open("rb") as file, np.load(file) as arrays:
         x, y = arrays["pixels"] / 16, arrays["labels"]
     test = np.arange(len(y)) % 5 == 4
-    return checked(x[~test], y[~test], "digits"), checked(x[test], y[test], "digits")
+    train, tested = (checked(x[rows], y[rows], "digits", Classes()) for rows in (~test, test))
+    return train, tested
 
 
-def npz(path: Path, classes: bool) -> Samples:
+def npz(path: Path, classes: Classes | None) -> Samples:
     advice = "Write it with numpy.savez(file, x=samples, y=labels)."
-    try:
-        with path.open("rb") as file:
-            if not zipfile.is_zipfile(file):
-                if path.suffix == ".npy":
-                    advice = "For .npy files, name the folder that holds x.npy and y.npy."
-                raise InputError(f"{path} is not an .npz file, or is cut short. {advice}")
-        with np.load(path, allow_pickle=False) as arrays:
-            if not {"x", "y"} <= set(arrays.files):
-                held = ", ".join(arrays.files) or "nothing"
-                raise InputError(f"{path} must hold x and y, but holds {held}. {advice}")
-            return checked(np.asarray(arrays["x"]), np.asarray(arrays["y"]), str(path), classes)
-    except OSError as error:
-        raise InputError(
-            f"cannot read the data file {path}: {error.strerror or error}. "
-            "Paths are relative to the job file."
-        ) from None
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"cannot read the arrays in {path}: {error}. {advice}") from None
+    if path.name.lower().endswith((".npy", ".npy.gz")):
+        advice = "For .npy files, name the folder that holds x.npy and y.npy."
+    with reading(f"the arrays in {path}", advice), unpacked(path) as file:
+        # An archive's index is at its end, which in a gzip file lies behind all the rest.
+        if isinstance(file, gzip.GzipFile) and file.seek(_MAX_GZIPPED_NPZ + 1) > _MAX_GZIPPED_NPZ:
+            raise InputError(f"{path} holds over {Bytes(_MAX_GZIPPED_NPZ)}; gunzip it first.")
+        if not zipfile.is_zipfile(file):
+            raise InputError(f"{path} is not an .npz file, or is cut short. {advice}")
+        archive, arrays = zipfile.ZipFile(file), []
+        for wanted in ("x.npy", "y.npy"):
+            if (name := files.spelled(wanted, archive.namelist(), path)) is None:
+                held = listed([each.removesuffix(".npy")[:40] for each in archive.namelist()])
+                raise InputError(f"{path} must hold x and y, but holds {held or 'none'}. {advice}")
+            with archive.open(name) as member:
+                arrays.append(_read(cast(io.BufferedIOBase, member)))
+    return checked(arrays[0], arrays[1], str(path), classes)
 
 
-def mapped(folder: Path, classes: bool) -> Samples:
-    arrays = []
-    for path in (folder / "x.npy", folder / "y.npy"):
-        try:
-            arrays.append(np.lib.format.open_memmap(path, mode="r"))
-        except (OSError, ValueError, EOFError) as error:
-            reason = getattr(error, "strerror", None) or error
-            raise InputError(f"cannot read {path}: {reason}. Write it with numpy.save.") from None
+def mapped(folder: Path, classes: Classes | None) -> Samples:
+    advice, arrays = "Write it with numpy.save.", []
+    for name, stays_on_disk in (("x.npy", True), ("y.npy", not classes)):
+        path = files.find(folder, name) or folder / name
+        with reading(path, advice), unpacked(path) as file:
+            mappable = stays_on_disk and isinstance(file, io.BufferedReader)
+            arrays.append(_map(file) if mappable else _read(file))
     return checked(arrays[0], arrays[1], str(folder), classes)
+
+
+def _read(file: io.BufferedIOBase) -> Array:
+    """Unlike numpy.load, it does not take the header's word for how much to allocate."""
+    shape, dtype, order = _header(file)
+    return files.read_rest(file, shape, dtype).reshape(shape, order=order)
+
+
+def _map(file: io.BufferedIOBase) -> Array:
+    shape, dtype, order = _header(file)
+    start = file.tell()
+    files.check_length(file.seek(0, io.SEEK_END) - start, shape, dtype)
+    return np.memmap(cast(IO[bytes], file), dtype, "r", start, shape, order)
+
+
+def _header(file: io.BufferedIOBase) -> _Header:
+    """Leaves the file at the first element."""
+    npy, start = np.lib.format, io.BytesIO(file.read(_MAX_HEADER_BYTES))
+    old = npy.read_magic(start) == (1, 0)
+    shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(start)
+    if dtype.hasobject:
+        raise ValueError(
+            "an array holds Python objects, and hetps unpickles nothing; convert it with "
+            "astype(str) or astype(float)"
+        )
+    file.seek(start.tell())
+    return _Header(shape, dtype, "F" if fortran else "C")

@@ -4,10 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
+from hetps._data import files
+from hetps._data.labels import Classes
 from hetps._data.samples import Samples, checked
 from hetps._errors import InputError
+from hetps._text import read_bytes
 
 _IMAGE = (3, 32, 32)
+_MAX_BYTES = 512 << 20  # The largest real file has 147 MiB.
 # The folder in the archive, the training files, the test file, and the labels in a record.
 _LAYOUTS = {
     "cifar-10": ("cifar-10-batches-bin", [f"data_batch_{n}" for n in range(1, 6)], "test_batch", 1),
@@ -24,17 +28,18 @@ def read(name: str, path: str | None) -> tuple[Samples, Samples]:
     )
     if path is None:
         raise InputError(f"{name} needs data.path. {advice}")
-    folder = Path(path, inner) if Path(path, inner).is_dir() else Path(path)
+    folder = Path(path, inner) if inner in files.names(Path(path)) else Path(path)
     record = np.dtype([("labels", np.uint8, (labels,)), ("image", np.uint8, _IMAGE)])
 
+    def part(stem: str) -> bytearray:
+        if not (file := files.find(folder, f"{stem}.bin")):
+            raise InputError(f"{name} was not found: there is no {folder / stem}.bin. {advice}")
+        if not (raw := read_bytes(file, _MAX_BYTES, advice)) or len(raw) % record.itemsize:
+            raise InputError(f"{file} is not whole records of {name}. {advice}")
+        return raw
+
     def split(stems: list[str]) -> Samples:
-        files = [folder / f"{stem}.bin" for stem in stems]
-        for file in files:
-            if not file.is_file():
-                raise InputError(f"{name} was not found: there is no {file}. {advice}")
-            if not (size := file.stat().st_size) or size % record.itemsize:
-                raise InputError(f"{file} is not whole records of {name}. {advice}")
-        records = np.concatenate([np.fromfile(file, record) for file in files])
-        return checked(records["image"], records["labels"][:, -1], str(folder))
+        records = np.frombuffer(bytearray().join(map(part, stems)), record)
+        return checked(records["image"], records["labels"][:, -1], str(folder), Classes())
 
     return split(train), split([test])

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from hetps._data import arrays, cifar, idx
+from hetps._data import arrays, cifar, files, idx
 from hetps._data.images import ImageFolder
+from hetps._data.labels import Classes
 from hetps._data.samples import Batch, Source, checked, in_memory
 from hetps._data.synthetic import Synthetic
 from hetps._data.users import UsersDataset
@@ -109,16 +110,17 @@ def sources(data: Data, classes: bool = True) -> tuple[Source, ...]:
         return cifar.read(data.name, data.path)
     if data.name:
         folder = idx.find(data.name, data.path)
-        return tuple(checked(*idx.read_split(folder, split)) for split in ("train", "t10k"))
+        splits = (idx.read_split(folder, split) for split in ("train", "t10k"))
+        return tuple(checked(*split, Classes()) for split in splits)
     found: list[Source] = []
+    numbering = Classes()
     for path in map(Path, filter(None, (data.train, data.test))):
-        if not path.is_dir():
-            found.append(arrays.npz(path, classes))
-        elif (path / "x.npy").exists() or (path / "y.npy").exists():
-            found.append(arrays.mapped(path, classes))
+        if not files.is_folder(path):
+            found.append(arrays.npz(path, numbering if classes else None))
+        elif files.find(path, "x.npy") or files.find(path, "y.npy"):
+            found.append(arrays.mapped(path, numbering if classes else None))
         else:
-            known = getattr(found[0], "classes", None) if found else None
-            found.append(ImageFolder(path, data.image_size + 2 * data.crop, known))
+            found.append(ImageFolder(path, data.image_size + 2 * data.crop, numbering))
     return tuple(found)
 
 

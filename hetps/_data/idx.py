@@ -1,15 +1,14 @@
 """MNIST and Fashion-MNIST, in their IDX files."""
 
-import gzip
-import math
 import struct
-import zlib
 from pathlib import Path
 
 import numpy as np
 
+from hetps._data import files
 from hetps._devices import Array
 from hetps._errors import InputError
+from hetps._text import reading, unpacked
 
 DEBIAN_FOLDER = Path("/usr/share/datasets")
 
@@ -19,7 +18,6 @@ _SOURCES = {
     "mnist": "Download the four .gz files from https://github.com/cvdfoundation/mnist",
 }
 _UNSIGNED_BYTES = b"\0\0\x08"
-_READ_BYTES = 1 << 24
 
 
 def find(name: str, path: str | None) -> Path:
@@ -48,24 +46,12 @@ def _stems(split: str) -> tuple[str, str]:
 
 def _file(folder: Path, stem: str) -> Path | None:
     # Some unzip tools restore the name inside the archive, which has a dot.
-    names = (stem, f"{stem}.gz", stem.replace("-idx", ".idx"))
-    return next((folder / name for name in names if (folder / name).is_file()), None)
+    return files.find(folder, stem) or files.find(folder, stem.replace("-idx", ".idx"))
 
 
 def _read(path: Path, dimensions: int) -> Array:
-    try:
-        with path.open("rb") as raw:
-            # By content, not by name: browsers unpack a download and keep its name.
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            if file.read(4) != _UNSIGNED_BYTES + bytes([dimensions]):
-                raise ValueError("it does not start as such an IDX file does")
-            shape = struct.unpack(f">{dimensions}I", file.read(4 * dimensions))
-            size, body = math.prod(shape), bytearray()
-            # In parts, so that memory follows what the file holds and not what it claims.
-            while len(body) <= size and (part := file.read(_READ_BYTES)):
-                body += part
-        if len(body) != size:
-            raise ValueError(f"its length does not fit the shape {shape} in its header")
-    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {error}. Download it again.") from None
-    return np.frombuffer(body, np.uint8).reshape(shape)
+    with reading(path, "Download it again."), unpacked(path) as file:
+        if file.read(4) != _UNSIGNED_BYTES + bytes([dimensions]):
+            raise ValueError("it does not start as such an IDX file does")
+        shape = struct.unpack(f">{dimensions}I", file.read(4 * dimensions))
+        return files.read_rest(file, shape, np.dtype(np.uint8)).reshape(shape)

@@ -1,35 +1,45 @@
 """A folder with one folder of images for each class, as ImageNet has."""
 
 import os
+import warnings
 from pathlib import Path
+from typing import IO, cast
 
 import numpy as np
 
+from hetps._data import files
+from hetps._data.labels import Classes
 from hetps._data.samples import Batch
 from hetps._devices import Array
 from hetps._errors import InputError
+from hetps._text import reading, unpacked
 
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+# Also those that Pillow may lack a decoder for: to skip them would lose samples silently.
+_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic"),
+)
+_SPLITS = {"train", "test", "val", "valid", "validation"}
 
 
 class ImageFolder:
-    def __init__(self, folder: Path, side: int, classes: list[str] | None = None) -> None:
-        """Images come as RGB squares of `side`. A test folder takes the training one's classes."""
+    def __init__(self, folder: Path, side: int, classes: Classes) -> None:
+        """Images come as RGB squares of `side`."""
         self.source, self._side = str(folder), side
-        found = {path.name: _images(path) for path in sorted(folder.iterdir()) if _shown(path.name)}
+        found = {name: _images(folder / name) for name in files.names(folder) if _shown(name)}
         found = {name: paths for name, paths in found.items() if paths}
-        self.classes = classes or list(found)
         if not found:
             raise InputError(
                 f"{folder} holds neither x.npy and y.npy, nor a folder of images for each class."
             )
-        for name in found.keys() - set(self.classes):
+        if _SPLITS.issuperset(map(str.lower, found)):
             raise InputError(
-                f"{folder / name} is no class of the training data; rename or move it."
+                f"{folder} holds {' and '.join(found)}, which are splits and not classes; name "
+                "those folders in data.train and data.test."
             )
         # Not a list: counting references to a million strings would copy them into every loader.
         self._paths = np.array([os.fsencode(path) for paths in found.values() for path in paths])
-        numbers = [self.classes.index(name) for name in found]
+        numbers = classes.of_folders(list(found), self.source)
         self.y = np.repeat(numbers, [len(paths) for paths in found.values()])
 
     def __len__(self) -> int:
@@ -40,29 +50,49 @@ class ImageFolder:
         return Batch((np.stack(images).transpose(0, 3, 1, 2),), self.y[rows])
 
     def _read(self, path: str) -> Array:
-        from PIL import Image, ImageOps
+        from PIL import Image, ImageOps, UnidentifiedImageError
 
-        try:
-            with Image.open(path) as stored:
-                stored.draft("RGB", (self._side, self._side))  # Decodes a large JPEG at less.
-                image = ImageOps.exif_transpose(stored)
-                if image.mode.startswith("I;16"):
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                square = (self._side, self._side)
-                fitted = ImageOps.fit(image.convert("RGB"), square, Image.Resampling.BILINEAR)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise InputError(f"cannot read the image {path}: {error}. Remove it.") from None
+        # Pillow goes by content, and would hand PostScript to another program.
+        decoders = Image.registered_extensions()
+        formats = list(dict.fromkeys(decoders[each] for each in _SUFFIXES if each in decoders))
+        square = (self._side, self._side)
+        with (
+            reading(f"the image {path}", "Remove it, or save it again as PNG or JPEG."),
+            warnings.catch_warnings(action="ignore"),  # Of odd metadata, again in every epoch.
+            unpacked(Path(path)) as file,
+        ):
+            try:
+                stored = Image.open(cast(IO[bytes], file), formats=formats)
+            except UnidentifiedImageError:
+                raise ValueError("it is in no known format") from None
+            stored.draft("RGB", square)  # Decodes a large JPEG at less.
+            if stored.mode == "F" or (stored.mode, stored.format) == ("I", "TIFF"):
+                raise ValueError("its pixels have 32 bits, and so no known range")
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I"):
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            fitted = ImageOps.fit(image.convert("RGB"), square, Image.Resampling.BILINEAR)
         return np.asarray(fitted)
 
 
 def _shown(name: str) -> bool:
     """Archives and file managers leave such things as .DS_Store, ._photo.jpg and __MACOSX."""
-    return not name.startswith((".", "__MACOSX"))
+    return not name.startswith((".", "__MACOSX", "@eaDir", "$RECYCLE.BIN"))
 
 
 def _images(folder: Path) -> list[str]:
     paths = []
-    for parent, folders, files in os.walk(folder):
+    for parent, folders, names in os.walk(folder, onerror=_refuse):
         folders[:] = filter(_shown, folders)
-        paths += [f"{parent}/{n}" for n in files if _shown(n) and n.lower().endswith(_SUFFIXES)]
+        paths += [
+            f"{parent}/{name}"
+            for name in filter(_shown, names)
+            if name.lower().removesuffix(".gz").endswith(_SUFFIXES)
+        ]
     return sorted(paths)
+
+
+def _refuse(error: OSError) -> None:
+    """Or a folder that may not be read would pass for an empty one."""
+    if not isinstance(error, NotADirectoryError) and Path(error.filename).name != "lost+found":
+        raise InputError(f"cannot list {error.filename}: {error.strerror}. Mend or remove it.")

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from hetps._data.labels import Classes
 from hetps._devices import Array
 from hetps._errors import InputError
 
@@ -47,36 +48,26 @@ def in_memory(source: Source) -> Array | None:
     return source.x if isinstance(source, Samples) and not isinstance(source.x, np.memmap) else None
 
 
-def checked(x: Array, y: Array, source: str, classes: bool = True) -> Samples:
-    """`classes` says that the targets are class numbers. A file on disk is not read through."""
-    if x.dtype.kind not in "biuf" or x.ndim == 0:
-        raise InputError(f"{source}: x must have a row of numbers per sample, not {x.dtype}.")
-    if classes:
-        y = _class_numbers(np.asarray(y), source)
-    elif y.dtype.kind not in "biuf" or y.ndim == 0:
-        raise InputError(f"{source}: y must have numbers for each sample, not {y.dtype}.")
+def checked(x: Array, y: Array, source: str, classes: Classes | None) -> Samples:
+    """Without `classes`, the targets stay as they are. A file on disk is not read through."""
+    if x.dtype.kind not in "biuf" or x.ndim == 0 or 0 in x.shape[1:]:
+        raise InputError(
+            f"{source}: x must have a row of numbers per sample, but is {x.dtype} with shape "
+            f"{x.shape}."
+        )
+    if y.dtype.kind not in "biuf" + "SU" * bool(classes) or y.ndim == 0 or 0 in y.shape[1:]:
+        raise InputError(
+            f"{source}: y must have numbers for each sample, but is {y.dtype} with shape {y.shape}."
+        )
     if len(x) != len(y) or not len(y):
         raise InputError(
             f"{source} has {len(x):,} samples and {len(y):,} labels; it needs one label for each "
             "sample, and at least one sample."
         )
+    y = classes.numbers(np.asarray(y), source) if classes else y
     samples = Samples(x if x.ndim > 1 else x[:, None], y, source)
     floats = in_memory(samples) is not None and x.dtype.kind == "f"
     if floats and not (finite := np.isfinite(x)).all():
         row = int(np.argmin(finite.reshape(len(x), -1).all(axis=1)))
         raise InputError(f"{source}: sample {row} holds NaN or infinity; mend or remove it.")
     return samples
-
-
-def _class_numbers(y: Array, source: str) -> Array:
-    if y.ndim == 2 and y.shape[1] == 1:
-        y = y[:, 0]
-    whole = y.dtype.kind in "biu" or (
-        y.dtype.kind == "f" and (np.abs(y) < np.float64(2**53)).all() and (y == y.round()).all()
-    )
-    if y.ndim != 1 or not whole:
-        raise InputError(
-            f"{source}: y must be one whole class number per sample, but is {y.dtype} "
-            f"with shape {y.shape}."
-        )
-    return y.astype(np.int64)
