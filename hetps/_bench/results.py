@@ -10,19 +10,23 @@ from hetps._errors import InputError
 
 FORMAT = 1
 
-_Microseconds = Annotated[float, msgspec.Meta(gt=0)]
+LEAST_US, MOST_US = 1e-6, 1e15
+"""Within these, no ratio of times overflows."""
+
+_Microseconds = Annotated[float, msgspec.Meta(ge=LEAST_US, le=MOST_US)]
+_Whole = Annotated[int, msgspec.Meta(ge=0, le=10**18)]
 
 
 class Timing(msgspec.Struct):
     time_us: _Microseconds
     """The median over rounds."""
-    quartiles_us: tuple[float, float] | None = None
+    quartiles_us: tuple[_Microseconds, _Microseconds] | None = None
     wrong: int | None = None
     """Elements, over all ranks. None if unchecked."""
 
 
 class Row(msgspec.Struct):
-    size: int
+    size: _Whole
     count: int | None
     type: str | None
     op: str | None
@@ -41,14 +45,14 @@ class Row(msgspec.Struct):
 
 class Limit(msgspec.Struct):
     what: str
-    algbw: dict[int, float]
+    algbw: dict[_Whole, Annotated[float, msgspec.Meta(ge=0, le=1e18)]]
     """By size: the GB/s that an algorithm would reach if it waited for nothing but `what`."""
 
 
 class Results(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     collective: str | None
-    ranks: int | None
+    ranks: _Whole | None
     hosts: list[str] = []
     devices: list[str] = []
     mpi: str | None = None
