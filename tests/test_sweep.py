@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -89,7 +90,8 @@ def test_a_folder_is_not_mixed_with_other_runs(tmp_path, sweep, capsys):
         (["--vary=sync.Dee=0,4"], "unknown key 'Dee' in sync"),
         (["--vary=sync.D=0,four"], "sync.D must be a whole number"),
         (["--vary=sync.D"], "expected KEY=V1,V2"),
-        (["--vary=train.seed=1,2", "--seeds=2"], "varied twice"),
+        (["--vary=Train.SEED=1,2", "--seeds=2"], "varied twice"),
+        (["--seeds=1000000000000"], "a sweep takes 10,000 runs"),
         (["--vary=sync.D=0,1", "--set=data.train=gone.npz"], "gone.npz"),
         (["--vary=sync.D=0,1", "--seeds=9999"], "19,998 runs"),
         (["--seeds=2", "--index=2"], "the runs are 0 to 1"),
@@ -122,10 +124,28 @@ def test_a_job_array_makes_each_run_once_and_leaves_a_claimed_one_alone(tmp_path
 
 def test_names_stay_text_in_the_table_and_the_page(tmp_path):
     job = write_job(tmp_path)
-    (odd := tmp_path / "=SUM(1)<script>$x^$.toml").write_text(job.read_text())
-    assert main(["sweep", str(job), str(odd), "--simulate", f"--out={tmp_path}/s"]) == 0
-    assert [row["job"] for row in rows(tmp_path)] == ["job", f"'{odd.stem}"]
+    name = os.fsdecode(b"=SUM(1)<script>$x^$\r=2\n\xff.toml")
+    (odd := tmp_path / name).write_text(job.read_text())
+    varied = "--vary=plan.hardware={'<script>' = '$(touch x)'}"
+    words = ["sweep", str(job), str(odd), varied, "--simulate", f"--out={tmp_path}/s"]
+    assert main(words) == 0
+    assert [row["job"] for row in rows(tmp_path)] == ["job", r"'=SUM(1)<script>$x^$\r=2\n\udcff"]
     assert "<script>" not in (tmp_path / "s/report.html").read_text()
+
+
+def test_names_stay_text_in_a_job_array(tmp_path, monkeypatch):
+    (home := tmp_path / "a'\n$(touch x)").mkdir()
+    monkeypatch.chdir(home)
+    (echo := tmp_path / "echo").write_text('#!/bin/sh\nprintf "%s\\0" "$PWD" "$@"\n')
+    echo.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(echo))
+    varied = "--vary=plan.hardware={a = '`touch x`; \"$HOME\"'}"
+    words = ["sweep", str(write_job(home)), varied, "--simulate", "--out", "s\n#SBATCH --mem=1"]
+    assert main([*words, "--emit-sbatch"]) == 0
+    script, environment = home / words[-1] / "sweep.sbatch", {"SLURM_ARRAY_TASK_ID": "0"}
+    passed = subprocess.check_output(["/bin/bash", script], env=environment, text=True, timeout=60)
+    assert passed.split("\0") == [str(home), "-P", "-m", "hetps", *words, "--index", "0", ""]
+    assert "#SBATCH --mem" not in script.read_text().partition("set -eu")[0]
 
 
 def test_a_stored_sweep_still_opens(tmp_path):

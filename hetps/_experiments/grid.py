@@ -6,20 +6,21 @@ import re
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
 from hetps._errors import InputError
 from hetps._job import file as job_file
 from hetps._job.spec import Job
+from hetps._text import legible, spelling
 
 SEED = "train.seed"
 MOST_RUNS = 10_000
 
 
 class Point(msgspec.Struct):
-    name: str
+    name: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_.-]{0,80}_[0-9a-f]{6}\Z")]
     """Of its files."""
     settings: dict[str, str]
     """What sets it apart from the others; "job" if there are several."""
@@ -35,6 +36,8 @@ def variants(
     paths: Sequence[Path], fixed: Sequence[str], varied: Sequence[str], seeds: int | None
 ) -> list[Variant]:
     """Refuses a key or a value with which no combination makes a job."""
+    if seeds and seeds > MOST_RUNS:
+        raise InputError(f"--seeds {seeds}: a sweep takes {MOST_RUNS:,} runs; split it.")
     axes = _axes([*varied, *[f"{SEED}={','.join(map(str, range(seeds or 0)))}"] * bool(seeds)])
     stems = [path.stem for path in paths]
     jobs = {path.stem if stems.count(path.stem) == 1 else str(path): path for path in paths}
@@ -49,6 +52,7 @@ def variants(
         except InputError as error:
             job = error
         settings = ({"job": label} if len(jobs) > 1 or not axes else {}) | settings
+        settings = {key: legible(value) for key, value in settings.items()}
         found.append(Variant(Point(_name(settings), settings), job))
     usable = {pair for p, job in found if isinstance(job, Job) for pair in p.settings.items()}
     for point, job in found:
@@ -64,7 +68,7 @@ def _axes(varied: Sequence[str]) -> dict[str, list[str]]:
         values = [value.strip() for value in _split(listed)]
         if not all(values):
             raise InputError(f"--vary {text}: expected KEY=V1,V2, such as sync.D=0,4,32")
-        if key in axes:
+        if spelling(key, axes) in axes:
             raise InputError(f"{key} is varied twice; list all its values in one --vary.")
         axes[key] = list(dict.fromkeys(values))
     return axes
@@ -84,5 +88,5 @@ def _split(text: str) -> list[str]:
 
 def _name(settings: dict[str, str]) -> str:
     words = "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in settings.items())
-    digest = hashlib.sha256(repr(sorted(settings.items())).encode(errors="replace")).hexdigest()
+    digest = hashlib.sha256(repr(sorted(settings.items())).encode()).hexdigest()
     return f"{re.sub(r'[^A-Za-z0-9_.-]+', '', words)[:80]}_{digest[:6]}"

@@ -57,7 +57,9 @@ class Results:
         found = defaultdict(list)
         for point, trial in zip(self._points, self.trials, strict=True):
             words = (
-                v if k == "job" else f"{k} = {v}" for k, v in point.settings.items() if k != SEED
+                value if key == "job" else f"{key} = {value}"
+                for key, value in point.settings.items()
+                if key.lower() != SEED
             )
             found[", ".join(words) or "all"].append(trial)
         return [Group(*each) for each in found.items()]
@@ -94,5 +96,5 @@ class Results:
 
 def _inert(cell: object) -> object:
     """A spreadsheet would run text that starts like a formula."""
-    risky = isinstance(cell, str) and re.match(r"(?!-?[\d.]+(e-?\d+)?\Z)[=+\-@\t\r]", cell)
+    risky = isinstance(cell, str) and re.match(r"(?!-?[\d.]+(e-?\d+)?\Z)\s*[=+\-@]", cell)
     return f"'{cell}" if risky else cell

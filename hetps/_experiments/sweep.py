@@ -14,7 +14,7 @@ import shutil
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -24,6 +24,7 @@ from hetps._errors import HetpsError, InputError
 from hetps._experiments.grid import Point, Variant
 from hetps._job import file as job_file
 from hetps._job.spec import Job
+from hetps._text import decode, read_text, reading
 
 FORMAT = 1
 FILE_NAME = "sweep.json"
@@ -37,8 +38,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     how: Literal["real", "simulated", "timing-only"]
     cluster: str | None = None
     """A digest of it."""
-    target: float | None = None
-    points: list[Point]
+    target: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    points: Annotated[list[Point], msgspec.Meta(min_length=1)]
 
 
 class Sweep:
@@ -47,13 +48,12 @@ class Sweep:
 
     @classmethod
     def open(cls, folder: Path) -> "Sweep":
-        try:
-            tables = json.loads((folder / FILE_NAME).read_bytes())
+        path, advice = folder / FILE_NAME, "Remove it, and sweep again."
+        with reading(path, advice):
+            tables = json.loads(read_text(path, _tables.MAX_BYTES, advice))
             if tables["format"] > FORMAT:
                 raise InputError(f"{folder} is from a later hetps; upgrade to read it.")
             return cls(folder, msgspec.convert(tables, Manifest))
-        except (OSError, ValueError, LookupError, TypeError, msgspec.ValidationError) as error:
-            raise InputError(f"{folder / FILE_NAME} is damaged ({error}); sweep again.") from None
 
     @classmethod
     def begin(cls, folder: Path, manifest: Manifest, variants: Sequence[Variant]) -> "Sweep":
@@ -98,7 +98,7 @@ class Sweep:
 
     def error(self, point: Point) -> str | None:
         path = self.beside(point, ".error")
-        return path.read_text(encoding="utf-8").strip() if path.exists() else None
+        return decode(path.read_bytes()).strip() if path.exists() else None
 
     def run(self, point: Point, job: Job, runner: Runner, retry: bool) -> bool:
         """False if there was nothing to do, or another process is doing it."""
