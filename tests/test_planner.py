@@ -74,6 +74,14 @@ def test_the_plan_runs_as_predicted_and_beats_the_job_it_came_from(tmp_path, mod
     assert (memories, speeds) == (sorted(memories)[::-1], sorted(speeds)[::-1])
 
 
+def test_the_report_shows_a_prediction_that_was_far_off_beside_the_speed(tmp_path):
+    job = write_job(tmp_path, plan={"samples_per_second": 123_456_789})
+    assert main(["train", str(job), "--simulate", f"--out={tmp_path}/run"]) == 0
+    page, summary = (tmp_path / "run/report.html").read_text(), Run(tmp_path / "run").summary
+    assert "samples/s, as planned</dt><dd>123,456,789<" in page
+    assert f"samples/s, simulated</dt><dd>{summary['samples_per_second']:,.0f}<" in page
+
+
 def test_a_synchronous_plan_gives_the_numbers_of_its_job(tmp_path):
     keys = {"sync": {"mode": "bsp"}, "optimizer": {"name": "adam"}}
     given = simulated(tmp_path, **keys)

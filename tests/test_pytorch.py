@@ -1,5 +1,6 @@
 """hetps against torch.optim, and PyTorch modules as stages."""
 
+import runpy
 import textwrap
 
 import pytest
@@ -64,6 +65,37 @@ def test_bsp_equals_torch_optim(tmp_path, settings, kind, servers, clip, schedul
     )
     arguments = {key: value for key, value in settings.items() if key != "name"}
     assert_close(run.weights, plain_pytorch(lambda p: kind(p, **arguments), clip=clip))
+
+
+def test_the_shapes_may_change_from_one_minibatch_to_the_next(tmp_path):
+    source = """
+        import torch
+        from torch import nn
+        def build():
+            pooled = [nn.AdaptiveAvgPool1d(1), nn.Flatten()]
+            return nn.Sequential(nn.Conv1d(1, 4, 2), nn.Tanh(), nn.Conv1d(4, 3, 1), *pooled)
+        def samples():
+            return [(torch.arange(n, n + 2 + n // 4).double().sin(), n % 3) for n in range(20)]
+        def pad(items):
+            x, y = zip(*items)
+            return nn.utils.rnn.pad_sequence(x, batch_first=True)[:, None], torch.tensor(y)
+    """
+    (tmp_path / "users_model.py").write_text(textwrap.dedent(source))
+    model = {"name": None, "sizes": None, "init": None, "torch": "users_model:build"}
+    data = {"train": None, "test": None, "dataset": "users_model:samples"}
+    data["collate"] = "users_model:pad"
+    keys = {"model": model, "data": data, "train": {"steps": 5}, "sync": {"mode": "bsp"}}
+    run = simulated(tmp_path, [worker(3, cuts=[1, 3])], **keys)
+    own = runpy.run_path(tmp_path / "users_model.py")
+    torch.manual_seed(0)
+    twin = own["build"]().double()
+    optimizer = torch.optim.SGD(twin.parameters(), 0.05)
+    for first in range(0, 20, 4):
+        x, y = own["pad"](own["samples"]()[first : first + 4])
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(twin(x), y).backward()
+        optimizer.step()
+    assert_close(run.weights, {name: value.numpy() for name, value in twin.state_dict().items()})
 
 
 @pytest.mark.parametrize(("settings", "kind"), OPTIMIZERS)
