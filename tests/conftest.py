@@ -18,7 +18,15 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     threadpoolctl.threadpool_limits(1)  # Or the processes' BLAS threads would spin on each other.
 
-LAUNCHING = ("test_bench", "test_cuda_build", "test_gpu", "test_launched", "test_models")
+LAUNCHING = (
+    "test_bench",
+    "test_cases",
+    "test_faults",
+    "test_cuda_build",
+    "test_gpu",
+    "test_launched",
+    "test_models",
+)
 
 
 @pytest.hookimpl(tryfirst=True)

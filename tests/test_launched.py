@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import re
-import signal
 import subprocess
 import sys
 from importlib import metadata
@@ -140,20 +139,6 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, own_launcher):
     assert re.search(r"\x1b.*=.*loss \d.*samples/s.*left", shown)
 
 
-def test_an_interrupted_run_keeps_its_weights_and_passes_the_audit(tmp_path):
-    job = write_job(tmp_path, train={"steps": 10**9, "eval_every": 10**9})
-    command = [sys.executable, "-m", "hetps", "train", job, "--out", tmp_path / "run"]
-    environment = os.environ | {"MPIEXEC_TIMEOUT": "150"}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=environment, **pipes) as process:
-        next(line for line in process.stdout if "samples/s" in line)
-        process.send_signal(signal.SIGINT)
-        _, errors = process.communicate(timeout=60)
-    assert (process.returncode, errors.count("hetps: interrupted")) == (1, 1)
-    assert Run(tmp_path / "run").summary["stopped"] == "interrupted"
-    assert Run(tmp_path / "run").failures() == {}
-
-
 def test_a_rank_that_exits_early_is_named():
     script = "import hetps; comm = hetps.init(); comm.rank == 1 and exit(3); comm.barrier()"
     result = python("-c", script, ranks=3)
@@ -200,11 +185,12 @@ def test_importing_starts_no_mpi_and_loads_nothing_heavy():
 
 
 @pytest.mark.parametrize(("env", "threads"), [({}, 1), ({"OMP_NUM_THREADS": "2"}, 2)])
-def test_cores_are_shared_out_unless_the_user_set_a_number(tmp_path, env, threads):
+def test_cores_are_shared_out_unless_the_user_set_a_number(tmp_path, monkeypatch, env, threads):
     cores = len(os.sched_getaffinity(0))
     if not 2 <= cores <= 8:
         pytest.skip("needs more ranks than cores, and two cores to share")
     job = write_job(tmp_path, [worker(count=cores)])
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert hetps("train", job, "--out", tmp_path / "run", env=env).returncode == 0
     assert Run(tmp_path / "run").history.ending.threads == threads
 

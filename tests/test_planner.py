@@ -16,6 +16,7 @@ from hetps._cluster import file as cluster_file
 from hetps._errors import InputError
 from hetps._job import file as job_file
 from hetps._planner import fitting, groupings
+from hetps._planner.launching import host_file
 from hetps._planner.plan import Wishes, plan
 from hetps._units import Bytes
 
@@ -26,6 +27,7 @@ from support import (
     Run,
     assert_close,
     simulated,
+    worker,
     write_cluster,
     write_job,
 )
@@ -167,23 +169,32 @@ def test_the_slurm_script_asks_for_each_sort_of_host_and_keeps_a_path_as_text(tm
     for text, host in zip(components, dict.fromkeys(hosts), strict=True):
         assert f"--ntasks-per-node={hosts.count(host)}\n" in text
         assert f"--gres=gpu:{'fast' if host == 'a' else 'slow'}:2\n" in text
-    (tmp_path / "srun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
-    (tmp_path / "srun").chmod(0o755)
-    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "HETPS_MPI": "pmix"}
+    for name, status in (("srun", 1), ("scontrol", 0)):
+        (tmp_path / name).write_text(f'#!/bin/sh\nprintf "%s\\n" "$@"; exit {status}\n')
+        (tmp_path / name).chmod(0o755)
+    environment = {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "HETPS_MPI": "pmix",
+        "SLURM_JOB_ID": "7",
+    }
     command = ["bash", out.with_suffix(".sbatch"), "--out", "o"]
-    passed = subprocess.check_output(command, env=environment, cwd=tmp_path, text=True).splitlines()
-    assert passed[:2] + passed[-4:] == [
-        "--mpi=pmix",
-        "--het-group=0-1",
-        "train",
-        str(out),
-        "--out",
-        "o",
-    ]
+    (tmp_path / "o").mkdir()
+    for stopped, then in (("completed", []), ("interrupted", ["requeue", "7"])):
+        (tmp_path / "o/summary.json").write_text(f'{{"stopped": "{stopped}"}}')
+        ran = subprocess.run(command, env=environment, cwd=tmp_path, text=True, capture_output=True)
+        passed = ran.stdout.splitlines()
+        assert passed[:2] == ["--mpi=pmix", "--het-group=0-1"]
+        assert passed[6:] == ["train", str(out), "--resume", *["--out", "o"] * 2, *then]
 
     assert main([*map(str, words), f"--cluster={write_cluster(tmp_path)}"]) == 2
     assert "Slurm could not tell" in capsys.readouterr().err
     assert tomllib.loads(out.read_text())["format"] == 1
+
+
+def test_a_hosts_name_cannot_add_to_a_host_file(tmp_path):
+    job = job_file.load(write_job(tmp_path, [worker(hosts=["a slots=9\nb"])]))
+    with pytest.raises(InputError, match="is no host's name"):
+        host_file(job)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The `hetps` command: arguments in, text out. Each command is a module with `add` and `run`."""
 
 import argparse
+import io
 import os
 import socket
 import sys
@@ -40,6 +41,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not suit the locale.
     if started := launcher():
         lifeline.connect(f"rank {started.rank} on {socket.gethostname()}")
     status = _run(list(sys.argv[1:] if argv is None else argv))

@@ -71,7 +71,7 @@ def check_free(path: Path, mark: str, option: str = "--out") -> None:
 def write(path: Path, text: str) -> str:
     """Returns the line that says so."""
     try:
-        path.write_text(text, encoding="utf-8")
+        path.write_text(text, encoding="utf-8", errors="surrogateescape")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}; name another file.") from None
     return f"wrote {path}"

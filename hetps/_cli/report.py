@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
             except (OSError, ValueError, KeyError) as error:
                 raise InputError(f"{path} is not the folder of a finished run: {error}") from None
             continue
-        files = sorted(path.glob("*.json")) if path.is_dir() else [path]
+        files = sorted([*path.glob("*.json"), *path.glob("*.json.gz")]) if path.is_dir() else [path]
         if not files:
             raise InputError(f"{path} holds neither a run nor any benchmark's JSON.")
         results |= {str(file): reading.read(file) for file in files}

@@ -47,8 +47,8 @@ def load(path: Path, settings: Iterable[str] = ()) -> Job:
 def loads(text: str) -> Job:
     """A job that hetps has written, whose paths are absolute."""
     try:
-        return parse(tomllib.loads(text), Path.cwd())
-    except (ValueError, RecursionError) as error:
+        return parse(_tables.loads(text), Path.cwd())
+    except ValueError as error:
         raise InputError(f"a stored job is not valid TOML: {error}") from None
 
 

@@ -1,5 +1,6 @@
 """Files that ask a launcher for a planned job's hosts. Once there, the ranks find their roles."""
 
+import re
 import shlex
 from collections import Counter, defaultdict
 from itertools import groupby
@@ -17,6 +18,8 @@ _REQUEUE = ("--requeue", "--signal=USR1@120", "--open-mode=append")
 
 def host_file(job: Job) -> str:
     """A line for each rank, which MPICH, Open MPI and Slurm all read alike."""
+    for host in (host for host in job.hosts or () if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", host)):
+        raise InputError(f"{host!r} is no host's name, so there is no host file; mend the hosts.")
     return "".join(f"{host}\n" * ranks for host, ranks in Counter(job.hosts).items())
 
 
@@ -49,7 +52,11 @@ def sbatch(job: Job, site: Site, path: Path) -> str:
     groups = f" --het-group=0-{len(components) - 1}" * (len(components) > 1)
     train = _slurm.command("train", path.absolute(), "--resume")
     commands = [
-        f"run=${{HETPS_OUT:-{shlex.quote(f'runs/{path.stem}-')}$SLURM_JOB_ID}}",
+        f"run={shlex.quote(f'runs/{path.stem}-')}$SLURM_JOB_ID before=",
+        "for word; do",
+        "  if [[ $before == --out || $word == --out=* ]]; then run=${word#--out=}; fi",
+        "  before=$word",
+        "done",
         "# On SIGTERM, wait for the checkpoint. Slurm itself requeues a job that it pre-empts.",
         "ended=; trap ended=1 TERM",
         f'{_slurm.SRUN}{groups} {train} --out "$run" "$@" && exit',

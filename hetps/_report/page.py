@@ -34,7 +34,7 @@ def page(title: str, parts: Iterable[str]) -> str:
     head = f'<!doctype html><html lang="en"><meta charset="utf-8">{MARK}'
     head += '<meta name="viewport" content="width=device-width">'
     head += f"<title>{escape(title)}</title><style>{_STYLE}</style>"
-    return "\n".join([head, *parts, "</html>\n"])
+    return "\n".join([head, *parts, "</html>\n"]).encode(errors="replace").decode()
 
 
 def render(folder: Path, job: Job, summary: dict[str, Any]) -> str:

@@ -13,6 +13,7 @@ from hetps import _trace
 from hetps._bench.results import Results
 from hetps._report.series import Curves, Points, Timeline
 from hetps._staleness import Staleness
+from hetps._text import legible
 
 _WIDTH = 11.0
 _LEGEND_WORKERS = 8
@@ -171,7 +172,7 @@ def races(curves: dict[str, list[Points]], target: float | None) -> Figure:
 
 def _literal(text: str) -> str:
     """A dollar sign would start a formula, and a leading underscore hide a label."""
-    return " " + text[:100].replace("$", r"\$")
+    return " " + legible(text)[:100].replace("$", r"\$")
 
 
 def _figure(height: float, columns: int = 1) -> tuple[Figure, list[Axes]]:

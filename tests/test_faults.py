@@ -1,0 +1,158 @@
+"""Ranks that are killed, frozen, slow or signalled."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from hetps._cli.launch import python_on_ranks
+from hetps._transport.watchdog import Beat, Jury
+
+import reference
+from support import ROOT, START, Run, X, Y, assert_close, hetps, python, worker, write_job
+
+# Python runs this in every process, the ranks that hetps starts included.
+MISHAP = """
+import os, pathlib, resource, signal, time
+if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "{rank}":
+    from hetps._runtime.passes import Passes
+    begin, mark = Passes.begin, pathlib.Path(__file__ + ".happened")
+    def with_a_mishap(passes, minibatch):
+        if minibatch == 11 and not mark.exists():
+            mark.write_text(str(os.getpid()))
+            {mishap}
+        begin(passes, minibatch)
+    Passes.begin = with_a_mishap
+"""
+
+
+def train_with(tmp_path, rank, mishap, *words, **tables):
+    (tmp_path / "sitecustomize.py").write_text(MISHAP.format(rank=rank, mishap=mishap))
+    tables |= {"sync": {"deterministic": True}, "checkpoint": {"every_steps": 4}}
+    job, path = write_job(tmp_path, [worker(2)], **tables), {"PYTHONPATH": str(tmp_path)}
+    return hetps("train", job, "--out", tmp_path / "run", *words, env=path), Run(tmp_path / "run")
+
+
+def assert_as_if_undisturbed(run, steps=12):
+    expected = reference.stale_sgd(START, X, Y, [4], steps, reference.least_seen(2, 2, 0, 1), 0.05)
+    assert_close(run.weights, expected)
+    assert run.failures() == {}
+
+
+def test_a_killed_rank_is_named_and_the_run_restarts(tmp_path):
+    result, run = train_with(tmp_path, 1, "os.kill(os.getpid(), 9)", "--restarts=1")
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"rank 1 \(worker 0 stage 1\) on \S+, process \d+, was killed", result.stderr)
+    assert run.summary["resumed_from"] in (4, 8)
+    assert_as_if_undisturbed(run)
+
+
+def test_kills_at_random_moments():
+    result = python(ROOT / "benchmarks/faults.py", 2)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("rank", "waiting"), [(1, r"rank 0 .*: waiting"), (0, r"rank 1 .*: waiting")]
+)
+def test_a_frozen_rank_ends_the_job_with_one_message(tmp_path, rank, waiting):
+    freeze = "os.kill(os.getpid(), signal.SIGSTOP)"
+    result, _ = train_with(tmp_path, rank, freeze, train={"timeout": 3})
+    assert result.returncode == 1
+    assert result.stderr.count("hetps:") == 1
+    assert re.search(rf"rank {rank} \(worker 0 stage {rank}\) on \S+ gave no sign", result.stderr)
+    assert re.search(waiting, result.stderr)
+    frozen = (tmp_path / "sitecustomize.py.happened").read_text()
+    with suppress(OSError):  # It is gone, or else dying.
+        assert "stopped" not in Path("/proc", frozen, "status").read_text()
+
+
+def test_a_slow_rank_gets_a_warning_and_no_more(tmp_path):
+    result, run = train_with(tmp_path, 1, "time.sleep(4.5)", train={"timeout": 3})
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"warning: rank 1 .*alive.*forward pass of minibatch 11", result.stderr)
+    assert_as_if_undisturbed(run)
+
+
+def test_a_full_disk_ends_the_run_with_one_message_and_it_resumes(tmp_path):
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))"
+    result, run = train_with(tmp_path, 0, limit, train={"steps": 40})
+    assert result.returncode == 1
+    assert result.stderr.count("checkpoints are untouched; make room") == 1
+    assert "Traceback" not in result.stderr
+    words = ("train", tmp_path / "job.toml", "--out", run.folder, "--resume", "--simulate")
+    assert hetps(*words).returncode == 0
+    assert_as_if_undisturbed(run, steps=40)
+
+
+@pytest.mark.parametrize(
+    ("number", "own_launcher"), [(signal.SIGINT, False), (signal.SIGUSR1, True)]
+)
+def test_a_signal_writes_a_checkpoint_and_stops_the_run(tmp_path, number, own_launcher):
+    train, data = {"steps": 10**9, "eval_every": 10**9}, {"loaders": 1}
+    job, run = write_job(tmp_path, [worker(count=2)], train=train, data=data), Run(tmp_path / "run")
+    words = ["-m", "hetps", "train", str(job), "--out", str(run.folder)]
+    command, environment = python_on_ranks(3, words)
+    command = command if own_launcher else [sys.executable, *words]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        command, env=environment | {"MPIEXEC_TIMEOUT": "150"}, **pipes
+    ) as process:
+        next(line for line in process.stdout if "samples/s" in line)
+        process.send_signal(number)
+        _, errors = process.communicate(timeout=60)
+    assert (process.returncode, errors.count("hetps: interrupted")) == (1, 1), errors
+    assert run.summary["stopped"] == "interrupted"
+    assert (run.folder / f"checkpoints/step-{min(run.summary['minibatches'])}").is_dir()
+    assert run.failures() == {}
+
+
+def test_another_user_cannot_open_a_jobs_shared_memory():
+    if os.geteuid():
+        pytest.skip("needs root, to become another user")
+    script = """
+import glob, os, subprocess, hetps
+from hetps._transport import shared_memory
+def try_as_both(path, *rest):
+    tries = [subprocess.run(["head", "-c1", path], user=n, capture_output=True) for n in (0, 65534)]
+    assert [each.returncode for each in tries] == [0, 1]
+    print("refused")
+    return map_it(path, *rest)
+map_it, shared_memory._map = shared_memory._map, try_as_both
+hetps.init().barrier()
+"""
+    result = python("-c", script, ranks=2)
+    assert (result.returncode, result.stdout.count("refused")) == (0, 2), result.stderr
+
+
+def after(seconds, beats):
+    jury = Jury(0, 3, "rank {}".format, timeout=20, stall_timeout=100)
+    warnings = []
+    for second in range(1, seconds + 1):
+        jury.let_pass(1)
+        for rank, beat in beats(second).items():
+            jury.hear(rank, beat)
+        warnings += filter(None, [jury.warning()])
+    return jury.verdict(), warnings
+
+
+def test_a_long_evaluation_is_warned_of_ever_more_seldom_until_the_stall_timeout():
+    def beats(second):
+        return {0: Beat("evaluating"), 1: Beat("waiting", second), 2: Beat("waiting", second)}
+
+    verdict, warnings = after(100, beats)
+    assert verdict is None
+    assert [int(re.search(r"(\d+) s", each)[1]) for each in warnings] == [10, 20, 40, 80]
+    assert "rank 0 is evaluating" in after(101, beats)[0]
+
+
+def test_a_job_that_was_suspended_as_a_whole_is_not_taken_for_dead():
+    jury = Jury(0, 3, str, timeout=20, stall_timeout=100)
+    jury.let_pass(3600)
+    assert jury.verdict() is None
+    assert "rank 2 gave no sign" in after(16, lambda second: {1: Beat("waiting", second)})[0]
