@@ -17,7 +17,7 @@ from support import ROOT, START, worker, write_job
 
 @pytest.fixture(autouse=True)
 def no_ranks(monkeypatch):
-    monkeypatch.setattr(train, "launch", lambda *_: pytest.fail("the job was not refused"))
+    monkeypatch.setattr(train, "supervise", lambda *_: pytest.fail("the job was not refused"))
 
 
 @pytest.mark.parametrize(

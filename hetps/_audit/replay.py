@@ -89,7 +89,8 @@ class _Worker:
         holdings = Holdings(state=self.state, counters=counters)
         for index, (optimizer, sums) in enumerate(zip(self._optimizers, self._sums, strict=True)):
             holdings.add(index, OPTIMIZER, optimizer.state)
-            holdings.add(index, _SUM, {str(minibatch): each for minibatch, each in sums.items()})
+            if self._rule.fixed:
+                holdings.add(index, _SUM, {str(p): each for p, each in sums.items()})
         return holdings
 
     def try_next(self, weights: list[Holder]) -> bool:

@@ -70,7 +70,7 @@ class Adam(Optimizer):
         decoupled = self._settings.name == "adamw"
         beta1, beta2 = self._settings.betas
         mean, square = self._buffer("mean", gradient), self._buffer("square", gradient)
-        spare = self._spare = np.empty_like(gradient) if self._spare is None else self._spare
+        spare = self._spare = np.zeros_like(gradient) if self._spare is None else self._spare
         if self._decay and not decoupled:
             gradient += np.multiply(weights, self._decay, out=spare)
         mean *= beta1
