@@ -62,7 +62,7 @@ class Jury:
             return (
                 f"{self._names(dead)} gave no sign of life for {self._patience:g} s: frozen, or "
                 "cut off from the network. Check the host, and go on with --resume; train.timeout "
-                f"sets this limit.{self._account('last heard', dead)}"
+                f"sets this limit.{self._account('was last', dead)}"
             )
         if not self._rank and self._stall() > self._stall_timeout:
             return (
