@@ -17,6 +17,7 @@ from hetps._transport.mpi import MpiTransport
 from hetps._transport.world import abort, allows_threads, load_mpi
 
 _MOST_BEAT_SECONDS, _MOST_WARNING_SECONDS = 5.0, 60.0
+_ABORT_SECONDS = 2.0  # For rank 1 to end the job before the rest repeat its message.
 _MOST_LINES = 12
 
 
@@ -37,7 +38,7 @@ class Jury:
         self.peers = range(1) if rank else range(1, size)
         self.interval = min(timeout / 20, _MOST_BEAT_SECONDS)
         # A rank that is cut off hears nothing either, so rank 0 gets to speak first.
-        self._patience = timeout * (0.9 if rank else 0.75)
+        self._patience = timeout * (0.9 if rank else 0.75) + _ABORT_SECONDS * (rank > 1)
         self._first_warning = self._next_warning = min(timeout / 2, _MOST_WARNING_SECONDS)
         self._beats = dict.fromkeys(self.peers, Beat())
         self.silence = dict.fromkeys(self.peers, 0.0)
