@@ -114,15 +114,23 @@ def test_a_run_goes_on_without_the_files_that_were_removed_to_make_room(tmp_path
     crash(run := simulated(tmp_path, **TABLES), 1)
     for name in ("trace.json", "record.jsonl"):
         (run.folder / name).unlink()
-    assert (
-        main(["train", f"{tmp_path}/job.toml", "--simulate", "--resume", f"--out={run.folder}"])
-        == 0
-    )
+    again = ["train", f"{tmp_path}/job.toml", "--simulate", "--resume", f"--out={run.folder}"]
+    assert main([*again, "--set=train.steps=40", "--set=checkpoint.keep=99"]) == 0
+    crash(run, 1)  # The files are now long enough for that checkpoint, but not its own.
+    assert main(again) == 0
     assert json.loads((run.folder / "trace.json").read_text())["traceEvents"]
     assert main(["audit", str(run.folder)]) == 0
     printed = capsys.readouterr()
     assert "record.jsonl is missing or cut" in printed.err
     assert "lacks minibatches 1 to 8" in printed.out
+
+
+def test_a_resumed_run_saves_at_its_end_and_forgets_another_targets_time(tmp_path):
+    train = {"steps": 900, "eval_every": 2, "target_accuracy": 0.5}
+    assert "seconds_to_target" in simulated(tmp_path, train=train, **TABLES).summary
+    run = simulated(tmp_path, resume=True, train=train | {"steps": 30, "target_accuracy": 1})
+    assert run.summary["checkpoint"] == 30
+    assert "seconds_to_target" not in run.summary
 
 
 def test_two_runs_cannot_write_into_one_folder(tmp_path, monkeypatch):
@@ -136,7 +144,7 @@ def test_two_runs_cannot_write_into_one_folder(tmp_path, monkeypatch):
 
 
 def test_resume_leaves_a_folder_alone_that_is_no_runs(tmp_path):
-    (tmp_path / "run").mkdir()
+    (tmp_path / "run/checkpoints").mkdir(parents=True)
     (tmp_path / "run/job.toml").write_text("mine")
     with pytest.raises(InputError, match="already exists"):
         simulated(tmp_path, resume=True)

@@ -145,10 +145,17 @@ def test_a_long_evaluation_is_warned_of_ever_more_seldom_until_the_stall_timeout
     def beats(second):
         return {0: Beat("evaluating"), 1: Beat("waiting", second), 2: Beat("waiting", second)}
 
-    verdict, warnings = after(100, beats)
+    verdict, warnings = after(101, beats)
     assert verdict is None
     assert [int(re.search(r"(\d+) s", each)[1]) for each in warnings] == [10, 20, 40, 80]
-    assert "rank 0 is evaluating" in after(101, beats)[0]
+    assert "rank 0 is evaluating" in after(102, beats)[0]
+
+
+def test_a_worker_that_is_done_may_wait_for_ever_while_another_trains():
+    def beats(second):
+        return {0: Beat("waiting", second), 1: Beat(f"minibatch {second}"), 2: Beat("waiting", 1)}
+
+    assert after(200, beats) == (None, [])
 
 
 def test_a_job_that_was_suspended_as_a_whole_is_not_taken_for_dead():

@@ -79,7 +79,7 @@ class RunFolder(ExitStack):
         began = record.is_file() and (
             (self.path / job_file.FILE_NAME).exists() or not record.stat().st_size
         )
-        if self._resume and (began or self._shelf.folder.is_dir()):
+        if self._resume and (began or self._shelf.has_any()):
             self._hold()
             self.checkpoint = self._shelf.latest()
         else:
@@ -103,7 +103,8 @@ class RunFolder(ExitStack):
         if not self._held or not (summary := read_summary(self.path)):
             return None
         same = job_file.load(self.path / job_file.FILE_NAME) == blueprint.job
-        if same and summary["stopped"] != "interrupted":
+        whole = (self.path / WEIGHTS).exists() or not blueprint.model.computes
+        if same and whole and summary["stopped"] != "interrupted":
             return summary
         if not self.checkpoint:
             raise InputError(
@@ -137,7 +138,7 @@ class RunFolder(ExitStack):
             for name, (new, continued) in beginnings.items():
                 with (self.path / name).open("ab") as file:
                     length = earlier.lengths[name] if earlier else 0
-                    if file.tell() < length:
+                    if earlier and not earlier.finds_unchanged(self.path / name):
                         warn(f"{self.path / name} is missing or cut, so it begins anew from here")
                         length = 0
                     file.truncate(length)
@@ -156,10 +157,13 @@ class RunFolder(ExitStack):
 
     @contextmanager
     def desk(
-        self, blueprint: Blueprint, show: Callable[[Progress], None], threads: int
+        self, blueprint: Blueprint, show: Callable[[Progress], None], threads: int, simulated: bool = False
     ) -> Iterator[Desk]:
         """With the files that grow during the run."""
         shelf = self._shelf if blueprint.model.computes else None
+        timings = ["simulated"] * simulated + ["emulated"] * blueprint.job.emulated + ["measured"]
+        timings += [self.checkpoint.manifest.timing] if self.checkpoint else []
+        timing = max(timings, key=["measured", "emulated", "simulated"].index)
         with (
             self._on_disk(),
             (self.path / _trace.FILE_NAME).open("ab") as trace,
@@ -167,7 +171,7 @@ class RunFolder(ExitStack):
             (self.path / metrics.FILE_NAME).open("a", encoding="utf-8") as rows,
         ):
             try:
-                yield Desk(Files(trace, record, rows), show, shelf, self.checkpoint, threads)
+                yield Desk(Files(trace, record, rows), show, shelf, self.checkpoint, threads, timing)
             finally:
                 trace.write(_trace.CLOSING)
 

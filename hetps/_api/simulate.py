@@ -98,7 +98,7 @@ def simulate(
         with (
             interruption.deferred() as interrupted,
             display(blueprint) as show,
-            folder.desk(blueprint, show, threads) as desk,
+            folder.desk(blueprint, show, threads, simulated=True) as desk,
         ):
             seed = blueprint.job.train.seed if seed is None else seed
             outcome, _ = rehearsal.run(desk, seed, interrupted)

@@ -22,7 +22,7 @@ def summarise(blueprint: Blueprint, outcome: Outcome, simulated: bool) -> dict[s
         "samples": outcome.samples,
         "seconds": outcome.seconds,
         "samples_per_second": outcome.samples / outcome.seconds,
-        "timing": "simulated" if simulated else "emulated" if job.emulated else "measured",
+        "timing": outcome.timing,
         "minibatches": outcome.ending.minibatches,
         "stopped": outcome.reason,
         "local_staleness_bound": rule.local_threshold,

@@ -1,5 +1,6 @@
 """Runs a job on the ranks that MPI gave."""
 
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -51,7 +52,7 @@ def train(
             interruption.deferred() as senses.interrupted,
             watching(transport, jury, senses.activity) as has_heartbeats,
         ):
-            transport.timeout = settings.timeout + settings.stall_timeout * has_heartbeats
+            transport.timeout = math.inf if has_heartbeats else settings.timeout
             finished = together(transport, lambda: None if transport.rank else open_folder())
             lifeline.tell("training", name(transport.rank))
             if transport.loop.run(meet(transport, not finished, bool)):

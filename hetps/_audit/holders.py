@@ -114,11 +114,8 @@ class Combined(Holder):
         blocks: list["Combined"],
     ) -> None:
         super().__init__(blueprint, block, history, start)
-        self._blocks, self._optimizer, self._steps = (
-            blocks,
-            start.optimizer,
-            history.header.starts[0],
-        )
+        self._blocks, self._steps = blocks, history.header.starts[0]
+        self._descend = blueprint.descent(start.optimizer, block)
 
     def _advance(self) -> bool:
         if not all(self.pushes):
@@ -132,7 +129,7 @@ class Combined(Holder):
             sums = [total * factor for total in sums]
         for block, total in zip(self._blocks, sums, strict=True):
             block._steps += 1
-            block.values = block.values + block._optimizer.step(total, block.values, block._steps)
+            block.values = block._descend(total, block.values, block._steps)
             block._keep((block._steps,) * len(self.pushes), block.values)
         return True
 

@@ -109,7 +109,13 @@ class _Worker:
         for block, gradient in enumerate(gradients):
             optimizer, sums = self._optimizers[block], self._sums[block]
             update = self._blueprint.contribution(
-                optimizer, gradient, versions[block], self._number, minibatch, factor
+                optimizer,
+                gradient,
+                versions[block],
+                uses[block].sees,
+                self._number,
+                minibatch,
+                factor,
             )
             goes_on = (minibatch - 1) % self._rule.wave and minibatch - 1 in sums
             sums[minibatch] = sums[minibatch - 1] + update if goes_on else update
@@ -139,7 +145,9 @@ class _Worker:
             given = Values(tuple(array[piece] for array in inputs))
             outputs, tape = self._model.forward(weights, given, context)
             _, errors = blueprint.model.loss(
-                outputs, targets[piece], len(rows) / self._scale.of(minibatch)
+                outputs,
+                targets[piece],
+                blueprint.divisor(self._number, minibatch) / self._scale.of(minibatch),
             )
             parts = [np.empty_like(version) for version in versions]
             views = named(blueprint.blocks, parts)

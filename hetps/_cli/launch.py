@@ -16,7 +16,7 @@ from hetps._api.interruption import handling
 from hetps._errors import HetpsError, InputError
 from hetps._processes import end_with_parent
 from hetps._transport import lifeline
-from hetps._transport.world import GET_AN_MPI
+from hetps._transport.world import GET_AN_MPI, remove_orphaned_segments
 
 _WINDING_UP_SECONDS = 60  # For the launcher to end the other ranks, once one has gone.
 _OPEN_MPI_DEFAULTS = {
@@ -71,7 +71,7 @@ def supervise(
     """Passes signals on, names a rank that is killed, and leaves no process behind."""
     # -P: a folder called hetps where the user stands must not hide the installed package.
     command, environment = python_on_ranks(ranks, ["-P", "-m", "hetps", *words], launcher)
-    signalled, deadline = False, math.inf
+    signalled, deadline, started = False, math.inf, time.time()
 
     def pass_on() -> None:
         nonlocal signalled
@@ -102,7 +102,9 @@ def supervise(
                 job.kill()
     status = job.returncode if job.returncode in (0, 2) else 1
     cut_off = bool(job.returncode) and lines.first_to_go != "ended"
-    if cut_off and not signalled and lines.first_to_go != "failed":
+    if cut_off and not lines.training:
+        remove_orphaned_segments(started)
+    if cut_off and not signalled and (lines.first_to_go == "killed" or job.returncode < 0):
         victim = f"the launcher, {command[0]}," if job.returncode < 0 else lines.victim
         message = (
             f"hetps: {victim or 'a rank'} was killed, or crashed. If nobody killed it, the host "

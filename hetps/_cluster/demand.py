@@ -31,7 +31,7 @@ class Demand:
     @classmethod
     def of(cls, job: spec.Job) -> "Demand":
         rule, optimizer, schedule = job.rule, job.optimizer, job.pipeline.schedule or ""
-        traffic: float = 2 if rule.combined else step_traffic(optimizer)
+        traffic: float = 0 if rule.combined else step_traffic(optimizer)
         # The gradient; and the part being added to it, whose buffer then takes the next snapshot.
         copies = 1 + (job.microbatches > 1 or job.sync.servers != 0 or bool(job.grouping))
         if rule.global_threshold != 0:
@@ -40,8 +40,7 @@ class Demand:
             traffic += ADD * (2 - 1 / rule.wave)  # Into the wave's sum, and into a version.
             copies += 2 + (rule.wave > 1)  # Pushes that no snapshot has yet, and that sum.
         if not (rule.combined and job.sync.servers):
-            sgd = bool(optimizer.momentum) + bool(optimizer.weight_decay)
-            copies += sgd if optimizer.name == "sgd" else 3
+            copies += bool(optimizer.momentum) if optimizer.name == "sgd" else 2
         recompute = bool(job.memory.recompute)
         return cls(schedule, job.pipeline.Nm or 1, job.microbatches, recompute, traffic, copies)
 

@@ -9,7 +9,17 @@ from hetps._devices.arrays import as_bytes, as_tensor, is_tensor, view
 from hetps._devices.cuda import Gpu, device_of, gpu
 from hetps._devices.dtypes import accumulator, dtype_name, dtype_named, is_float
 from hetps._devices.ghost import Ghost
-from hetps._devices.host import HOST, NOWHERE, Array, Device, Reading, address, on_gpu, to_host
+from hetps._devices.host import (
+    HOST,
+    NOWHERE,
+    Array,
+    Device,
+    Reading,
+    address,
+    on_gpu,
+    strips,
+    to_host,
+)
 
 __all__ = [
     "HOST",
@@ -30,6 +40,7 @@ __all__ = [
     "is_float",
     "is_tensor",
     "on_gpu",
+    "strips",
     "to_host",
     "view",
 ]

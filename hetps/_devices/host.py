@@ -16,6 +16,7 @@ Array = NDArray[Any]
 """Or CuPy's, which has no type stubs."""
 
 _CACHE_LINE = 64
+_STRIP_BYTES = 128 << 10
 
 
 class Reading(NamedTuple):
@@ -91,6 +92,14 @@ _NOT_ON_A_GPU = (np.ndarray, np.generic, Ghost)
 
 def on_gpu(array: Array) -> bool:
     return not isinstance(array, _NOT_ON_A_GPU)
+
+
+def strips(flat: Array) -> list[slice]:
+    """Parts that stay in the CPU's cache, so that several passes over each cost one in memory."""
+    if not isinstance(flat, np.ndarray):
+        return [slice(None)]
+    width = _STRIP_BYTES // flat.itemsize
+    return [slice(start, start + width) for start in range(0, len(flat), width)]
 
 
 def to_host(array: Array) -> Array:

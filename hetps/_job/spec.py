@@ -98,6 +98,8 @@ class Optimizer(Table, frozen=True):
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: _Natural = 0
     clip_norm: _Scale | None = None
+    damping: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    lookahead: bool = False
     custom: str | None = None
 
 

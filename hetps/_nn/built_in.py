@@ -109,7 +109,9 @@ class BuiltIn(Model):
 
 class LayerStage:
     def __init__(self, modules: Sequence[Module], first: bool, model: Model) -> None:
-        self._modules, self._first = modules, first
+        """If it is `first`, nothing before it needs errors."""
+        self._modules = modules
+        self._deepest = next((m for m in modules if m.tensors), modules[0]) if first else None
         self._dtype, self._narrow = model.dtype, model.narrow
 
     def forward(self, weights: Weights, inputs: Values, context: Context) -> tuple[Values, Any]:
@@ -126,7 +128,7 @@ class LayerStage:
         (tape, were_kept), (error,) = tape, errors
         for module in reversed(self._modules):
             saved = _mapped(tape.pop(), "__call__", operator.call) if were_kept else tape.pop()
-            if self._first and module is self._modules[0]:
+            if module is self._deepest:
                 module.backward_to_weights(saved, error, emit)
                 return ()
             self._round(error := module.backward(saved, error, emit))

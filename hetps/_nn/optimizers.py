@@ -1,7 +1,7 @@
 """Optimizers with the arithmetic of torch.optim, on one flat buffer each.
 
 They return the update and do not apply it: under staleness it is added to other weights than
-those that it was computed on.
+those that it was computed on. `lag` is how many rounds of updates those lacked.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hetps._devices import Array
+from hetps._devices import Array, strips
 from hetps._job import spec
 
 
@@ -36,55 +36,91 @@ class Optimizer(ABC):
         self.state: dict[str, Array] = {}
         """Buffers like the weights'. They and `steps` are all that it remembers."""
 
-    def step(self, gradient: Array, weights: Array, minibatch: int, share: float = 1.0) -> Array:
-        """Turns `gradient`, in place, into `share` of what should be added to `weights`."""
+    def step(
+        self,
+        gradient: Array,
+        weights: Array,
+        minibatch: int,
+        lag: float,
+        share: float = 1.0,
+        onto: Array | None = None,
+    ) -> Array:
+        """Turns `gradient`, in place, into `share` of the update, plus `onto` if that is given."""
         self.steps += 1
-        self._step(gradient, weights, share * self._rate(minibatch))
+        rate = share * self._rate(minibatch) / (1 + lag) ** self._settings.damping
+        ahead = lag * self._settings.lookahead
+        for name in (name for name in self._slots if name not in self.state):
+            self.state[name] = np.zeros_like(gradient)
+        buffers = [self.state[name] for name in self._slots]
+        for strip in strips(gradient):
+            part = gradient[strip]
+            self._step(part, weights[strip], rate, ahead, *(each[strip] for each in buffers))
+            if onto is not None:
+                part += onto[strip]
         return gradient
 
-    def _buffer(self, name: str, like: Array) -> Array:
-        if name not in self.state:
-            self.state[name] = np.zeros_like(like)
-        return self.state[name]
+    @property
+    @abstractmethod
+    def _slots(self) -> tuple[str, ...]: ...
 
     @abstractmethod
-    def _step(self, gradient: Array, weights: Array, rate: float) -> None: ...
+    def _step(
+        self, gradient: Array, weights: Array, rate: float, ahead: float, *state: Array
+    ) -> None:
+        """With `ahead`, the momentum is taken as if it had seen this gradient that many more times.
+
+        The gradient then moves the weights at once by what momentum would have made of it, had it
+        come on time, and by no more in all (Kosson et al.'s spike compensation).
+        """
 
 
 class Sgd(Optimizer):
-    def _step(self, gradient: Array, weights: Array, rate: float) -> None:
+    @property
+    def _slots(self) -> tuple[str, ...]:
+        return ("velocity",) if self._settings.momentum else ()
+
+    def _step(
+        self, gradient: Array, weights: Array, rate: float, ahead: float, *state: Array
+    ) -> None:
+        momentum, direction = self._settings.momentum, gradient
         if self._decay:
             gradient += self._decay * weights
-        direction = gradient
-        if self._settings.momentum:
-            direction = self._buffer("velocity", gradient)
-            direction *= self._settings.momentum
+        if momentum:
+            direction = state[0]
+            direction *= momentum
             direction += gradient
+            if ahead:
+                gradient *= (1 - momentum**ahead) / (1 - momentum)
+                direction = np.add(gradient, momentum**ahead * direction, out=gradient)
         np.multiply(direction, -rate, out=gradient)
 
 
 class Adam(Optimizer):
-    _spare: Array | None = None
+    _slots = ("mean", "square")
 
-    def _step(self, gradient: Array, weights: Array, rate: float) -> None:
-        decoupled = self._settings.name == "adamw"
+    def _step(
+        self, gradient: Array, weights: Array, rate: float, ahead: float, *state: Array
+    ) -> None:
+        decoupled, (mean, square) = self._settings.name == "adamw", state
         beta1, beta2 = self._settings.betas
-        mean, square = self._buffer("mean", gradient), self._buffer("square", gradient)
-        spare = self._spare = np.zeros_like(gradient) if self._spare is None else self._spare
         if self._decay and not decoupled:
-            gradient += np.multiply(weights, self._decay, out=spare)
+            gradient += self._decay * weights
         mean *= beta1
-        mean += np.multiply(gradient, 1 - beta1, out=spare)
-        gradient *= gradient
-        gradient *= 1 - beta2
+        mean += (spare := (1 - beta1) * gradient)
+        np.multiply(gradient, gradient, out=spare)
+        spare *= 1 - beta2
         square *= beta2
-        square += gradient
+        square += spare
+        direction = mean
+        if ahead:
+            gradient *= 1 - beta1**ahead
+            direction = np.add(gradient, np.multiply(mean, beta1**ahead, out=spare), out=gradient)
         # The second bias correction is moved into the scalars, which saves a pass.
         correction = math.sqrt(1 - beta2**self.steps)
-        np.sqrt(square, out=gradient)
-        gradient += self._settings.eps * correction
-        np.divide(mean, gradient, out=gradient)
-        gradient *= -rate * correction / (1 - beta1**self.steps)
+        np.sqrt(square, out=spare)
+        spare += self._settings.eps * correction
+        np.divide(direction, spare, out=gradient)
+        gradient *= -rate * correction / (1 - beta1 ** (self.steps + ahead))
         if self._decay and decoupled:
             gradient -= np.multiply(weights, rate * self._decay, out=spare)
 

@@ -1,7 +1,8 @@
 """Everything about a run that follows from its job. Every rank derives the same."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -246,6 +247,16 @@ class Blueprint:
             return copies
         return copies * self.dealer.size(worker, minibatch) / self.dealer.round_size(minibatch)
 
+    def divisor(self, worker: int, minibatch: int) -> float:
+        """Of the summed loss. For a pushed gradient it has the share too, which saves a pass."""
+        size = self.dealer.size(worker, minibatch)
+        return size / self.share(worker, minibatch) if self.rule.combined else size
+
+    def lag(self, worker: int, minibatch: int, sees: Sequence[int]) -> float:
+        """How many earlier updates these weights lack, as the mean over the workers."""
+        counts = [sees[worker]] if self.job.sync.mode == "groups" else sees
+        return sum(max(0, minibatch - 1 - seen) for seen in counts) / len(counts)
+
     def loss_scale(self, worker: int, at: Scaling | None) -> LossScale:
         dynamic = self.job.model.dtype == "float16"
         return LossScale(self.rule.delay, dynamic, self.leg.start[worker], at)
@@ -268,6 +279,7 @@ class Blueprint:
         optimizer: Optimizer,
         gradient: Array,
         weights: Array,
+        sees: Sequence[int],
         worker: int,
         minibatch: int,
         factor: float | None,
@@ -275,16 +287,21 @@ class Blueprint:
         """Turns a minibatch's gradient, in place, into what its worker pushes."""
         if factor is None or not self.dealer.size(worker, minibatch):
             gradient.fill(0)
-        elif self.rule.combined:
-            gradient *= factor * self.share(worker, minibatch)
-        else:
-            if factor != 1:
-                gradient *= factor
-            optimizer.step(gradient, weights, minibatch, self.share(worker, minibatch))
+            return gradient
+        if factor != 1:
+            gradient *= factor
+        if not self.rule.combined:
+            lag, share = self.lag(worker, minibatch, sees), self.share(worker, minibatch)
+            optimizer.step(gradient, weights, minibatch, lag, share)
         return gradient
 
     def optimizer(self) -> Optimizer:
         return make_optimizer(self.job.optimizer, self._rate)
+
+    def descent(self, optimizer: Optimizer, block: Block) -> Callable[[Array, Array, int], Array]:
+        """`bsp`'s step: from a round's summed gradient to the new weights, in its buffer."""
+        lag = statistics.fmean(self.delays[block.index]) - 1
+        return lambda total, weights, p: optimizer.step(total, weights, p, lag, onto=weights)
 
     def _rate(self, minibatch: int) -> float:
         return learning_rate(self.job.optimizer, *self.leg.progress(minibatch))

@@ -11,6 +11,7 @@ import hashlib
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -31,7 +32,7 @@ FOLDER = "checkpoints"
 WEIGHTS = "weights.safetensors"
 
 _MANIFEST, _DRAFT = "checkpoint.json", "draft"
-_MOST_MANIFEST_BYTES = 1 << 28
+_MOST_MANIFEST_BYTES, _TAIL_BYTES = 1 << 28, 4096
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -44,16 +45,28 @@ class Manifest(msgspec.Struct, kw_only=True):
     """The trace's time, in seconds."""
     paused: float
     """How much of that went into evaluations."""
+    timing: str
+    target: float | None
     seconds_to_target: float | None
     tally: Tally
     lengths: dict[str, int]
     """Of the run's growing files. What follows in them is lost work."""
+    tails: dict[str, int] = {}
+    """The checksums of their last bytes before that, to know them again."""
     counters: list[Counters] = []
     checksums: dict[str, str] = {}
 
     @property
     def step(self) -> int:
         return min(self.milestone.ends)
+
+    def tail(self, path: Path) -> int:
+        with path.open("rb") as file:
+            start = file.seek(max(0, self.lengths[path.name] - _TAIL_BYTES))
+            return zlib.crc32(file.read(self.lengths[path.name] - start))
+
+    def finds_unchanged(self, path: Path) -> bool:
+        return self.tails.get(path.name) == self.tail(path)
 
 
 class _Envelope(msgspec.Struct):
@@ -109,9 +122,9 @@ class Checkpoint:
                     raise _Damaged(f"{name} does not match its checksum")
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise _Damaged(f"{_MANIFEST}: {error}") from None
-        except PermissionError as error:
-            raise InputError(f"cannot read {error.filename}: {error.strerror}.") from None
         except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EIO):
+                raise InputError(f"cannot read {error.filename or path}: {error.strerror}.") from None
             raise _Damaged(f"{Path(error.filename or path).name}: {error.strerror}") from None
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -154,6 +167,9 @@ class Shelf:
         names = (re.fullmatch(r"step-(0|[1-9][0-9]*)", p.name) for p in self.folder.glob("step-*"))
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
+    def has_any(self) -> bool:
+        return any(self.folder.glob(f"step-*/{_MANIFEST}"))
+
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
 
@@ -190,12 +206,13 @@ class Shelf:
 
     def commit(self, manifest: Manifest, keep: int) -> None:
         """Older ones go only once this one is safe."""
+        for path in filter(Path.exists, (self.folder.parent / name for name in manifest.lengths)):
+            _files.sync(path)
+            manifest.tails[path.name] = manifest.tail(path)
         text = msgspec.json.encode(manifest)
         envelope = _Envelope(FORMAT, hashlib.sha256(text).hexdigest(), msgspec.Raw(text))
         _files.replace(self._draft / _MANIFEST, msgspec.json.encode(envelope) + b"\n")
-        for path in (*(self.folder.parent / name for name in manifest.lengths), self._draft):
-            if path.exists():
-                _files.sync(path)
+        _files.sync(self._draft)
         self._draft.rename(self.path(manifest.step))
         _files.sync(self.folder)
         _files.sync(self.folder.parent)

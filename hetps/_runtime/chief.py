@@ -62,7 +62,7 @@ class Chief:
             desk.files.metrics, blueprint, earlier.tally if earlier else Tally()
         )
         self._paused_seconds = earlier.paused if earlier else 0.0
-        self._seconds_to_target = earlier.seconds_to_target if earlier else None
+        self._seconds_to_target = earlier.seconds_to_target if earlier and earlier.target == self._settings.target_accuracy else None
         self._news: Queue[_Published | None] = Queue()
         """Published weights, or None when there is a new reason to come to rest."""
         self._positions: dict[int, int] = {}
@@ -111,6 +111,7 @@ class Chief:
             self._metrics.samples,
             seconds,
             max(seconds - started, 1e-9),
+            self._desk.timing,
             self._score,
             self._seconds_to_target,
             self._first_bad_loss,
@@ -200,6 +201,8 @@ class Chief:
                 samples=blueprint.leg.samples,
                 clock=self._journal.seconds(),
                 paused=self._paused_seconds,
+                timing=self._desk.timing,
+                target=self._settings.target_accuracy,
                 seconds_to_target=self._seconds_to_target,
                 tally=self._metrics.tally(),
                 lengths=self._desk.files.lengths(),

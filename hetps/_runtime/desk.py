@@ -57,6 +57,8 @@ class Desk:
     resumed: Checkpoint | None = None
     threads: int = 1
     """Of BLAS, for the record."""
+    timing: str = "simulated"
+    """The least real of all legs' clocks."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Outcome:
     samples: int
     seconds: float
     leg_seconds: float
+    timing: str
     score: Score | None
     seconds_to_target: float | None
     first_bad_loss: Loss | None

@@ -13,7 +13,8 @@ class Limits:
     def __init__(self, blueprint: Blueprint, saves: bool, clock: float) -> None:
         self._blueprint, self._rule = blueprint, blueprint.strictest_rule
         self._settings = blueprint.job.checkpoint
-        self.periodic = saves and self._settings.periodic
+        # A resumed run saves at its end too, or resuming again would undo it.
+        self.periodic = saves and (self._settings.periodic or bool(blueprint.leg.after))
         self.by_worker: list[int] = []
         self.saved(blueprint.leg.start, clock)
 

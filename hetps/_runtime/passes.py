@@ -104,9 +104,12 @@ class Passes:
         targets, inputs = inputs.arrays[-1], Values(inputs.arrays[:-1], inputs.outline)
         outputs, saved = self._stages[chunk].forward(state.weights, inputs, self._context(action))
         if self._role.last and chunk == len(self._stages) - 1:
-            samples = state.pieces[-1].stop
+            samples, divisor = (
+                state.pieces[-1].stop,
+                self._blueprint.divisor(self._role.worker, minibatch),
+            )
             loss, loss_errors = self._blueprint.model.loss(
-                outputs, targets, samples / self._scale.of(minibatch)
+                outputs, targets, divisor / self._scale.of(minibatch)
             )
             state.losses += [self.device.read(loss)] * self._blueprint.model.computes
             if microbatch == len(state.pieces) - 1:
@@ -164,7 +167,9 @@ class Passes:
         for replica, optimizer, gradient, used in zip(
             self._replicas, self._optimizers, gradients, versions, strict=True
         ):
-            update = contribution(optimizer, gradient, used.values, worker, minibatch, factor)
+            update = contribution(
+                optimizer, gradient, used.values, used.sees, worker, minibatch, factor
+            )
             replica.add(update, used)
 
     def _context(self, action: Action) -> Context:

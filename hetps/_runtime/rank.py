@@ -156,7 +156,7 @@ def _stepper(
     blueprint: Blueprint, service: Service, belongings: Belongings, block: Block, norms: Norms
 ) -> Stepper:
     """`norms` joins the ranks where the round's summed gradient lies."""
-    settings, step = blueprint.job.optimizer, belongings.optimizer(block).step
+    settings, step = blueprint.job.optimizer, blueprint.descent(belongings.optimizer(block), block)
     return Stepper(service.transport, step, step_traffic(settings), norms, settings.clip_norm)
 
 

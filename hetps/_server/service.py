@@ -40,7 +40,7 @@ class Stepper:
         if self.clip_norm:
             gradient *= clip_factor(await self.norms.of(round_, [gradient]), self.clip_norm)
         return await self.transport.compute(
-            lambda: np.add(weights, self.step(gradient, weights, round_), out=gradient),
+            lambda: self.step(gradient, weights, round_),
             Effort(traffic=(self.traffic + ADD) * gradient.nbytes),
         )
 

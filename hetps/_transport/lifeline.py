@@ -4,6 +4,7 @@ When a rank is killed, the launcher kills the rest at once, and none is left to 
 But its socket is the first to close without a word.
 """
 
+import fcntl
 import os
 import secrets
 import selectors
@@ -20,6 +21,8 @@ VARIABLE = "HETPS_LIFELINE"
 Word = Literal["starting", "training", "failed", "ended"]
 """A rank that has "failed" has said why and ends the job. One that has "ended" went with all."""
 
+_HIGH_DESCRIPTOR = 1000
+
 _line: socket.socket | None = None
 
 
@@ -28,7 +31,12 @@ def connect(name: str) -> None:
     global _line
     if address := os.environ.get(VARIABLE):
         with suppress(OSError):
-            line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            # Linux closes a dead process's highest descriptors first. This one must go before the
+            # launcher's own, or another rank may be killed in the meantime, and get the blame.
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as low:
+                line = socket.socket(
+                    fileno=fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, _HIGH_DESCRIPTOR)
+                )
             os.register_at_fork(after_in_child=line.close)
             line.connect(f"\0{address}")
             _line = line

@@ -41,10 +41,14 @@ class Jury:
         self._patience = timeout * (0.9 if rank else 0.75) + _ABORT_SECONDS * (rank > 1)
         self._first_warning = self._next_warning = min(timeout / 2, _MOST_WARNING_SECONDS)
         self._beats = dict.fromkeys(self.peers, Beat())
+        self._still = 0.0
+        """For how long no rank has moved on. One that is done may wait for long while others do."""
         self.silence = dict.fromkeys(self.peers, 0.0)
         """In seconds, for each peer that has not said goodbye."""
 
     def hear(self, rank: int, beat: Beat) -> None:
+        if beat.activity != self._beats.get(rank, Beat()).activity:
+            self._still = 0.0
         self._beats[rank] = beat
         if beat.last:
             self.silence.pop(rank, None)
@@ -53,8 +57,10 @@ class Jury:
 
     def let_pass(self, seconds: float) -> None:
         # A longer gap is this rank's own absence, as when a scheduler suspends the whole job.
+        seconds = min(seconds, 2 * self.interval)
+        self._still += seconds
         for rank in self.silence:
-            self.silence[rank] += min(seconds, 2 * self.interval)
+            self.silence[rank] += seconds
 
     def verdict(self) -> str | None:
         """Why the job must end."""
@@ -87,7 +93,7 @@ class Jury:
         return f"{self._culprits()} for {stall:.0f} s; alive, and {doing}"
 
     def _stall(self) -> float:
-        return max(beat.waited for beat in self._beats.values())
+        return min(self._still, max(beat.waited for beat in self._beats.values()))
 
     def _busy(self) -> list[int]:
         return sorted(rank for rank, beat in self._beats.items() if not beat.waited)

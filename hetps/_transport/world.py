@@ -112,11 +112,30 @@ def join_job() -> "MPI.Intracomm":
 
 def _unlink_mpich_segments() -> None:
     """MPICH removes these only at a clean exit. Every rank has mapped them once MPI has started."""
-    with contextlib.suppress(OSError):
-        for path in re.findall(
-            r"/dev/shm/mpich_shm_\w+$", Path("/proc/self/maps").read_text(), re.M
-        ):
-            Path(path).unlink(missing_ok=True)
+    for path in _mpich_segments_of(Path("/proc/self")):
+        with contextlib.suppress(OSError):
+            path.unlink()
+
+
+def _mpich_segments_of(process: Path) -> set[Path]:
+    try:
+        return {
+            *map(Path, re.findall(r"/dev/shm/mpich_shm_\w+$", (process / "maps").read_text(), re.M))
+        }
+    except OSError:
+        return set()
+
+
+def remove_orphaned_segments(since: float) -> None:
+    """Those of ranks that were killed while MPICH was starting: this user's, new, and unmapped."""
+    candidates = set(Path("/dev/shm").glob("mpich_shm_*"))
+    time.sleep(0.5 * bool(candidates))  # Another job may be just about to map its own.
+    for process in Path("/proc").glob("[0-9]*") if candidates else ():
+        candidates -= _mpich_segments_of(process)
+    for path in candidates:
+        with contextlib.suppress(OSError):
+            if path.stat().st_uid == os.geteuid() and path.stat().st_ctime >= since:
+                path.unlink()
 
 
 def _end_job_on_uncaught_exception() -> None:

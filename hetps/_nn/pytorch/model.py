@@ -1,7 +1,8 @@
 """What the runtime sees of a PyTorch module."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import pairwise
+from functools import cached_property
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from hetps._devices import Array, as_tensor, view
 from hetps._errors import InputError
 from hetps._job import references, spec
 from hetps._layout import Parameter
+from hetps._nn.loss import cross_entropy
 from hetps._nn.model import Chain, Context, Errors, Layer, Model, Stage, Twin, Values, Weights
+from hetps._nn.pytorch.dense import DenseStage, dense_layers
 from hetps._nn.pytorch.sizes import crossing, layer_sizes
 from hetps._nn.pytorch.stage import TorchStage, bound, gradients_of, unpack
 from hetps._nn.pytorch.twins import twins_of
@@ -83,24 +86,35 @@ class TorchModel(Model):
             tensor.data = tensor.new_empty(0)
 
     def sizes(self) -> list[Size]:
-        return layer_sizes(self, self.scratch_weights())
+        return layer_sizes(self, self._stage, self.scratch_weights())
 
     def _twins(self) -> list[Twin | None]:
-        values = [Values(tuple(self.example)), *crossing(self, self.scratch_weights())]
+        values = [Values(tuple(self.example)), *crossing(self, self._stage, self.scratch_weights())]
         return list(twins_of(self._program.units, values))
 
     def stage(self, layers: range, split: bool = False) -> Stage:
-        if not split:
-            return self._stage(layers, split)
-        # Each layer with weights gets a graph of its own. In one graph for all, the pass for the
-        # weights' gradients would repeat the pass for the inputs'.
-        inner = (
-            n for n in layers[1:] if self.layers[n].parameters or self.layers[n - 1].parameters
-        )
-        edges = pairwise([layers.start, *inner, layers.stop])
-        return Chain([self._stage(range(*edge), split) for edge in edges])
+        stages: list[Stage] = []
+        for is_dense, run in groupby(layers, self._dense.__contains__):
+            part = [*run]
+            if is_dense:
+                stages.append(DenseStage([self._dense[index] for index in part], self))
+                continue
+            # To be split, each layer with weights gets a graph of its own. In one graph for all,
+            # the pass for the weights' gradients would repeat the pass for the inputs'.
+            weighted = (
+                n for n in part[1:] if self.layers[n].parameters or self.layers[n - 1].parameters
+            )
+            edges = pairwise([part[0], *(weighted if split else ()), part[-1] + 1])
+            stages += [self._stage(range(*edge), split) for edge in edges]
+        return Chain(stages) if stages[1:] else stages[0]
 
-    def _stage(self, layers: range, split: bool) -> Stage:
+    @cached_property
+    def _dense(self) -> dict[int, Twin]:
+        units = self._program.units
+        has_linear = any(type(unit.module) is torch.nn.Linear for unit in units)
+        return dense_layers(units, self.twins) if has_linear else {}
+
+    def _stage(self, layers: range, split: bool = False) -> Stage:
         mine = [self.layers[index] for index in layers]
         return TorchStage(
             {index: self._program.units[index] for index in layers},
@@ -117,6 +131,9 @@ class TorchModel(Model):
         )
 
     def loss(self, outputs: Values, targets: Array, divisor: float) -> tuple[Array, Errors]:
+        if not self._own_loss and len(self.layers) - 1 in self._dense:
+            total, error = cross_entropy(outputs.arrays[0], targets.astype(np.int64), divisor)
+            return total, (error,)
         with torch.enable_grad():
             values, leaves = unpack(outputs, [OUTPUT])
             mean = self._mean_loss(self._program.shape_output(values[OUTPUT]), targets)

@@ -12,13 +12,14 @@ from hetps._nn.model import Context, Model, Stage, Values, Weights, discard
 from hetps._nn.stash import kept_bytes
 
 
-def layer_sizes(model: Model, weights: Weights) -> list[Size]:
-    whole, example = model.stage(range(len(model.layers))), Values(tuple(model.example))
-    samples, kept = len(model.example[0]), kept_bytes(whole, weights, example)
+def layer_sizes(model: Model, staged: Callable[[range], Stage], weights: Weights) -> list[Size]:
+    """`staged` gives layers that run in PyTorch, which can count their operations."""
+    whole, example = range(len(model.layers)), Values(tuple(model.example))
+    samples, kept = len(model.example[0]), kept_bytes(model.stage(whole), weights, example)
     with FlopCounterMode(display=False) as counter:
-        operations = _rises(whole, weights, example, counter.get_total_flops)
+        operations = _rises(staged(whole), weights, example, counter.get_total_flops)
     sizes, entering = [], sum(array.nbytes for array in model.example) / samples
-    for index, values in enumerate(crossing(model, weights)):
+    for index, values in enumerate(crossing(model, staged, weights)):
         tied = (name for name, reach in model.reach.items() if index + 1 in reach[1:])
         carried = sum(weights[name].nbytes for name in tied)
         nbytes = sum(array.nbytes for array in values.arrays) if values else math.inf
@@ -37,12 +38,14 @@ def _rises(stage: Stage, weights: Weights, inputs: Values, meter: Callable[[], i
     return [after - before for before, after in pairwise(readings)]
 
 
-def crossing(model: Model, weights: Weights) -> Iterator[Values | None]:
+def crossing(
+    model: Model, staged: Callable[[range], Stage], weights: Weights
+) -> Iterator[Values | None]:
     """What would cross a cut after each layer, if there can be one."""
     values, first = Values(tuple(model.example)), 0
     for stop in range(1, len(model.layers) + 1):
         try:
-            values, _ = model.stage(range(first, stop)).forward(weights, values, Context(()))
+            values, _ = staged(range(first, stop)).forward(weights, values, Context(()))
         except InputError:
             yield None
         else:

@@ -40,6 +40,9 @@ def _twin(unit: Unit, real: Shape, shape: Shape) -> Module | None:
         tied
         or child._forward_hooks
         or child._forward_pre_hooks
+        or child._backward_hooks
+        or child._backward_pre_hooks
+        or "forward" in vars(child)
         or not all(p.requires_grad for p in own.values())
     ):
         return None

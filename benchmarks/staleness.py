@@ -1,0 +1,67 @@
+"""What stale updates cost in accuracy on Fashion-MNIST, and what each remedy wins back.
+
+python benchmarks/staleness.py [--epochs N] [--seeds N]     (about 10 minutes)
+
+Two workers with Nm = 4 and D = 4, simulated: the arithmetic is real. The runs are deterministic, so
+every minibatch is as stale as the bounds allow. All see the same samples as the synchronous run.
+"""
+
+import argparse
+import statistics
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from tables import heading, row
+
+from hetps._api.cores import limit_threads
+from hetps._api.simulate import rehearse, simulate
+from hetps._job import file as job_file
+
+JOB = """
+model.sizes = [784, 256, 128, 10]
+data.name = "fashion-mnist"
+train = { batch_size = 64, eval_every = 1000000 }
+optimizer.lr_schedule = "linear"
+sync = { D = 4, deterministic = true }
+pipeline.Nm = 4
+worker = [{ devices = ["cpu"], count = 2 }]
+"""
+OPTIMIZERS = {
+    "SGD at 0.02, momentum 0.9": ["optimizer.lr=0.02", "optimizer.momentum=0.9"],
+    "Adam at 0.001": ["optimizer.name=adam"],
+}
+LOOKAHEAD, WARM_UP = "optimizer.lookahead=true", "sync.warmup_steps=400"
+METHODS = {
+    "synchronous": ["sync.mode=bsp", "pipeline.Nm=1"],
+    "the plain rule": [],
+    "damping = 0.5": ["optimizer.damping=0.5"],
+    "lookahead": [LOOKAHEAD],
+    "warm-up of 400": [WARM_UP],
+    "lookahead and warm-up": [LOOKAHEAD, WARM_UP],
+}
+
+
+def accuracy(settings):
+    limit_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "job.toml")).write_text(JOB)
+        summary = simulate(rehearse(job_file.load(path, settings)), Path(folder, "run"))
+    return 100 * summary["test_accuracy"]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--seeds", type=int, default=3)
+    args = parser.parse_args()
+    heading("test accuracy, %", *OPTIMIZERS)
+    with ProcessPoolExecutor() as pool:
+        for name, method in METHODS.items():
+            common = [*method, f"train.epochs={args.epochs}"]
+            cells = [
+                pool.map(accuracy, [[*common, *own, f"train.seed={n}"] for n in range(args.seeds)])
+                for own in OPTIMIZERS.values()
+            ]
+            seeds = [[*cell] for cell in cells]
+            row(name, *(f"{statistics.fmean(s):.2f} ({min(s):.2f} to {max(s):.2f})" for s in seeds))
