@@ -144,9 +144,10 @@ def _devices(found: Plan) -> Iterator[str]:
     best, rows = found.ranking[0], []
     for number, fit in enumerate(best.fits):
         edges, stages = list(pairwise([0, *fit.cuts, len(found.site.anatomy)])), len(fit.seats)
+        computing = fit.pipeline.by_stage([load.computing for load in fit.loads])
         for stage, (seat, need) in enumerate(zip(fit.seats, fit.needs, strict=True)):
             room = found.site.pace(seat).kind.memory
-            busy = sum(load.computing for load in fit.loads[stage::stages]) / best.estimate.seconds
+            busy = computing[stage] / best.estimate.seconds
             layers = ", ".join(f"{first}-{stop - 1}" for first, stop in edges[stage::stages])
             memory = f"{Bytes(need)}" + f" of {room}" * bool(room)
             cells = (

@@ -1,6 +1,5 @@
 """One worker's devices in order: what each stage costs for any cuts, and the best cuts."""
 
-import copy
 import functools
 from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
@@ -67,9 +66,10 @@ class Pipeline:
         seconds += demand.traffic * self._weights(first, stop) / pace.bandwidth
         return np.asarray(seat.slowdown * seconds + self._actions * pace.overhead(seat.slowdown))
 
-    def splitter(self, part: int) -> Splitter:
-        shares, types = self._given[part % len(self.seats)]
-        given = (tuple(shares), tuple(types.items()))
+    def splitter(self, part: int, shares: Sequence[float] = ()) -> Splitter:
+        """`shares` take the place of the job's."""
+        own, types = self._given[part % len(self.seats)]
+        given = (tuple(shares or own), tuple(types.items()))
         return _splitter(
             self.site, self.seat(part).members, self.demand, self.batch_size / self._pieces, given
         )
@@ -78,13 +78,11 @@ class Pipeline:
         """With the best shares and types for these cuts. A stage's chunks have the same shares."""
         shares = [[1.0] * len(seat.members) for seat in self.seats]
         types: dict[str, str] = {}
-        settled = copy.copy(self)
-        given = settled._given = list(self._given)
         for part, edges in enumerate(pairwise([0, *cuts, len(self.site.anatomy)])):
             if self.seat(part).helpers:
-                stage, best = part % len(self.seats), settled.splitter(part).best(range(*edges))
+                chunk, stage = divmod(part, len(self.seats))
+                best = self.splitter(part, shares[stage] if chunk else ()).best(range(*edges))
                 shares[stage], types = [*best.shares], types | dict(best.types)
-                given[stage] = given[stage]._replace(shares=best.shares)
         return (
             replace(worker, shares=worker.nested(chain(*shares)), splits=types) if types else worker
         )
@@ -145,8 +143,12 @@ class Pipeline:
 
     def needs(self, cuts: Sequence[int]) -> list[float]:
         """The most bytes on each device."""
-        parts, stages = [load.memory for load in self.loads(cuts)], len(self.seats)
-        return [sum(parts[stage::stages]) for stage in range(stages)]
+        return self.by_stage([load.memory for load in self.loads(cuts)])
+
+    def by_stage(self, by_part: Sequence[float]) -> list[float]:
+        """The sum over each stage's chunks."""
+        stages = len(self.seats)
+        return [sum(by_part[stage::stages]) for stage in range(stages)]
 
     def slowest(self) -> float:
         """The slowest stage's seconds under the best cuts; infinite if there are none."""

@@ -145,7 +145,7 @@ def _orders(team: Team) -> Iterator[tuple[int, ...]]:
 
 def _assess(pipeline: Pipeline, cuts: tuple[int, ...]) -> Fit:
     loads, stages, demand = pipeline.loads(cuts), len(pipeline.seats), pipeline.demand
-    busiest = max(sum(load.computing for load in loads[n::stages]) for n in range(stages))
+    busiest = max(pipeline.by_stage([load.computing for load in loads]))
     trip = sum(load.computing + load.receiving for load in loads)
     # So many minibatches, or micro-batches, are on their way round at once.
     abreast = {"hetpipe": demand.in_flight, "gpipe": math.inf}.get(demand.schedule, len(loads))
@@ -156,7 +156,7 @@ def _assess(pipeline: Pipeline, cuts: tuple[int, ...]) -> Fit:
             _IDLE_SHARES.get(demand.schedule, 1) if demand.microbatches >= stages else 1
         )
         period = period if demand.schedule == "2bw" else latency
-    needs = [sum(load.memory for load in loads[n::stages]) for n in range(stages)]
+    needs = pipeline.by_stage([load.memory for load in loads])
     short = sum(max(0, need - room) for need, room in zip(needs, pipeline.rooms, strict=True))
     on_cores = [pipeline.on_cores(part, load.computing) for part, load in enumerate(loads)]
     return Fit(
