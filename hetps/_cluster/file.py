@@ -1,15 +1,15 @@
 """Reads a cluster file, and refuses one that leaves something open."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import pairwise
 from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
 from hetps import _tables
-from hetps._cluster.spec import FORMAT, Cluster, Host, Kind
-from hetps._errors import InputError, suggest
+from hetps._cluster.spec import FORMAT, Cluster, Host, Kind, check_known
+from hetps._errors import InputError
 from hetps._job.spec import MAX_RANKS
 
 _ADVICE = "`hetps profile JOB` writes a cluster file, and `hetps init cluster` an example."
@@ -39,24 +39,19 @@ def _checked(cluster: Cluster) -> Cluster:
     for kind in cluster.kind:
         _check_kind(kind)
     for host in cluster.host:
-        _check_known(host.devices, kinds, f"host {host.name} has the unknown kind")
+        check_known(sorted(host.devices), kinds, f"host {host.name} has the unknown kind")
     if not any(host.devices for host in hosts):
-        raise InputError(f'no host has a device; give one devices = ["{kinds[0]}"].')
+        raise InputError(f'no host has a device; give one devices = ["{cluster.kind[0].name}"].')
     cluster = replace(cluster, host=hosts)
     _check_links(cluster)
     return cluster
 
 
-def _distinct(what: str, names: Iterable[str]) -> list[str]:
+def _distinct(what: str, names: Iterable[str]) -> Collection[str]:
     counts = Counter(names)
     for name in (name for name, times in counts.items() if times > 1):
         raise InputError(f"there is more than one {what} {name}; rename or remove one.")
-    return list(counts)
-
-
-def _check_known(names: Iterable[str], known: list[str], complaint: str) -> None:
-    for name in sorted(set(names) - set(known)):
-        raise InputError(f"{complaint} {name!r}. {suggest(name, known)}")
+    return counts.keys()
 
 
 def _check_kind(kind: Kind) -> None:
@@ -80,7 +75,8 @@ def _check_kind(kind: Kind) -> None:
 
 def _check_links(cluster: Cluster) -> None:
     names = _distinct("host", (host.name for host in cluster.host))
-    _check_known((n for k in cluster.link for n in k.between), names, "a link has the unknown host")
+    linked = sorted(name for link in cluster.link for name in link.between)
+    check_known(linked, names, "a link has the unknown host")
     pairs = set(_distinct("link", (" to ".join(sorted(k.between)) for k in cluster.link)))
     for link in (link for link in cluster.link if link.between[0] == link.between[1]):
         raise InputError(f"a link joins {link.between[0]} to itself; use the host's `inside`.")

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from hetps._cluster.site import Seat, Site, crew
-from hetps._errors import InputError, count, suggest
+from hetps._cluster.spec import check_known
+from hetps._errors import InputError, count
 from hetps._job.spec import Job, Worker
 
 
@@ -40,8 +41,7 @@ def seated(job: Job, site: Site) -> Job:
         # The job's own slowdown takes the place of the kind's.
         own = workers[number].each("slowdown")[rank]
         taken[number, rank] = seat if own == 1 else seat._replace(slowdown=own)
-    for host in job.sync.hosts or ():
-        _check_known("host", host, list(site.hosts))
+    check_known(job.sync.hosts or (), site.hosts, "the cluster has no host")
     tables = (
         on_seats(worker, [taken[number, rank] for rank in range(worker.ranks)])
         for number, worker in enumerate(workers)
@@ -70,13 +70,8 @@ def seats_of(worker: Worker) -> list[Seat]:
 def _wish(worker: Worker, rank: int, site: Site) -> tuple[str | None, str | None]:
     device, host, kind = (worker.each(key)[rank] for key in ("devices", "hosts", "kinds"))
     host = host or device.rpartition("/")[0]
-    if host and host not in site.hosts:
-        _check_known("host", host, list(site.hosts))
+    if host:
+        check_known([host], site.hosts, "the cluster has no host")
     if kind:
-        _check_known("kind", kind, list(site.kinds))
+        check_known([kind], site.kinds, "the cluster has no kind")
     return host or None, kind
-
-
-def _check_known(what: str, name: str, known: list[str]) -> None:
-    if name not in known:
-        raise InputError(f"the cluster has no {what} {name!r}. {suggest(name, known)}")

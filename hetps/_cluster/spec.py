@@ -1,9 +1,11 @@
 """The keys of a cluster file."""
 
+from collections.abc import Collection, Iterable
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from hetps._errors import InputError, suggest
 from hetps._job.spec import MAX_RANKS, Slowdown
 from hetps._tables import Table
 from hetps._units import Bytes, Flops, Rate, Seconds
@@ -82,3 +84,9 @@ class Cluster(Table, frozen=True, kw_only=True):
     kind: Annotated[tuple[Kind, ...], Meta(min_length=1)]
     host: Annotated[tuple[Host, ...], Meta(min_length=1)]
     link: tuple[Link, ...] = ()
+
+
+def check_known(names: Iterable[str], known: Collection[str], complaint: str) -> None:
+    """For the names by which a file refers to kinds and hosts."""
+    for name in (name for name in names if name not in known):
+        raise InputError(f"{complaint} {name!r}. {suggest(name, known)}")
