@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from hetps import _tables
 from hetps._api.simulate import rehearse, simulate
 from hetps._cluster import file as cluster_file
+from hetps._cluster.pace import HOST_BANDWIDTH
 from hetps._experiments.results import Results
 from hetps._experiments.sweep import Sweep
 from hetps._job import file as job_file
@@ -178,7 +179,7 @@ def scaled_down(small):
             h,
             inside=slower(h.inside),
             network=slower(h.network),
-            memory_bandwidth=Rate(20e9 * size),
+            memory_bandwidth=Rate(HOST_BANDWIDTH * size),
         )
         for h in cluster.host
     )

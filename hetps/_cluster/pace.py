@@ -16,7 +16,8 @@ _Totals = tuple[Array, Array]
 
 _CALL_SECONDS = 10e-6
 _OPERATIONS_PER_BYTE = 10  # Of peak speed, where the memory's bandwidth is not given.
-_HOST_BANDWIDTH = 20e9
+HOST_BANDWIDTH = 20e9
+"""Of a typical processor's memory."""
 
 
 class Pace:
@@ -82,7 +83,7 @@ class Pace:
 
 
 def bandwidth_or_default(bandwidth: float | None) -> float:
-    return bandwidth or _HOST_BANDWIDTH
+    return bandwidth or HOST_BANDWIDTH
 
 
 def _interpolated(profile: Profile, samples: float) -> dict[str, Array]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hetps._cluster.pace import Pace
+from hetps._cluster.pace import HOST_BANDWIDTH, Pace
 from hetps._cluster.spec import Cluster, Host, Kind, Wire
 from hetps._costs import Anatomy
 from hetps._job.spec import Job, Worker
@@ -75,7 +75,7 @@ class Site:
 
 TYPICAL_INSIDE = Wire(Rate(5e9), Seconds(20e-6))
 _NETWORK = Wire(Rate(1.25e9), Seconds(50e-6))
-_SPEEDS = {"cpu": (Flops(100e9), Rate(20e9)), "cuda": (Flops(20e12), Rate(500e9))}
+_SPEEDS = {"cpu": (Flops(100e9), Rate(HOST_BANDWIDTH)), "cuda": (Flops(20e12), Rate(500e9))}
 
 
 def nominal_seats(worker: Worker) -> list[Seat]:
