@@ -17,7 +17,7 @@ from hetps._cli.launch import find_mpiexec, python_on_ranks
 from hetps._collectives.communicator import Communicator, init
 from hetps._collectives.shared import has_extension
 from hetps._data import idx
-from hetps._devices import to_host
+from hetps._devices import Array, to_host
 from hetps._errors import HetpsError, count
 from hetps._transport.routes import Way, bind
 from hetps._transport.world import allows_threads, is_first_rank, launcher, library_name
@@ -73,12 +73,8 @@ def _try_ranks() -> Iterator[Line]:
         return
     hosts = count(len(set(comm._engine.transport.hosts)), "host")
     yield "ok", f"{library_name()} runs {count(comm.size, 'rank')} on {hosts}"
-    right = bool((total == comm.size * (comm.size + 1) // 2).all())
-    result = "works" if right else "gave a wrong sum"
-    yield (
-        "ok" if right else "FAILED",
-        f"all-reduce {result}, through {comm._engine.medium.description}",
-    )
+    way = f", through {comm._engine.medium.description}"
+    yield _verdict("all-reduce", total, comm.size * (comm.size + 1) // 2, way)
     if not allows_threads():
         yield "note", "this MPI does not allow threads, so non-blocking calls will block"
     yield from _try_gpus(comm)
@@ -98,9 +94,13 @@ def _try_gpus(comm: Communicator) -> Iterator[Line]:
     yield ("ok", f"NCCL {gpus.nccl.version}") if gpus.nccl else ("note", gpus.why_no_nccl)
     for algorithm in ["ring", *["nccl"] * bool(gpus.nccl)]:
         total = comm.all_reduce(device.put(np.ones(1 << 16)), algorithm=algorithm)
-        right = bool((to_host(total) == comm.size).all())
-        result = "works" if right else "gave a wrong sum"
-        yield "ok" if right else "FAILED", f"all-reduce on GPUs by {algorithm} {result}"
+        yield _verdict(f"all-reduce on GPUs by {algorithm}", total, comm.size)
+
+
+def _verdict(subject: str, total: Array, expected: int, way: str = "") -> Line:
+    if (to_host(total) == expected).all():
+        return "ok", f"{subject} works{way}"
+    return "FAILED", f"{subject} gave a wrong sum{way}"
 
 
 def _launch_probe() -> Iterator[Line]:
