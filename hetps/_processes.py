@@ -1,8 +1,11 @@
-"""The signals that stop a run, and child processes that must not outlive their parent."""
+"""What a process has from its system: signals, the fate of its children, and memory."""
 
 import ctypes
+import os
 import signal
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
@@ -13,3 +16,14 @@ def end_with_parent(number: int = signal.SIGTERM) -> None:
     """Call in the child. Else a `kill -9` of the parent would leave it running."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+
+
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def usable_memory() -> int:
+    """The host's, or a container's limit if that is less."""
+    with suppress(OSError, ValueError):
+        return min(host_memory(), int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return host_memory()

@@ -19,6 +19,7 @@ from hetps._job.spec import Job
 from hetps._nn.build import build_model, check_init
 from hetps._nn.model import Model
 from hetps._nn.silhouette import Silhouette
+from hetps._processes import host_memory
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.checkpoints import Checkpoint
 from hetps._runtime.legs import Milestone
@@ -150,7 +151,7 @@ def _check_labels(model: Model, split: Feed) -> None:
 def _check_memory(model: Model) -> None:
     """Rank 0 holds the whole model, to evaluate and to save it."""
     needed = sum(parameter.nbytes for parameter in model.parameters)
-    there = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    there = host_memory()
     if needed > there:
         raise InputError(
             f"the model's weights take {needed / 2**30:,.0f} GiB, and this host has "

@@ -7,7 +7,6 @@ import subprocess
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple, get_args
 
 import numpy as np
@@ -25,6 +24,7 @@ from hetps._devices import HOST, Gpu
 from hetps._errors import InputError, count
 from hetps._job.spec import Job
 from hetps._nn.model import Model
+from hetps._processes import usable_memory
 from hetps._transport.base import Topic
 from hetps._transport.channel import Channel, meet, share, together
 from hetps._units import Bytes, Rate, Seconds
@@ -105,7 +105,7 @@ def _measure(rank: Rank, batch: Batch, sizes: Sequence[int]) -> _Report:
         sort, memory = _Sort(True, device.model, 0, slowdown), device.memory
     else:
         sort = _Sort(False, processor_name(), threads_in_use(), slowdown)
-        memory = _host_memory() // transport.hosts.count(transport.hosts[transport.rank])
+        memory = usable_memory() // transport.hosts.count(transport.hosts[transport.rank])
     return _Report(
         sort, usable_cores(), _features(), memory, run(stopwatch.bandwidth()), on_host, figures, []
     )
@@ -121,13 +121,6 @@ def _features() -> str | None:
         if found := re.match(r"[\w.,-]+$", listing, re.M):
             return found[0].replace(",", "&")
     return None
-
-
-def _host_memory() -> int:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):  # A container's limit, if it has one.
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory
 
 
 def _wires(rank: Rank) -> list[tuple[int, float, float]]:

@@ -1,7 +1,6 @@
 """Finds data files under their usual names, and reads no more than a file really holds."""
 
 import math
-import os
 import stat
 from collections.abc import Collection
 from io import BufferedIOBase
@@ -12,6 +11,7 @@ import numpy as np
 
 from hetps._devices import Array
 from hetps._errors import InputError
+from hetps._processes import host_memory
 from hetps._text import read_up_to, reading, spelling
 from hetps._units import Bytes
 
@@ -43,7 +43,7 @@ def spelled(name: str, held: Collection[str], where: Path) -> str | None:
 
 def read_rest(file: BufferedIOBase, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """The elements that a header announced, flat. Raises ValueError."""
-    nbytes, memory = _nbytes(shape, dtype), os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    nbytes, memory = _nbytes(shape, dtype), host_memory()
     if nbytes > memory:
         raise ValueError(
             f"the shape {shape} in its header takes more than this host's {Bytes(memory)}; data "
