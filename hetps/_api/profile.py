@@ -1,59 +1,28 @@
-"""Measures a job's model and links on its real ranks, and describes them as a cluster."""
+"""Measures a job's model and links on its real ranks."""
 
 import os
 import re
-import statistics
 import subprocess
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple, get_args
 
 import numpy as np
 
 from hetps._api.cores import threads_in_use, usable_cores
 from hetps._api.landing import processor_name
 from hetps._api.ranks import Rank, get_ready
-from hetps._api.stopwatch import Figures, Stopwatch
+from hetps._api.readings import Report, Sort, as_cluster
+from hetps._api.stopwatch import Stopwatch
 from hetps._bench.links import Prober, rounds
-from hetps._cluster.site import TYPICAL_INSIDE
-from hetps._cluster.spec import OVERHEAD, Cluster, Host, Kind, LayerProfile, Link, Profile, Wire
-from hetps._costs import Pass
+from hetps._cluster.spec import Cluster
 from hetps._data.samples import Batch
 from hetps._devices import HOST, Gpu
-from hetps._errors import InputError, count
+from hetps._errors import InputError
 from hetps._job.spec import Job
-from hetps._nn.model import Model
 from hetps._processes import usable_memory
 from hetps._transport.base import Topic
 from hetps._transport.channel import Channel, meet, share, together
-from hetps._units import Bytes, Rate, Seconds
-
-_ALIKE = 1.25  # A pair of hosts gets a [[link]] of its own if it differs by more than this.
-
-
-class _Sort(NamedTuple):
-    """What makes devices one kind."""
-
-    gpu: bool
-    hardware: str
-    threads: int
-    slowdown: float
-
-
-class _Report(NamedTuple):
-    sort: _Sort | None
-    """None for a server."""
-    cores: set[int]
-    features: str | None
-    """Its host's, under Slurm."""
-    memory: int
-    bandwidth: float
-    host_bandwidth: float
-    figures: list[Figures]
-    """For each batch size."""
-    wires: list[tuple[int, float, float]]
-    """To later ranks: the peer, seconds of latency, and bytes a second."""
 
 
 def profile(load_job: Callable[[], Job], batch_sizes: Sequence[int]) -> Cluster | None:
@@ -66,9 +35,9 @@ def profile(load_job: Callable[[], Job], batch_sizes: Sequence[int]) -> Cluster 
         batch = transport.loop.run(_shared_batch(rank, sizes[-1]))
         report = together(transport, lambda: _measure(rank, batch, sizes))
         report = report._replace(wires=_wires(rank))
-    reports = transport.loop.run(share(transport, report, _Report))
+    reports = transport.loop.run(share(transport, report, Report))
     transport.loop.run(transport.flush())
-    return None if transport.rank else _cluster(reports, transport.hosts, blueprint.model, sizes)
+    return None if transport.rank else as_cluster(reports, transport.hosts, blueprint.model, sizes)
 
 
 async def _shared_batch(rank: Rank, samples: int) -> Batch:
@@ -83,13 +52,13 @@ async def _shared_batch(rank: Rank, samples: int) -> Batch:
     return batch
 
 
-def _measure(rank: Rank, batch: Batch, sizes: Sequence[int]) -> _Report:
+def _measure(rank: Rank, batch: Batch, sizes: Sequence[int]) -> Report:
     """All ranks at once, as in a run: they compete for the same memory and cores."""
     transport, _, device, blueprint, _ = rank
     run, model = transport.loop.run, blueprint.model
     on_host = run(Stopwatch(transport, HOST, model, 1).bandwidth())
     if transport.rank in blueprint.servers:
-        return _Report(None, usable_cores(), _features(), 0, 0, on_host, [], [])
+        return Report(None, usable_cores(), _features(), 0, 0, on_host, [], [])
     role = blueprint.stages[transport.rank]
     slowdown = blueprint.slowdown(role)
     stopwatch, figures = Stopwatch(transport, device, model, slowdown), []
@@ -102,11 +71,11 @@ def _measure(rank: Rank, batch: Batch, sizes: Sequence[int]) -> _Report:
                 f"{device.name} is out of memory at a batch of {size:,}; lower --batch-sizes."
             ) from None
     if isinstance(device, Gpu):
-        sort, memory = _Sort(True, device.model, 0, slowdown), device.memory
+        sort, memory = Sort(True, device.model, 0, slowdown), device.memory
     else:
-        sort = _Sort(False, processor_name(), threads_in_use(), slowdown)
+        sort = Sort(False, processor_name(), threads_in_use(), slowdown)
         memory = usable_memory() // transport.hosts.count(transport.hosts[transport.rank])
-    return _Report(
+    return Report(
         sort, usable_cores(), _features(), memory, run(stopwatch.bandwidth()), on_host, figures, []
     )
 
@@ -140,87 +109,3 @@ def _wires(rank: Rank) -> list[tuple[int, float, float]]:
             found += [(b, latency, rate)] * (me == a)
         transport.loop.run(meet(transport, None, None))
     return found
-
-
-def _cluster(
-    reports: list[_Report], hosts: list[str], model: Model, sizes: Sequence[int]
-) -> Cluster:
-    by_sort = defaultdict(list)
-    for report in reports:
-        if report.sort:
-            by_sort[report.sort].append(report)
-    kinds: dict[_Sort, Kind] = {}
-    for sort, alike in by_sort.items():
-        name = _plain(sort.hardware) if sort.gpu else "cpu"
-        name += f"-{sort.slowdown:g}x-slower".replace("+", "") * (sort.slowdown != 1)
-        name += f"-{len(kinds) + 1}" * any(kind.name == name for kind in kinds.values())
-        kinds[sort] = Kind(
-            name,
-            "cuda" if sort.gpu else "cpu",
-            memory=Bytes(min(report.memory for report in alike)),
-            memory_bandwidth=Rate(statistics.median(report.bandwidth for report in alike)),
-            slowdown=sort.slowdown,
-            hardware=sort.hardware,
-            profile=_profile(alike, model, sizes),
-        )
-
-    names = [_plain(host) for host in hosts]
-    wires = {
-        (names[rank], names[peer]): Wire(Rate(rate), Seconds(latency))
-        for rank, report in enumerate(reports)
-        for peer, latency, rate in report.wires
-    }
-    inside = {a: wire for (a, b), wire in wires.items() if a == b}
-    described = {}
-    for name in dict.fromkeys(names):
-        here = [report for report, host in zip(reports, names, strict=True) if host == name]
-        outward = [wire for pair, wire in wires.items() if pair.count(name) == 1]
-        described[name] = Host(
-            name,
-            devices=tuple(kinds[report.sort].name for report in here if report.sort),
-            memory_bandwidth=Rate(max(report.host_bandwidth for report in here)),
-            cores=len(set().union(*(report.cores for report in here))),
-            constraint=here[0].features,
-            # A lone rank has none to measure it with, so another host's stands in.
-            inside=inside.get(name) or next(iter(inside.values()), TYPICAL_INSIDE),
-            network=Wire(max(w.bandwidth for w in outward), min(w.latency for w in outward))
-            if outward
-            else None,
-        )
-    links = (
-        Link(wire.bandwidth, wire.latency, pair)
-        for pair, wire in wires.items()
-        if pair[0] != pair[1] and _stands_out(wire, [described[name].network for name in pair])
-    )
-    return Cluster(kind=tuple(kinds.values()), host=tuple(described.values()), link=tuple(links))
-
-
-def _stands_out(wire: Wire, ends: Sequence[Wire | None]) -> bool:
-    slower = _ALIKE * wire.bandwidth < min(end.bandwidth for end in ends if end)
-    return slower or wire.latency > OVERHEAD + _ALIKE * max(end.latency for end in ends if end)
-
-
-def _profile(reports: list[_Report], model: Model, sizes: Sequence[int]) -> Profile:
-    def medians(key: str, layer: int) -> list[float]:
-        by_size = zip(*(report.figures for report in reports), strict=True)
-        return [statistics.median(each[key][layer] for each in ranks) for ranks in by_size]
-
-    labels = [f"{index}: {layer.label}" for index, layer in enumerate(model.layers)]
-    *layers, stage = (
-        LayerProfile(
-            label,
-            **{
-                f"{name}_ms": tuple(float(f"{1e3 * each:.4g}") for each in medians(name, index))
-                for name in get_args(Pass)
-            },
-            kept_bytes=tuple(map(round, medians("kept", index))),
-        )
-        for index, label in enumerate([*labels, "a stage itself"])
-    )
-    parameters = count(sum(parameter.size for parameter in model.parameters), "parameter")
-    words = f"{count(len(layers), 'layer')}, {parameters}, {model.narrow or model.dtype}"
-    return Profile(words, model.anatomy.fingerprint, tuple(sizes), stage, tuple(layers))
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[^a-z0-9_.]+", "-", name.lower()).strip("-_.") or "unnamed"
