@@ -25,6 +25,7 @@ LAUNCHING = (
     "test_cuda_build",
     "test_gpu",
     "test_launched",
+    "test_manual",
     "test_models",
 )
 
