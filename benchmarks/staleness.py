@@ -1,9 +1,10 @@
 """What stale updates cost in accuracy on Fashion-MNIST, and what each remedy wins back.
 
-python benchmarks/staleness.py [--epochs N] [--seeds N]     (about 10 minutes)
+python benchmarks/staleness.py [--epochs N] [--seeds N]     (about 5 minutes)
 
-Two workers with Nm = 4 and D = 4, simulated: the arithmetic is real. The runs are deterministic, so
-every minibatch is as stale as the bounds allow. All see the same samples as the synchronous run.
+Two workers with Nm = 4 and D = 4, simulated: the arithmetic is real. They are equally fast, and
+pull after every push. The worst case is a deterministic run, where every minibatch is as stale as
+the bounds allow. All see the same samples as the synchronous run.
 """
 
 import argparse
@@ -23,7 +24,7 @@ model.sizes = [784, 256, 128, 10]
 data.name = "fashion-mnist"
 train = { batch_size = 64, eval_every = 1000000 }
 optimizer.lr_schedule = "linear"
-sync = { D = 4, deterministic = true }
+sync.D = 4
 pipeline.Nm = 4
 worker = [{ devices = ["cpu"], count = 2 }]
 """
@@ -31,14 +32,16 @@ OPTIMIZERS = {
     "SGD at 0.02, momentum 0.9": ["optimizer.lr=0.02", "optimizer.momentum=0.9"],
     "Adam at 0.001": ["optimizer.name=adam"],
 }
-LOOKAHEAD, WARM_UP = "optimizer.lookahead=true", "sync.warmup_steps=400"
+LOOKAHEAD, DAMPING = "optimizer.lookahead=true", "optimizer.damping=0.25"
+WORST = "sync.deterministic=true"
 METHODS = {
     "synchronous": ["sync.mode=bsp", "pipeline.Nm=1"],
     "the plain rule": [],
-    "damping = 0.5": ["optimizer.damping=0.5"],
     "lookahead": [LOOKAHEAD],
-    "warm-up of 400": [WARM_UP],
-    "lookahead and warm-up": [LOOKAHEAD, WARM_UP],
+    "worst case: the plain rule": [WORST],
+    "worst case: damping = 0.25": [WORST, DAMPING],
+    "worst case: lookahead": [WORST, LOOKAHEAD],
+    "worst case: both": [WORST, LOOKAHEAD, DAMPING],
 }
 
 
@@ -52,7 +55,7 @@ def accuracy(settings):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
     heading("test accuracy, %", *OPTIMIZERS)

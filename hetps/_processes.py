@@ -10,6 +10,15 @@ from pathlib import Path
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """Else glibc hands a step's large arrays back, and the next step faults every page in again."""
+    if sys.platform == "linux" and not any(name.startswith("MALLOC_") for name in os.environ):
+        set_option = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: None)
+        set_option(_M_MMAP_THRESHOLD, 1 << 30)
+        set_option(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def end_with_parent(number: int = signal.SIGTERM) -> None:

@@ -64,7 +64,7 @@ class Use(msgspec.Struct, tag="use", omit_defaults=True, gc=False):
     """The D under which the snapshot was served, if a policy chose it."""
 
 
-class Addition(msgspec.Struct, tag="add", gc=False):
+class Addition(msgspec.Struct, tag="add", omit_defaults=True, gc=False):
     """A holder added the updates of minibatches `first` to `last` of each of `workers`."""
 
     holder: _Count
@@ -72,6 +72,8 @@ class Addition(msgspec.Struct, tag="add", gc=False):
     workers: tuple[_Count, ...]
     first: _Number
     last: _Number
+    ring: bool = True
+    """Whether several workers' were summed round a ring, or else in their order."""
 
 
 class Averaging(msgspec.Struct, tag="group", gc=False):

@@ -44,7 +44,7 @@ class Place(NamedTuple):
 
     def source(self, action: Action) -> int | None:
         """The part of the model whose result an action needs, if any."""
-        step = {Work.FORWARD: -1, Work.BACKWARD: 1}.get(action.work)
+        step = (action.work is Work.BACKWARD) - (action.work is Work.FORWARD)
         found = self.part(action.chunk) + step if step else -1
         return found if 0 <= found < self.chunks * self.stages else None
 

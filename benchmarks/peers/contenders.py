@@ -27,6 +27,11 @@ from hetps._cli import main as hetps
 WORLD, RATE, WARM_UP, CUT = MPI.COMM_WORLD, 0.01, 5, 7
 
 
+def build(net):
+    """With the channels last, as PyTorch's tuning guide advises for convolutions."""
+    return getattr(nets, net)().to(memory_format=torch.channels_last)
+
+
 def timed(step, folder, batch, steps, replicas=WORLD.size):
     with np.load(folder / "data.npz") as data:
         x, y = torch.from_numpy(data["x"]), torch.from_numpy(data["y"])
@@ -53,7 +58,7 @@ def stepper(model, between=lambda: None, set_to_none=True):
 
 def alone(net, *task):
     """Every rank runs the plain loop, and nothing is exchanged."""
-    return timed(stepper(getattr(nets, net)()), *task)
+    return timed(stepper(build(net)), *task)
 
 
 def join_gloo():
@@ -72,14 +77,14 @@ def join_gloo():
 
 def ddp(net, *task):
     join_gloo()
-    model = getattr(nets, net)()
+    model = build(net)
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
     return timed(stepper(wrapped), *task)
 
 
 def mpi_loop(net, *task):
     """As Horovod does it: the gradients are fused into one buffer, which MPI sums."""
-    model = getattr(nets, net)()
+    model = build(net)
     parameters = list(model.parameters())
     fused = torch.empty(sum(each.numel() for each in parameters))
     parts = fused.split([each.numel() for each in parameters])
@@ -89,16 +94,16 @@ def mpi_loop(net, *task):
         WORLD.Allreduce(MPI.IN_PLACE, fused.numpy())
         fused.div_(WORLD.size)
         for parameter, part in zip(parameters, parts, strict=True):
-            parameter.grad = part.view_as(parameter)
+            parameter.grad = part.view(parameter.shape)
 
     for parameter in parameters:
-        WORLD.Bcast(parameter.detach().numpy())
+        parameter.data.copy_(WORLD.bcast(parameter.data))
     return timed(stepper(model, average), *task)
 
 
 def pipelining(net, *task):
     join_gloo()
-    model = getattr(nets, net)()
+    model = build(net)
     part = model[CUT:] if WORLD.rank else model[:CUT]
     stage = PipelineStage(part, WORLD.rank, 2, torch.device("cpu"))
     schedule = Schedule1F1B(stage, n_microbatches=4, loss_fn=cross_entropy)

@@ -157,7 +157,11 @@ class RunFolder(ExitStack):
 
     @contextmanager
     def desk(
-        self, blueprint: Blueprint, show: Callable[[Progress], None], threads: int, simulated: bool = False
+        self,
+        blueprint: Blueprint,
+        show: Callable[[Progress], None],
+        threads: int,
+        simulated: bool = False,
     ) -> Iterator[Desk]:
         """With the files that grow during the run."""
         shelf = self._shelf if blueprint.model.computes else None
@@ -171,7 +175,9 @@ class RunFolder(ExitStack):
             (self.path / metrics.FILE_NAME).open("a", encoding="utf-8") as rows,
         ):
             try:
-                yield Desk(Files(trace, record, rows), show, shelf, self.checkpoint, threads, timing)
+                yield Desk(
+                    Files(trace, record, rows), show, shelf, self.checkpoint, threads, timing
+                )
             finally:
                 trace.write(_trace.CLOSING)
 

@@ -10,6 +10,8 @@ import msgspec
 from hetps._api import landing
 from hetps._api.cores import share_cores
 from hetps._api.prepare import Brief, brief, prepare
+from hetps._collectives.medium import Medium
+from hetps._collectives.shared import best_medium
 from hetps._data import feed
 from hetps._data.feed import Dataset
 from hetps._devices import Device, Gpu
@@ -96,6 +98,28 @@ def _follow(told: Brief, rank: int) -> tuple[Blueprint, Dataset | None]:
     if dataset and len(dataset.train) != told.samples:
         raise InputError(f"{dataset.train.samples.source} differs from rank 0's; copy it again.")
     return blueprint, dataset
+
+
+def shared_medium(rank: Rank) -> Medium | None:
+    """Call on every rank. For those that all-reduce within a host, with nothing to do meanwhile."""
+    transport, blueprint = rank.transport, rank.blueprint
+    job, rule = blueprint.job, blueprint.rule
+    if blueprint.servers or not rule.combined or rule.delay > 1 or job.uses_gpus:
+        return None
+    blocks = blueprint.stages[transport.rank].blocks
+    owners = blueprint.owners[blocks[0].index] if blocks else [transport.rank]
+    suits = len({transport.hosts[n] for n in owners}) == 1 < len(owners) and all(
+        len(blueprint.stages[n].blocks) == 1 for n in owners
+    )
+    transport.loop.run(transport.flush())
+    comm = transport.comm.Split(owners[0] if suits else load_mpi().UNDEFINED, transport.rank)
+    if not suits:
+        return None
+    among = MpiTransport(load_mpi().Intracomm(comm), transport.timeout)
+    medium = among.loop.run(best_medium(among))
+    among.loop.run(among.flush())
+    comm.Free()
+    return medium if medium.shares_memory else None
 
 
 def _carrier(transport: MpiTransport, device: Device) -> MpiTransport | GpuTransport:

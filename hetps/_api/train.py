@@ -11,10 +11,11 @@ import numpy as np
 from hetps._api import interruption
 from hetps._api.cores import threads_in_use
 from hetps._api.folder import RunFolder
-from hetps._api.ranks import Rank, get_ready
+from hetps._api.ranks import Rank, get_ready, shared_medium
 from hetps._devices import HOST
 from hetps._errors import HetpsError, InputError
 from hetps._job.spec import Job
+from hetps._processes import keep_freed_memory
 from hetps._runtime.desk import Display, Outcome
 from hetps._runtime.gauge import Gauge
 from hetps._runtime.rank import Senses, play
@@ -64,6 +65,8 @@ def _play(rank: Rank, folder: RunFolder, display: Display, senses: Senses) -> Ou
     """A failure here is one rank's, and ends the job."""
     transport, carrier, device, blueprint, dataset = rank
     model, role = blueprint.model, blueprint.job.role_name(transport.rank)
+    if not blueprint.job.memory.saves:
+        keep_freed_memory()
     try:
         # The chief reports a NaN loss; every rank's warnings would only bury that.
         with ExitStack() as stack, device.current(), np.errstate(all="ignore"):
@@ -73,7 +76,8 @@ def _play(rank: Rank, folder: RunFolder, display: Display, senses: Senses) -> Ou
                 desk = stack.enter_context(folder.desk(blueprint, show, threads_in_use()))
             weights = sum(parameter.nbytes for parameter in model.parameters)
             senses.gauge = Gauge(device, weights * (model.holds_weights and device is HOST))
-            outcome = transport.loop.run(play(carrier, device, blueprint, dataset, desk, senses))
+            playing = play(carrier, device, blueprint, dataset, desk, senses, shared_medium(rank))
+            outcome = transport.loop.run(playing)
             transport.loop.run(carrier.flush())
             return outcome
     except (HetpsError, OSError) as error:

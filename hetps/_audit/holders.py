@@ -12,8 +12,8 @@ from hetps._layout import Block
 from hetps._nn.optimizers import Optimizer
 from hetps._record import Use
 from hetps._runtime.blueprint import Blueprint
-from hetps._server.links import sum_among
 from hetps._server.norms import clip_factor, norm, square
+from hetps._server.ring import Ring
 from hetps._transport.simulated import Simulation
 
 State = tuple[int, ...]
@@ -115,12 +115,14 @@ class Combined(Holder):
     ) -> None:
         super().__init__(blueprint, block, history, start)
         self._blocks, self._steps = blocks, history.header.starts[0]
+        additions = history.additions.get((block.index, blueprint.owners[block.index][0]), ())
+        self._by_ring = any(addition.ring for addition in additions[:1])
         self._descend = blueprint.descent(start.optimizer, block)
 
     def _advance(self) -> bool:
         if not all(self.pushes):
             return False
-        sums, segments = [block._sum() for block in self._blocks], self._blueprint.segments
+        sums, segments = [block._sum() for block in self._blocks], self._blueprint.stepped
         if limit := self._blueprint.job.optimizer.clip_norm:
             parts = (
                 total[s.span] for total, held in zip(sums, segments, strict=True) for s in held
@@ -135,7 +137,7 @@ class Combined(Holder):
 
     def _sum(self) -> Array:
         gradients = [pushes.popleft().update for pushes in self.pushes]
-        return sum(gradients[1:], gradients[0]) if self._blueprint.servers else _ring_sum(gradients)
+        return _ring_sum(gradients) if self._by_ring else sum(gradients[1:], gradients[0])
 
 
 class Averaged(Holder):
@@ -184,5 +186,7 @@ def holders(blueprint: Blueprint, history: History, starts: list[Start]) -> list
 
 def _ring_sum(parts: list[Array]) -> Array:
     copies, ranks = [part.copy() for part in parts], range(len(parts))
-    Simulation(len(ranks)).run(lambda rank: sum_among(rank, ranks, copies[rank.rank], 0))
+    Simulation(len(ranks)).run(
+        lambda rank: Ring(rank, ranks, parts[0], 0).all_reduce(copies[rank.rank])
+    )
     return copies[0]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from hetps import _files
 from hetps._collectives import library, nccl, registry
 from hetps._collectives.collective import COLLECTIVES, Collective
 from hetps._collectives.gpus import Gpus
@@ -83,11 +84,9 @@ def save(key: str, table: Table) -> None:
     """Keeps what is tuned for other clusters and collectives."""
     tuning, path = _read(), tuning_path()
     tuning.clusters[key] = tuning.clusters.get(key, {}) | table
-    draft = path.with_name(f"{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(tuning)) + b"\n")
-        draft.replace(path)
+        _files.replace(path, msgspec.json.format(msgspec.json.encode(tuning)) + b"\n")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}; set HETPS_TUNING.") from None
 

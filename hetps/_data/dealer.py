@@ -1,7 +1,7 @@
 """Deals samples to the workers in rounds. Every rank works out the same deal by itself."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -41,6 +41,7 @@ class Dealer:
         self._full_round = self._before[-1]
         self.rounds_per_epoch = -(-samples // self._full_round)
         self._orders: dict[int, Array] = {}
+        self._size = lru_cache(64)(self._uncached_size)  # Every action asks.
         self._first_round, self._first_epoch, self._owed = 1, 0, 0
         if after:
             earlier, self._first_round = after[0], max(after[1]) + 1
@@ -62,6 +63,9 @@ class Dealer:
         return (epoch + 1) * self._samples - left
 
     def size(self, worker: int, minibatch: int) -> int:
+        return self._size(worker, minibatch)
+
+    def _uncached_size(self, worker: int, minibatch: int) -> int:
         span = self._span(worker, self._locate(minibatch))
         return int(span.stop - span.start)
 

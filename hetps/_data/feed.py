@@ -50,7 +50,7 @@ class Feed:
         if array.dtype == np.uint8 and pixels:
             return np.divide(array, 255, dtype=self.dtype, order="C")
         kinds = {"f": self.dtype, "b": "bool"}
-        return array.astype(kinds.get(array.dtype.kind, "int64"), order="C")
+        return array.astype(kinds.get(array.dtype.kind, "int64"), order="C", copy=False)
 
     def _normalised(self, x: Array) -> Array:
         for key, apply in (("mean", np.subtract), ("std", np.divide)):

@@ -61,7 +61,7 @@ class UsersDataset:
 
 
 def _array(value: Any) -> Array:
-    array = view(value) if is_tensor(value) else np.asarray(value)
+    array = np.array(view(value) if is_tensor(value) else value)  # Its owner may reuse it.
     if array.dtype.kind not in "biuf":
         raise InputError(f"a sample holds a {type(value).__name__}; give numbers or tensors.")
     return array

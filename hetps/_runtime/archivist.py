@@ -1,6 +1,6 @@
 """Gathers the ranks' belongings and writes them as a checkpoint, while training goes on."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,7 +10,7 @@ from hetps._runtime import checkpoints
 from hetps._runtime.belongings import allocator, spare_room
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.checkpoints import Manifest, Shelf
-from hetps._runtime.holdings import Counters, Holdings
+from hetps._runtime.holdings import OPTIMIZER, Counters, Holdings
 from hetps._transport.base import Transport
 from hetps._transport.loop import Future
 
@@ -37,11 +37,17 @@ class Archivist:
     async def _write(self, manifest: Manifest, weights: Mapping[str, Array]) -> None:
         blueprint, shelf, self._failure = self._blueprint, self._shelf, None
         await self._on_disk(partial(shelf.add_file, manifest, checkpoints.WEIGHTS, weights))
-        for worker in range(len(blueprint.workers)):
-            ranks = [rank for rank, role in enumerate(blueprint.stages) if role.worker == worker]
-            holdings = await self._gather([*ranks, *(() if worker else blueprint.servers)])
-            manifest.counters.append(holdings.counters)
-            name, arrays = checkpoints.worker_file(worker), holdings.by_name(blueprint, self._room)
+        shared, manifest.counters = Holdings(), [Counters()] * len(blueprint.workers)
+        for rank in blueprint.servers:
+            await self._take(rank, shared, shared)
+        for worker in reversed(range(len(blueprint.workers))):
+            own = (
+                Holdings() if worker else shared
+            )  # So `bsp`'s one optimizer is filed as worker 0's.
+            for rank in (n for n, role in enumerate(blueprint.stages) if role.worker == worker):
+                await self._take(rank, own, shared)
+            manifest.counters[worker] = own.counters
+            name, arrays = checkpoints.worker_file(worker), own.by_name(blueprint, self._room)
             await self._on_disk(partial(shelf.add_file, manifest, name, arrays))
         await self._on_disk(partial(shelf.commit, manifest, blueprint.job.checkpoint.keep))
         if not self._failure:
@@ -53,26 +59,23 @@ class Archivist:
             "checkpoints are untouched; mend the disk before the next one is due"
         )
 
-    async def _gather(self, ranks: Iterable[int]) -> Holdings:
-        blueprint, whole, allocate = self._blueprint, Holdings(), allocator(self._room)
-        for rank in ranks:
-            part = await Holdings.receive(self._transport, rank, allocate)
-            steps, scaling = whole.counters
-            whole.counters = Counters(
-                max(steps, part.counters.steps), scaling or part.counters.scaling
-            )
-            whole.state |= part.state
-            for index, slots in part.blocks.items():
-                if rank not in blueprint.servers:
-                    whole.blocks[index] |= slots
+    async def _take(self, rank: int, own: Holdings, shared: Holdings) -> None:
+        blueprint, allocate = self._blueprint, allocator(self._room)
+        part, (steps, scaling) = (
+            await Holdings.receive(self._transport, rank, allocate),
+            own.counters,
+        )
+        own.counters = Counters(max(steps, part.counters.steps), scaling or part.counters.scaling)
+        own.state |= part.state
+        for index, slots in part.blocks.items():
+            block, joined = blueprint.blocks[index], shared.blocks[index]
+            for slot, values in slots.items():
+                if not (blueprint.rule.combined and slot.startswith(OPTIMIZER)):
+                    own.blocks[index][slot] = values
                     continue
-                block, joined = blueprint.blocks[index], whole.blocks[index]
-                span = next(s.span for s in blueprint.segments[index] if s.rank == rank)
-                for slot, segment in slots.items():
-                    if slot not in joined:
-                        joined[slot] = allocate((block.size,), block.dtype)
-                    joined[slot][span] = segment
-        return whole
+                if slot not in joined:
+                    joined[slot] = allocate((block.size,), block.dtype)
+                joined[slot][blueprint.stepped_by(rank, index)] = values
 
     async def _on_disk(self, work: Callable[[], None]) -> None:
         """On a thread, since rank 0 is a stage too. After a failure nothing more is tried."""

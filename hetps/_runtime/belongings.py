@@ -40,7 +40,6 @@ class Belongings:
         self._replicas: list[Replica] = []
         self._state: dict[str, Array] = {}
         self._scale: LossScale | None = None
-        self._worker = 0
 
     def weights(self, block: Block, span: slice | None = None) -> Array:
         values = self._inherited.blocks[block.index].pop(WEIGHTS, None)
@@ -70,7 +69,6 @@ class Belongings:
         return self._state
 
     def loss_scale(self, role: StageRole) -> LossScale:
-        self._worker = role.worker
         self._scale = self._blueprint.loss_scale(role.worker, self._inherited.counters.scaling)
         return self._scale
 
@@ -88,9 +86,8 @@ class Belongings:
         changing = {n: v for n, v in self._state.items() if n not in blueprint.model.frozen}
         counters = Counters(steps, self._scale.state if self._scale else None)
         holdings = Holdings(state=copies(changing), counters=counters)
-        if not (blueprint.rule.combined and self._worker):  # Or it is the same as worker 0's.
-            for block, optimizer in self._optimizers.items():
-                holdings.add(block, OPTIMIZER, copies(optimizer.state))
+        for block, optimizer in self._optimizers.items():
+            holdings.add(block, OPTIMIZER, copies(optimizer.state))
         for replica in self._replicas:
             past = {name: to_host(values) for name, values in replica.past().items()}
             holdings.add(replica.block.index, PAST, past)

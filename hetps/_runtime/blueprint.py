@@ -148,6 +148,17 @@ class Blueprint:
             segments += shard_evenly([block], near or self.servers)
         return segments
 
+    @cached_property
+    def stepped(self) -> list[list[Segment]]:
+        """Under `bsp`, who takes the optimizer's step for which part of each block."""
+        if self.servers:
+            return self.segments
+        pairs = zip(self.blocks, self.owners, strict=True)
+        return [[*map(Segment, owners, split_evenly(b.size, len(owners)))] for b, owners in pairs]
+
+    def stepped_by(self, rank: int, block: int) -> slice | None:
+        return next((each.span for each in self.stepped[block] if each.rank == rank), None)
+
     def rule_of(self, role: StageRole) -> Staleness:
         return dataclasses.replace(self.rule, delay=self.job.delay(role.stage, role.stages))
 

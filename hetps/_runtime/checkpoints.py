@@ -124,7 +124,9 @@ class Checkpoint:
             raise _Damaged(f"{_MANIFEST}: {error}") from None
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.EIO):
-                raise InputError(f"cannot read {error.filename or path}: {error.strerror}.") from None
+                raise InputError(
+                    f"cannot read {error.filename or path}: {error.strerror}."
+                ) from None
             raise _Damaged(f"{Path(error.filename or path).name}: {error.strerror}") from None
 
     def shapes(self) -> dict[str, tuple[int, ...]]:

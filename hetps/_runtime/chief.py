@@ -62,7 +62,11 @@ class Chief:
             desk.files.metrics, blueprint, earlier.tally if earlier else Tally()
         )
         self._paused_seconds = earlier.paused if earlier else 0.0
-        self._seconds_to_target = earlier.seconds_to_target if earlier and earlier.target == self._settings.target_accuracy else None
+        self._seconds_to_target = (
+            earlier.seconds_to_target
+            if earlier and earlier.target == self._settings.target_accuracy
+            else None
+        )
         self._news: Queue[_Published | None] = Queue()
         """Published weights, or None when there is a new reason to come to rest."""
         self._positions: dict[int, int] = {}

@@ -32,7 +32,7 @@ _Inventory = tuple[list[tuple[int, str]], list[str], Counters]
 @dataclass
 class Holdings:
     blocks: dict[int, dict[str, Array]] = field(default_factory=lambda: defaultdict(dict))
-    """By block and slot. A server has only its segment of each."""
+    """By block and slot. Of what is shared out, a rank has only its segment."""
     state: dict[str, Array] = field(default_factory=dict)
     counters: Counters = field(default_factory=Counters)
 
@@ -110,24 +110,21 @@ class Legacy:
 
     def for_rank(self, blueprint: Blueprint, rank: int) -> Holdings:
         if rank in blueprint.servers:
-            return self._for_server(blueprint, rank)
-        role = blueprint.stages[rank]
-        holdings = self.for_worker(blueprint, role.worker, role.blocks, blueprint.state_of(role))
-        for block in role.blocks:
-            if not blueprint.servers:
-                holdings.blocks[block.index][WEIGHTS] = self.weights_of(blueprint, block)
-            elif blueprint.rule.combined:
+            holdings = Holdings(counters=self.counters[0])
+            blocks = [b for b in blueprint.blocks if blueprint.stepped_by(rank, b.index)]
+        else:
+            role = blueprint.stages[rank]
+            blocks, state = role.blocks, blueprint.state_of(role)
+            holdings = self.for_worker(blueprint, role.worker, blocks, state)
+        for block in blocks:
+            slots, span = holdings.blocks[block.index], blueprint.stepped_by(rank, block.index)
+            if span:
+                weights = self.weights_of(blueprint, block)
+                slots[WEIGHTS] = weights[span].copy() if blueprint.servers else weights
+            if blueprint.rule.combined:
                 holdings.take(block, OPTIMIZER)
-        return holdings
-
-    def _for_server(self, blueprint: Blueprint, rank: int) -> Holdings:
-        holdings = Holdings(counters=self.counters[0])
-        for block, segments in zip(blueprint.blocks, blueprint.segments, strict=True):
-            for span in (segment.span for segment in segments if segment.rank == rank):
-                slots = {WEIGHTS: self.weights_of(blueprint, block)}
-                if blueprint.rule.combined:
-                    slots |= _slots(blueprint, block, self.workers[0], OPTIMIZER)
-                holdings.blocks[block.index] = {slot: flat[span] for slot, flat in slots.items()}
+                shared = _slots(blueprint, block, self.workers[0], OPTIMIZER) if span else {}
+                slots |= {slot: flat[span].copy() for slot, flat in shared.items()}
         return holdings
 
 

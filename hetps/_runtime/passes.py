@@ -1,5 +1,6 @@
 """The arithmetic of one stage: its forward passes, backward passes and updates."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from hetps._runtime.journal import Held, Journal
 from hetps._schedules import Action, Work
 from hetps._server.replica import Replica, Version
 from hetps._server.service import Service
+
+_POLL_SECONDS = 5e-4
 
 
 class _Tape(NamedTuple):
@@ -61,6 +64,7 @@ class Passes:
         self._stages = blueprint.programs(role, service.transport, self.device)
         self._scale, self.state = belongings.loss_scale(role), belongings.state(role)
         self._optimizers = [belongings.optimizer(block) for block in role.blocks]
+        self._next_poll = 0.0
         self.in_flight: dict[int, _InFlight] = {}
         self.held = Held(overflows=self._scale.overflows)
 
@@ -177,8 +181,11 @@ class Passes:
         return Context(stream, self._between_layers)
 
     def _between_layers(self) -> None:
-        self._service.transport.poll()
-        self._journal.watch_memory()
+        """Not after every one of many tiny layers, which that would slow down."""
+        if (now := time.perf_counter()) > self._next_poll:
+            self._next_poll = now + _POLL_SECONDS
+            self._service.transport.poll()
+            self._journal.watch_memory()
 
     def _record(self, minibatch: int, during: Literal["forward", "backward"]) -> None:
         worker, versions = self._role.worker, self.in_flight[minibatch].versions

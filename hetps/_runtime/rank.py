@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from hetps._cluster.demand import step_traffic
+from hetps._collectives.medium import Medium
 from hetps._data.feed import Dataset
 from hetps._data.loader import Loader
 from hetps._devices import HOST, Device
@@ -58,6 +59,7 @@ async def play(
     dataset: Dataset | None,
     desk: Desk | None,
     senses: Senses,
+    medium: Medium | None = None,
 ) -> Outcome | None:
     """Trains. Rank 0 has the `desk`, and returns the outcome."""
     journal = Journal(transport, EVALUATOR, senses.gauge, senses.interrupted)
@@ -72,6 +74,7 @@ async def play(
         blueprint.delays,
         bool(blueprint.job.optimizer.custom),
         blueprint.leg.start,
+        medium,
     )
     resumed = desk.resumed if desk else None
     belongings = Belongings(blueprint, service, await _inherit(transport, blueprint, resumed))
@@ -121,9 +124,7 @@ class _Server:
         self, blueprint: Blueprint, service: Service, journal: Journal, belongings: Belongings
     ) -> None:
         self._transport, self._journal, self._belongings = service.transport, journal, belongings
-        job, rank = blueprint.job, service.transport.rank
-        holders = [segment.rank for segments in blueprint.segments for segment in segments]
-        norms = Norms(service.transport, sorted(set(holders)), holders.count(rank))
+        job, norms = blueprint.job, _norms(blueprint, service.transport)
 
         def extras(block: Block) -> Extras:
             combined = blueprint.rule.combined
@@ -152,10 +153,16 @@ class _Server:
             self._journal.send(position=0)
 
 
+def _norms(blueprint: Blueprint, transport: Transport) -> Norms:
+    """Among the ranks where a round's summed gradient lies, if it is to be clipped."""
+    stepped = blueprint.stepped if blueprint.job.optimizer.clip_norm else []
+    holders = [segment.rank for segments in stepped for segment in segments]
+    return Norms(transport, sorted(set(holders)), holders.count(transport.rank))
+
+
 def _stepper(
     blueprint: Blueprint, service: Service, belongings: Belongings, block: Block, norms: Norms
 ) -> Stepper:
-    """`norms` joins the ranks where the round's summed gradient lies."""
     settings, step = blueprint.job.optimizer, blueprint.descent(belongings.optimizer(block), block)
     return Stepper(service.transport, step, step_traffic(settings), norms, settings.clip_norm)
 
@@ -168,8 +175,7 @@ def _stage(
     dataset: Dataset | None,
 ) -> StageLoop:
     role, changed = blueprint.stages[service.transport.rank], Signal()
-    holders = sorted({owners[role.worker] for owners in blueprint.owners})
-    norms = Norms(service.transport, holders, len(role.blocks))
+    norms = _norms(blueprint, service.transport)
 
     def link(block: Block) -> Link:
         if blueprint.servers:

@@ -25,6 +25,8 @@ from hetps._transport.loop import Future, Signal
 
 T = TypeVar("T")
 
+_OPPOSITE = {Work.FORWARD: Work.BACKWARD, Work.BACKWARD: Work.FORWARD, Work.WEIGHTS: Work.WEIGHTS}
+
 
 class StageLoop:
     def __init__(
@@ -227,8 +229,7 @@ class StageLoop:
         demand = self._blueprint.budget.demand
         effort = demand.effort(action, samples, self._weights[chunk], self._efforts[chunk])
         made = await self._compute(run, effort, action)
-        opposite = {Work.FORWARD: Work.BACKWARD, Work.BACKWARD: Work.FORWARD}.get(work, work)
-        if target and self._place.source(action._replace(work=opposite)) is not None:
+        if target and self._place.source(action._replace(work=_OPPOSITE[work])) is not None:
             target.send((minibatch, microbatch, self._place.part(chunk)), made)
 
     async def _compute(self, work: Callable[[], T], effort: Effort, action: Action) -> T:

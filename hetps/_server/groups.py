@@ -13,8 +13,9 @@ from hetps._devices import Array
 from hetps._layout import Block
 from hetps._mixing import Grouping, Islands
 from hetps._record import Averaging
-from hetps._server.links import PeerLink, sum_among
+from hetps._server.links import PeerLink
 from hetps._server.messages import Close, Finish, Group, Push, Snapshot
+from hetps._server.ring import Ring
 from hetps._server.service import EVALUATOR, Service
 from hetps._transport.base import Topic
 from hetps._transport.channel import Channel
@@ -128,7 +129,8 @@ class GroupLink(PeerLink):
                 np.add(self._values, await self._updates.get(), out=values)
             else:
                 values[...] = self._values
-            await sum_among(transport, [self._owners[n] for n in group.members], values, index)
+            members = [self._owners[n] for n in group.members]
+            await Ring(transport, members, values, index).all_reduce(values)
             values /= len(group.members)
             log.record(Averaging(transport.rank, index, *group.facts))
             if stepped:

@@ -5,17 +5,13 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TypeVar
 
-from hetps._collectives.call import Call, agree_on
-from hetps._collectives.collective import Team
-from hetps._collectives.executor import execute
-from hetps._collectives.operands import form_of
-from hetps._collectives.registry import plan_for
 from hetps._devices import Array, to_host
 from hetps._layout import Block, Segment
 from hetps._record import Addition
 from hetps._server.messages import Close, Publication, Pull, Push, Snapshot
+from hetps._server.ring import Huddle, Ring
 from hetps._server.service import EVALUATOR, Service, Stepper
-from hetps._transport.base import Topic, Transport
+from hetps._transport.base import Topic
 from hetps._transport.channel import Channel
 from hetps._transport.loop import Queue, Signal
 
@@ -141,7 +137,10 @@ class PeerLink(Link):
 
 
 class AllReduceLink(PeerLink):
-    """`bsp`: the block's owners sum their gradients, and each takes the step."""
+    """`bsp`: a ring all-reduce with the optimizer's step between its two halves.
+
+    So each of the block's owners steps, and has the optimizer's state for, only its own segment.
+    """
 
     def __init__(
         self, service: Service, block: Block, changed: Signal, values: Array, stepper: Stepper
@@ -162,25 +161,27 @@ class AllReduceLink(PeerLink):
 
     async def _combine(self) -> None:
         transport, log, unpublished = self._service.transport, self._service.log, True
+        among, medium = (
+            (transport, self._owners, self._values, self._block.index),
+            self._service.medium,
+        )
+        ring = Huddle(*among, medium) if medium else Ring(*among)
+        workers = tuple(range(len(self._owners)))
         while item := await self._gradients.get():
             push, gradient = item
-            await sum_among(transport, self._owners, gradient, self._block.index)
-            start, workers = transport.loop.now(), tuple(range(len(self._owners)))
-            self._advance(await self._stepper(gradient, self._values, push.last))
-            log.record(Addition(transport.rank, self._block.index, workers, push.first, push.last))
+            await ring.reduce_scatter(gradient)
+            start = transport.loop.now()
+            await self._stepper(gradient[ring.own], self._values[ring.own], push.last)
             log.trace("update", start, push.last)
+            await ring.all_gather(gradient)
+            self._advance(gradient)
+            log.record(
+                Addition(
+                    transport.rank, self._block.index, workers, push.first, push.last, not medium
+                )
+            )
             if push.halt:
                 self._publish(self._snapshot().sees, at_rest=True)
             unpublished = not push.halt
         if unpublished:
             self._publish(self._snapshot().sees, at_rest=True)
-
-
-async def sum_among(
-    transport: Transport, ranks: Sequence[int], values: Array, conversation: int
-) -> None:
-    team = Team(ranks.index(transport.rank), len(ranks), 0, (0,) * len(ranks))
-    summing = Call("all_reduce", "sum", x=form_of(values))
-    task = agree_on(summing, team).task
-    plan = plan_for(task.collective, "ring", team)
-    await execute(plan, task, transport, values, values, ranks, conversation)

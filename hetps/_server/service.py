@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from hetps._collectives.medium import Medium
 from hetps._costs import ADD, Effort
 from hetps._devices import Array, Device
 from hetps._record import Entry
@@ -61,6 +62,8 @@ class Service:
     """Whether a push comes with the weights that it was made on."""
     start: Sequence[int] | None = None
     """After a resume, how many updates of each worker the starting weights stand for."""
+    medium: Medium | None = None
+    """Memory shared with the other owners of this rank's only block."""
 
     @property
     def starts(self) -> list[int]:

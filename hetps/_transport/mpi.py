@@ -4,12 +4,13 @@ import math
 import os
 import socket
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from hetps._costs import Effort
-from hetps._devices import Array, as_bytes
+from hetps._devices import Array, as_bytes, device_of, on_gpu, to_host
 from hetps._errors import PeerTimeoutError
 from hetps._transport import departures
 from hetps._transport.base import NAP_SECONDS, SPIN_SECONDS, YIELD_SECONDS, Transport, pieces
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 T = TypeVar("T")
+_Ends = deque[tuple[Array, Future[None]]]
 
 # What a rank sent before it left has this long to arrive.
 _GRACE_SECONDS = 3.0
@@ -49,6 +51,9 @@ class MpiTransport(Transport):
         """Each rank's host."""
         self._requests: list[MPI.Request] = []
         self._transfers: list[_Transfer] = []
+        self._unmatched: defaultdict[int, tuple[_Ends, _Ends]] = defaultdict(
+            lambda: (deque(), deque())
+        )
         self._exchanging: list[MPI.Request] = []
         self._watched: list[tuple[Callable[[], bool], Future[None]]] = []
         self._overslept = 0.0
@@ -75,12 +80,28 @@ class MpiTransport(Transport):
     def _start(
         self, begin: Callable[..., Any], buffer: Array, peer: int, tag: int, sending: bool
     ) -> Future[None]:
+        if peer == self.rank:
+            return self._to_self(as_bytes(buffer), tag, sending)
         parts = pieces(as_bytes(buffer))
         transfer = _Transfer(Future(), peer, sending, len(parts))
         for piece in parts:
             self._requests.append(begin((piece, self._mpi.BYTE), peer, tag))
             self._transfers.append(transfer)
         return transfer.future
+
+    def _to_self(self, memory: Array, tag: int, sending: bool) -> Future[None]:
+        """MPICH would move it 8 KiB to a poll, and so crawl once the rank naps between polls."""
+        future: Future[None] = Future()
+        sends, receives = self._unmatched[tag]
+        (sends if sending else receives).append((memory, future))
+        if sends and receives:
+            (message, sent), (room, received) = sends.popleft(), receives.popleft()
+            device = device_of(room)
+            room[: len(message)] = device.put(message if on_gpu(room) else to_host(message))
+            device.finish()
+            sent.set(None)
+            received.set(None)
+        return future
 
     def exchange(
         self,
@@ -132,15 +153,17 @@ class MpiTransport(Transport):
         return bool(finished or met)
 
     async def compute(self, work: Callable[[], T], effort: Effort, slowdown: float = 1.0) -> T:
+        if slowdown == 1:
+            result = work()
+            await self.loop.sleep_until(0)
+            return result
         # CPU time leaves out the wait for a shared core, which the emulated step then absorbs.
-        start, cpu_start = time.perf_counter(), time.thread_time()
-        self._polling = 0.0 if slowdown > 1 else None
+        start, cpu_start, self._polling = time.perf_counter(), time.thread_time(), 0.0
         result = work()
-        computed, self._polling = time.thread_time() - cpu_start - (self._polling or 0), None
+        computed, self._polling = time.thread_time() - cpu_start - self._polling, None
         end = start + slowdown * computed - self._overslept
         await self.loop.sleep_until(end)
-        if slowdown > 1:
-            self._overslept = min(time.perf_counter() - end, _MAX_CREDIT_SECONDS)
+        self._overslept = min(time.perf_counter() - end, _MAX_CREDIT_SECONDS)
         return result
 
     async def flush(self) -> None:

@@ -73,9 +73,22 @@ def _slots(module: torch.nn.Module, names: dict[int, str]) -> list[Slot]:
     ]
 
 
+def _laid_out(value: Any, child: torch.nn.Module) -> Any:
+    """On the CPU, these layers are much faster on images with the channels last in memory.
+
+    Any other gets them as usual: it may call `view`, or draw random numbers in memory's order.
+    """
+    kind = type(child)
+    if not isinstance(value, torch.Tensor) or value.ndim != 4 or not value.is_cpu:
+        return value
+    if kind in (torch.nn.Conv2d, torch.nn.MaxPool2d) and not child._forward_hooks:
+        return value.to(memory_format=torch.channels_last)
+    return value if kind is torch.nn.ReLU else value.contiguous()
+
+
 def _children(module: torch.nn.Module, names: dict[int, str], inputs: int) -> Iterator[Unit]:
     def call(child: Any, sources: list[str], target: str, values: Named) -> None:
-        given = tuple(values[source] for source in sources)
+        given = tuple(_laid_out(values[source], child) for source in sources)
         values[target] = child(given[0] if len(given) == 1 else given)
 
     # Not named_children, which lists a module that is used twice only once.
