@@ -25,7 +25,7 @@ from processes import environment_of, ranks_under
 JOB = """
 model = { sizes = [64, 256, 128, 10] }
 data = { name = "digits" }
-train = { steps = 300, batch_size = 32 }
+train = { steps = 200, batch_size = 32 }
 optimizer = { name = "adam" }
 checkpoint = { every_steps = 20 }
 worker = [{ devices = ["cpu", "cpu"] }, { devices = ["cpu"] }]

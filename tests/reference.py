@@ -42,7 +42,19 @@ def least_seen(delay, wave, bound, workers):
 
 
 def stale_sgd(
-    start, x, y, batch_sizes, steps, sees, lr, momentum=0.0, decay=0.0, combine="mean", clip=None
+    start,
+    x,
+    y,
+    batch_sizes,
+    steps,
+    sees,
+    lr,
+    momentum=0.0,
+    decay=0.0,
+    combine="mean",
+    clip=None,
+    damping=0,
+    lookahead=False,
 ):
     """Each worker has its own momentum. `sees(i, p, name)` says which updates were there."""
     deal = rounds(len(y), batch_sizes)
@@ -74,7 +86,16 @@ def stale_sgd(
             clipped(gradient(weights, x[rows], y[rows]), clip).items() if len(rows) else ()
         ):
             velocities[i][name] = momentum * velocities[i][name] + g + decay * weights[name]
-            update[name] = -lr * share * velocities[i][name]
+            lag, direction = (
+                np.maximum(0, p - 1 - np.array(sees(i, p, name))).mean(),
+                velocities[i][name],
+            )
+            if lookahead:
+                kept = momentum**lag
+                direction = kept * direction + (1 - kept) / (1 - momentum) * (
+                    g + decay * weights[name]
+                )
+            update[name] = -lr * share * direction / (1 + lag) ** damping
         updates[i].append(update)
     assert all(len(made) == steps for made in updates)
     return weights_with(lambda name: [steps] * len(updates))

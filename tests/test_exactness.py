@@ -7,6 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hetps._job import spec
+from hetps._nn.optimizers import make_optimizer
+from hetps._schedules import SCHEDULES
+
 import reference
 from support import START, X, Y, assert_close, scratch, simulated, worker
 
@@ -51,7 +55,36 @@ def test_deterministic_wsp_equals_the_serial_loop(tmp_path, count, stages, Nm, D
     assert_close(run.weights, serial(tables, 21, reference.least_seen(Nm, Nm, D, count)))
 
 
-SCHEDULES = ["hetpipe", "gpipe", "1f1b", "interleaved", "zero-bubble", "pipedream", "2bw"]
+@pytest.mark.parametrize("remedy", [{"damping": 0.5}, {"lookahead": True}])
+def test_a_remedy_follows_the_staleness_that_each_minibatch_had(tmp_path, remedy):
+    tables = [worker(2), worker(3, slowdown=4)]
+    run = simulated(tmp_path, tables, optimizer=SGD | remedy, sync={"D": 2})
+    expected = reference.stale_sgd(START, X, Y, [4, 4], 12, run.sees(), *SGD.values(), **remedy)
+    assert_close(run.weights, expected)
+    assert run.failures() == {}
+
+
+def test_adam_looks_ahead_as_if_the_gradient_had_come_again():
+    settings = spec.Optimizer(name="adam", lr=0.1, lookahead=True)
+    adam, mean, square = make_optimizer(settings, lambda p: 0.1), 0, 0
+    for step, gradient in enumerate(np.random.default_rng(0).normal(size=(4, 40_000)), 1):
+        mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
+        later = mean
+        for _ in range(3):
+            later = 0.9 * later + 0.1 * gradient
+        size = np.sqrt(square / (1 - 0.999**step)) + 1e-8
+        expected = -0.1 * later / (1 - 0.9 ** (step + 3)) / size
+        np.testing.assert_allclose(
+            adam.step(gradient.copy(), gradient, step, 3), expected, atol=1e-12
+        )
+
+
+def test_bsp_with_a_delay_takes_the_remedies_and_replays(tmp_path):
+    tables = {"pipeline": {"schedule": "2bw"}, "optimizer": SGD | {"damping": 1}}
+    run = simulated(tmp_path, **tables)
+    expected = reference.delayed_descent(START, X, Y, [8], 12, lambda *_: 2, 0.025, 0.5, 0.01)
+    assert_close(run.weights, expected)
+    assert run.failures() == {}
 
 
 def fitted(tables, schedule):

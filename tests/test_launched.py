@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from hetps._api.audit import audit
 from hetps._audit.checks import worst_staleness
 from hetps._cli import main
 from hetps._cli.launch import python_on_ranks
@@ -51,11 +52,16 @@ def test_a_deterministic_run_under_mpiexec_equals_the_serial_loop(tmp_path):
 
 @pytest.mark.parametrize("tables", [[worker(2, batch_size=3, count=3)], [worker(batch_size=9)]])
 def test_bsp_by_all_reduce_equals_one_process(tmp_path, tables):
-    result, run = train(tmp_path, tables, sync={"mode": "bsp"})
-    assert result.returncode == 0, result.stderr
-    assert_close(
-        run.weights, reference.delayed_descent(START, X, Y, [9], 12, lambda *_: 1, lr=0.05)
+    optimizer, saving = {"momentum": 0.5, "clip_norm": 0.4}, {"every_steps": 5}
+    result, run = train(
+        tmp_path, tables, sync={"mode": "bsp"}, optimizer=optimizer, checkpoint=saving
     )
+    assert result.returncode == 0, result.stderr
+    expected = reference.delayed_descent(START, X, Y, [9], 12, lambda *_: 1, 0.05, 0.5, clip=0.4)
+    assert_close(run.weights, expected)
+    through_shared_memory = '"ring":false' in (run.folder / "record.jsonl").read_text()
+    assert through_shared_memory == (len(run.history.totals) > 1)
+    assert audit(run.folder, run.legs, True)[-1].claim.endswith("bit for bit")
 
 
 def test_a_fast_worker_reaches_the_bound_on_real_ranks(tmp_path):

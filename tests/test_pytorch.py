@@ -144,3 +144,19 @@ def test_dropout_replays_and_does_not_depend_on_the_cuts():
             return run.weights
 
     assert_close(weights([1, 4]), weights([2, 3]))
+
+
+def test_a_linear_layer_with_a_hook_still_runs_in_pytorch(tmp_path):
+    (tmp_path / "hooked.py").write_text(
+        "from torch import nn\n"
+        "def build():\n"
+        "    first = nn.Linear(5, 7)\n"
+        "    first.register_full_backward_pre_hook(lambda module, errors: (0 * errors[0],))\n"
+        "    return nn.Sequential(first, nn.ReLU(), nn.Linear(7, 6), nn.ReLU(), nn.Linear(6, 3))\n"
+    )
+    model = {"name": None, "sizes": None, "torch": "hooked:build"}
+    weights = simulated(tmp_path, [worker()], model=model).weights
+    assert [name for name in START if (weights[name] == START[name]).all()] == [
+        "0.weight",
+        "0.bias",
+    ]

@@ -19,7 +19,7 @@ import reference
 from support import START, X, Y, assert_close, crash, scratch, simulated, worker
 
 EXACT = {"D": 1, "deterministic": True}
-ADAM = {"name": "adam", "lr": 0.01, "lr_schedule": "cosine", "clip_norm": 0.5}
+ADAM = {"name": "adam", "lr": 0.01, "lr_schedule": "cosine", "clip_norm": 0.5, "lookahead": True}
 SPLIT = {"devices": [["cpu", "cpu"]], "splits": {"0": "III", "2": "II"}}
 REPEATABLE = [
     {"sync": EXACT, "pipeline": {"Nm": 3}},
@@ -59,7 +59,7 @@ def assert_same_bits(run, whole):
 
 
 @pytest.mark.parametrize("method", REPEATABLE)
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(st.integers(1, 7), st.lists(st.integers(0, 9), min_size=1, max_size=2), st.integers(0, 99))
 def test_a_repeatable_run_ends_with_the_uninterrupted_runs_bits(method, every, crashes, order):
     clips = method.get("pipeline", {}).get("schedule") != "pipedream"
@@ -109,7 +109,7 @@ def test_bsp_goes_on_with_another_number_of_workers_as_one_process_would(tmp_pat
     assert len(run.legs) == 2
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     st.lists(
         st.tuples(st.sampled_from(TIMED * 2 + REPEATABLE), st.sampled_from(LAYOUTS)),

@@ -128,8 +128,10 @@ class ParameterServer:
             block = replica.block
             replica.add(block.flatten(arrays, self._service.device.lease(block.size, block.dtype)))
             replica.push_if_due()
+            replica.forget_if_unused()
         self._pushes, self._pulled = self._pushes + 1, False
-        self._run("push", self._deliver())
+        # Nothing moves while the user computes, and other workers may be waiting for this wave.
+        self._run("push", self._engine.transport.flush())
 
     def close(self) -> dict[str, Any]:
         """Waits for all workers, and returns the start plus every update."""
@@ -197,13 +199,6 @@ class ParameterServer:
                 False not in [r.ready(minibatch) and not r.link.unanswered for r in self._replicas]
             )
         )
-
-    async def _deliver(self) -> None:
-        # Nothing moves while the user computes, and other workers may be waiting for this wave.
-        await self._engine.transport.flush()
-        # Only a snapshot lets go of the waves sent. Minibatch 1 is never held back.
-        if self._replicas[0].unconfirmed_waves > 1:
-            await self._refresh(1, always=True)
 
     async def _leave(self) -> None:
         for link in self._links:

@@ -99,7 +99,8 @@ class Optimizer(Table, frozen=True):
     warmup_steps: _Natural = 0
     clip_norm: _Scale | None = None
     damping: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    lookahead: bool = False
+    lookahead: bool | None = None
+    """None is off, but lets `hetps plan` turn it on."""
     custom: str | None = None
 
 

@@ -48,7 +48,7 @@ class Optimizer(ABC):
         """Turns `gradient`, in place, into `share` of the update, plus `onto` if that is given."""
         self.steps += 1
         rate = share * self._rate(minibatch) / (1 + lag) ** self._settings.damping
-        ahead = lag * self._settings.lookahead
+        ahead = lag if self._settings.lookahead else 0
         for name in (name for name in self._slots if name not in self.state):
             self.state[name] = np.zeros_like(gradient)
         buffers = [self.state[name] for name in self._slots]

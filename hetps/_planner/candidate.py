@@ -78,8 +78,13 @@ class Candidate:
         workers = map(worker, self.fits)
         kinds = (site.pace(seat).kind for seat in devices_of(self.grouping))
         hosts, local = self.servers
+        optimizer = job.optimizer
+        has_momentum = optimizer.momentum or optimizer.name != "sgd"
+        if optimizer.lookahead is None and has_momentum and job.rule.global_threshold != 0:
+            optimizer = replace(optimizer, lookahead=True)
         return replace(
             self.style.apply(job),
+            optimizer=optimizer,
             sync=replace(
                 job.sync,
                 servers=len(hosts),

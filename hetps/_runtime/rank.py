@@ -164,7 +164,9 @@ def _stepper(
     blueprint: Blueprint, service: Service, belongings: Belongings, block: Block, norms: Norms
 ) -> Stepper:
     settings, step = blueprint.job.optimizer, blueprint.descent(belongings.optimizer(block), block)
-    return Stepper(service.transport, step, step_traffic(settings), norms, settings.clip_norm)
+    transport, traffic = service.transport, step_traffic(settings)
+    slowdown = 1 if blueprint.servers else blueprint.slowdown(blueprint.stages[transport.rank])
+    return Stepper(transport, step, traffic, norms, settings.clip_norm, slowdown)
 
 
 def _stage(

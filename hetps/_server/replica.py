@@ -76,9 +76,11 @@ class Replica:
         # Pushes must not pile up before a server that has fallen behind.
         return not waiting or waiting[0] > minibatch - self._rule.wave
 
-    @property
-    def unconfirmed_waves(self) -> int:
-        return len(self._waves)
+    def forget_if_unused(self) -> None:
+        """For a worker that pushes without pulling. Its next snapshot will have all that it sent."""
+        if len(self._waves) > 1 and not self.link.unanswered and not self.link.answers:
+            self._waves.clear()
+            self._base, self._serves_until = None, 0
 
     def version(self, minibatch: int) -> Version:
         """The weights for a minibatch that is `ready`. Minibatches must ask in order."""

@@ -35,6 +35,7 @@ class Stepper:
     """Of `step`, in multiples of the weights."""
     norms: Norms
     clip_norm: float | None
+    slowdown: float
 
     async def __call__(self, gradient: Array, weights: Array, round_: int) -> Array:
         """The new weights, in the buffer of the round's summed gradient."""
@@ -43,6 +44,7 @@ class Stepper:
         return await self.transport.compute(
             lambda: self.step(gradient, weights, round_),
             Effort(traffic=(self.traffic + ADD) * gradient.nbytes),
+            self.slowdown,
         )
 
 
