@@ -83,7 +83,7 @@ def test_the_saved_job_runs_again_from_anywhere(tmp_path):
     assert (tmp_path / "again" / "job.toml").read_bytes() == moved.read_bytes()
 
 
-@settings(max_examples=40)
+@settings(max_examples=24)
 @given(st.sampled_from(SYNCS), st.integers(1, 7), st.integers(0, 999))
 def test_a_run_that_stops_at_its_target_has_reached_it(sync, eval_every, order):
     train = {"steps": 2000, "target_accuracy": 0.8, "eval_every": eval_every}

@@ -77,7 +77,7 @@ class Replica:
         return not waiting or waiting[0] > minibatch - self._rule.wave
 
     def forget_if_unused(self) -> None:
-        """For a worker that pushes without pulling. Its next snapshot will have all that it sent."""
+        """For a worker that pushes without pulling. Its next snapshot will have all it sent."""
         if len(self._waves) > 1 and not self.link.unanswered and not self.link.answers:
             self._waves.clear()
             self._base, self._serves_until = None, 0
