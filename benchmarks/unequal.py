@@ -8,10 +8,12 @@ reaches the target soonest in a simulation with a seed of its own. Then three se
 
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
@@ -20,7 +22,7 @@ from tables import heading, row
 
 SPEEDS, UNIT, TARGET = (1, 2, 3, 4), 32, 0.87
 SLOWEST = 24  # So that all eight together take less than one core.
-RATES = (0.001, 0.002, 0.004, 0.008)
+RATES = (0.002, 0.004, 0.008, 0.016)
 JOB = f"""
 model.sizes = [784, 256, 128, 10]
 data.name = "fashion-mnist"
@@ -33,7 +35,8 @@ scratch, numbers = tempfile.TemporaryDirectory(), count()
 
 def hetps(*words):
     command = [sys.executable, "-m", "hetps", *map(str, words)]
-    subprocess.run(command, cwd=scratch.name, check=True, stdout=subprocess.DEVNULL)
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
+    subprocess.run(command, cwd=scratch.name, env=one_thread, check=True, stdout=subprocess.DEVNULL)
 
 
 def written(sync, batches, speeds=SPEEDS, copies=2):
@@ -79,18 +82,29 @@ equal, proportional = [UNIT * sum(SPEEDS) // 4] * 4, [UNIT * speed for speed in 
 jobs = {
     "bsp, equal batches": written('mode = "bsp"', equal),
     "bsp, proportional batches": written('mode = "bsp"', proportional),
-    "wsp with D = 1, planned": Path(scratch.name, "planned.toml"),
+    "bsp, planned": "bsp.toml",
+    "wsp with D = 1, planned": "wsp.toml",
 }
 hetps("profile", stale := written('mode = "wsp", D = 1', equal), "--out=cluster.toml")
-hetps("plan", stale, "--cluster=cluster.toml", "--out=planned.toml")
-print(Path(scratch.name, "planned.toml").read_text())
+for job, planned in ((jobs["bsp, equal batches"], "bsp.toml"), (stale, "wsp.toml")):
+    hetps("plan", job, "--cluster=cluster.toml", f"--out={planned}")
+    tables = tomllib.loads(Path(scratch.name, planned).read_text())["worker"]
+    print(
+        planned, [(each.get("count", 1), each["slowdown"], each["batch_size"]) for each in tables]
+    )
 synchronous = best_rate(jobs["bsp, equal batches"])  # The batches do not change its numbers.
-rates = [synchronous, synchronous, best_rate("planned.toml", "--cluster=cluster.toml")]
+rates = [*[synchronous] * 3, best_rate("wsp.toml", "--cluster=cluster.toml")]
 total = summed_speed(proportional)
 runs = {name: [] for name in jobs}
 for seed in range(3):
     for (name, job), rate in zip(jobs.items(), rates, strict=True):
         runs[name].append(train(job, f"--set=optimizer.lr={rate}", f"--set=train.seed={seed}"))
+        print(
+            name,
+            runs[name][-1].get("seconds_to_target"),
+            runs[name][-1]["samples_per_second"],
+            file=sys.stderr,
+        )
 print(f"alone, on proportional batches, the devices sum to {total:,.0f} samples/s (emulated)")
 heading("job", "learning rate", "samples/s", "of the summed speed", f"seconds to {TARGET:.0%}")
 for (name, summaries), rate in zip(runs.items(), rates, strict=True):

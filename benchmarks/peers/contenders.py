@@ -1,10 +1,11 @@
 """Runs on every rank: one contender's samples/s on each task, added to a file by rank 0.
 
-The peers are timed after a warm-up, and take their batches straight from tensors in memory.
-hetps is timed by its own summary, from its first step, and writes its trace and record.
+All are timed after the same few steps of warm-up. The peers take their batches straight from
+tensors in memory. hetps runs as `hetps train`, with its trace and record, and is audited.
 """
 
 import contextlib
+import csv
 import io
 import json
 import os
@@ -24,7 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hetps._cli import main as hetps
 
-WORLD, RATE, WARM_UP, CUT = MPI.COMM_WORLD, 0.01, 5, 7
+WORLD, RATE, WARM_UP, CUT = MPI.COMM_WORLD, 0.01, 8, 7
 
 
 def build(net):
@@ -125,12 +126,19 @@ def with_hetps(tables, net, folder, batch, steps):
     if not WORLD.rank:
         job.write_text(
             f'model.torch = "{nets.__file__}:{net}"\ndata.train = "data.npz"\n'
-            f"train = {{ batch_size = {batch}, steps = {steps} }}\noptimizer.lr = {RATE}\n{tables}"
+            f"train = {{ batch_size = {batch}, steps = {WARM_UP + steps} }}\n"
+            f"optimizer.lr = {RATE}\n{tables}"
         )
     with contextlib.redirect_stdout(io.StringIO()):
         assert hetps(["train", str(job), f"--out={out}"]) == 0
         assert hetps(["audit", str(out)]) == 0
-    return WORLD.rank or json.loads((out / "summary.json").read_text())["samples_per_second"]
+    if WORLD.rank:
+        return None
+    summary = json.loads((out / "summary.json").read_text())
+    warm = [*csv.DictReader((out / "metrics.csv").read_text().splitlines())][WARM_UP - 1]
+    return (summary["samples"] - int(warm["samples"])) / (
+        summary["seconds"] - float(warm["seconds"])
+    )
 
 
 def replicas(count):

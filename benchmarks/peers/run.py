@@ -24,7 +24,7 @@ HERE = Path(__file__).absolute().parent
 sys.path.append(str(HERE.parent))
 from tables import heading, row  # noqa: E402
 
-REPLICATED = {"small": (64, 1500), "wide": (32, 120), "conv": (64, 100)}  # Batch size, and steps.
+REPLICATED = {"small": (64, 1500), "wide": (32, 120), "conv": (64, 120)}  # Batch size, and steps.
 PARTS = {  # The tasks, and each contender's ranks on a host.
     "replicas": (REPLICATED, {"DDP": 2, "mpi4py loop": 2, "hetps bsp": 2, "plain loops": 2}),
     "stages": ({"deep": (256, 150)}, {"PyTorch 1F1B": 2, "hetps 1f1b": 2, "hetps hetpipe": 2}),
