@@ -22,7 +22,7 @@ from tables import heading, row
 
 SPEEDS, UNIT, TARGET = (1, 2, 3, 4), 32, 0.87
 SLOWEST = 24  # So that all eight together take less than one core.
-RATES = (0.002, 0.004, 0.008, 0.016)
+RATES = (0.001, 0.002, 0.004, 0.008, 0.016, 0.032)
 JOB = f"""
 model.sizes = [784, 256, 128, 10]
 data.name = "fashion-mnist"
@@ -94,7 +94,7 @@ for job, planned in ((jobs["bsp, equal batches"], "bsp.toml"), (stale, "wsp.toml
     )
 synchronous = best_rate(jobs["bsp, equal batches"])  # The batches do not change its numbers.
 rates = [*[synchronous] * 3, best_rate("wsp.toml", "--cluster=cluster.toml")]
-total = summed_speed(proportional)
+total, on_shares = summed_speed([2 * sum(equal)] * 4), summed_speed(proportional)
 runs = {name: [] for name in jobs}
 for seed in range(3):
     for (name, job), rate in zip(jobs.items(), rates, strict=True):
@@ -105,7 +105,8 @@ for seed in range(3):
             runs[name][-1]["samples_per_second"],
             file=sys.stderr,
         )
-print(f"alone, on proportional batches, the devices sum to {total:,.0f} samples/s (emulated)")
+print(f"alone on whole rounds, the devices sum to {total:,.0f} samples/s (emulated)")
+print(f"alone on their shares of a round, to {on_shares:,.0f}")
 heading("job", "learning rate", "samples/s", "of the summed speed", f"seconds to {TARGET:.0%}")
 for (name, summaries), rate in zip(runs.items(), rates, strict=True):
     speeds = [each["samples_per_second"] for each in summaries]
