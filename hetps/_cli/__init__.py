@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if started := launcher():
         lifeline.connect(f"rank {started.rank} on {socket.gethostname()}")
     status = _run(list(sys.argv[1:] if argv is None else argv))
-    lifeline.tell("ended")
+    lifeline.tell("ended", str(status))
     return status
 
 

@@ -96,12 +96,13 @@ def supervise(
     ):
         while job.poll() is None:
             lines.listen(0.02)
-            if lines.first_to_go:
+            if lines.first_to_go or len(lines.statuses) == ranks:
                 deadline = min(deadline, time.monotonic() + _WINDING_UP_SECONDS)
             if time.monotonic() > deadline:
                 job.kill()
-    status = job.returncode if job.returncode in (0, 2) else 1
-    cut_off = bool(job.returncode) and lines.first_to_go != "ended"
+    # A kill that comes after every rank has done its work spoils nothing.
+    code = max(lines.statuses) if len(lines.statuses) == ranks else job.returncode
+    status, cut_off = code if code in (0, 2) else 1, bool(code) and lines.first_to_go != "ended"
     if cut_off and not lines.training:
         remove_orphaned_segments(started)
     if cut_off and not signalled and (lines.first_to_go == "killed" or job.returncode < 0):

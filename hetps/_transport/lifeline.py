@@ -19,7 +19,7 @@ from typing import Literal
 VARIABLE = "HETPS_LIFELINE"
 
 Word = Literal["starting", "training", "failed", "ended"]
-"""A rank that has "failed" has said why and ends the job. One that has "ended" went with all."""
+"""A rank that has "failed" has said why and ends the job. One that has "ended" gives its status."""
 
 _HIGH_DESCRIPTOR = 1000
 
@@ -57,6 +57,7 @@ def tell(word: Word, name: str = "") -> None:
 class _Rank:
     process: int
     name: str = "a rank"
+    ended: bool = False
 
 
 class Lifelines:
@@ -66,7 +67,10 @@ class Lifelines:
         self.address, self._unheard = f"hetps-{secrets.token_hex(16)}", ranks
         self._selector = selectors.DefaultSelector()
         self.training = False
+        self.statuses: list[int] = []
+        """Of the ranks that have ended in order."""
         self.first_to_go: Literal["failed", "ended", "killed"] | None = None
+        """What the first rank did that did not succeed."""
         self.victim: str | None = None
         """Known only if every rank is on this host."""
         with suppress(OSError):  # Only Linux has such addresses.
@@ -95,12 +99,20 @@ class Lifelines:
 
     def _hear(self, line: socket.socket, rank: _Rank) -> None:
         word, _, name = line.recv(4096).decode(errors="replace").partition(" ")
-        rank.name = name or rank.name
+        if word == "ended":
+            rank.ended = True
+            self.statuses.append(int(name))
+        elif name:
+            rank.name = name
         self.training |= word == "training"
         if not word:
             self._selector.unregister(line)
             line.close()
-        if self.first_to_go or word in ("starting", "training"):
+        if (
+            self.first_to_go
+            or word in ("starting", "training")
+            or (rank.ended and not any(self.statuses))
+        ):
             return
         self.first_to_go = "failed" if word == "failed" else "ended" if word else "killed"
         if not word and not self._unheard:
