@@ -4,7 +4,8 @@ python benchmarks/peers/run.py [replicas] [stages] [one] [hosts] [--rounds N]
 
 Each rank has one thread. The contenders take turns, each in fresh processes. The figures are
 samples/s: the median and the range of the rounds, and the ratio to the first column.
-`hosts` runs only if it is named; it needs root, for tools/testhosts.
+A round of all parts takes about four minutes. `hosts` runs only if it is named;
+it needs root, for tools/testhosts.
 """
 
 import argparse
@@ -68,7 +69,7 @@ def compare(part, rounds, folder):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", default=["replicas", "stages", "one"])
-parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--rounds", type=int, default=3)
 args = parser.parse_args()
 with tempfile.TemporaryDirectory() as scratch:
     random = np.random.default_rng(0)
