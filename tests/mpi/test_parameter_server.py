@@ -50,7 +50,7 @@ def test_a_worker_may_push_without_pulling():
     if ps.worker is not None:
         for _ in range(6):
             ps.push({"w": np.ones(2_000_000, np.float32)})
-            assert ps._replicas[0].unconfirmed_waves <= 1
+            assert len(ps._replicas[0]._waves) <= 1
     final = ps.serve() if ps.worker is None else ps.close()
     assert (final["w"] == 6 * ps.workers).all()
 
