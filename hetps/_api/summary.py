@@ -51,7 +51,7 @@ def summarise(blueprint: Blueprint, outcome: Outcome, simulated: bool) -> dict[s
     if outcome.checkpoint is not None:
         summary["checkpoint"] = outcome.checkpoint
     if blueprint.leg.after:
-        summary["resumed_from"] = min(blueprint.leg.after.ends)
+        summary["resumed_from"] = blueprint.leg.after.step
     return summary
 
 

@@ -34,7 +34,7 @@ def overview(blueprint: Blueprint) -> Iterator[str]:
     yield staleness(rule)
     if after := blueprint.leg.after:
         afresh = ", with the samples that are left dealt anew" * (not blueprint.leg.same_workers)
-        yield f"resuming from the checkpoint at step {min(after.ends):,}{afresh}"
+        yield f"resuming from the checkpoint at step {after.step:,}{afresh}"
     for rank, role in enumerate(blueprint.stages[:_MOST_SHOWN] if job.memory.saves else ()):
         segments = [segment for each in blueprint.tactics(role) for segment in each.segments]
         redone = [len(segment.layers) for segment in segments if segment.recompute]

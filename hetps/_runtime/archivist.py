@@ -23,7 +23,7 @@ class Archivist:
         self._room = spare_room(blueprint)
         self._writing: Future[None] | None = None
         self._failure: OSError | None = None
-        self.saved = min(blueprint.leg.after.ends) if blueprint.leg.after else None
+        self.saved = blueprint.leg.after.step if blueprint.leg.after else None
         """The step of the latest checkpoint."""
 
     async def idle(self) -> None:
@@ -41,9 +41,8 @@ class Archivist:
         for rank in blueprint.servers:
             await self._take(rank, shared, shared)
         for worker in reversed(range(len(blueprint.workers))):
-            own = (
-                Holdings() if worker else shared
-            )  # So `bsp`'s one optimizer is filed as worker 0's.
+            # Worker 0 comes last, since `bsp`'s one optimizer is filed as its own.
+            own = Holdings() if worker else shared
             for rank in (n for n, role in enumerate(blueprint.stages) if role.worker == worker):
                 await self._take(rank, own, shared)
             manifest.counters[worker] = own.counters
@@ -61,10 +60,8 @@ class Archivist:
 
     async def _take(self, rank: int, own: Holdings, shared: Holdings) -> None:
         blueprint, allocate = self._blueprint, allocator(self._room)
-        part, (steps, scaling) = (
-            await Holdings.receive(self._transport, rank, allocate),
-            own.counters,
-        )
+        part = await Holdings.receive(self._transport, rank, allocate)
+        steps, scaling = own.counters
         own.counters = Counters(max(steps, part.counters.steps), scaling or part.counters.scaling)
         own.state |= part.state
         for index, slots in part.blocks.items():

@@ -58,7 +58,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     @property
     def step(self) -> int:
-        return min(self.milestone.ends)
+        return self.milestone.step
 
     def tail(self, path: Path) -> int:
         with path.open("rb") as file:

@@ -141,15 +141,16 @@ class Chief:
             self._evaluate(news, seconds)
             self._metrics.score(self._evaluated, self._score)
         if not news.at_rest:
-            if (
-                self._at_target
-            ):  # Updates in flight will change the weights, so they are judged again.
+            # Updates in flight will change the weights, so they are judged again at rest.
+            if self._at_target:
                 self._limits.narrow(self._positions)
             return None
         if (reason := self._reason_to_end(news)) != "diverged":
             await self._save(news, reason)
         if not reason:
-            self._drains.append(list(news.sees))
+            # Only schedules with exact delays need the drains, to excuse what follows one.
+            if self._blueprint.rule.stashed and not self._blueprint.rule.fixed:
+                self._drains.append(list(news.sees))
             self._limits.open(self._next_evaluation())
             return None
         if self._archivist:  # First, since a scheduler may not wait for the evaluation.
@@ -219,10 +220,8 @@ class Chief:
         return self._blueprint.model.for_saving(whole)
 
     def _ending(self, news: _Published) -> Ending:
-        # Only the schedules with exact delays need the drains, to excuse what follows one.
-        rule, timing_only = self._blueprint.rule, not self._blueprint.model.computes
-        drains = self._drains * (rule.stashed and not rule.fixed)
-        return Ending(list(news.sees), None, self._desk.threads, drains, timing_only)
+        timing_only = not self._blueprint.model.computes
+        return Ending(list(news.sees), None, self._desk.threads, list(self._drains), timing_only)
 
     async def _pause(self, why: str) -> None:
         self._positions.clear()

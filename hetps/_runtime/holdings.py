@@ -112,6 +112,8 @@ class Legacy:
         if rank in blueprint.servers:
             holdings = Holdings(counters=self.counters[0])
             blocks = [b for b in blueprint.blocks if blueprint.stepped_by(rank, b.index)]
+            for block in blocks if blueprint.rule.combined else ():
+                holdings.blocks[block.index] = _slots(blueprint, block, self.workers[0], OPTIMIZER)
         else:
             role = blueprint.stages[rank]
             blocks, state = role.blocks, blueprint.state_of(role)
@@ -122,9 +124,9 @@ class Legacy:
                 weights = self.weights_of(blueprint, block)
                 slots[WEIGHTS] = weights[span].copy() if blueprint.servers else weights
             if blueprint.rule.combined:
-                holdings.take(block, OPTIMIZER)
-                shared = _slots(blueprint, block, self.workers[0], OPTIMIZER) if span else {}
-                slots |= {slot: flat[span].copy() for slot, flat in shared.items()}
+                whole = holdings.take(block, OPTIMIZER)
+                own = {name: flat[span].copy() for name, flat in whole.items() if span}
+                holdings.add(block.index, OPTIMIZER, own)
         return holdings
 
 

@@ -30,6 +30,11 @@ class Milestone(msgspec.Struct, frozen=True):
     def ends(self) -> list[int]:
         return self.deals[-1].ends
 
+    @property
+    def step(self) -> int:
+        """The slowest worker's minibatches, by which its checkpoint is known."""
+        return min(self.ends)
+
 
 class Leg:
     """The same workers go on where each one stopped. Others start level, and deal what is left."""

@@ -159,14 +159,14 @@ class AllReduceLink(PeerLink):
     def _snapshot(self) -> Snapshot:
         return Snapshot((self._steps,) * len(self._owners), self._rule.last_served_by(self._steps))
 
+    def _ring(self) -> Ring:
+        among = (self._service.transport, self._owners, self._values, self._block.index)
+        return Huddle(*among, self._service.medium) if self._service.medium else Ring(*among)
+
     async def _combine(self) -> None:
         transport, log, unpublished = self._service.transport, self._service.log, True
-        among, medium = (
-            (transport, self._owners, self._values, self._block.index),
-            self._service.medium,
-        )
-        ring = Huddle(*among, medium) if medium else Ring(*among)
-        workers = tuple(range(len(self._owners)))
+        ring, workers = self._ring(), tuple(range(len(self._owners)))
+        by_ring = not self._service.medium
         while item := await self._gradients.get():
             push, gradient = item
             await ring.reduce_scatter(gradient)
@@ -175,11 +175,8 @@ class AllReduceLink(PeerLink):
             log.trace("update", start, push.last)
             await ring.all_gather(gradient)
             self._advance(gradient)
-            log.record(
-                Addition(
-                    transport.rank, self._block.index, workers, push.first, push.last, not medium
-                )
-            )
+            added = (workers, push.first, push.last, by_ring)
+            log.record(Addition(transport.rank, self._block.index, *added))
             if push.halt:
                 self._publish(self._snapshot().sees, at_rest=True)
             unpublished = not push.halt
