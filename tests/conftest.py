@@ -25,8 +25,10 @@ LAUNCHING = (
     "test_cuda_build",
     "test_gpu",
     "test_launched",
+    "test_lifetimes",
     "test_manual",
     "test_models",
+    "test_runs",
 )
 
 
