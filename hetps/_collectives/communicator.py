@@ -13,7 +13,7 @@ from hetps._collectives import fusion
 from hetps._collectives.call import Call
 from hetps._collectives.engine import Engine
 from hetps._collectives.nonblocking import NonBlocking
-from hetps._collectives.operands import checked_rank, form_of, view_out, writable_view
+from hetps._collectives.operands import builtin, checked_rank, form_of, view_out, writable_view
 from hetps._devices import HOST, Array, as_tensor, device_of, gpu, is_tensor, on_gpu, to_host, view
 from hetps._errors import HetpsError, PeerTimeoutError
 from hetps._transport import departures
@@ -152,7 +152,7 @@ class Communicator:
 
     def split(self, color: int | str | None) -> "Communicator | None":
         """A communicator of the ranks with the same `color`, in their order. None joins none."""
-        color = int(color) if isinstance(color, numbers.Integral) else color
+        color = int(color) if isinstance(color, numbers.Integral | np.bool_) else builtin(color)
         problem = f"color must be a whole number, text or None, not {type(color).__name__}"
         fine = isinstance(color, int | str | None)
         self._engine.insist(_SPLIT if fine else Call("split", problem=problem), "split")

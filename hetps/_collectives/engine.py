@@ -81,7 +81,7 @@ class Engine:
 
     def _unwrap(self, kind: int, x: Any, op: Any, root: Any, out: Any, algorithm: Any) -> Any:
         try:
-            source, target = view(x), view(out) if is_tensor(out) else out
+            source, target = view(x), view(out, for_writing=True) if is_tensor(out) else out
         except HetpsError:
             return self.call(kind, x, op, root, out, algorithm)
         result = self.shortcut(kind, source, op, root, target, algorithm)

@@ -16,7 +16,7 @@ import numpy as np
 from hetps._collectives import slices
 from hetps._collectives.plan import Plan, Step
 from hetps._collectives.task import Task
-from hetps._devices import Array, Device, device_of
+from hetps._devices import Array, Device, device_of, overlap
 from hetps._transport.base import Topic, Transport
 from hetps._transport.loop import Future, wait_all
 
@@ -44,7 +44,7 @@ async def execute(
     lengths = task.cut_into(plan.chunks)
     inputs = {c: x[span] for c, span in task.spans(task.collective.has, lengths).items()}
     results = {c: out[span] for c, span in task.spans(task.collective.wants, lengths).items()}
-    in_place = inputs.keys() & results.keys() if np.may_share_memory(x, out) else set()
+    in_place = inputs.keys() & results.keys() if overlap(x, out) else set()
     dtype = task.reduction.dtype if task.reduction else task.dtype
     longest, device = max(lengths), device_of(out)
     width = max(1, slice_bytes // dtype.itemsize if plan.pipelined else longest)

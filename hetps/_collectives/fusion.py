@@ -7,9 +7,9 @@ import numpy as np
 
 from hetps._collectives.call import Call
 from hetps._collectives.engine import Engine
-from hetps._collectives.operands import form_of, like, view_out
+from hetps._collectives.operands import builtin, form_of, like, view_out
 from hetps._collectives.reductions import reduction
-from hetps._devices import Array, Device, device_of, view
+from hetps._devices import Array, Device, device_of, overlapping_pairs, view, view_key
 from hetps._errors import HetpsError
 
 _NAME = "all_reduce_many"
@@ -24,12 +24,17 @@ def all_reduce_many(
     bucket_bytes: int,
 ) -> Any:
     """`reduce(x, out)` is the all-reduce for one bucket."""
+    op, bucket_bytes = builtin(op), builtin(bucket_bytes)
     try:
         keys, sources, targets = _views(arrays, op, out)
         if not isinstance(bucket_bytes, int) or bucket_bytes < 0:
             raise HetpsError(f"bucket_bytes must be a whole number from 0 up, not {bucket_bytes!r}")
         forms = ", ".join(f"{key!r}: {form_of(x)}" for key, x in zip(keys, sources, strict=True))
-        call = Call(f"{_NAME}({op=}, {bucket_bytes=}) of {{{forms}}}")
+        ties = ""
+        if out is not None:
+            sources, targets, ties = _without_aliases(keys, sources, targets)
+        # Ranks must agree on the ties: one array cannot take two different sums.
+        call = Call(f"{_NAME}({op=}, {bucket_bytes=}) of {{{forms}}}{ties}")
     except HetpsError as problem:
         call = Call(_NAME, problem=str(problem))
     engine.insist(call, _NAME)
@@ -58,7 +63,7 @@ def all_reduce_many(
 def _keys(what: str, arrays: object) -> list[Any]:
     if isinstance(arrays, Mapping):
         # Sorted, so that ranks may have filled their dicts in any order.
-        return sorted(arrays, key=repr)
+        return sorted(map(builtin, arrays), key=repr)
     if isinstance(arrays, list | tuple):
         return list(range(len(arrays)))
     raise HetpsError(f"{what} must be a list or a dict of arrays, not {type(arrays).__name__}")
@@ -81,6 +86,38 @@ def _views(arrays: Any, op: str, out: Any) -> tuple[list[Any], list[Array], list
         except HetpsError as error:
             raise HetpsError(f"array {key!r}: {error}") from None
     return keys, sources, targets
+
+
+def _without_aliases(
+    keys: list[Any], sources: list[Array], targets: list[Array]
+) -> tuple[list[Array], list[Array], str]:
+    """Inputs and outputs that may be reduced in any order, and the ties among them, in words.
+
+    Keys are tied if they have the same input and the same output. Only the first is kept.
+    """
+    firsts: dict[object, int] = {}
+    ties, apart = "", []
+    for n, (source, target) in enumerate(zip(sources, targets, strict=True)):
+        views = (view_key(source), view_key(target))
+        first = firsts.setdefault(views if source.size else n, n)
+        if first != n:
+            ties += f", with {keys[n]!r} tied to {keys[first]!r}"
+        elif views[0] != views[1]:
+            apart.append(n)
+    kept, sources = list(firsts.values()), list(sources)
+    owners, overwritten = kept + apart, set()
+    for a, b in overlapping_pairs([targets[n] for n in kept] + [sources[n] for n in apart]):
+        if b < len(kept):
+            raise HetpsError(
+                f"out[{keys[owners[a]]!r}] and out[{keys[owners[b]]!r}] share memory, which cannot "
+                "hold both results; leave one of them out, or pass no out"
+            )
+        if a < len(kept) and owners[a] != owners[b]:
+            overwritten.add(owners[b])
+    for n in overwritten:
+        with device_of(sources[n]).current():
+            sources[n] = sources[n].copy()
+    return [sources[n] for n in kept], [targets[n] for n in kept], ties
 
 
 def _buckets(arrays: Sequence[Array], bucket_bytes: int) -> Iterator[list[int]]:

@@ -3,10 +3,8 @@
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from hetps._collectives.task import Task
-from hetps._devices import Array, as_bytes
+from hetps._devices import Array, as_bytes, overlap
 from hetps._transport.world import load_mpi
 
 if TYPE_CHECKING:
@@ -27,7 +25,7 @@ def supports(task: Task) -> bool:
 
 def run(comm: "MPI.Intracomm", task: Task, x: Array, out: Array) -> None:
     mpi, name, root = load_mpi(), task.collective.name, task.team.root
-    in_place = np.may_share_memory(x, out)
+    in_place = overlap(x, out)
     if task.reduction:
         op = getattr(mpi, "SUM" if task.reduction.op == "mean" else task.reduction.op.upper())
         if name == "reduce_scatter":

@@ -20,6 +20,8 @@ from hetps._devices import (
     dtype_name,
     is_tensor,
     on_gpu,
+    overlap,
+    overlaps_itself,
     to_host,
     view,
 )
@@ -33,14 +35,21 @@ def checked_rank(rank: object, size: int) -> int:
     return int(rank)
 
 
+def builtin(value: Any) -> Any:
+    """NumPy's scalars and subclasses of `str` as Python's own, which all ranks spell alike."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def writable_view(out: Any) -> Array:
-    target = view(out)
-    repeats = 0 in target.strides and any(
-        length > 1 and not step for length, step in zip(target.shape, target.strides, strict=True)
-    )
+    target = view(out, for_writing=True)
     locked = isinstance(out, np.generic) or not (on_gpu(target) or target.flags.writeable)
-    if locked or (repeats and target.size):
-        raise HetpsError("out is read-only or broadcast; pass an array that can be written to")
+    if locked or overlaps_itself(target):
+        raise HetpsError(
+            "out is read-only or broadcast, or its elements share memory; pass an array that can "
+            "be written to"
+        )
     return target
 
 
@@ -68,6 +77,7 @@ def describe(
     axes: Any,
 ) -> tuple[Call, Array | None, Array | None]:
     """The call, with views of x and out. Bad arguments are not raised: the others must hear."""
+    op, algorithm = builtin(op), builtin(algorithm)
     try:
         root = checked_rank(root, team.size)
         if algorithm != "auto" and algorithm not in (known := registry.names(collective, gpu=True)):
@@ -134,7 +144,7 @@ class Operands:
             if self._direct
             else device.empty(self._target.size, task.dtype)
         )
-        if np.may_share_memory(self.x, self.out) and not self._in_place(task):
+        if overlap(self.x, self.out) and not self._in_place(task):
             self.x = self.x.copy()
 
     def _in_place(self, task: Task) -> bool:

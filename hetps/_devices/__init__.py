@@ -20,6 +20,7 @@ from hetps._devices.host import (
     strips,
     to_host,
 )
+from hetps._devices.overlap import overlap, overlapping_pairs, overlaps_itself, view_key
 
 __all__ = [
     "HOST",
@@ -40,7 +41,11 @@ __all__ = [
     "is_float",
     "is_tensor",
     "on_gpu",
+    "overlap",
+    "overlapping_pairs",
+    "overlaps_itself",
     "strips",
     "to_host",
     "view",
+    "view_key",
 ]

@@ -1,4 +1,4 @@
-"""Views of the user's arrays and tensors. None of them copies."""
+"""Views of the user's arrays and tensors."""
 
 import sys
 from typing import Any, cast
@@ -19,12 +19,15 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def view(value: Any) -> Array:
-    """A NumPy or CuPy array on the memory of `value`. Its library's pending work comes first."""
+def view(value: Any, for_writing: bool = False) -> Array:
+    """A NumPy or CuPy array on the memory of `value`. Its library's pending work comes first.
+
+    A conjugate or negative view of a tensor has other values than its memory, so it is copied.
+    """
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
     elif is_tensor(value):
-        array = _view_tensor(value)
+        array = _view_tensor(value, for_writing)
     elif (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
         array = value
     elif hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_CUDA:
@@ -41,8 +44,15 @@ def view(value: Any) -> Array:
     return array
 
 
-def _view_tensor(tensor: Any) -> Array:
+def _view_tensor(tensor: Any, for_writing: bool) -> Array:
     torch, bits = sys.modules["torch"], tensor.detach()
+    if bits.is_conj() or bits.is_neg():
+        if for_writing:
+            raise HetpsError(
+                "out is a conjugate or negative view, which hetps can read but not write; pass "
+                "no out, and copy_ the result into it"
+            )
+        bits = bits.resolve_conj().resolve_neg()
     try:
         if tensor.dtype == torch.bfloat16:
             bits = bits.view(torch.int16)
