@@ -12,11 +12,18 @@ STANDIN = Path(__file__).parent / "standin"
 HAS_CUPY = find_spec("cupy") is not None
 REAL = bool(os.environ.get("HETPS_REQUIRE_GPU")) or (HAS_CUPY and Path("/dev/nvidiactl").exists())
 USABLE = REAL or (sys.platform == "linux" and shutil.which("c++") is not None)
-ENVIRONMENT = {} if REAL else {"PYTHONPATH": str(STANDIN)}
 
 needs_cupy = pytest.mark.skipif(not USABLE, reason="needs a GPU, or C++ for the stand-in")
 needs_standin = pytest.mark.skipif(REAL or not USABLE, reason="needs the stand-in")
 needs_hardware = pytest.mark.skipif(not REAL, reason="needs a GPU")
+
+
+def in_front(folder):
+    """The environment in which `folder` comes first, and all that was found before still is."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
+
+
+ENVIRONMENT = {} if REAL else in_front(STANDIN)
 
 
 def load_cupy():

@@ -1,7 +1,11 @@
 """`hetps bench`: its table, its verification, its gates and its tuning."""
 
+import argparse
 import json
 import re
+import shutil
+import sysconfig
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -11,7 +15,7 @@ from hypothesis import strategies as st
 
 from hetps._bench import links, tune
 from hetps._bench.workload import NAMES, Case, Workload
-from hetps._cli import main
+from hetps._cli import demo, doctor, main
 from hetps._cli.values import rate
 from hetps._collectives import choice
 from hetps._errors import InputError
@@ -101,6 +105,30 @@ def test_a_floor_decides_the_exit_status(words, status, message):
     result = hetps("bench", *words)
     assert result.returncode == status
     assert message in result.stdout + result.stderr
+
+
+@pytest.mark.skipif(
+    not shutil.which((sysconfig.get_config_var("CC") or "cc").split()[0])
+    or not Path(sysconfig.get_path("include"), "Python.h").exists(),
+    reason="needs a C compiler and Python's headers",
+)
+def test_where_there_is_a_compiler_launched_ranks_run_on_the_c_extension(tmp_path):
+    """The build is optional, so a mistake in it would otherwise only make hetps slow."""
+    (tmp_path / "no_python.py").write_text("""
+from hetps._collectives import _native, engine, medium, shared
+medium.Medium.direct = shared.SharedMemory.meet = engine.execute = None
+""")
+    result = hetps("bench", "all_reduce", *QUICK, "--load", tmp_path / "no_python.py")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("through shared memory, with the C extension") == 2
+
+
+def test_the_demo_says_whether_it_ran_on_the_c_extension(monkeypatch, capsys):
+    args = argparse.Namespace(out="run", main=lambda words: 0)
+    for built, words in ((True, "the C extension is built"), (False, "no C extension")):
+        monkeypatch.setattr(doctor, "has_extension", [built].pop)
+        assert demo.run(args) == 0
+        assert words in capsys.readouterr().out
 
 
 def test_a_users_own_plan_is_timed():

@@ -9,6 +9,7 @@ from importlib import import_module
 import pytest
 
 from hetps._collectives import kernels
+from hetps._devices import cuda
 
 import gpus
 from support import ROOT, python
@@ -104,6 +105,12 @@ def test_the_numpy_functions_that_get_gpu_arrays_are_in_cupy():
     assert not any(flaw(f"cupy.{name}", []) for name in [*names.split(), "multiply", "sqrt"])
     assert not flaw("cupy.zeros_like", ["a", "shape"])
     assert not flaw("cupy.concatenate", ["tup", "axis", "dtype"])
+
+
+def test_the_statuses_of_a_polled_event_are_cudas():
+    error = real("cupy.cuda.runtime.CUDARuntimeError")
+    names = [str(error(status)).partition(":")[0] for status in (cuda._SUCCESS, cuda._NOT_READY)]
+    assert names == ["cudaSuccess", "cudaErrorNotReady"]
 
 
 def compile_for(architecture, source):

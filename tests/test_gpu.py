@@ -121,9 +121,9 @@ def test_a_gpu_that_cannot_be_had_is_one_clear_error(tmp_path, device, env, stat
 
 def test_without_cupy_the_error_says_what_to_install(tmp_path):
     (tmp_path / "cupy.py").write_text("raise ImportError('libcuda.so.1 is missing')")
-    result, _ = train(tmp_path, [{"devices": ["cuda"]}], {"PYTHONPATH": str(tmp_path)})
+    result, _ = train(tmp_path, [{"devices": ["cuda"]}], gpus.in_front(tmp_path))
     assert result.returncode == 2
-    assert "libcuda.so.1 is missing); install hetps[cuda12]" in result.stderr
+    assert "libcuda.so.1 is missing); install hetps[cuda1" in result.stderr
 
 
 @gpus.needs_standin
@@ -134,7 +134,7 @@ def test_a_plain_cuda_takes_the_visible_gpus_in_turn(visible, expected):
     for rank, index in enumerate(expected):
         assert f"rank {rank} has cuda:{index}" in result.stdout
     assert "through CUDA IPC between ranks 0-1, 0-2, 1-2" in result.stdout
-    assert "share a GPU, which NCCL refuses" in result.stdout
+    assert "share a GPU, which NCCL 2.30.3 refuses" in result.stdout
 
 
 @gpus.needs_standin
@@ -175,16 +175,30 @@ def test_links_and_tuning_take_gpus(tmp_path):
 
 @gpus.needs_standin
 @pytest.mark.parametrize(
-    ("peer", "env", "message"),
+    ("flags", "env", "message"),
     [
         ("nccl", {"STANDIN_NO_NCCL": "1"}, "pip install nvidia-nccl"),
-        ("nccl", {"CUDA_VISIBLE_DEVICES": "0"}, "ranks 0 and 1 share a GPU"),
+        ("nccl,ring --min-busbw 0.001", {"CUDA_VISIBLE_DEVICES": "0"}, "ranks 0 and 1 share a GPU"),
         ("mpi", {}, "does not say that it takes GPU buffers"),
     ],
 )
-def test_a_peer_that_cannot_run_is_refused_with_the_fix(peer, env, message):
-    result = hetps("bench", "all_reduce", *SIZES, "--impl", peer, env=gpus.ENVIRONMENT | env)
+def test_a_peer_that_must_run_but_cannot_is_refused_with_the_fix(flags, env, message):
+    words = ["bench", "all_reduce", *SIZES, "--impl", *flags.split()]
+    result = hetps(*words, env=gpus.ENVIRONMENT | env)
     assert (result.returncode, result.stderr.count(message)) == (2, 1)
+
+
+@gpus.needs_standin
+def test_with_an_old_nccl_on_one_gpu_the_others_are_timed_and_its_absence_is_explained(tmp_path):
+    flags = ["--impl", "nccl,ring,mpi", "--json", tmp_path / "results.json"]
+    env = SHARING | {"CUDA_VISIBLE_DEVICES": "0", "STANDIN_NCCL": "22809"}
+    result = hetps("bench", "all_reduce", *SIZES, *flags, env=env)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Out of bounds values : 0 OK") == 1
+    reason = "ranks 0 and 1 share a GPU, which NCCL 2.28.9 refuses; give each its own, or install"
+    assert f"# Left out: nccl, since {reason} NCCL 2.30.3" in result.stdout
+    saved = json.loads((tmp_path / "results.json").read_text())
+    assert (list(saved["implementations"]), list(saved["missing"])) == (["ring"], ["nccl", "mpi"])
 
 
 def test_a_ring_follows_nvlink():

@@ -59,6 +59,8 @@ class Results(msgspec.Struct, kw_only=True):
     transport: str | None = None
     versions: dict[str, str] = {}
     implementations: dict[str, list[Row]]
+    missing: dict[str, str] = {}
+    """The implementations that were asked for but cannot run here, each with the reason."""
     limit: Limit | None = None
 
     def busbw(self, row: Row, timing: Timing) -> float:

@@ -16,6 +16,8 @@ def preamble(results: Results) -> Iterator[str]:
     for rank, host in enumerate(results.hosts):
         device = results.devices[rank] if results.devices else "cpu"
         yield f"#  Rank {rank:>2} on {host} device {device}, through {results.transport}"
+    for name, reason in results.missing.items():
+        yield f"# Left out: {name}, since {reason}"
 
 
 def heading(implementation: str) -> Iterator[str]:

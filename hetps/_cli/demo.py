@@ -4,6 +4,7 @@ import argparse
 import shlex
 
 from hetps._api.folder import default_name
+from hetps._cli.doctor import describe_extension
 from hetps._cli.init import TEMPLATES
 from hetps._errors import InputError
 from hetps._transport.world import is_first_rank, launcher
@@ -35,7 +36,8 @@ def run(args: argparse.Namespace) -> int:
         if status := args.main(words):
             return int(status)
     if is_first_rank():
-        print(f"\nOpen {out}/report.html for the plots. `hetps init` writes this job to edit.")
+        print(f"\nIn this installation: {describe_extension()}.")
+        print(f"Open {out}/report.html for the plots. `hetps init` writes this job to edit.")
     return 0
 
 

@@ -17,7 +17,7 @@ from hetps._cli.launch import find_mpiexec, python_on_ranks
 from hetps._collectives.communicator import Communicator, init
 from hetps._collectives.shared import has_extension
 from hetps._data import idx
-from hetps._devices import Array, to_host
+from hetps._devices import Array, to_host, wheels
 from hetps._errors import HetpsError, count
 from hetps._transport.routes import Way, bind
 from hetps._transport.world import allows_threads, is_first_rank, launcher, library_name
@@ -40,24 +40,26 @@ def run(args: argparse.Namespace) -> int:
     return int(any(verdict == "FAILED" for verdict, _ in lines))
 
 
+def describe_extension() -> str:
+    if has_extension():
+        return "the C extension is built, and collectives within a host run on it"
+    cure = "Install a C compiler and Python's headers, and reinstall hetps"
+    if os.environ.get("HETPS_EXTENSION") == "0":
+        cure = "Unset HETPS_EXTENSION"
+    return f"no C extension: small collectives within a host are many times slower. {cure}"
+
+
 def _installation() -> Iterator[Line]:
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("numpy", "mpi4py"))
     yield "ok", f"hetps {__version__}, Python {platform.python_version()}, {versions}"
     yield "ok", f"{count(len(usable_cores()), 'core')} usable on {platform.machine()}"
-    if has_extension():
-        yield "ok", "the C extension is built"
-    else:
-        yield (
-            "note",
-            (
-                "no C extension: small collectives within a host are many times slower. "
-                "Install a C compiler and Python's headers, and reinstall hetps"
-            ),
-        )
+    yield "ok" if has_extension() else "note", describe_extension()
     try:
         yield "ok", f"PyTorch {metadata.version('torch')}"
     except metadata.PackageNotFoundError:
         yield "note", "no PyTorch; for jobs with model.torch: pip install torch"
+    if mismatch := wheels.mismatch():
+        yield "FAILED", mismatch
     try:
         yield "ok", f"Fashion-MNIST is in {idx.find('fashion-mnist', None)}"
     except HetpsError as error:

@@ -10,6 +10,7 @@ from typing import Any
 
 from hetps._collectives.task import Task
 from hetps._devices import Array, Gpu, address, dtype_name
+from hetps._devices.wheels import nccl_advice
 from hetps._errors import HetpsError
 from hetps._transport.channel import share, together
 from hetps._transport.mpi import MpiTransport
@@ -18,6 +19,7 @@ from hetps._transport.routes import Routes
 _TYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64")
 _NARROW = ("float16", "bfloat16")
 _OPS = {"sum": "SUM", "mean": None, "prod": "PROD", "min": "MIN", "max": "MAX"}
+_SHARES_GPUS = 23003  # The first version that has NCCL_MULTI_RANK_GPU_ENABLE.
 
 
 def lacks(op: str | None, dtype: str) -> str | None:
@@ -39,8 +41,9 @@ class Nccl:
 
     def __init__(self, transport: MpiTransport, device: Gpu, routes: Routes) -> None:
         self._transport, self._gpu = transport, device
-        self._api = together(transport, partial(_load, routes))
+        self._api = together(transport, partial(_load, device))
         self.version = str(self._api.get_version())
+        _refuse_shared_gpus(transport, routes, self._api.get_version())
         key = together(transport, lambda: None if transport.rank else self._try("get_unique_id"))
         key = transport.loop.run(share(transport, key, bytes | None))[0]
         joined: Future[Any] = Future()
@@ -114,7 +117,7 @@ class Nccl:
     def _wait(self, event: Any) -> None:
         def finished() -> bool:
             self._comm.check_async_error()
-            return bool(event.done)
+            return self._gpu.reached(event)
 
         self._transport.wait(finished, self._peers)
 
@@ -128,17 +131,29 @@ class Nccl:
             raise HetpsError(f"NCCL did not start ({error}); NCCL_DEBUG=WARN shows why") from None
 
 
-def _load(routes: Routes) -> Any:
+def _load(device: Gpu) -> Any:
     if os.environ.get("HETPS_NCCL") == "0":
         raise HetpsError("HETPS_NCCL is 0; unset it")
     api = importlib.import_module("cupy.cuda.nccl")
     if not api.available:
-        raise HetpsError("NCCL is not installed; pip install nvidia-nccl-cu12, or -cu13")
-    gpus = [(seat.host, seat.identity) for seat in routes.seats if seat]
-    for rank, each in enumerate(gpus):
-        if gpus.index(each) != rank and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") != "1":
-            raise HetpsError(
-                f"ranks {gpus.index(each)} and {rank} share a GPU, which NCCL refuses; give each "
-                "its own, or with NCCL 2.30.3 or later set NCCL_MULTI_RANK_GPU_ENABLE=1"
-            )
+        cuda = device.cupy.cuda.runtime.runtimeGetVersion() // 1000
+        raise HetpsError(f"CuPy finds no NCCL; {nccl_advice(cuda)}")
     return api
+
+
+def _refuse_shared_gpus(transport: MpiTransport, routes: Routes, version: int) -> None:
+    """NCCL's own refusal gives no reason, and may leave the ranks that share nothing waiting."""
+    host = os.environ.get("NCCL_HOSTID", transport.hosts[transport.rank])  # As NCCL sees it.
+    allowed = version >= _SHARES_GPUS and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+    told = transport.loop.run(share(transport, (host, allowed, version), tuple[str, bool, int]))
+    hosts, allowances, versions = zip(*told, strict=True)
+    gpus = [(host, seat and seat.identity) for host, seat in zip(hosts, routes.seats, strict=True)]
+    for rank, each in enumerate(gpus):
+        if gpus.index(each) != rank and not all(allowances):
+            oldest = min(versions)
+            upgrade = "install NCCL 2.30.3 or later and " if oldest < _SHARES_GPUS else ""
+            raise HetpsError(
+                f"ranks {gpus.index(each)} and {rank} share a GPU, which NCCL "
+                f"{oldest // 10000}.{oldest // 100 % 100}.{oldest % 100} refuses; give each its "
+                f"own, or {upgrade}set NCCL_MULTI_RANK_GPU_ENABLE=1"
+            )

@@ -12,10 +12,11 @@ from numpy.typing import DTypeLike
 
 from hetps._devices.ghost import Ghost
 from hetps._devices.host import HOST, NOWHERE, Array, Device, Reading, address, on_gpu
+from hetps._devices.wheels import advice
 from hetps._errors import InputError, count
 
 _OLDEST_CUPY = 14
-_INSTALL = "install hetps[cuda12] or hetps[cuda13], for the CUDA version that nvidia-smi shows"
+_SUCCESS, _NOT_READY = 0, 600  # Of cudaError_t.
 
 
 @functools.cache
@@ -24,9 +25,9 @@ def load_cupy() -> Any:
         import cupy
     except ImportError as error:
         reason = " ".join(str(error).replace("=", "").split())[:200]
-        raise InputError(f"GPUs need CuPy ({reason}); {_INSTALL}.") from None
+        raise InputError(f"GPUs need CuPy ({reason}); {advice()}.") from None
     if int(cupy.__version__.split(".")[0]) < _OLDEST_CUPY:
-        raise InputError(f"CuPy {cupy.__version__} is older than {_OLDEST_CUPY}; {_INSTALL}.")
+        raise InputError(f"CuPy {cupy.__version__} is older than {_OLDEST_CUPY}; {advice()}.")
     return cupy
 
 
@@ -48,7 +49,8 @@ def count_gpus() -> int:
     if driver // 1000 < built // 1000:
         raise InputError(
             f"this CuPy is for CUDA {built // 1000}, but the driver has CUDA {driver // 1000}; "
-            f"upgrade the driver, or remove CuPy and {_INSTALL}."
+            f"upgrade the driver, or remove CuPy and install hetps[cuda{driver // 1000}], with any "
+            "PyTorch built for that version too."
         )
     raise InputError(f"CUDA finds no GPU ({reason}). {_visible()}")
 
@@ -91,7 +93,7 @@ class Gpu(Device):
             copied.synchronize()
             return float(room[0])
 
-        return Reading(lambda: bool(copied.done), wait)
+        return Reading(lambda: self.reached(copied), wait)
 
     def finish(self) -> None:
         with self.current():
@@ -113,10 +115,18 @@ class Gpu(Device):
         return self.cupy.cuda.Stream(non_blocking=True)
 
     def mark(self, stream: Any = None) -> Any:
-        """An event that is `done` when the work now on `stream`, or on the current one, is."""
+        """An event that is reached when the work now on `stream`, or on the current one, ends."""
         event = self.cupy.cuda.Event(disable_timing=True)
         event.record(stream)
         return event
+
+    def reached(self, event: Any) -> bool:
+        """Polls an event, and raises the device's error if it has one. CuPy's `done` would not."""
+        runtime = self.cupy.cuda.runtime
+        status: int = runtime.eventQuery(event.ptr)
+        if status not in (_SUCCESS, _NOT_READY):
+            raise runtime.CUDARuntimeError(status)
+        return status == _SUCCESS
 
     def copy(self, target: Array, source: Array, stream: Any) -> Any:
         """Starts a copy between any two contiguous arrays. Keep both until the event is done."""

@@ -86,7 +86,7 @@ class GpuTransport(Transport):
         return started
 
     def _reached(self, event: Any) -> Future[None]:
-        return self.when(lambda: bool(event.done))
+        return self.when(lambda: self._gpu.reached(event))
 
     async def _copy(self, target: Array, source: Array, stream: Any) -> None:
         await self._reached(self._gpu.copy(target, source, stream))

@@ -37,15 +37,17 @@ LAYOUTS = {
 
 
 @contextlib.contextmanager
-def setting(way, **variables):
+def setting(way, index=WORLD.rank, **variables):
     """A communicator, and this rank's device."""
     if way == "numpy":
         yield hetps.Communicator(WORLD, timeout=60), HOST
         return
-    if not gpus.USABLE or (gpus.REAL and way == "aware" and not mpi_is_cuda_aware()):
-        pytest.skip("this machine cannot run it")
+    if not gpus.USABLE:
+        pytest.skip("needs a GPU, or C++ for the stand-in")
+    if gpus.REAL and way == "aware" and not mpi_is_cuda_aware():
+        pytest.skip("needs a CUDA-aware MPI")
     gpus.load_cupy()
-    device = gpu(WORLD.rank % count_gpus())
+    device = gpu(index % count_gpus())
     with pytest.MonkeyPatch.context() as patch, device.current():
         for name, value in (WAYS[way] | variables).items():
             patch.setenv(name, value)
@@ -196,6 +198,32 @@ def test_the_stand_in_gives_wrong_numbers_when_an_event_is_missing(way, monkeypa
         )
         total = to_host(comm.all_reduce(device.put(np.ones(999, np.int32))))
         assert (total != comm.size).any()
+
+
+@gpus.needs_standin
+@pytest.mark.parametrize("way", ["staged", "nccl"])
+def test_a_device_error_while_an_event_is_polled_is_raised_at_once(way, monkeypatch):
+    with setting(way) as (comm, device), monkeypatch.context() as patch:
+        runtime, x = device.cupy.cuda.runtime, device.put(np.ones(9))
+        reading, query, polls = device.read(x[0]), runtime.eventQuery, []
+        patch.setattr(runtime, "eventQuery", lambda event: polls.append(event) or query(event))
+        patch.setattr(runtime, "_fault", 700)
+        assert not device.mark().done
+        for wait in (reading.arrived, lambda: comm.all_reduce(x)):
+            polls.clear()
+            with pytest.raises(runtime.CUDARuntimeError, match="cudaErrorIllegalAddress"):
+                wait()
+            assert len(polls) == 1
+        device.cupy.cuda.get_current_stream()._work.clear()
+
+
+@gpus.needs_standin
+def test_an_old_nccl_takes_ranks_on_one_gpu_only_if_they_seem_to_be_on_different_hosts():
+    for host, usable in (("one", False), (f"rank{WORLD.rank}", True)):
+        variables = {"STANDIN_NCCL": "22809", "NCCL_HOSTID": host}
+        with setting("nccl", index=0, **variables) as (comm, _):
+            assert bool(comm._engine.gpus.nccl) == usable
+            assert ("NCCL 2.28.9 refuses" in comm._engine.gpus.why_no_nccl) != usable
 
 
 @gpus.needs_standin

@@ -34,16 +34,17 @@ def _implementations(args: argparse.Namespace) -> list[str]:
     return names
 
 
-def _check_peers(names: list[str], comm: Communicator) -> None:
-    if not (gpus := comm._engine.gpus):
-        return
-    if "nccl" in names and not gpus.nccl:
-        raise InputError(f"{gpus.why_no_nccl}. Or leave nccl out, as with --impl ring.")
-    if "mpi" in names and not all(seat and seat.aware for seat in gpus.routes.seats):
-        raise InputError(
-            "this MPI does not say that it takes GPU buffers; leave mpi out of --impl, or if it "
-            "does take them, set HETPS_CUDA_AWARE_MPI=1."
+def _missing(names: list[str], comm: Communicator) -> dict[str, str]:
+    """Those of `names` that cannot run on these ranks, each with the reason."""
+    gpus, reasons = comm._engine.gpus, {}
+    if gpus and not gpus.nccl:
+        reasons["nccl"] = gpus.why_no_nccl
+    if gpus and not all(seat and seat.aware for seat in gpus.routes.seats):
+        reasons["mpi"] = (
+            "this MPI does not say that it takes GPU buffers; if it does take them, set "
+            "HETPS_CUDA_AWARE_MPI=1"
         )
+    return {name: reasons[name] for name in names if name in reasons}
 
 
 def check(args: argparse.Namespace, ranks: int) -> None:
@@ -51,8 +52,12 @@ def check(args: argparse.Namespace, ranks: int) -> None:
 
 
 def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
-    names, kind = _implementations(args), COLLECTIVES.get(args.collective)
-    _check_peers(names, comm)
+    asked, kind = _implementations(args), COLLECTIVES.get(args.collective)
+    missing = _missing(asked, comm)
+    names = [name for name in asked if name not in missing]
+    # --min-busbw is about the first one, and must not pass on another's figures.
+    if not names or (args.min_busbw is not None and asked[0] in missing):
+        raise InputError(f"{asked[0]} cannot run, since {missing[asked[0]]}.")
     todo, left_out = cases(args, args.collective, comm.size, names, device)
     binders: dict[str, Binder] = {
         name: partial(PEERS[name], comm)
@@ -67,6 +72,7 @@ def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
         ranks=comm.size,
         transport=means(comm),
         implementations={name: [] for name in names},
+        missing=missing,
         **facts(comm),
     )
     say(*table.preamble(results), *(f"# Left out: {reason}" for reason in left_out))

@@ -155,6 +155,8 @@ def _queue(function, *arguments, out=None, **keywords):
 
 def empty(shape, dtype=float):
     values = np.empty(shape, dtype)
+    if values.dtype.kind == "V" and np.lib.NumpyVersion(np.__version__) < "2.1.2":
+        raise ValueError(f"Unsupported dtype {values.dtype}")
     if values.nbytes > int(os.environ.get("STANDIN_LARGEST_ARRAY", 2**40)):
         raise MemoryError(f"Out of memory allocating {values.nbytes:,} bytes")
     values.reshape(-1).view(np.uint8).fill(_GARBAGE)

@@ -13,7 +13,7 @@ from cupy.cuda import runtime
 
 __all__ = ["runtime"]
 
-_streams = weakref.WeakValueDictionary()
+_streams, _events = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
 _blocking_waits = 0
 
 
@@ -54,6 +54,8 @@ class Stream:
         self._work.append(lambda: event._stream._run(until=lambda: event._reached))
 
     def _run(self, until):
+        if runtime._fault:
+            raise runtime.CUDARuntimeError(runtime._fault)
         with self._lock, np.errstate(all="ignore"):
             while self._work and not until():
                 self._work.popleft()()
@@ -74,6 +76,8 @@ def get_current_stream():
 class Event:
     def __init__(self, disable_timing=False):
         self._reached = self._asked = False
+        self.ptr = id(self)
+        _events[self.ptr] = self
 
     def record(self, stream=None):
         self._stream = stream or get_current_stream()
@@ -81,6 +85,10 @@ class Event:
 
     @property
     def done(self):
+        """False for ever on a device that has failed."""
+        return runtime.eventQuery(self.ptr) == 0
+
+    def _poll(self):
         """Never at the first asking, unless some other wait has got the work done."""
         if self._asked:
             self._stream._run(until=lambda: self._reached)

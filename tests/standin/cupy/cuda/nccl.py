@@ -7,6 +7,7 @@ import os
 import secrets
 import tempfile
 import time
+import zlib
 from pathlib import Path
 
 import ml_dtypes
@@ -30,7 +31,7 @@ class NcclError(RuntimeError):
 
 
 def get_version():
-    return 23000
+    return int(os.environ.get("STANDIN_NCCL", 23003))
 
 
 def get_unique_id():
@@ -62,6 +63,18 @@ class NcclCommunicator:
         assert len(commId) == 128
         self._ranks, self._rank, self._name = range(ndev), rank, commId.hex()[:24]
         self._counts = collections.Counter()
+        runtime = cupy.cuda.runtime
+        gpu = os.environ.get("NCCL_HOSTID", "") + runtime.deviceGetPCIBusId(runtime.getDevice())
+        gpus = self._exchange(zlib.crc32(gpu.encode()))
+        may_share = get_version() >= 23003 and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
+        if len(set(gpus)) < ndev and not may_share:
+            raise NcclError("NCCL_ERROR_INVALID_USAGE: invalid usage")
+
+    def _exchange(self, number):
+        """Every rank's number, once all have come."""
+        for peer in self._ranks:
+            self._give(np.array([number]), peer)
+        return [int(self._take(np.array([0]), peer)[0]) for peer in self._ranks]
 
     def _path(self, side, source, dest):
         self._counts[side, source, dest] += 1

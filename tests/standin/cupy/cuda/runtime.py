@@ -12,10 +12,19 @@ import cupy
 memcpyDefault = 4
 
 _handles, _opened = {}, {}
+_ERRORS = {
+    35: "cudaErrorInsufficientDriver",
+    100: "cudaErrorNoDevice",
+    217: "cudaErrorPeerAccessUnsupported",
+    600: "cudaErrorNotReady",
+    700: "cudaErrorIllegalAddress",
+}
+_fault = 0  # A test sets it. From then on, as on a device that has failed, no work gets done.
 
 
 class CUDARuntimeError(RuntimeError):
-    pass
+    def __init__(self, status):
+        super().__init__(_ERRORS[status])
 
 
 def _visible():
@@ -34,9 +43,9 @@ def runtimeGetVersion():
 
 def getDeviceCount():
     if driverGetVersion() < runtimeGetVersion():
-        raise CUDARuntimeError("cudaErrorInsufficientDriver")
+        raise CUDARuntimeError(35)
     if not _visible():
-        raise CUDARuntimeError("cudaErrorNoDevice")
+        raise CUDARuntimeError(100)
     return len(_visible())
 
 
@@ -55,6 +64,11 @@ def deviceGetPCIBusId(device):
     return f"0000:{_visible()[device]:02X}:00.0"
 
 
+def eventQuery(event):
+    """A status, never an exception."""
+    return _fault or (0 if cupy.cuda._events[event]._poll() else 600)
+
+
 def memcpyAsync(dst, src, size, kind, stream):
     """It keeps no reference: a buffer that is let go of too early is read after its end."""
     cupy.cuda._streams[stream]._work.append(lambda: ctypes.memmove(dst, src, size))
@@ -66,7 +80,7 @@ def ipcGetMemHandle(devPtr):
 
 def ipcOpenMemHandle(handle):
     if os.environ.get("STANDIN_NO_PEER_ACCESS") or f"/{os.getpid()}/" in handle.decode():
-        raise CUDARuntimeError("cudaErrorPeerAccessUnsupported")
+        raise CUDARuntimeError(217)
     with Path(handle.decode()).open("r+b") as file:
         memory = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
     _opened[memory.ctypes.data] = memory
