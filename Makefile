@@ -6,6 +6,10 @@ VENV ?= .venv
 RANKS ?= 2 5
 # Extras to install along with hetps. Each that comes later builds the C extension once more.
 EXTRAS ?=
+# The machine that `make gpu-wheels` fetches for, and the folder that `make gpu-check` writes to.
+GPU_PYTHON ?= 3.12
+GPU_ARCH ?= x86_64
+OUT ?= runs/gpu-check
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -23,7 +27,7 @@ export OMPI_MCA_mpi_yield_when_idle := 1
 # Or every rank of every test would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-mpi test-cuda-build gpu-check lint clean
+.PHONY: demo test test-mpi test-cuda-build gpu-wheels gpu-check lint clean
 
 demo: $(VENV)/.installed
 	@$(BIN)/hetps demo
@@ -41,9 +45,20 @@ test-mpi: $(VENV)/.test
 test-cuda-build: $(VENV)/.test $(VENV)/.cuda-build
 	$(BIN)/python -m pytest -q tests/test_cuda_build.py
 
-# Installs nothing, so that it works offline. It needs: pip install -e ".[cuda12,test]" and an MPI.
+gpu-wheels:
+	$(PYTHON) tools/gpu_wheels.py fetch --python $(GPU_PYTHON) --arch $(GPU_ARCH)
+
+# Never uses the network. It takes the hetps in VENV, or else the wheels, or else that of PYTHON.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_check.py
+ifneq ($(wildcard $(BIN)/hetps),)
+	$(BIN)/python benchmarks/gpu_check.py --out "$(OUT)"
+else ifneq ($(wildcard .whl/*.whl),)
+	$(PYTHON) tools/gpu_wheels.py install .venv-gpu
+	.venv-gpu/bin/python benchmarks/gpu_check.py --out "$(OUT)"
+else
+	@$(PYTHON) -P -c 'import hetps' 2>/dev/null || { echo 'gpu-check: install hetps with its extra `test`, or bring the wheels of `make gpu-wheels`.' >&2; exit 1; }
+	$(PYTHON) benchmarks/gpu_check.py --out "$(OUT)"
+endif
 
 lint: $(VENV)/.lint $(VENV)/.torch
 	$(BIN)/ruff check .
@@ -52,7 +67,7 @@ lint: $(VENV)/.lint $(VENV)/.torch
 	$(BIN)/lint-imports
 
 clean:
-	rm -rf $(VENV) build *.egg-info hetps/_collectives/*.so
+	rm -rf $(VENV) .venv-gpu .whl build *.egg-info hetps/_collectives/*.so
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("hetps needs Python 3.11 or later; name one with: make PYTHON=python3.11")'

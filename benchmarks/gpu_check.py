@@ -1,13 +1,15 @@
-"""Proves the GPU path on this machine: the tests, a training job, and the ring beside NCCL.
+"""Checks the GPU path on this machine: the tests, a training job, and the ring beside NCCL.
 
-make gpu-check
+make gpu-check [OUT=FOLDER]
 
-It installs nothing, needs no network, and gives up after 8 minutes.
+It needs no network, and gives up after 8 minutes. The folder gets results.json, output.log and
+all_reduce.json. The exit status is 1 if a step failed or there was no time left for it.
 """
 
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -20,63 +22,115 @@ from hetps._devices.cuda import count_gpus
 from hetps._errors import HetpsError
 
 ROOT = Path(__file__).resolve().parent.parent
-DEADLINE = time.monotonic() + 460
-
-parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("--out", type=Path, default=ROOT / "runs/gpu-check.json")
-parser.add_argument("--mebibytes", type=int, default=256, help="the largest size to time")
-args = parser.parse_args()
-try:
-    found = count_gpus()
-except HetpsError as error:
-    sys.exit(f"gpu-check: {error}")
-ranks = min(max(found, 2), 8)
-results = {
-    "format": 1,
-    "gpus": [gpu(index).model for index in range(found)],
-    "note": "Two ranks shared one GPU, so the bandwidths say nothing of links." * (found == 1),
-    "steps": {},
-}
-os.environ["HETPS_REQUIRE_GPU"] = "1"
-os.environ["HETPS_TUNING"] = os.devnull
-if found == 1:
-    os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
+SECONDS, SECONDS_PER_STEP = 480, 200
+# Of the machine's own plugins, none is loaded.
+PYTEST = "-m pytest -q -rsfE --color=no -p no:cacheprovider -p pytest_mpi -p hypothesispytest"
+# NCCL lets ranks share a GPU if it takes them for different hosts. They then talk over sockets.
+AS_HOSTS = 'NCCL_HOSTID=rank$PMI_RANK$PMIX_RANK NCCL_SOCKET_IFNAME=lo NCCL_NET=Socket exec "$@"'
 
 
-def step(name, *words, on=None):
-    start, words = time.monotonic(), [str(word) for word in words]
-    command, variables = (
-        python_on_ranks(on, words) if on else ([sys.executable, *words], os.environ)
+def judge(status, output):
+    """A step's verdict, pytest's counts if it has any, and the lines that say what was skipped."""
+    summary = "".join(re.findall(r"^\d+ \w+.* in [\d.]+s\b", output, re.M)[-1:])
+    counts = {word: int(n) for n, word in re.findall(r"(\d+) (passed|skipped|failed)", summary)}
+    skipped = re.findall(r"^(?:SKIPPED|# Left out:) (.*)", output, re.M)
+    if status:
+        verdict = "TIMED OUT" if status == 124 else "FAILED"
+    elif counts and "passed" not in counts:
+        verdict = "skipped"
+    else:
+        verdict = "partly skipped" if skipped or "skipped" in counts else "passed"
+    return {"verdict": verdict, "tests": counts, "skipped": skipped}
+
+
+class Check:
+    """Runs steps until the time is up. The files are complete after each, in case of a kill."""
+
+    def __init__(self, folder, gpus, seconds=SECONDS):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.deadline = folder, time.monotonic() + seconds
+        self.results = {"format": 2, "gpus": gpus, "steps": {}}
+        (folder / "output.log").write_text("")
+        for name in ("results.json", "all_reduce.json"):
+            (folder / name).unlink(missing_ok=True)
+
+    def step(self, name, *words, ranks=None, as_hosts=False):
+        """Runs Python with `words`, on that many ranks if `ranks` is given."""
+        start, words = time.monotonic(), [str(word) for word in words]
+        command, variables = (
+            python_on_ranks(ranks, words) if ranks else ([sys.executable, *words], os.environ)
+        )
+        if as_hosts:
+            python = command.index(sys.executable)
+            command[python:python] = ["sh", "-c", AS_HOSTS, "sh"]
+        result = {"verdict": "NOT RUN", "tests": {}, "skipped": ["there was no time left"]}
+        if (seconds := int(min(SECONDS_PER_STEP, self.deadline - start))) > 0:
+            result = judge(
+                *self._run(name, ["timeout", "-k", "5", str(seconds), *command], variables)
+            )
+        self.results["steps"][name] = result | {"seconds": round(time.monotonic() - start, 1)}
+        (self.folder / "results.json").write_text(json.dumps(self.results, indent=2) + "\n")
+        counts = ", ".join(f"{number} {word}" for word, number in result["tests"].items())
+        print(f"{result['verdict']:<15}{name}{': ' * bool(counts)}{counts}")
+        print(*(f"{'':<17}{line}\n" for line in result["skipped"]), sep="", end="", flush=True)
+
+    def _run(self, name, command, variables):
+        # A file, not a pipe, which a stuck rank would hold open.
+        with (self.folder / "output.log").open("a+b", buffering=0) as log:
+            log.write(f"\n==== {name}\n".encode())
+            start = log.tell()
+            status = subprocess.call(
+                command, env=variables, cwd=ROOT, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+            log.seek(start)
+            return status, log.read().decode(errors="replace")
+
+    def failed(self):
+        verdicts = {step["verdict"] for step in self.results["steps"].values()}
+        return not verdicts <= {"passed", "partly skipped", "skipped"}
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    seconds = max(1, int(min(150, DEADLINE - start)))
-    done = subprocess.run(
-        ["timeout", "-k", "2", str(seconds), *command],
-        env=variables,
-        cwd=ROOT,
-        text=True,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
+    parser.add_argument("--out", type=Path, default=ROOT / "runs/gpu-check", metavar="FOLDER")
+    parser.add_argument("--mebibytes", type=int, default=256, help="the largest size to time")
+    args = parser.parse_args()
+    try:
+        found = count_gpus()
+        check = Check(args.out.absolute(), [gpu(index).model for index in range(found)])
+    except (HetpsError, OSError) as error:
+        sys.exit(f"gpu-check: {error}")
+    print("GPUs:", ", ".join(check.results["gpus"]))
+    os.environ.update(
+        HETPS_REQUIRE_GPU="1",
+        HETPS_TUNING=os.devnull,
+        PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
+        PYTHONUNBUFFERED="1",
     )
-    results["steps"][name] = {
-        "passed": done.returncode == 0,
-        "seconds": round(time.monotonic() - start, 1),
-        "output": done.stdout.splitlines(),
-    }
-    print("FAILED" if done.returncode else "ok    ", name, flush=True)
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    args.out.write_text(json.dumps(results, indent=2) + "\n")
+    if found == 1:
+        os.environ["NCCL_MULTI_RANK_GPU_ENABLE"] = "1"
+        check.results["note"] = "Two ranks share one GPU, so the bandwidths say nothing of links."
+        print(check.results["note"])
 
-
-with tempfile.TemporaryDirectory() as folder:
-    pytest = ["-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider"]
-    step("doctor", "-m", "hetps", "doctor", on=ranks)
-    step("collectives", *pytest, "--only-mpi", "tests/mpi/test_devices.py", on=min(ranks, 3))
-    step("training", "-m", "hetps", "train", "examples/gpus.toml", "--out", f"{folder}/run")
-    step("audit", "-m", "hetps", "audit", f"{folder}/run")
-    flags = f"all_reduce --device cuda --impl ring,nccl -b 1M -e {args.mebibytes}M -f 2"
-    step("ring against NCCL", "-m", "hetps", "bench", *flags.split(), on=ranks)
-    step("kernel against a copy", "benchmarks/gpu_kernel.py", args.mebibytes)
+    step, pytest, ranks = check.step, PYTEST.split(), min(max(found, 2), 8)
+    collectives = [*pytest, "--only-mpi", "tests/mpi/test_devices.py", "-k"]
+    step("doctor", "-m", "hetps", "doctor", ranks=ranks)
+    step("collectives", *collectives, "not nccl", ranks=min(ranks, 3))
+    with tempfile.TemporaryDirectory() as folder:
+        step("training", "-m", "hetps", "train", "examples/gpus.toml", "--out", f"{folder}/run")
+        step("audit", "-m", "hetps", "audit", f"{folder}/run")
+    flags = f"all_reduce --device cuda --impl ring,nccl -b 1M -e {args.mebibytes}M -f 2".split()
+    table = check.folder / "all_reduce.json"
+    step("ring beside NCCL", "-m", "hetps", "bench", *flags, "--json", table, ranks=ranks)
+    step("kernel beside a copy", "benchmarks/gpu_kernel.py", args.mebibytes)
     step("commands", *pytest, "tests/test_gpu.py")
-print(f"wrote {args.out}")
-sys.exit(not all(each["passed"] for each in results["steps"].values()))
+    # Last, since it is the likeliest to use up its time when ranks share a GPU.
+    step("NCCL's collectives", *collectives, "nccl", ranks=min(ranks, 3), as_hosts=found == 1)
+    print(f"The results are in {check.folder}")
+    return check.failed()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
