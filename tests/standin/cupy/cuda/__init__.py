@@ -4,8 +4,10 @@ import collections
 import ctypes
 import mmap
 import os
+import tempfile
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 
@@ -103,7 +105,8 @@ class Event:
 
 class Memory:
     def __init__(self, size):
-        descriptor = os.memfd_create("gpu")
+        descriptor, name = tempfile.mkstemp()  # Not every build of Python has memfd_create.
+        Path(name).unlink()
         os.ftruncate(descriptor, size)
         weakref.finalize(self, os.close, descriptor)
         self._bytes = mmap.mmap(descriptor, size)
