@@ -123,7 +123,13 @@ medium.Medium.direct = shared.SharedMemory.meet = engine.execute = None
     assert result.stdout.count("through shared memory, with the C extension") == 2
 
 
-def test_the_demo_says_whether_it_ran_on_the_c_extension(monkeypatch, capsys):
+@pytest.mark.skipif(not doctor.has_extension(), reason="needs the C extension")
+def test_doctor_says_when_the_c_extension_is_built_but_not_used():
+    result = hetps("doctor", ranks=2, env={"HETPS_SHARED_MEMORY": "0"})
+    assert "the C extension is not used" in result.stdout
+
+
+def test_the_demo_says_whether_the_c_extension_is_built(monkeypatch, capsys):
     args = argparse.Namespace(out="run", main=lambda words: 0)
     for built, words in ((True, "the C extension is built"), (False, "no C extension")):
         monkeypatch.setattr(doctor, "has_extension", [built].pop)

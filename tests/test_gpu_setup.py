@@ -2,6 +2,8 @@
 
 import configparser
 import json
+import os
+import re
 import runpy
 import shlex
 import subprocess
@@ -49,9 +51,9 @@ def install(tmp_path, monkeypatch):
         (
             [TORCH_13, "cupy-cuda12x", "nvidia-nccl-cu12", "nvidia-nccl-cu13"],
             "`pip uninstall cupy-cuda12x nvidia-nccl-cu12 nvidia-nccl-cu13`, then install "
-            "hetps[cuda13] and nvidia-nccl-cu13==2.28.9",
+            "hetps[cuda13,torch]",
         ),
-        ([TORCH_13, "cupy-cuda12x", "nvidia-nccl-cu13"], "install hetps[cuda13] and"),
+        ([TORCH_13, "cupy-cuda12x", "nvidia-nccl-cu13"], "install hetps[cuda13,torch]"),
         (["cupy-cuda13x", "nvidia-nccl-cu12"], "hetps[cuda13] and nvidia-nccl-cu13"),
         (["cupy-cuda12x", "cupy-cuda13x"], "`pip uninstall cupy-cuda12x cupy-cuda13x`"),
     ],
@@ -83,11 +85,19 @@ def test_the_containers_run_line_gives_nccl_its_shared_memory():
     assert {"--shm-size=1g", "memlock=-1"} <= set(line.split())
 
 
+def test_the_slurm_advice_leaves_the_other_ranks_gpus_visible():
+    advice = " ".join((ROOT / "docs/gpus.md").read_text().split())
+    assert re.search(r"--gpus-per-\w+", advice)[0] == "--gpus-per-node"
+    assert advice.count("--gpus-per-task") == advice.count("`--gpus-per-task=1` hides")
+
+
+@gpus.needs_standin
 def test_the_stand_in_hides_nothing_that_was_on_pythonpath(tmp_path, monkeypatch):
     (tmp_path / "from_the_site.py").touch()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     script = "import from_the_site, importlib.util as u; print(u.find_spec('cupy').origin)"
-    found = subprocess.check_output([sys.executable, "-c", script], env=gpus.in_front(gpus.STANDIN))
+    variables = os.environ | runpy.run_path(gpus.__file__)["ENVIRONMENT"]
+    found = subprocess.check_output([sys.executable, "-c", script], env=variables)
     assert found.decode().startswith(str(gpus.STANDIN))
 
 

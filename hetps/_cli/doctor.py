@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 
 def describe_extension() -> str:
     if has_extension():
-        return "the C extension is built, and collectives within a host run on it"
+        return "the C extension is built"
     cure = "Install a C compiler and Python's headers, and reinstall hetps"
     if os.environ.get("HETPS_EXTENSION") == "0":
         cure = "Unset HETPS_EXTENSION"
@@ -73,10 +73,13 @@ def _try_ranks() -> Iterator[Line]:
     except HetpsError as error:
         yield "FAILED", str(error)
         return
-    hosts = count(len(set(comm._engine.transport.hosts)), "host")
-    yield "ok", f"{library_name()} runs {count(comm.size, 'rank')} on {hosts}"
-    way = f", through {comm._engine.medium.description}"
+    hosts, medium = len(set(comm._engine.transport.hosts)), comm._engine.medium
+    yield "ok", f"{library_name()} runs {count(comm.size, 'rank')} on {count(hosts, 'host')}"
+    way = f", through {medium.description}"
     yield _verdict("all-reduce", total, comm.size * (comm.size + 1) // 2, way)
+    if hosts == 1 < comm.size and has_extension() and not medium.shares_memory:
+        cause = "HETPS_SHARED_MEMORY is 0, or they cannot open a memfd of rank 0's through /proc"
+        yield "note", f"the C extension is not used, since the ranks share no memory: {cause}"
     if not allows_threads():
         yield "note", "this MPI does not allow threads, so non-blocking calls will block"
     yield from _try_gpus(comm)

@@ -38,11 +38,12 @@ def mismatch() -> str | None:
         return None
     cuda = pytorch[1] if pytorch else next(iter(wheels.values()))
     found = ", ".join([*wheels, *(f"a PyTorch for CUDA {each}" for each in wanted)])
+    # Told of PyTorch, pip also puts back the versions of NCCL and of CUDA's libraries that it pins.
+    cure = f"hetps[cuda{cuda},torch]" if pytorch else f"hetps[cuda{cuda}] and {_NCCL.format(cuda)}"
     # All must go, since removing either of a pair deletes the files of the other.
     return (
         f"these are for different versions of CUDA: {found}. Run `pip uninstall "
-        f"{' '.join(wheels)}`, then install hetps[cuda{cuda}] and "
-        f"{pytorch[0] if pytorch else _NCCL.format(cuda)}"
+        f"{' '.join(wheels)}`, then install {cure}"
     )
 
 
