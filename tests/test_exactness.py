@@ -66,7 +66,7 @@ def test_a_remedy_follows_the_staleness_that_each_minibatch_had(tmp_path, remedy
 
 def test_adam_looks_ahead_as_if_the_gradient_had_come_again():
     settings = spec.Optimizer(name="adam", lr=0.1, lookahead=True)
-    adam, mean, square = make_optimizer(settings, lambda p: 0.1), 0, 0
+    adam, mean, square = make_optimizer(settings, lambda p: 0.1, {}), 0, 0
     for step, gradient in enumerate(np.random.default_rng(0).normal(size=(4, 40_000)), 1):
         mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
         later = mean

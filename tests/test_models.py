@@ -31,20 +31,23 @@ def plain_pytorch(module, batch_of, sizes, pieces, steps, loss=None):
     optimizer = torch.optim.SGD(module.parameters(), 0.05, momentum=0.5, weight_decay=0.01)
     deal, curve = reference.rounds(len(Y), sizes), []
     loss = loss or (lambda out, y: nn.functional.cross_entropy(getattr(out, "logits", out), y))
-    for _ in range(steps):
+    for step in range(1, steps + 1):
         dealt = next(deal)
+        targets = sum(int((batch_of(rows)[1] != -100).sum()) for rows in dealt)
         optimizer.zero_grad()
         curve.append(0)
         for number, rows in enumerate(dealt):
             parts = (each.tensor_split(pieces) for each in batch_of(rows))
             for x, y in (pair for pair in zip(*parts, strict=True) if len(pair[0])):
-                part = loss(module(x), y) * len(x) / sum(map(len, dealt))
+                part = loss(module(x), y) * (y != -100).sum() / targets
                 part.backward()
                 curve[-1] += part.item()
             if number == 0:
                 kept = [buffer.clone() for buffer in module.buffers()]
         for buffer, value in zip(module.buffers(), kept, strict=True):
             buffer.copy_(value)
+        if hasattr(module, "calls"):  # It ignores the samples, so it counts whole rounds.
+            module.calls.fill_(step)
         optimizer.step()
     return {name: value.numpy() for name, value in module.state_dict().items()}, curve
 
@@ -175,7 +178,7 @@ def test_zero_bubble_leaves_the_weights_gradients_for_later_and_repeats_no_work(
     from torch.utils.flop_counter import FlopCounterMode
 
     x = X[:4].astype(np.float32)
-    model = build_model(spec.Model(torch=f"{MODELS}:Tangled"), 0, [x])
+    model = build_model(spec.Model(torch=f"{MODELS}:Tangled"), 0, [x], Y[:4])
     weights = {each.name: model.initial(each) for each in (*model.parameters, *model.state)}
     gradients = {each.name: np.empty(each.shape) for each in model.parameters}
     flops = {}
@@ -192,7 +195,7 @@ def test_zero_bubble_leaves_the_weights_gradients_for_later_and_repeats_no_work(
 
 
 def test_a_model_lets_go_of_its_own_weights():
-    model = build_model(spec.Model(torch=f"{MODELS}:Tangled"), 0, [X[:3].astype(np.float32)])
+    model = build_model(spec.Model(torch=f"{MODELS}:Tangled"), 0, [X[:3].astype(np.float32)], Y[:3])
     storage = torch.multiprocessing.reductions.StorageWeakRef(
         model._module.head.weight.untyped_storage()
     )

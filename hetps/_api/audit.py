@@ -5,7 +5,6 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
 
 from hetps import _files
 from hetps._api.cores import limit_threads
@@ -18,6 +17,7 @@ from hetps._errors import InputError
 from hetps._job import file as job_file
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.checkpoints import WEIGHTS
+from hetps._tensorfile import TensorFile
 
 # Of the largest weight in a parameter. On the machine of the run a replay gives the same bits.
 _TOLERANCE = {"float32": 1e-5, "float64": 1e-9}
@@ -83,11 +83,9 @@ def _replays(folder: Path, legs: Sequence[History]) -> Finding:
             return Finding("replay", "", [str(error)])
         after = blueprint.milestone(history.totals)
     assert legacy
-    saved = safetensors.numpy.load_file(folder / WEIGHTS)
+    saved = dict(TensorFile(folder / WEIGHTS))
     errors = {
-        name: float(
-            np.abs(saved[name] - value.astype(float)).max() / (np.abs(saved[name]).max() or 1)
-        )
+        name: float(np.abs(saved[name] - value * 1.0).max() / (np.abs(saved[name]).max() or 1))
         for name, value in legacy.weights.items()
         if value.size
     }

@@ -15,8 +15,9 @@ from hetps._errors import HetpsError, InputError, warn
 from hetps._job import file as job_file
 from hetps._runtime import metrics
 from hetps._runtime.blueprint import Blueprint
-from hetps._runtime.checkpoints import WEIGHTS, Checkpoint, Shelf, save_tensors
+from hetps._runtime.checkpoints import WEIGHTS, Checkpoint, Shelf
 from hetps._runtime.desk import Desk, Files, Outcome, Progress
+from hetps._tensorfile import save_tensors
 
 SUMMARY = "summary.json"
 REPORT = "report.html"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from hetps._api.verify import check_minibatches, verify
 from hetps._cluster.seating import seated
 from hetps._cluster.site import Site
 from hetps._cluster.spec import Cluster
@@ -17,6 +18,7 @@ from hetps._errors import InputError
 from hetps._job import file as job_file
 from hetps._job.spec import Job
 from hetps._nn.build import build_model, check_init
+from hetps._nn.loss import IGNORED
 from hetps._nn.model import Model
 from hetps._nn.silhouette import Silhouette
 from hetps._processes import host_memory
@@ -29,19 +31,33 @@ _TRIAL_SAMPLES = 3  # Tracing takes a length of 0 or 1 for a constant.
 
 
 class Brief(NamedTuple):
-    """All that a rank without the data needs to know."""
+    """All that a rank without the data needs to know. It travels with the `example`."""
 
     job: Job
     samples: int
-    inputs: list[tuple[tuple[int, ...], str]]
-    classes: int | None = None
-    after: Milestone | None = None
+    classes: int | None
+    ignores_labels: bool
+    after: Milestone | None
+    fingerprint: list[float]
+    """Of the weights that rank 0's model was built with."""
 
-    def model(self) -> Model:
-        example = [np.zeros(shape, dtype) for shape, dtype in self.inputs]
-        model = build_model(self.job.model, self.job.train.seed, example)
-        model.classes = model.classes or self.classes
-        return model
+    @classmethod
+    def of(cls, blueprint: Blueprint) -> "Brief":
+        model, leg = blueprint.model, blueprint.leg
+        labels = (model.classes, model.ignores_labels)
+        return cls(blueprint.job, leg.samples, *labels, leg.after, _fingerprint(blueprint))
+
+    def blueprint(self, example: Batch) -> Blueprint:
+        model = build_model(self.job.model, self.job.train.seed, *example)
+        model.classes, model.ignores_labels = self.classes, self.ignores_labels
+        blueprint = Blueprint(self.job, model, self.samples, after=self.after)
+        own = _fingerprint(blueprint)
+        if len(own) != len(self.fingerprint) or not np.allclose(own, self.fingerprint, rtol=1e-3):
+            raise InputError(
+                "model.torch makes other weights than on rank 0. Make the model within the "
+                "function, where the random generators are seeded, or name weights in model.init."
+            )
+        return blueprint
 
 
 def prepare(
@@ -51,7 +67,7 @@ def prepare(
     resumed: Checkpoint | None = None,
 ) -> tuple[Blueprint, Dataset]:
     """With a `cluster`, the job is seated there, and cut for its devices."""
-    job, model, dataset = load(job, timing_only)
+    job, model, dataset = load(job, timing_only, reads_init=not resumed)
     site = Site(cluster, model.anatomy) if cluster else None
     job, samples = seated(job, site) if site else job, len(dataset.train)
     if resumed:
@@ -60,13 +76,14 @@ def prepare(
     blueprint = Blueprint(
         job, shape, samples, site, resumed.manifest.milestone if resumed else None
     )
-    for worker in {table.cuts: n for n, table in enumerate(blueprint.workers)}.values():
-        with blueprint.model.at_full_precision():
-            blueprint.model.check_cuts(blueprint.whole(worker), *trial(dataset.train))
+    if not timing_only:
+        check_minibatches(blueprint)
+        if job.model.check:
+            verify(blueprint, dataset.train)
     if job.train.target_accuracy and dataset.test is None:
         raise InputError("train.target_accuracy needs test data; set data.test, or remove it.")
     tested = dataset.test if job.train.target_accuracy and job.model.loss else None
-    if tested and model.score(model.scratch_weights(), *trial(tested))[1] is None:
+    if tested and model.score(model.scratch_weights(), *trial(tested)).right is None:
         raise InputError("train.target_accuracy needs one class for each sample; remove it.")
     _ = blueprint.memory
     if (swap := job.memory.swap_folder) and not os.access(swap + "/.", os.W_OK):
@@ -77,33 +94,41 @@ def prepare(
     return blueprint, dataset
 
 
-def load(job: Job, timing_only: bool = False) -> tuple[Job, Model, Dataset]:
+def load(
+    job: Job, timing_only: bool = False, reads_init: bool = True
+) -> tuple[Job, Model, Dataset]:
     """The model and the data, checked against each other, and the job with its classes."""
     dataset = feed.load(job)
+    labels = dataset.train.samples.y
     if job.model.name in ("vgg", "resnet") and job.model.classes is None:
-        if (labels := dataset.train.samples.y) is None:
+        if labels is None:
             raise InputError("with data.dataset, a built-in model needs model.classes.")
         job = replace(job, model=replace(job.model, classes=max(2, int(labels.max()) + 1)))
-    model = brief(job, dataset).model()
+    model = build_model(job.model, job.train.seed, *trial(dataset.train))
     if not timing_only and not job.memory.budget:
         _check_memory(model)
-    if job.model.init:
+    if job.model.init and reads_init:
         check_init(model, job.model.init)
     for split in filter(None, (dataset.train, dataset.test)):
         _check_range(model, split)
         model.check(*trial(split), split.samples.source)
         _check_labels(model, split)
+    if model.classes and labels is not None:
+        model.ignores_labels = bool(labels.min() == IGNORED)
     return job, model, dataset
-
-
-def brief(job: Job, dataset: Dataset) -> Brief:
-    inputs = [(array.shape, array.dtype.name) for array in trial(dataset.train).inputs]
-    return Brief(job, len(dataset.train), inputs)
 
 
 def trial(split: Feed) -> Batch:
     with np.errstate(over="ignore"):
         return split.batch(np.arange(_TRIAL_SAMPLES) % len(split))
+
+
+def _fingerprint(blueprint: Blueprint) -> list[float]:
+    """Not a checksum: other processors may round the same random numbers differently."""
+    model, loaded = blueprint.model, blueprint.init or blueprint.leg.after
+    built = [p for p in (*model.parameters, *model.state) if not loaded or p.name in model.unsaved]
+    starts = (model.initial(each).flat[:16] for each in built if model.holds_weights)
+    return [float(np.abs(each[np.isfinite(each)]).sum(dtype=float)) for each in starts]
 
 
 def _check_resumable(job: Job, model: Model, samples: int, checkpoint: Checkpoint) -> None:
@@ -139,7 +164,7 @@ def _check_range(model: Model, split: Feed) -> None:
 
 def _check_labels(model: Model, split: Feed) -> None:
     if model.classes and (labels := split.samples.y) is not None:
-        lowest, highest = int(labels.min()), int(labels.max())
+        lowest, highest = int(labels.min(initial=0, where=labels != IGNORED)), int(labels.max())
         if lowest < 0 or highest >= model.classes:
             raise InputError(
                 f"{split.samples.source} has the label {lowest if lowest < 0 else highest}, but "

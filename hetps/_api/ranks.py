@@ -9,18 +9,20 @@ import msgspec
 
 from hetps._api import landing
 from hetps._api.cores import share_cores
-from hetps._api.prepare import Brief, brief, prepare
+from hetps._api.prepare import Brief, prepare, trial
 from hetps._collectives.medium import Medium
 from hetps._collectives.shared import best_medium
 from hetps._data import feed
 from hetps._data.feed import Dataset
+from hetps._data.samples import Batch
 from hetps._devices import Device, Gpu
 from hetps._errors import InputError, count
 from hetps._job.spec import Job
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.checkpoints import Checkpoint
 from hetps._runtime.rank import needs_data
-from hetps._transport.channel import meet, share, together
+from hetps._transport.base import Topic
+from hetps._transport.channel import Channel, share, together
 from hetps._transport.gpu import GpuTransport
 from hetps._transport.mpi import MpiTransport
 from hetps._transport.routes import bind, survey
@@ -51,20 +53,29 @@ def get_ready(
         return prepare(job, resumed=find_checkpoint())
 
     checked = together(launched, lambda: None if launched.rank else check())
-    encoded = b""
-    if checked:
-        made, told = checked[0], brief(checked[0].job, checked[1])
-        encoded = msgspec.json.encode(
-            told._replace(classes=made.model.classes, after=made.leg.after)
-        )
-    told = msgspec.json.decode(launched.loop.run(meet(launched, encoded, bytes)), type=Brief)
+    told, example = launched.loop.run(_hand_out(launched, checked))
     transport, name = _take_roles(launched, told.job)
-    blueprint, dataset = together(transport, lambda: checked or _follow(told, transport.rank))
+    blueprint, dataset = together(
+        transport, lambda: checked or _follow(told, example, transport.rank)
+    )
     transport.loop.run(share_cores(transport))
     device = bind(transport, name)
     with device.current():
         carrier = _carrier(transport, device) if blueprint.job.uses_gpus else transport
     return Rank(transport, carrier, device, blueprint, dataset)
+
+
+async def _hand_out(
+    transport: MpiTransport, checked: tuple[Blueprint, Dataset] | None
+) -> tuple[Brief, Batch]:
+    """Every rank gets rank 0's brief, and real samples to build the model with."""
+    if checked:
+        told, (inputs, targets) = msgspec.json.encode(Brief.of(checked[0])), trial(checked[1].train)
+        for rank in range(transport.size):
+            Channel(transport, rank, Topic.SHARE).send(told, *inputs, targets)
+    encoded, arrays = await Channel[bytes](transport, 0, Topic.SHARE, incoming=bytes).receive()
+    await transport.flush()
+    return msgspec.json.decode(encoded, type=Brief), Batch(tuple(arrays[:-1]), arrays[-1])
 
 
 def _check_size(job: Job, ranks: int) -> None:
@@ -92,8 +103,8 @@ def _take_roles(launched: MpiTransport, job: Job) -> tuple[MpiTransport, str]:
     return MpiTransport(load_mpi().Intracomm(reordered), START_UP_SECONDS), mine.device
 
 
-def _follow(told: Brief, rank: int) -> tuple[Blueprint, Dataset | None]:
-    blueprint = Blueprint(told.job, told.model(), told.samples, after=told.after)
+def _follow(told: Brief, example: Batch, rank: int) -> tuple[Blueprint, Dataset | None]:
+    blueprint = told.blueprint(example)
     dataset = feed.load(told.job) if needs_data(blueprint, rank) else None
     if dataset and len(dataset.train) != told.samples:
         raise InputError(f"{dataset.train.samples.source} differs from rank 0's; copy it again.")

@@ -1,6 +1,5 @@
 """Training from a Python script, without a job file."""
 
-import copy
 import os
 import signal
 import tempfile
@@ -10,7 +9,6 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import safetensors.numpy
 
 from hetps._api import train as runner
 from hetps._collectives.communicator import Communicator, init
@@ -21,6 +19,7 @@ from hetps._job.file import parse
 from hetps._job.spec import Job
 from hetps._runtime.checkpoints import WEIGHTS
 from hetps._runtime.desk import no_display
+from hetps._tensorfile import TensorFile
 
 _FUNCTION_KEYS = ("model.loss", "data.collate", "optimizer.custom", "sync.policy")
 
@@ -51,7 +50,8 @@ def train(
 
     def job() -> Job:
         tables: dict[str, Any] = {"worker": workers}
-        given = {**(settings or {}), **dict.fromkeys(functions, references.FROM_PYTHON)}
+        given = {**_dtype_of(model), **(settings or {})}
+        given |= dict.fromkeys(functions, references.FROM_PYTHON)
         for key, value in given.items():
             table, dot, name = str(key).partition(".")
             if not dot or table == "worker":
@@ -66,7 +66,7 @@ def train(
             summary = runner.train(job, folder, no_display, resume)
         finally:
             signal.signal(signal.SIGINT, handler)
-        weights = safetensors.numpy.load_file(folder / WEIGHTS) if summary else {}
+        weights = dict(TensorFile(folder / WEIGHTS)) if summary else {}
     summary, names = comm._engine.share("train", (summary or {}, list(weights)), Any)[0]
     return {name: as_tensor(comm.broadcast(weights.get(name))) for name in names}, summary
 
@@ -85,7 +85,16 @@ def _maker(comm: Communicator, model: Any) -> Callable[[], Any]:
             raise HetpsError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
         return model  # type: ignore[no-any-return]
 
-    mine = [copy.deepcopy(model).cpu()]
-    for tensor in (*mine[0].parameters(), *mine[0].buffers()):
+    from hetps._nn.pytorch.module import copied, dense_tensors_of
+
+    first = [copied(model).cpu()]
+    for tensor in dense_tensors_of(first[0]):
         comm.broadcast(tensor, out=tensor)
-    return mine.pop
+    # Rank 0 asks for a second one, for the start-up check.
+    return lambda: first.pop() if first else copied(model)
+
+
+def _dtype_of(model: Any) -> dict[str, str]:
+    """A module in float64 stays so, unless the settings say otherwise."""
+    dtypes = {str(each.dtype) for each in getattr(model, "parameters", list)()}
+    return {"model.dtype": "float64"} if "torch.float64" in dtypes else {}

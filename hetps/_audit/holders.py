@@ -12,6 +12,7 @@ from hetps._layout import Block
 from hetps._nn.optimizers import Optimizer
 from hetps._record import Use
 from hetps._runtime.blueprint import Blueprint
+from hetps._server.messages import GradientInfo, pooled
 from hetps._server.norms import clip_factor, norm, square
 from hetps._server.ring import Ring
 from hetps._transport.simulated import Simulation
@@ -24,6 +25,7 @@ class Pushed(NamedTuple):
     use: Use
     weights: Array | None
     """On which its last minibatch ran, where the server is told of them."""
+    info: GradientInfo | None
 
 
 class Start(NamedTuple):
@@ -83,7 +85,7 @@ class Served(Holder):
         if not self._additions or not self.pushes[self._additions[0].workers[0]]:
             return False
         (worker,), last = self._additions[0].workers, self._additions.popleft().last
-        update, use, stale = self.pushes[worker].popleft()
+        update, use, stale, _ = self.pushes[worker].popleft()
         if stale is not None:
             parts = [
                 correct(
@@ -122,22 +124,28 @@ class Combined(Holder):
     def _advance(self) -> bool:
         if not all(self.pushes):
             return False
-        sums, segments = [block._sum() for block in self._blocks], self._blueprint.stepped
+        sums, infos = map(list, zip(*(block._sum() for block in self._blocks), strict=True))
+        segments = self._blueprint.stepped
         if limit := self._blueprint.job.optimizer.clip_norm:
             parts = (
                 total[s.span] for total, held in zip(sums, segments, strict=True) for s in held
             )
             factor = clip_factor(norm(map(square, parts)), limit)
             sums = [total * factor for total in sums]
-        for block, total in zip(self._blocks, sums, strict=True):
+        for block, total, info in zip(self._blocks, sums, infos, strict=True):
             block._steps += 1
-            block.values = block._descend(total, block.values, block._steps)
+            block.values = block._descend(total, block.values, block._steps, info.unused)
             block._keep((block._steps,) * len(self.pushes), block.values)
         return True
 
-    def _sum(self) -> Array:
-        gradients = [pushes.popleft().update for pushes in self.pushes]
-        return _ring_sum(gradients) if self._by_ring else sum(gradients[1:], gradients[0])
+    def _sum(self) -> tuple[Array, GradientInfo]:
+        pushed = [pushes.popleft() for pushes in self.pushes]
+        gradients, info = (
+            [each.update for each in pushed],
+            pooled([p.info for p in pushed if p.info]),
+        )
+        total = _ring_sum(gradients) if self._by_ring else sum(gradients[1:], gradients[0])
+        return total * self._blueprint.rescale(self._steps + 1, info.count), info
 
 
 class Averaged(Holder):

@@ -7,18 +7,18 @@ difference in rounding, so only the very same arithmetic can vouch for a long ru
 
 from collections import deque
 
-import numpy as np
-
 from hetps._audit.history import History
 from hetps._audit.holders import Holder, Pushed, Start, holders
 from hetps._data.feed import Feed
 from hetps._devices import HOST, Array
 from hetps._layout import Block, named
+from hetps._nn.gradients import GradientAccumulator
 from hetps._nn.model import Context, Values
 from hetps._nn.tiled import Tiled
 from hetps._record import Use
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.holdings import OPTIMIZER, PAST, Counters, Holdings, Legacy
+from hetps._server.messages import GradientInfo
 from hetps._server.norms import norm, square
 
 _SNAPSHOT, _SUM = f"{PAST}snapshot ", f"{PAST}sum "
@@ -85,7 +85,7 @@ class _Worker:
         return Start(values, snapshots, self._optimizers[block.index])
 
     def holdings(self) -> Holdings:
-        counters = Counters(self._optimizers[0].steps, self._scale.state)
+        counters = Counters.of(self._optimizers, self._scale.state)
         holdings = Holdings(state=self.state, counters=counters)
         for index, (optimizer, sums) in enumerate(zip(self._optimizers, self._sums, strict=True)):
             holdings.add(index, OPTIMIZER, optimizer.state)
@@ -102,15 +102,17 @@ class _Worker:
             self._version(block.take(state), use)
             for block, state, use in zip(weights, states, uses, strict=True)
         ]
-        minibatch = uses[0].minibatch
-        gradients = self._gradients(versions, minibatch)
-        size = norm(map(square, gradients)) if self._blueprint.needs_norms else 0
-        factor = self._blueprint.factor(size, self._scale)
-        for block, gradient in enumerate(gradients):
+        blueprint, minibatch = self._blueprint, uses[0].minibatch
+        found = self._gradients(versions, minibatch)
+        gradients = [*map(found.total, blueprint.blocks)]
+        size = norm(map(square, gradients)) if blueprint.needs_norms else 0
+        factor = blueprint.factor(self._number, minibatch, found.count, size, self._scale)
+        for block, update in enumerate(gradients):
             optimizer, sums = self._optimizers[block], self._sums[block]
-            update = self._blueprint.contribution(
+            info = blueprint.contribution(
                 optimizer,
-                gradient,
+                update,
+                GradientInfo(found.count, found.unused(blueprint.blocks[block])),
                 versions[block],
                 uses[block].sees,
                 self._number,
@@ -121,7 +123,7 @@ class _Worker:
             sums[minibatch] = sums[minibatch - 1] + update if goes_on else update
             if minibatch % self._rule.wave == 0 or not self.uses:
                 stale = versions[block] if settings.custom else None
-                pushed = Pushed(sums[minibatch], uses[block], stale)
+                pushed = Pushed(sums[minibatch], uses[block], stale, info)
                 weights[block].pushes[self._number].append(pushed)
         return True
 
@@ -133,25 +135,20 @@ class _Worker:
             del sums[spent]
         return values
 
-    def _gradients(self, versions: list[Array], minibatch: int) -> list[Array]:
+    def _gradients(self, versions: list[Array], minibatch: int) -> GradientAccumulator:
         blueprint, rows = self._blueprint, self._blueprint.dealer.rows(self._number, minibatch)
-        weights = named(blueprint.blocks, versions) | self.state
-        totals = [np.zeros_like(version) for version in versions]
+        weights, sums = named(blueprint.blocks, versions) | self.state, GradientAccumulator(HOST)
         if not len(rows):
-            return totals
+            return sums
         inputs, targets = self._feed.batch(rows, minibatch)
+        divisor, scale = blueprint.divisor(self._number, minibatch), self._scale.of(minibatch)
         for microbatch, piece in enumerate(blueprint.pieces(self._number, minibatch)):
-            context = Context((blueprint.job.train.seed, self._number, minibatch, microbatch))
+            stream = (blueprint.job.train.seed, self._number, minibatch, microbatch)
+            context = Context(stream, microbatch=microbatch)
             given = Values(tuple(array[piece] for array in inputs))
             outputs, tape = self._model.forward(weights, given, context)
-            _, errors = blueprint.model.loss(
-                outputs,
-                targets[piece],
-                blueprint.divisor(self._number, minibatch) / self._scale.of(minibatch),
-            )
-            parts = [np.empty_like(version) for version in versions]
-            views = named(blueprint.blocks, parts)
-            self._model.backward(tape, errors, lambda fill, views=views: fill(views), context)  # type: ignore[misc]
-            for total, part in zip(totals, parts, strict=True):
-                total += part
-        return totals
+            loss = blueprint.model.loss(outputs, targets[piece], divisor, scale)
+            sums.counts[microbatch] = loss.counted
+            with sums.adding(blueprint.blocks) as room:
+                self._model.backward(tape, loss.errors, lambda fill: fill(room), context)
+        return sums

@@ -55,6 +55,14 @@ class Dealer:
         whole = (epochs - self._first_epoch) * self.rounds_per_epoch
         return self._first_round - 1 + self._owed_rounds + whole
 
+    def rounds_of_each_size(self, first: int, last: int) -> list[int]:
+        """Of the rounds from `first` to `last`. Only an epoch's last one can be short."""
+        rounds: list[int] = []
+        for _ in range(2):  # What was owed to an earlier dealer, and an epoch.
+            end = first + (self._locate(first).left - 1) // self._full_round
+            rounds, first = [*rounds, first, end], end + 1
+        return [number for number in dict.fromkeys(rounds) if number <= last]
+
     def round_size(self, minibatch: int) -> int:
         return min(self._full_round, self._locate(minibatch).left)
 

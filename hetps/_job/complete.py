@@ -244,7 +244,7 @@ def _sync_and_pipeline(job: Job) -> tuple[Sync, Pipeline]:
         pipeline,
         schedule=schedule,
         Nm=pipeline.Nm or (1 if mode == "bsp" else stages),
-        microbatches=pipeline.microbatches or max(4, stages),
+        microbatches=pipeline.microbatches or (max(4, stages) if stages > 1 else 1),
     )
 
 

@@ -43,6 +43,7 @@ class Model(Table, frozen=True):
     loss: str | None = None
     init: str | None = None
     dtype: Literal["float32", "float64", "bfloat16", "float16"] = "float32"
+    check: bool = True
 
     @property
     def narrow(self) -> str | None:

@@ -1,11 +1,8 @@
 """The model that a job names, and its starting weights."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
-
-from safetensors import safe_open
 
 from hetps._devices import Array, dtype_named
 from hetps._errors import InputError, listed
@@ -14,8 +11,10 @@ from hetps._layout import Parameter
 from hetps._nn.architectures import ARCHITECTURES
 from hetps._nn.built_in import BuiltIn
 from hetps._nn.model import Model
+from hetps._tensorfile import TensorFile
 from hetps._text import GZIP, reading
 
+_KINDS = {"f": ("floats", ("F64", "F32", "F16", "BF16")), "c": ("complex numbers", ("C",))}
 _CONVERT = "hetps unpickles nothing, so save its tensors with safetensors.torch.save_file."
 _MISTAKEN_FILES = {
     GZIP: "It is gzipped; unpack it, so that each rank can read its own part.",
@@ -25,22 +24,23 @@ _MISTAKEN_FILES = {
 }
 
 
-def build_model(settings: spec.Model, seed: int, example: Sequence[Array]) -> Model:
-    """`example` has the shapes and dtypes of a few samples' inputs."""
-    model = _build(settings, seed, example)
-    model.narrow = dtype_named(settings.narrow) if settings.narrow else None
-    return model
-
-
-def _build(settings: spec.Model, seed: int, example: Sequence[Array]) -> Model:
+def build_model(
+    settings: spec.Model, seed: int, example: Sequence[Array], targets: Array | None = None
+) -> Model:
+    """`example` is the inputs of three samples. A built-in model needs only their shape."""
+    model: Model
     if settings.torch is None:
         layers = ARCHITECTURES[settings.name or "mlp"](settings, example[0].shape[1:])
-        return BuiltIn(layers, example, settings.wide, seed)
-    if find_spec("torch") is None:
+        model = BuiltIn(layers, example, settings.wide, seed)
+    elif find_spec("torch") is None:
         raise InputError("model.torch needs PyTorch; install it with: pip install torch")
-    from hetps._nn.pytorch.model import TorchModel
+    else:
+        from hetps._nn.pytorch.model import TorchModel
 
-    return TorchModel(settings, seed, example)
+        assert targets is not None
+        model = TorchModel(settings, seed, example, targets)
+    model.narrow = dtype_named(settings.narrow) if settings.narrow else None
+    return model
 
 
 def starting_values(
@@ -50,22 +50,21 @@ def starting_values(
     if init is None:
         yield from ((each.name, model.initial(each)) for each in parameters)
         return
-    with _open(init) as file:
-        held = set(file.keys()) - model.unsaved
-        for each in parameters:
-            name = next((n for n in _names(model, each) if n in held), None)
-            yield each.name, _tensor(file, name, each, init) if name else model.initial(each)
+    file = _open(init)
+    stored = {name: key for key, name in _model_names(model, file).items()}
+    for each in parameters:
+        key = stored.get(each.name)
+        yield each.name, _tensor(file, key, each, init) if key else model.initial(each)
 
 
 def check_init(model: Model, init: str) -> None:
     """Refuses a file of starting weights that is not for this model."""
     saved = [each for each in (*model.parameters, *model.state) if each.name not in model.unsaved]
-    with _open(init) as file:
-        held = set(file.keys())
-        # Older checkpoints have no count of batches, and PyTorch loads them too.
-        needed = [each for each in saved if not each.name.endswith("num_batches_tracked")]
-        missing = [each.name for each in needed if held.isdisjoint(_names(model, each))]
-        unknown = sorted(held - {each.name for each in saved} - model.aliases.keys())
+    names = _model_names(model, file := _open(init))
+    held = {*names.values()}
+    # Older checkpoints have no count of batches, and PyTorch loads them too.
+    needed = [each.name for each in saved if not each.name.endswith("num_batches_tracked")]
+    missing, unknown = [n for n in needed if n not in held], sorted(file.keys() - names.keys())
     if missing or unknown:
         raise InputError(
             f"model.init: {init} {'lacks' if missing else 'has the unknown'} "
@@ -75,29 +74,43 @@ def check_init(model: Model, init: str) -> None:
         pass  # Reading each one checks its shape and type.
 
 
-def _names(model: Model, parameter: Parameter) -> list[str]:
-    return [parameter.name, *(a for a, name in model.aliases.items() if name == parameter.name)]
+def _model_names(model: Model, keys: Collection[str]) -> dict[str, str]:
+    """For each of a file's keys that the model knows, its own name.
+
+    torch.compile adds `_orig_mod` to the names wherever it wraps a module, and DDP adds `module`
+    before all of them. A model may have a child of that name too.
+    """
+
+    def uncompiled(name: str) -> str:
+        return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+    own = model.for_saving({each.name: each.name for each in (*model.parameters, *model.state)})
+    readings = (
+        {prefix + uncompiled(key): name for key, name in own.items()} for prefix in ("", "module.")
+    )
+    matches = (
+        {k: known[uncompiled(k)] for k in keys if uncompiled(k) in known} for known in readings
+    )
+    return max(matches, key=len)
 
 
-def _open(path: str) -> Any:
+def _open(path: str) -> TensorFile:
     what = f"model.init, {path}, as a safetensors file"
     with reading(what, "Paths are relative to the job file."), Path(path).open("rb") as file:
         start = file.read(8)
     advice = (text for mark, text in _MISTAKEN_FILES.items() if start.startswith(mark))
     with reading(what, next(advice, "Save or download it again.")):
-        return safe_open(path, framework="numpy")
+        return TensorFile(path)
 
 
-def _tensor(file: Any, name: str, parameter: Parameter, path: str) -> Array:
-    stored, floats = file.get_slice(name), parameter.dtype.kind == "f"
-    shape, kind = tuple(stored.get_shape()), stored.get_dtype()
-    usable = ("F64", "F32", "F16", "BF16") if floats else ("I", "U", "BOOL")
+def _tensor(file: TensorFile, name: str, parameter: Parameter, path: str) -> Array:
+    shape, kind = file.shape(name), file.dtype(name)
+    wanted, usable = _KINDS.get(parameter.dtype.kind, ("integers", ("I", "U", "BOOL")))
     if shape != parameter.shape or not kind.startswith(usable):
         raise InputError(
             f"model.init: {name} in {path} is {kind} with shape {shape}, but the model "
-            f"needs {'floats' if floats else 'integers'} with shape {parameter.shape}."
+            f"needs {wanted} with shape {parameter.shape}."
         )
     if kind == "BF16":
         dtype_named("bfloat16")  # Makes the name known to NumPy.
-    tensor: Array = file.get_tensor(name)
-    return tensor
+    return file[name]

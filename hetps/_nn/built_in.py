@@ -11,13 +11,15 @@ from hetps._costs import Size
 from hetps._devices import Array, to_host
 from hetps._errors import InputError
 from hetps._layout import Parameter
-from hetps._nn.layers import Linear, Module, Tensor
-from hetps._nn.loss import cross_entropy
+from hetps._nn.layers import BatchNorm2d, Linear, Module, Tensor
+from hetps._nn.loss import IGNORED, cross_entropy
 from hetps._nn.model import (
     Context,
     Emit,
     Errors,
     Layer,
+    Loss,
+    Marks,
     Model,
     Stage,
     Twin,
@@ -47,6 +49,10 @@ class BuiltIn(Model):
             for index, module in enumerate(modules)
             for number, tensor in enumerate(module.tensors)
         }
+        inner = (each for m in modules for branch in m.branches or [[m]] for each in branch)
+        norms = [each for each in inner if isinstance(each, BatchNorm2d)]
+        self.mixing = [f"layer {each.name} ({each.label})" for each in norms]
+        self.fewest_samples = 1 + any(math.prod(each.shape[1:]) == 1 for each in norms)
 
     def _described(self, module: Module, trained: bool) -> tuple[Parameter, ...]:
         return tuple(
@@ -78,17 +84,17 @@ class BuiltIn(Model):
     def stage(self, layers: range, split: bool = False) -> Stage:
         return LayerStage(self._modules[layers.start : layers.stop], layers.start == 0, self)
 
-    def loss(self, outputs: Values, targets: Array, divisor: float) -> tuple[Array, Errors]:
-        total, error = cross_entropy(outputs.arrays[0], targets, divisor)
-        return total, (error,)
+    def loss(self, outputs: Values, targets: Array, divisor: float, scale: float = 1.0) -> Loss:
+        return cross_entropy(outputs.arrays[0], targets, divisor / scale, self.ignores_labels)
 
-    def score(self, weights: Weights, inputs: Sequence[Array], targets: Array) -> tuple[float, int]:
+    def score(self, weights: Weights, inputs: Sequence[Array], targets: Array) -> Marks:
         whole = self.stage(range(len(self.layers)))
         outputs, _ = whole.forward(weights, Values(tuple(inputs)), Context(keep=discard))
         scores = to_host(outputs.arrays[0])
         labels = to_host(targets)
         right = int((scores.argmax(axis=1) == labels).sum())
-        return float(cross_entropy(scores, labels, len(labels))[0]), right
+        loss = cross_entropy(scores, labels, len(labels))
+        return Marks(float(loss.total), loss.counted, right, int((labels != IGNORED).sum()))
 
     def check(self, inputs: Sequence[Array], targets: Array, source: str) -> None:
         if len(inputs) != 1 or targets.ndim != 1 or targets.dtype.kind not in "iu":

@@ -1,11 +1,11 @@
 """What the runtime needs of a model, built in or PyTorch's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -17,12 +17,18 @@ T = TypeVar("T")
 
 Weights = Mapping[str, Array]
 Errors = tuple[Array, ...]
-"""The loss's gradient with respect to each of the values that has one."""
-Fill = Callable[[Weights], None]
-"""Computes the gradients of some parameters, and overwrites their arrays with them."""
+"""The loss's gradient with respect to each of the values that needs one."""
+Fill = Callable[[Weights], object]
+"""Overwrites some parameters' arrays with their gradients. One that no fill asks for has none."""
 Emit = Callable[[Fill], object]
 Kept = Callable[[], Array]
 """Gives back an array that was saved for the backward pass."""
+BufferUpdate = Literal["per minibatch", "per micro-batch"]
+
+
+def is_absent(error: Array) -> bool:
+    """Whether it stands for a gradient of None, which an empty boolean array does."""
+    return error.dtype == np.bool_
 
 
 def as_it_is(array: Array) -> Kept:
@@ -40,6 +46,35 @@ class Values(NamedTuple):
     arrays: tuple[Array, ...] = ()
     outline: str = ""
     """What the next stage needs to make sense of the arrays."""
+    loss_count: float = 0.0
+    """On the way back, the count of the micro-batch's loss."""
+
+
+class Loss(NamedTuple):
+    """A micro-batch's. A minibatch's loss is the sum of its totals over the sum of its counts."""
+
+    total: Array
+    """It stays on its device, since reading it would wait."""
+    errors: Errors
+    counted: float
+
+
+class Marks(NamedTuple):
+    """Of a batch of test samples."""
+
+    total: float
+    counted: float
+    right: int | None
+    """None where the targets are not one class for each sample."""
+    labelled: int
+
+
+class Trial(NamedTuple):
+    """Real samples for the start-up check, and the micro-batches in which stages take them."""
+
+    inputs: Sequence[Array]
+    targets: Array
+    pieces: Sequence[slice]
 
 
 @dataclass(frozen=True)
@@ -60,6 +95,7 @@ class Context:
     """Called between layers, so that transfers move while the stage computes."""
     keep: Callable[[Array], Kept] | None = None
     """If given, every array that a forward pass saves goes through it."""
+    microbatch: int = 0
 
 
 class Stage(Protocol):
@@ -108,7 +144,7 @@ class Model(ABC):
     dtype: np.dtype[Any]
     layers: Sequence[Layer]
     example: Sequence[Array]
-    """The shapes and dtypes of a few samples' inputs."""
+    """A few samples' inputs."""
     narrow: np.dtype[Any] | None = None
     """In 16-bit training, each layer's outputs and errors are rounded to this."""
     holds_weights = False
@@ -117,6 +153,15 @@ class Model(ABC):
     """Whether its arrays have values."""
     classes: int | None = None
     """Where the loss is cross-entropy, labels must be below this."""
+    ignores_labels = True
+    """False once it is known that no training label is -100."""
+    fewest_samples = 1
+    """In a micro-batch."""
+    buffer_updates: Mapping[str, BufferUpdate] = {}
+    """For the buffers that a forward pass changes and a tape may refer to."""
+    mixing: Sequence[str] = ()
+    """Layers such as batch norm, through which a batch's samples affect each other."""
+    warnings: Sequence[str] = ()
     aliases: Mapping[str, str] = {}
     """The further names of tied weights."""
     unsaved: frozenset[str] = frozenset()
@@ -196,18 +241,20 @@ class Model(ABC):
         """With `split`, what it emits is left for later, and so must not have been computed."""
 
     @abstractmethod
-    def loss(self, outputs: Values, targets: Array, divisor: float) -> tuple[Array, Errors]:
-        """The summed loss of these samples, and the errors of that sum over `divisor`."""
+    def loss(self, outputs: Values, targets: Array, divisor: float, scale: float = 1.0) -> Loss:
+        """Its errors are those of `scale` times its total over `divisor`.
+
+        `divisor` is the number of samples that the loss is taken over, these among them. It stands
+        in for the sum of their counts, which is known only after the last micro-batch.
+        """
 
     @abstractmethod
-    def score(
-        self, weights: Weights, inputs: Sequence[Array], targets: Array
-    ) -> tuple[float, int | None]:
-        """The summed loss in evaluation mode, and how many samples are classed rightly."""
+    def score(self, weights: Weights, inputs: Sequence[Array], targets: Array) -> Marks:
+        """In evaluation mode."""
 
     @abstractmethod
     def check(self, inputs: Sequence[Array], targets: Array, source: str) -> None:
         """Refuses samples that the model cannot take."""
 
-    def check_cuts(self, stage: Stage, inputs: Sequence[Array], targets: Array) -> None:  # noqa: B027
-        """Refuses a chain of all layers that computes something else than the uncut model."""
+    def verify(self, start: Iterable[tuple[str, Array]], cuts: Sequence[Stage], on: Trial) -> None:  # noqa: B027
+        """Refuses if any of `cuts`, each the whole model, trains otherwise than the original."""

@@ -6,12 +6,14 @@ those that it was computed on. `lag` is how many rounds of updates those lacked.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
 from hetps._devices import Array, strips
 from hetps._job import spec
+from hetps._tensorfile import as_real
 
 
 def learning_rate(settings: spec.Optimizer, minibatch: int, total: int) -> float:
@@ -28,13 +30,17 @@ def learning_rate(settings: spec.Optimizer, minibatch: int, total: int) -> float
 
 
 class Optimizer(ABC):
-    def __init__(self, settings: spec.Optimizer, rate: Callable[[int], float]) -> None:
-        """`rate` gives each minibatch's learning rate."""
-        self._settings, self._rate = settings, rate
+    def __init__(
+        self, settings: spec.Optimizer, rate: Callable[[int], float], spans: Mapping[str, slice]
+    ) -> None:
+        """`rate` gives each minibatch's learning rate, and `spans` each parameter's elements."""
+        self._settings, self._rate, self._spans = settings, rate, spans
         self._decay = settings.weight_decay or 0.0
         self.steps = 0
+        self.skipped: Counter[str] = Counter()
+        """In how many of the steps each parameter had no gradient."""
         self.state: dict[str, Array] = {}
-        """Buffers like the weights'. They and `steps` are all that it remembers."""
+        """Buffers like the weights'. They and the counts of steps are all that it remembers."""
 
     def step(
         self,
@@ -44,19 +50,28 @@ class Optimizer(ABC):
         lag: float,
         share: float = 1.0,
         onto: Array | None = None,
+        unused: Collection[str] = (),
     ) -> Array:
-        """Turns `gradient`, in place, into `share` of the update, plus `onto` if that is given."""
+        """Turns `gradient`, in place, into `share` of the update, plus `onto` if that is given.
+
+        As in torch.optim, the `unused` parameters and their state stay as they are.
+        """
         self.steps += 1
+        self.skipped.update(unused)
         rate = share * self._rate(minibatch) / (1 + lag) ** self._settings.damping
         ahead = lag if self._settings.lookahead else 0
         for name in (name for name in self._slots if name not in self.state):
             self.state[name] = np.zeros_like(gradient)
-        buffers = [self.state[name] for name in self._slots]
-        for strip in strips(gradient):
-            part = gradient[strip]
-            self._step(part, weights[strip], rate, ahead, *(each[strip] for each in buffers))
-            if onto is not None:
-                part += onto[strip]
+        buffers = [gradient, weights, *(self.state[name] for name in self._slots)]
+        for name, span in self._spans.items() if self.skipped else [("", slice(None))]:
+            own, steps = [as_real(each[span]) for each in buffers], self.steps - self.skipped[name]
+            base = None if onto is None else as_real(onto[span])
+            for strip in strips(own[0]):
+                part, *others = (each[strip] for each in own)
+                if name not in unused:
+                    self._step(rate, ahead, steps, part, *others)
+                if base is not None:
+                    part += base[strip]
         return gradient
 
     @property
@@ -65,7 +80,7 @@ class Optimizer(ABC):
 
     @abstractmethod
     def _step(
-        self, gradient: Array, weights: Array, rate: float, ahead: float, *state: Array
+        self, rate: float, ahead: float, steps: int, gradient: Array, weights: Array, *state: Array
     ) -> None:
         """With `ahead`, the momentum is taken as if it had seen this gradient that many more times.
 
@@ -80,7 +95,7 @@ class Sgd(Optimizer):
         return ("velocity",) if self._settings.momentum else ()
 
     def _step(
-        self, gradient: Array, weights: Array, rate: float, ahead: float, *state: Array
+        self, rate: float, ahead: float, steps: int, gradient: Array, weights: Array, *state: Array
     ) -> None:
         momentum, direction = self._settings.momentum, gradient
         if self._decay:
@@ -99,7 +114,7 @@ class Adam(Optimizer):
     _slots = ("mean", "square")
 
     def _step(
-        self, gradient: Array, weights: Array, rate: float, ahead: float, *state: Array
+        self, rate: float, ahead: float, steps: int, gradient: Array, weights: Array, *state: Array
     ) -> None:
         decoupled, (mean, square) = self._settings.name == "adamw", state
         beta1, beta2 = self._settings.betas
@@ -116,14 +131,16 @@ class Adam(Optimizer):
             gradient *= 1 - beta1**ahead
             direction = np.add(gradient, np.multiply(mean, beta1**ahead, out=spare), out=gradient)
         # The second bias correction is moved into the scalars, which saves a pass.
-        correction = math.sqrt(1 - beta2**self.steps)
+        correction = math.sqrt(1 - beta2**steps)
         np.sqrt(square, out=spare)
         spare += self._settings.eps * correction
         np.divide(direction, spare, out=gradient)
-        gradient *= -rate * correction / (1 - beta1 ** (self.steps + ahead))
+        gradient *= -rate * correction / (1 - beta1 ** (steps + ahead))
         if self._decay and decoupled:
             gradient -= np.multiply(weights, rate * self._decay, out=spare)
 
 
-def make_optimizer(settings: spec.Optimizer, rate: Callable[[int], float]) -> Optimizer:
-    return (Sgd if settings.name == "sgd" else Adam)(settings, rate)
+def make_optimizer(
+    settings: spec.Optimizer, rate: Callable[[int], float], spans: Mapping[str, slice]
+) -> Optimizer:
+    return (Sgd if settings.name == "sgd" else Adam)(settings, rate, spans)

@@ -10,7 +10,7 @@ import numpy as np
 from hetps._costs import Size
 from hetps._devices import NOWHERE, Array
 from hetps._layout import Parameter
-from hetps._nn.model import Context, Emit, Errors, Model, Stage, Twin, Values, Weights
+from hetps._nn.model import Context, Emit, Errors, Loss, Marks, Model, Stage, Twin, Values, Weights
 
 
 class Silhouette(Model):
@@ -21,7 +21,7 @@ class Silhouette(Model):
     def __init__(self, model: Model, merged: bool = True) -> None:
         """A split stage needs its weights as they are, not `merged`."""
         self.dtype, self.example, self.reach = model.dtype, model.example, model.reach
-        self._original = model
+        self._original, self.fewest_samples = model, model.fewest_samples
 
         def merge(name: str, parts: Sequence[Parameter]) -> tuple[Parameter, ...]:
             size = sum(part.nbytes for part in parts) // self.dtype.itemsize
@@ -50,13 +50,11 @@ class Silhouette(Model):
     def stage(self, layers: range, split: bool = False) -> Stage:
         return _Stage(self.anatomy.sizes[layers.stop - 1])
 
-    def loss(self, outputs: Values, targets: Array, divisor: float) -> tuple[Array, Errors]:
-        return NOWHERE.empty((), self.dtype), outputs.arrays
+    def loss(self, outputs: Values, targets: Array, divisor: float, scale: float = 1.0) -> Loss:
+        return Loss(NOWHERE.empty((), self.dtype), outputs.arrays, len(targets))
 
-    def score(
-        self, weights: Weights, inputs: Sequence[Array], targets: Array
-    ) -> tuple[float, None]:
-        return math.nan, None
+    def score(self, weights: Weights, inputs: Sequence[Array], targets: Array) -> Marks:
+        return Marks(math.nan, len(targets), None, len(targets))
 
     def check(self, inputs: Sequence[Array], targets: Array, source: str) -> None:
         self._original.check(inputs, targets, source)
@@ -72,4 +70,5 @@ class _Stage:
         return Values((NOWHERE.empty((samples, each), np.uint8),)), inputs.arrays
 
     def backward(self, tape: Any, errors: Errors, emit: Emit, context: Context) -> Errors:
+        emit(lambda gradients: [gradients[name] for name in gradients])
         return tuple(tape)

@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from hetps._devices import Array, device_of
+from hetps._errors import InputError
 from hetps._layout import Block
 from hetps._nn.built_in import LayerStage
 from hetps._nn.crew import Crew
-from hetps._nn.model import Context, Emit, Errors, Fill, Model, Stage, Values, Weights
+from hetps._nn.model import Context, Emit, Errors, Fill, Model, Stage, Values, Weights, is_absent
 from hetps._nn.split_layers import Change, Series, split
 from hetps._splits import Layout
 
@@ -40,6 +41,11 @@ class SplitLayers:
 
     def backward(self, tape: Any, errors: Errors, emit: Emit, context: Context) -> Errors:
         (tape, shape), first, last = tape, self._twins[0], self._twins[-1]
+        if is_absent(errors[0]):
+            raise InputError(
+                f"layer {last.module.name} is in a split stage, but the loss does not depend on "
+                "it; freeze it, or give that stage one device."
+            )
         self._crew.samples = shape[0]
         error = errors[0].reshape(0 if self._crew.me else shape[0], *last.module.shape)
         found = self._stage.backward(tape, (error,), emit, context)

@@ -61,8 +61,7 @@ class Archivist:
     async def _take(self, rank: int, own: Holdings, shared: Holdings) -> None:
         blueprint, allocate = self._blueprint, allocator(self._room)
         part = await Holdings.receive(self._transport, rank, allocate)
-        steps, scaling = own.counters
-        own.counters = Counters(max(steps, part.counters.steps), scaling or part.counters.scaling)
+        own.counters = own.counters.joined(part.counters)
         own.state |= part.state
         for index, slots in part.blocks.items():
             block, joined = blueprint.blocks[index], shared.blocks[index]

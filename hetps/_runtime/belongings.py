@@ -50,9 +50,10 @@ class Belongings:
 
     def optimizer(self, block: Block) -> Optimizer:
         if block.index not in self._optimizers:
-            device = self._service.device
+            blueprint, rank = self._blueprint, self._service.transport.rank
+            span = blueprint.stepped_by(rank, block.index) if blueprint.rule.combined else None
             self._optimizers[block.index] = self._inherited.optimizer(
-                self._blueprint, block, device
+                blueprint, block, self._service.device, span
             )
         return self._optimizers[block.index]
 
@@ -82,9 +83,10 @@ class Belongings:
                 made[name][...] = to_host(values)
             return made
 
-        steps = max((each.steps for each in self._optimizers.values()), default=0)
         changing = {n: v for n, v in self._state.items() if n not in blueprint.model.frozen}
-        counters = Counters(steps, self._scale.state if self._scale else None)
+        counters = Counters.of(
+            self._optimizers.values(), self._scale.state if self._scale else None
+        )
         holdings = Holdings(state=copies(changing), counters=counters)
         for block, optimizer in self._optimizers.items():
             holdings.add(block, OPTIMIZER, copies(optimizer.state))

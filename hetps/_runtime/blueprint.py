@@ -2,9 +2,9 @@
 
 import dataclasses
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from msgspec.structs import replace
@@ -30,6 +30,7 @@ from hetps._runtime.programs import Program, plain
 from hetps._runtime.splits import given_splits
 from hetps._schedules import Place
 from hetps._server.hooks import Corrector
+from hetps._server.messages import GradientInfo
 from hetps._server.norms import clip_factor
 from hetps._staleness import Staleness
 from hetps._transport.base import Transport
@@ -71,6 +72,11 @@ class StageRole:
         return self.stage == self.stages - 1 and not self.member
 
 
+@lru_cache(256)  # Every action asks.
+def _pieces(size: int, parts: int) -> Sequence[slice]:
+    return tuple(split_evenly(size, parts)) if parts else ()
+
+
 class Blueprint:
     """Ranks go to the workers' stages in the order of the job, and then to the servers."""
 
@@ -85,6 +91,8 @@ class Blueprint:
         """With a `site`, the job is seated there. It goes on from `after`."""
         self.model, self.rule, self.budget = model, job.rule, Budget(job, model, site)
         self.leg = Leg(job, samples, after)
+        self.init = None if after else job.model.init
+        """The file of starting weights. A checkpoint has all that was in it."""
         self.dealer, self.minibatches = self.leg.dealer, self.leg.last
         self.eval_every = job.train.eval_every or self.dealer.rounds_per_epoch
         self.splits_backward = job.pipeline.schedule == "zero-bubble"
@@ -245,10 +253,32 @@ class Blueprint:
     def slowdown(self, role: StageRole) -> float:
         return float(self.workers[role.worker].each("slowdown")[role.place])
 
-    def pieces(self, worker: int, minibatch: int) -> list[slice]:
+    def pieces(self, worker: int, minibatch: int) -> Sequence[slice]:
         """A minibatch's micro-batches that are not empty; the empty ones would come last."""
         size = self.dealer.size(worker, minibatch)
-        return split_evenly(size, self.job.microbatches)[:size]
+        return _pieces(size, min(self.job.microbatches, size // self.model.fewest_samples))
+
+    @property
+    def _pools_counts(self) -> bool:
+        """Whether the loss is one mean over the whole round."""
+        return self.rule.combined and self.job.sync.combine == "mean"
+
+    @property
+    def cuts_batches(self) -> bool:
+        """Whether the samples that one loss is taken over go through the model in parts."""
+        return self.job.microbatches > 1 or (self._pools_counts and len(self.workers) > 1)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Where the run may differ from a plain loop."""
+        if not (self.model.mixing and self.cuts_batches):
+            return [*self.model.warnings]
+        part = "micro-batch" if self.job.microbatches > 1 else "worker's minibatch"
+        return [
+            f"{self.model.mixing[0]} mixes the samples of a batch, and here it sees one {part} at "
+            "a time, so the result differs from that of one process on whole batches",
+            *self.model.warnings,
+        ]
 
     def share(self, worker: int, minibatch: int) -> float:
         """What a worker's update is multiplied by."""
@@ -278,41 +308,63 @@ class Blueprint:
         clips = self.job.optimizer.clip_norm and not self.rule.combined
         return bool(clips) or self.job.model.dtype == "float16"
 
-    def factor(self, norm: float, scale: LossScale) -> float | None:
+    def factor(
+        self, worker: int, minibatch: int, count: float, norm: float, scale: LossScale
+    ) -> float | None:
         """What the next minibatch's gradient is multiplied by; None to leave it out."""
         if not (used := scale.settle(norm)):
             return None
+        if count and not self._pools_counts:
+            used *= count / self.dealer.size(worker, minibatch)
         limit = None if self.rule.combined else self.job.optimizer.clip_norm
         return (clip_factor(norm / used, limit) if limit else 1) / used
+
+    def rescale(self, round_: int, count: float) -> float:
+        """What `bsp` multiplies a round's summed gradient by, once its loss's count is known."""
+        return self.dealer.round_size(round_) / count if count and self._pools_counts else 1
 
     def contribution(
         self,
         optimizer: Optimizer,
         gradient: Array,
+        info: GradientInfo,
         weights: Array,
         sees: Sequence[int],
         worker: int,
         minibatch: int,
         factor: float | None,
-    ) -> Array:
-        """Turns a minibatch's gradient, in place, into what its worker pushes."""
+    ) -> GradientInfo | None:
+        """Turns a minibatch's gradient, in place, into what its worker pushes.
+
+        Under `bsp` that is still a gradient, and `info` is returned to go with it.
+        """
         if factor is None or not self.dealer.size(worker, minibatch):
             gradient.fill(0)
-            return gradient
-        if factor != 1:
-            gradient *= factor
-        if not self.rule.combined:
-            lag, share = self.lag(worker, minibatch, sees), self.share(worker, minibatch)
-            optimizer.step(gradient, weights, minibatch, lag, share)
-        return gradient
+        else:
+            if factor != 1:
+                gradient *= factor
+            if not self.rule.combined:
+                lag, share = self.lag(worker, minibatch, sees), self.share(worker, minibatch)
+                optimizer.step(gradient, weights, minibatch, lag, share, unused=info.unused)
+        return info if self.rule.combined else None
 
-    def optimizer(self) -> Optimizer:
-        return make_optimizer(self.job.optimizer, self._rate)
+    def optimizer(self, block: Block, span: slice | None = None) -> Optimizer:
+        """For those elements of the block, or for all."""
+        first = span.start if span else 0
+        spans = {
+            parameter.name: slice(max(0, own.start - first), max(0, own.stop - first))
+            for parameter, own in block._spans
+        }
+        return make_optimizer(self.job.optimizer, self._rate, spans)
 
-    def descent(self, optimizer: Optimizer, block: Block) -> Callable[[Array, Array, int], Array]:
+    def descent(
+        self, optimizer: Optimizer, block: Block
+    ) -> Callable[[Array, Array, int, Collection[str]], Array]:
         """`bsp`'s step: from a round's summed gradient to the new weights, in its buffer."""
         lag = statistics.fmean(self.delays[block.index]) - 1
-        return lambda total, weights, p: optimizer.step(total, weights, p, lag, onto=weights)
+        return lambda total, weights, p, unused: optimizer.step(
+            total, weights, p, lag, onto=weights, unused=unused
+        )
 
     def _rate(self, minibatch: int) -> float:
         return learning_rate(self.job.optimizer, *self.leg.progress(minibatch))
@@ -321,7 +373,7 @@ class Blueprint:
         if not self.model.computes:
             return NOWHERE.empty(block.size, block.dtype)
         wanted = (each for each in self.model.parameters if each.name in block.wholes)
-        return self.flattened(block, starting_values(self.model, self.job.model.init, wanted))
+        return self.flattened(block, starting_values(self.model, self.init, wanted))
 
     def flattened(self, block: Block, wholes: Iterable[tuple[str, Array]]) -> Array:
         """A block's buffer on the host, from arrays under the model's own names."""
@@ -333,7 +385,7 @@ class Blueprint:
         return flat
 
     def starting_state(self, parts: list[Parameter]) -> dict[str, Array]:
-        start = dict(starting_values(self.model, self.job.model.init, parts))
+        start = dict(starting_values(self.model, self.init, parts))
         return {part.name: start[part.name].astype(part.dtype, order="C") for part in parts}
 
     def corrector(self) -> Corrector | None:

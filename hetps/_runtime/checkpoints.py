@@ -8,16 +8,13 @@ checkpoints/draft/                         the next one. It gets its name once i
 
 import errno
 import hashlib
-import os
 import re
 import shutil
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, cast
 
 import msgspec
-import safetensors.numpy
 
 from hetps import _files
 from hetps._devices import Array
@@ -26,6 +23,7 @@ from hetps._record import Ending
 from hetps._runtime.holdings import Counters, Legacy
 from hetps._runtime.legs import Milestone
 from hetps._runtime.metrics import Tally
+from hetps._tensorfile import TensorFile, save_tensors
 
 FORMAT = 1
 FOLDER = "checkpoints"
@@ -76,30 +74,6 @@ class _Envelope(msgspec.Struct):
     manifest: msgspec.Raw = msgspec.Raw(b"null")
 
 
-class _Tensors(Mapping[str, Array]):
-    """Each is read when it is asked for."""
-
-    def __init__(self, path: Path) -> None:
-        file = cast(Any, safetensors.safe_open(path, framework="numpy"))
-        self._file, self._names = file, dict.fromkeys(file.keys())
-
-    def __getitem__(self, name: str) -> Array:
-        tensor: Array = self._file.get_tensor(name)
-        return tensor
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._file.get_slice(name).get_shape())
-
-
 class _Damaged(Exception):
     pass
 
@@ -130,32 +104,17 @@ class Checkpoint:
             raise _Damaged(f"{Path(error.filename or path).name}: {error.strerror}") from None
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        weights = _Tensors(self.path / WEIGHTS)
+        weights = TensorFile(self.path / WEIGHTS)
         return {name: weights.shape(name) for name in weights}
 
     def legacy(self) -> Legacy:
         counters = self.manifest.counters
-        workers = [_Tensors(self.path / worker_file(n)) for n in range(len(counters))]
-        return Legacy(_Tensors(self.path / WEIGHTS), workers, counters)
+        workers = [TensorFile(self.path / worker_file(n)) for n in range(len(counters))]
+        return Legacy(TensorFile(self.path / WEIGHTS), workers, counters)
 
 
 def worker_file(worker: int) -> str:
     return f"worker-{worker}.safetensors"
-
-
-def save_tensors(path: Path, arrays: Mapping[str, Array]) -> str:
-    """Returns the checksum, once the file is on the disk."""
-    path.touch()
-    mode = path.stat().st_mode
-    try:
-        safetensors.numpy.save_file(dict(arrays), path)
-    except safetensors.SafetensorError as error:
-        code = re.search(r"os error (\d+)", str(error))
-        number = int(code[1]) if code else errno.EIO
-        raise OSError(number, os.strerror(number), str(path)) from None
-    path.chmod(mode)  # The library makes it the owner's alone.
-    _files.sync(path)
-    return _files.sha256(path)
 
 
 class Shelf:

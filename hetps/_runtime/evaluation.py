@@ -33,11 +33,10 @@ class OnDemand(UserDict[str, Array]):
 
 
 def evaluate(model: Model, weights: Weights, feed: Feed, device: Device, batch_size: int) -> Score:
-    losses, rights = [], []
+    marks = []
     for start in range(0, len(feed), batch_size):
         inputs, targets = feed.batch(np.arange(start, min(start + batch_size, len(feed))))
-        loss, right = model.score(weights, [*map(device.put, inputs)], device.put(targets))
-        losses.append(loss)
-        rights.append(right)
-    accuracy = None if None in rights else sum(filter(None, rights)) / len(feed)
-    return Score(sum(losses) / len(feed), accuracy)
+        marks.append(model.score(weights, [*map(device.put, inputs)], device.put(targets)))
+    totals, counts, rights, labelled = zip(*marks, strict=True)
+    accuracy = None if None in rights else sum(rights) / (sum(labelled) or 1)
+    return Score(sum(totals) / (sum(counts) or 1), accuracy)

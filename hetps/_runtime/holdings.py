@@ -4,9 +4,10 @@ A slot is one kind of array in the shape of the weights, such as "optimizer mean
 part for one parameter is "optimizer mean/0.weight", whatever the cuts, tiles and shards were.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import NamedTuple
 
 from hetps._devices import Array, Device
@@ -24,6 +25,18 @@ class Counters(NamedTuple):
     steps: int = 0
     """The optimizer's."""
     scaling: Scaling | None = None
+    skipped: Mapping[str, int] = {}
+    """In how many of the steps each parameter had no gradient."""
+
+    @classmethod
+    def of(cls, optimizers: Iterable[Optimizer], scaling: Scaling | None) -> "Counters":
+        parts = (cls(each.steps, None, each.skipped) for each in optimizers)
+        return reduce(cls.joined, parts, cls(0, scaling))
+
+    def joined(self, other: "Counters") -> "Counters":
+        """Of two parts of a worker. One that does not step has counts that are out of date."""
+        skipped = dict(Counter(self.skipped) | Counter(other.skipped))
+        return Counters(max(self.steps, other.steps), self.scaling or other.scaling, skipped)
 
 
 _Inventory = tuple[list[tuple[int, str]], list[str], Counters]
@@ -44,8 +57,11 @@ class Holdings:
     def add(self, block: int, prefix: str, arrays: Mapping[str, Array]) -> None:
         self.blocks[block] |= {prefix + name: values for name, values in arrays.items()}
 
-    def optimizer(self, blueprint: Blueprint, block: Block, device: Device) -> Optimizer:
-        optimizer = blueprint.optimizer()
+    def optimizer(
+        self, blueprint: Blueprint, block: Block, device: Device, span: slice | None = None
+    ) -> Optimizer:
+        optimizer, skipped = blueprint.optimizer(block, span), self.counters.skipped
+        optimizer.skipped.update({name: skipped[name] for name in block.wholes & skipped.keys()})
         optimizer.state = {n: device.put(each) for n, each in self.take(block, OPTIMIZER).items()}
         optimizer.steps = self.counters.steps
         return optimizer
@@ -93,7 +109,7 @@ class Legacy:
         assert after
         # Where there is only one optimizer, it is filed as worker 0's.
         stepper = 0 if after.rule.combined or blueprint.rule.combined else old
-        counters = self.counters[old]._replace(steps=self.counters[stepper].steps)
+        counters = self.counters[stepper]._replace(scaling=self.counters[old].scaling)
         holdings, own = Holdings(counters=counters), self.workers[old]
         for block in blocks:
             slots = holdings.blocks[block.index]

@@ -23,8 +23,9 @@ class Loss(msgspec.Struct, array_like=True):
     worker: int
     minibatch: int
     samples: int
+    count: float
     total: float | None
-    """Summed over the samples, if there are any and they were computed."""
+    """The loss times its count, if there were samples and they were computed."""
     seconds: float
 
 
@@ -89,9 +90,11 @@ class Journal:
         self._spent[name] += self._now() - start
         self._send_if_due()
 
-    def loss(self, worker: int, minibatch: int, samples: int, parts: list[Reading]) -> None:
+    def loss(
+        self, worker: int, minibatch: int, samples: int, count: float, parts: list[Reading]
+    ) -> None:
         """Its parts may still be on their way from a GPU. Only a pause or the end awaits them."""
-        self._losses.append((Loss(worker, minibatch, samples, None, self.seconds()), parts))
+        self._losses.append((Loss(worker, minibatch, samples, count, None, self.seconds()), parts))
 
     def watch_memory(self) -> None:
         if self._gauge:

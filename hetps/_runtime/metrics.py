@@ -20,6 +20,8 @@ class _Round(msgspec.Struct, array_like=True):
     loss: float | None = None
     seconds: float = 0.0
     score: tuple[float | None, float | None] | None = None
+    surplus: float = 0.0
+    """By how much the loss's count exceeds the samples."""
 
 
 class Tally(msgspec.Struct):
@@ -50,10 +52,11 @@ class Metrics:
         round_.workers += 1
         round_.samples += loss.samples
         round_.seconds = max(round_.seconds, loss.seconds - paused_seconds)
+        round_.surplus += loss.count - loss.samples
         self.samples += loss.samples
-        if loss.total is not None:
+        if loss.total is not None and loss.count:
             round_.loss = (round_.loss or 0) + loss.total
-            mean = loss.total / loss.samples
+            mean = loss.total / loss.count
             self.loss = mean if self.loss is None else 0.9 * self.loss + 0.1 * mean
 
     def score(self, number: int, score: Score | None) -> None:
@@ -83,6 +86,6 @@ class Metrics:
         tally.samples += round_.samples
         tally.seconds = max(tally.seconds, round_.seconds)
         test_loss, accuracy = round_.score or (None, None)
-        loss = None if round_.loss is None else round_.loss / round_.samples
+        loss = None if round_.loss is None else round_.loss / (round_.samples + round_.surplus)
         losses = ("" if each is None else f"{each:.9g}" for each in (loss, test_loss))
         self._rows.writerow((tally.round, tally.samples, f"{tally.seconds:.6f}", *losses, accuracy))

@@ -8,7 +8,7 @@ from hetps._transport.loop import Signal
 
 Piece = tuple[int, int, int]
 """A minibatch, a micro-batch, and the part of the model that has run on it."""
-_Header = tuple[Piece, str] | None
+_Header = tuple[Piece, str, float] | None
 
 
 class Neighbour:
@@ -24,7 +24,7 @@ class Neighbour:
         self.arrived: dict[Piece, Values] = {}
 
     def send(self, piece: Piece, values: Values) -> None:
-        self._outgoing.send((piece, values.outline), *values.arrays)
+        self._outgoing.send((piece, values.outline, values.loss_count), *values.arrays)
 
     def close(self) -> None:
         self._outgoing.send(None)
@@ -34,5 +34,5 @@ class Neighbour:
             header, arrays = await self._incoming.receive(self._device.empty)
             if header is None:
                 return
-            self.arrived[header[0]] = Values(tuple(arrays), header[1])
+            self.arrived[header[0]] = Values(tuple(arrays), *header[1:])
             self._changed.notify()

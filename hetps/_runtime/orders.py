@@ -2,14 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from hetps._schedules import Action
 from hetps._transport.base import Topic, Transport
 from hetps._transport.channel import Channel
 from hetps._transport.loop import Signal
 
-_Order = tuple[Action, int | None] | None
-"""With the minibatch at which the worker is to halt; or None, to give only its gradient's norm."""
+
+class _Order(NamedTuple):
+    action: Action
+    limit: int | None
+    """The minibatch at which the worker is to halt; or None, to give only its gradient's norm."""
+    loss_count: float
 
 
 class Leader:
@@ -18,9 +23,9 @@ class Leader:
             Channel(transport, n, Topic.ACTION) for n in followers
         ]
 
-    def announce(self, action: Action, limit: int | None) -> None:
+    def announce(self, action: Action, limit: int | None, loss_count: float = 0.0) -> None:
         for channel in self._channels:
-            channel.send((action, limit))
+            channel.send(_Order(action, limit, loss_count))
 
     def close(self) -> None:
         for channel in self._channels:
@@ -33,18 +38,21 @@ class Follower:
     def __init__(
         self, transport: Transport, leader: int, changed: Signal, give_norm: Callable[[int], object]
     ) -> None:
-        self._channel: Channel[_Order] = Channel(transport, leader, Topic.ACTION, 0, _Order)
-        self._orders: deque[tuple[Action, int | None]] = deque()
+        self._channel: Channel[_Order | None] = Channel(
+            transport, leader, Topic.ACTION, 0, _Order | None
+        )
+        self._orders: deque[_Order] = deque()
         self._changed, self._give_norm = changed, give_norm
         self.limit: int | None = None
+        self.loss_count = 0.0
 
     def next_within(self, limit: int) -> Action | None:
-        while self._orders and self._orders[0][1] is None:
-            self._give_norm(self._orders.popleft()[0].minibatch)
-        return self._orders[0][0] if self._orders else None
+        while self._orders and self._orders[0].limit is None:
+            self._give_norm(self._orders.popleft().action.minibatch)
+        return self._orders[0].action if self._orders else None
 
     def strike(self, action: Action) -> None:
-        _, self.limit = self._orders.popleft()
+        _, self.limit, self.loss_count = self._orders.popleft()
 
     async def run(self) -> None:
         while order := (await self._channel.receive())[0]:

@@ -1,8 +1,7 @@
 """The arithmetic of one stage: its forward passes, backward passes and updates."""
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -11,12 +10,15 @@ from hetps._data.samples import Batch
 from hetps._devices import Array, Reading
 from hetps._errors import InputError
 from hetps._layout import named
+from hetps._nn.gradients import GradientAccumulator
+from hetps._nn.loss import IGNORED
 from hetps._nn.model import Context, Errors, Fill, Values, Weights
 from hetps._record import Use
 from hetps._runtime.belongings import Belongings
 from hetps._runtime.blueprint import Blueprint, StageRole
 from hetps._runtime.journal import Held, Journal
 from hetps._schedules import Action, Work
+from hetps._server.messages import GradientInfo
 from hetps._server.replica import Replica, Version
 from hetps._server.service import Service
 
@@ -35,13 +37,12 @@ class _InFlight:
 
     versions: list[Version]
     weights: Weights
-    pieces: list[slice]
+    pieces: Sequence[slice]
     batch: Batch | None
+    gradients: GradientAccumulator
     tapes: dict[tuple[int, int], _Tape] = field(default_factory=dict)
     """By micro-batch and chunk, as is `postponed`."""
     postponed: dict[tuple[int, int], list[Fill]] = field(default_factory=dict)
-    gradients: dict[int, Array] = field(default_factory=dict)
-    """By block."""
     losses: list[Reading] = field(default_factory=list)
 
 
@@ -74,18 +75,22 @@ class Passes:
         weights = named(self._role.blocks, (version.values for version in versions)) | self.state
         pieces = self._blueprint.pieces(worker, minibatch)
         batch = self._checked(self.loader.take(minibatch)) if self.loader and pieces else None
-        self.in_flight[minibatch] = _InFlight(versions, weights, pieces, batch)
+        gradients = GradientAccumulator(self.device)
+        self.in_flight[minibatch] = _InFlight(versions, weights, pieces, batch, gradients)
         self._record(minibatch, "forward")
         if self._role.last and not pieces:
-            self._journal.loss(worker, minibatch, 0, [])
+            self._journal.loss(worker, minibatch, 0, 0, [])
         buffers = {id(each.versions[0].values) for each in self.in_flight.values() if versions}
         self.held.versions = max(self.held.versions, len(buffers))
 
     def _checked(self, batch: Batch) -> Batch:
         classes = self._blueprint.model.classes
-        known = self._blueprint.job.data.dataset is None
-        if classes and not known and not 0 <= batch.targets.min() <= batch.targets.max() < classes:
-            raise InputError(f"the dataset has a label outside the classes 0 to {classes - 1}.")
+        if classes and self._blueprint.job.data.dataset:  # Files' labels have been checked.
+            labels = batch.targets[batch.targets != IGNORED]
+            for label in labels[(labels < 0) | (labels >= classes)]:
+                raise InputError(
+                    f"the dataset has the label {label}, outside the classes 0 to {classes - 1}."
+                )
         return batch
 
     def run(self, action: Action, given: Values) -> Values:
@@ -108,16 +113,14 @@ class Passes:
         targets, inputs = inputs.arrays[-1], Values(inputs.arrays[:-1], inputs.outline)
         outputs, saved = self._stages[chunk].forward(state.weights, inputs, self._context(action))
         if self._role.last and chunk == len(self._stages) - 1:
-            samples, divisor = (
-                state.pieces[-1].stop,
-                self._blueprint.divisor(self._role.worker, minibatch),
-            )
-            loss, loss_errors = self._blueprint.model.loss(
-                outputs, targets, divisor / self._scale.of(minibatch)
-            )
-            state.losses += [self.device.read(loss)] * self._blueprint.model.computes
+            model, worker = self._blueprint.model, self._role.worker
+            divisor, scale = self._blueprint.divisor(worker, minibatch), self._scale.of(minibatch)
+            total, loss_errors, count = model.loss(outputs, targets, divisor, scale)
+            state.gradients.counts[microbatch] = count
+            state.losses += [self.device.read(total)] * model.computes
             if microbatch == len(state.pieces) - 1:
-                self._journal.loss(self._role.worker, minibatch, samples, state.losses)
+                samples = state.pieces[-1].stop
+                self._journal.loss(worker, minibatch, samples, state.gradients.count, state.losses)
         state.tapes[microbatch, chunk] = _Tape(saved, loss_errors)
         held = sum(len(each.tapes) + len(each.postponed) for each in self.in_flight.values())
         self.held.activations = max(self.held.activations, held)
@@ -126,59 +129,48 @@ class Passes:
     def _backward(self, action: Action, errors: Values) -> Values:
         state, key = self.in_flight[action.minibatch], (action.microbatch, action.chunk)
         tape, stage = state.tapes.pop(key), self._stages[action.chunk]
-        given, context = (
-            errors.arrays if tape.errors is None else tape.errors,
-            self._context(action),
-        )
+        given = errors.arrays if tape.errors is None else tape.errors
+        count = state.gradients.counts.setdefault(action.microbatch, errors.loss_count)
+        context, blocks = self._context(action), self._role.chunks[action.chunk].blocks
         if self._blueprint.splits_backward:
             postpone = state.postponed.setdefault(key, []).append
-            return Values(stage.backward(tape.saved, given, postpone, context))
-        with self._accumulating(action) as views:
-            return Values(stage.backward(tape.saved, given, lambda fill: fill(views), context))
+            return Values(stage.backward(tape.saved, given, postpone, context), loss_count=count)
+        with state.gradients.adding(blocks) as room:
+            found = stage.backward(tape.saved, given, lambda fill: fill(room), context)
+        return Values(found, loss_count=count)
 
     def _weight_gradients(self, action: Action) -> None:
-        fills = self.in_flight[action.minibatch].postponed.pop((action.microbatch, action.chunk))
-        with self._accumulating(action) as views:
-            for fill in fills:
-                fill(views)
-
-    @contextmanager
-    def _accumulating(self, action: Action) -> Iterator[Weights]:
-        """Yields room for a micro-batch's gradients, and then adds them to the minibatch's."""
-        blocks = self._role.chunks[action.chunk].blocks
-        totals = self.in_flight[action.minibatch].gradients
-        parts = [self.device.lease(block.size, block.dtype) for block in blocks]
-        yield named(blocks, parts)
-        for block, part in zip(blocks, parts, strict=True):
-            if totals.setdefault(block.index, part) is not part:
-                totals[block.index] += part
+        state = self.in_flight[action.minibatch]
+        with state.gradients.adding(self._role.chunks[action.chunk].blocks) as room:
+            for fill in state.postponed.pop((action.microbatch, action.chunk)):
+                fill(room)
 
     def gradients(self, minibatch: int) -> list[Array]:
         """Of each block, once the minibatch's backward passes are over."""
-        totals = self.in_flight[minibatch].gradients
-        for block in (block for block in self._role.blocks if block.index not in totals):
-            totals[block.index] = self.device.lease(block.size, block.dtype)
-            totals[block.index].fill(0)
-        return [totals[block.index] for block in self._role.blocks]
+        return [*map(self.in_flight[minibatch].gradients.total, self._role.blocks)]
 
-    def update(self, minibatch: int, norm: float) -> None:
+    def loss_count(self, minibatch: int) -> float:
+        return self.in_flight[minibatch].gradients.count
+
+    def update(self, minibatch: int, norm: float, count: float) -> None:
         """Gives each block's replica what this minibatch adds to it."""
         self._record(minibatch, "backward")
-        gradients, contribution = self.gradients(minibatch), self._blueprint.contribution
-        factor = self._blueprint.factor(norm, self._scale)
+        state, blueprint, worker = self.in_flight.pop(minibatch), self._blueprint, self._role.worker
+        factor = blueprint.factor(worker, minibatch, count, norm, self._scale)
         self.held.overflows = self._scale.overflows
-        versions, worker = self.in_flight.pop(minibatch).versions, self._role.worker
-        for replica, optimizer, gradient, used in zip(
-            self._replicas, self._optimizers, gradients, versions, strict=True
+        for replica, optimizer, used in zip(
+            self._replicas, self._optimizers, state.versions, strict=True
         ):
-            update = contribution(
-                optimizer, gradient, used.values, used.sees, worker, minibatch, factor
+            gradient = state.gradients.total(replica.block)
+            info = GradientInfo(count, state.gradients.unused(replica.block))
+            pushed = blueprint.contribution(
+                optimizer, gradient, info, used.values, used.sees, worker, minibatch, factor
             )
-            replica.add(update, used)
+            replica.add(gradient, used, pushed)
 
     def _context(self, action: Action) -> Context:
         stream = (self._blueprint.job.train.seed, self._role.worker, *action[1:3])
-        return Context(stream, self._between_layers)
+        return Context(stream, self._between_layers, microbatch=action.microbatch)
 
     def _between_layers(self) -> None:
         """Not after every one of many tiny layers, which that would slow down."""

@@ -14,6 +14,7 @@ from hetps._devices import Device
 from hetps._devices.swap import Store, store_for
 from hetps._layout import Block
 from hetps._nn.boundary import Bounded
+from hetps._nn.buffers import CopiedBuffers
 from hetps._nn.crew import Crew
 from hetps._nn.model import Chain, Context, Emit, Errors, Model, Stage, Values, Weights
 from hetps._nn.recompute import Recomputed
@@ -25,7 +26,8 @@ from hetps._runtime.ownership import Chunk
 
 def plain(model: Model, layers: range, split: bool) -> Stage:
     """With no savings but those of 16 bits."""
-    return _bounded(model, layers, _stashed(model, model.stage(layers, split), None))
+    stage = _stashed(model, model.stage(layers, split), None)
+    return _bounded(model, layers, _buffered(model, layers, stage))
 
 
 class Program:
@@ -52,6 +54,8 @@ class Program:
         lent = [p for n in layers for p in model.layers[n].parameters if p.name not in tiled]
         if self._crew and lent:
             stage = Lent(stage, Block(0, tuple(lent)), self._crew)
+        if not self._crew:  # Split layers keep no buffer on their tapes.
+            stage = _buffered(model, layers, stage)
         return _bounded(model, layers, Tiled(stage, mosaics) if mosaics else stage)
 
     def _saving(self, tactics: Tactics) -> Stage:
@@ -80,6 +84,12 @@ class Program:
 
 def _bounded(model: Model, layers: range, stage: Stage) -> Stage:
     return Bounded(stage, model.narrow, layers.stop == len(model.layers))
+
+
+def _buffered(model: Model, layers: range, stage: Stage) -> Stage:
+    state = (part.name for index in layers for part in model.layers[index].state)
+    updates = {name: model.buffer_updates[name] for name in state if name in model.buffer_updates}
+    return CopiedBuffers(stage, updates) if updates else stage
 
 
 def _stashed(model: Model, stage: Stage, store: Store | None) -> Stage:

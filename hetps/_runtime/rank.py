@@ -9,7 +9,7 @@ from hetps._collectives.medium import Medium
 from hetps._data.feed import Dataset
 from hetps._data.loader import Loader
 from hetps._devices import HOST, Device
-from hetps._errors import listed
+from hetps._errors import listed, warn
 from hetps._layout import Block
 from hetps._runtime.belongings import Belongings
 from hetps._runtime.blueprint import Blueprint
@@ -88,6 +88,8 @@ async def play(
     journal.start_clock(clock)
     outcome, senses.activities = None, [part.activity]
     if desk and dataset:
+        for warning in blueprint.warnings:
+            warn(warning)
         chief = Chief(blueprint, service, journal, dataset.test, desk)
         outcome, senses.activities = (
             transport.loop.spawn(chief.run()),
@@ -166,7 +168,7 @@ def _stepper(
     settings, step = blueprint.job.optimizer, blueprint.descent(belongings.optimizer(block), block)
     transport, traffic = service.transport, step_traffic(settings)
     slowdown = 1 if blueprint.servers else blueprint.slowdown(blueprint.stages[transport.rank])
-    return Stepper(transport, step, traffic, norms, settings.clip_norm, slowdown)
+    return Stepper(transport, blueprint.rescale, step, traffic, norms, settings.clip_norm, slowdown)
 
 
 def _stage(

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import chain, repeat
 from typing import TypeVar
 
@@ -102,7 +103,7 @@ class StageLoop:
                 action = head
                 if not (obstacle := self._obstacle(action) or ""):
                     agenda.strike(action)
-                    self._leader.announce(action, self._limit)
+                    self._leader.announce(action, self._limit, self._loss_count(action))
                     self._busy, self._next = True, ("", action)
                     await self._perform(action)
                     self._busy = False
@@ -185,6 +186,12 @@ class StageLoop:
             self._leader.announce(Action(Work.UPDATE, minibatch), None)
         return self._norm
 
+    def _loss_count(self, action: Action) -> float:
+        """For an update. Only a split stage's leader hears it from the next stage."""
+        if self._follower:
+            return self._follower.loss_count
+        return self._passes.loss_count(action.minibatch) if action.work is Work.UPDATE else 0.0
+
     def _wake_after(self, event: Awaitable[object]) -> None:
         async def wake() -> None:
             await event
@@ -204,7 +211,8 @@ class StageLoop:
     async def _update(self, action: Action) -> None:
         norm, self._norm = self._norm.value if self._norm else 0.0, None
         effort = self._blueprint.budget.demand.effort(action, 0, sum(self._weights), Effort())
-        await self._compute(lambda: self._passes.update(action.minibatch, norm), effort, action)
+        update = partial(self._passes.update, action.minibatch, norm, self._loss_count(action))
+        await self._compute(update, effort, action)
         self._updated = action.minibatch
         limit = self._follower.limit if self._follower else self._limit
         for replica in self._replicas:
@@ -216,8 +224,8 @@ class StageLoop:
         given = Values()
         if source and part is not None:
             given = source.arrived.pop((minibatch, microbatch, part))
-        size = self._blueprint.dealer.size(self._role.worker, minibatch)
-        samples = len(range(microbatch, size, self._place.microbatches))
+        piece = self._blueprint.pieces(self._role.worker, minibatch)[microbatch : microbatch + 1]
+        samples = sum(each.stop - each.start for each in piece)
 
         def run() -> Values:
             if minibatch > self._started:

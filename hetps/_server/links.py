@@ -8,7 +8,7 @@ from typing import TypeVar
 from hetps._devices import Array, to_host
 from hetps._layout import Block, Segment
 from hetps._record import Addition
-from hetps._server.messages import Close, Publication, Pull, Push, Snapshot
+from hetps._server.messages import Close, GradientInfo, Publication, Pull, Push, Snapshot, pooled
 from hetps._server.ring import Huddle, Ring
 from hetps._server.service import EVALUATOR, Service, Stepper
 from hetps._transport.base import Topic
@@ -167,11 +167,21 @@ class AllReduceLink(PeerLink):
         transport, log, unpublished = self._service.transport, self._service.log, True
         ring, workers = self._ring(), tuple(range(len(self._owners)))
         by_ring = not self._service.medium
+        others: list[Channel[GradientInfo]] = [
+            Channel(transport, rank, Topic.ORDER, self._block.index, GradientInfo)
+            for rank in self._owners
+            if rank != transport.rank
+        ]
         while item := await self._gradients.get():
             push, gradient = item
+            # This also waits for all to come, without holding up the rank as shared memory does:
+            # an owner that is paused may need this rank to let it go on.
+            for other in others:
+                other.send(push.gradient)
+            info = pooled([push.gradient, *[(await other.receive())[0] for other in others]])
             await ring.reduce_scatter(gradient)
             start = transport.loop.now()
-            await self._stepper(gradient[ring.own], self._values[ring.own], push.last)
+            await self._stepper(gradient[ring.own], info, self._values[ring.own], push.last)
             log.trace("update", start, push.last)
             await ring.all_gather(gradient)
             self._advance(gradient)

@@ -1,10 +1,28 @@
 """The headers that workers and servers exchange about one block."""
 
+import math
+from collections.abc import Sequence
+
 import msgspec
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
     pass
+
+
+class GradientInfo(msgspec.Struct, array_like=True, frozen=True):
+    """What `bsp` must know of a worker's gradient, besides its values, to add it to others'."""
+
+    count: float = 0.0
+    """Of the loss: samples, tokens or the like."""
+    unused: frozenset[str] = frozenset()
+    """The block's parameters that got no gradient."""
+
+
+def pooled(infos: Sequence[GradientInfo]) -> GradientInfo:
+    """Of the sum of the gradients."""
+    unused = frozenset.intersection(*(each.unused for each in infos))
+    return GradientInfo(math.fsum(each.count for each in infos), unused)
 
 
 class Push(_Message, frozen=True):
@@ -16,6 +34,7 @@ class Push(_Message, frozen=True):
     """The worker has been told to stop here for now."""
     sees: tuple[int, ...] = ()
     """For a correction: what the weights held on which `last` ran. They come along."""
+    gradient: GradientInfo = GradientInfo()
 
 
 class Pull(_Message, frozen=True):

@@ -5,13 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from hetps._devices import Array
+from hetps._tensorfile import as_real
 from hetps._transport.base import Topic, Transport
 from hetps._transport.channel import Channel
 from hetps._transport.loop import Future
 
 
 def square(gradient: Array) -> float:
-    return float(gradient @ gradient)
+    return float(as_real(gradient) @ as_real(gradient))
 
 
 def norm(squares: Iterable[float]) -> float:

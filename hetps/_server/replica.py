@@ -16,7 +16,7 @@ import numpy as np
 from hetps._devices import Array
 from hetps._layout import Block
 from hetps._server.links import Link
-from hetps._server.messages import Push, Snapshot
+from hetps._server.messages import GradientInfo, Push, Snapshot
 from hetps._server.service import Service
 from hetps._staleness import FOREVER
 
@@ -55,6 +55,7 @@ class Replica:
         self._rule, self._worker = service.rule_for(block.index, worker), worker
         self._device, self._corrected = service.device, service.corrected
         self._used: Version | None = None
+        self._info = GradientInfo()
         self._eager, self._minibatches = eager, minibatches
         self.updates = service.starts[worker]
         self._base: Version | None = None
@@ -95,9 +96,12 @@ class Replica:
             return self._plus(self._base, self._partial_sums[0])
         return self._base
 
-    def add(self, update: Array, used: Version | None = None) -> None:
-        """Takes over the next minibatch's update. Call `push_if_due` after it."""
+    def add(
+        self, update: Array, used: Version | None = None, info: GradientInfo | None = None
+    ) -> None:
+        """Takes over the next minibatch's update, or its gradient. Call `push_if_due` after it."""
         self.updates += 1
+        self._info = info or self._info
         self._used = used if self._corrected else None
         first = self.updates
         if self._filling:
@@ -160,7 +164,7 @@ class Replica:
     def _push(self, halt: bool) -> None:
         if wave := self._filling:
             sees, stale = (self._used.sees, [self._used.values]) if self._used else ((), [])
-            self.link.push(Push(wave.first, wave.last, halt, sees), wave.values, *stale)
+            self.link.push(Push(wave.first, wave.last, halt, sees, self._info), wave.values, *stale)
             self._filling = None
             if not self._rule.combined:
                 self._waves.append(wave)

@@ -11,8 +11,7 @@ from hetps._collectives.registry import plan_for
 from hetps._collectives.task import Task
 from hetps._devices import Array
 from hetps._partition import split_evenly
-from hetps._transport.base import Topic, Transport
-from hetps._transport.channel import Channel
+from hetps._transport.base import Transport
 
 
 class Ring:
@@ -59,19 +58,6 @@ class Huddle(Ring):
     ) -> None:
         super().__init__(transport, ranks, like, conversation)
         self._medium = medium
-        self._others: list[Channel[None]] = [
-            Channel(transport, rank, Topic.ORDER, conversation)
-            for rank in ranks
-            if rank != transport.rank
-        ]
-
-    async def reduce_scatter(self, values: Array) -> None:
-        # Only once all have come: one that is paused may need this rank to let it go on.
-        for other in self._others:
-            other.send(None)
-        for other in self._others:
-            await other.receive()
-        await super().reduce_scatter(values)
 
     async def _run(self, task: Task, x: Array, out: Array) -> None:
         self._medium.direct(0, task, x, out)

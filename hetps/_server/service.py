@@ -1,6 +1,6 @@
 """What every part of the parameter service on one rank shares."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ from hetps._collectives.medium import Medium
 from hetps._costs import ADD, Effort
 from hetps._devices import Array, Device
 from hetps._record import Entry
+from hetps._server.messages import GradientInfo
 from hetps._server.norms import Norms, clip_factor
 from hetps._staleness import Staleness
 from hetps._transport.base import Transport
@@ -30,19 +31,25 @@ class Stepper:
     """`bsp`'s one optimizer step for a round."""
 
     transport: Transport
-    step: Callable[[Array, Array, int], Array]
+    rescale: Callable[[int, float], float]
+    """From a round and its loss's count to the factor that makes its summed gradient a mean."""
+    step: Callable[[Array, Array, int, Collection[str]], Array]
     traffic: int
     """Of `step`, in multiples of the weights."""
     norms: Norms
     clip_norm: float | None
     slowdown: float
 
-    async def __call__(self, gradient: Array, weights: Array, round_: int) -> Array:
+    async def __call__(
+        self, gradient: Array, info: GradientInfo, weights: Array, round_: int
+    ) -> Array:
         """The new weights, in the buffer of the round's summed gradient."""
+        if (factor := self.rescale(round_, info.count)) != 1:
+            gradient *= factor
         if self.clip_norm:
             gradient *= clip_factor(await self.norms.of(round_, [gradient]), self.clip_norm)
         return await self.transport.compute(
-            lambda: self.step(gradient, weights, round_),
+            lambda: self.step(gradient, weights, round_, info.unused),
             Effort(traffic=(self.traffic + ADD) * gradient.nbytes),
             self.slowdown,
         )

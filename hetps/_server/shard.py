@@ -17,11 +17,13 @@ from hetps._server.messages import (
     Apply,
     Close,
     Finish,
+    GradientInfo,
     Order,
     Publication,
     Push,
     Request,
     Snapshot,
+    pooled,
 )
 from hetps._server.service import EVALUATOR, Service, Stepper
 from hetps._transport.base import Topic
@@ -57,6 +59,7 @@ class Shard:
         self.values = values
         self.sees = service.starts
         self._gradient: Array | None = None
+        self._infos: list[GradientInfo] = []
         self._pushes: list[Queue[tuple[Push, Sequence[Array]]]] = [Queue() for _ in self._owners]
         self._orders: Queue[Order] = Queue()
         leads = service.transport.rank == self._servers[0]
@@ -121,8 +124,10 @@ class Shard:
             if self._gradient is not None:
                 await self._add(self._gradient, update, update)
             self._gradient = update
+            self._infos.append(push.gradient)
             if worker == len(self.sees) - 1:
-                self.values, self._gradient = await stepper(update, self.values, push.last), None
+                self.values = await stepper(update, pooled(self._infos), self.values, push.last)
+                self._gradient, self._infos = None, []
         else:
             step = update
             if correct:

@@ -13,7 +13,7 @@ from torch import nn
 
 from hetps._nn import layers
 from hetps._nn.built_in import LayerStage
-from hetps._nn.model import Context, Emit, Errors, Model, Twin, Values, Weights
+from hetps._nn.model import Context, Emit, Errors, Model, Twin, Values, Weights, is_absent
 from hetps._nn.pytorch.units import Unit
 
 
@@ -51,13 +51,21 @@ def _is_one_tensor(outline: str) -> bool:
 
 
 class DenseStage:
+    """Whether its input needs a gradient may change with each batch, so it is ready for both."""
+
     def __init__(self, twins: Sequence[Twin], model: Model) -> None:
-        self._layers = LayerStage([twin.module for twin in twins], not twins[0].needs_errors, model)
-        self._outline = twins[-1].outline
+        modules, (name,) = [twin.module for twin in twins], json.loads(twins[-1].outline)["dict"]
+        trained = any(module.tensors for module in modules)
+        self._layers = [LayerStage(modules, not needed, model) for needed in (False, True)]
+        self._outlines = [json.dumps({"dict": {name: {"tensor": n}}}) for n in (trained, True)]
 
     def forward(self, weights: Weights, inputs: Values, context: Context) -> tuple[Values, Any]:
-        outputs, tape = self._layers.forward(weights, inputs, context)
-        return Values(outputs.arrays, self._outline), tape
+        needed = '"tensor": true' in inputs.outline
+        outputs, tape = self._layers[needed].forward(weights, inputs, context)
+        return Values(outputs.arrays, self._outlines[needed]), (needed, tape)
 
     def backward(self, tape: Any, errors: Errors, emit: Emit, context: Context) -> Errors:
-        return self._layers.backward(tape, errors, emit, context) if errors else ()
+        needed: bool = tape[0]
+        if not errors or is_absent(errors[0]):
+            return errors if needed else ()
+        return self._layers[needed].backward(tape[1], errors, emit, context)

@@ -1,7 +1,7 @@
 """What the runtime sees of a PyTorch module."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -11,32 +11,50 @@ import torch
 from hetps._costs import Size
 from hetps._devices import Array, as_tensor, view
 from hetps._errors import InputError
-from hetps._job import references, spec
+from hetps._job import spec
 from hetps._layout import Parameter
-from hetps._nn.loss import cross_entropy
-from hetps._nn.model import Chain, Context, Errors, Layer, Model, Stage, Twin, Values, Weights
+from hetps._nn.loss import IGNORED, cross_entropy
+from hetps._nn.model import Chain, Layer, Loss, Marks, Model, Stage, Trial, Twin, Values, Weights
+from hetps._nn.pytorch.criterion import Criterion, scores_of
 from hetps._nn.pytorch.dense import DenseStage, dense_layers
+from hetps._nn.pytorch.module import build, call, copied, evaluating, taking
+from hetps._nn.pytorch.probe import probe
+from hetps._nn.pytorch.reference import Reference
 from hetps._nn.pytorch.sizes import crossing, layer_sizes
 from hetps._nn.pytorch.stage import TorchStage, bound, gradients_of, unpack
 from hetps._nn.pytorch.twins import twins_of
-from hetps._nn.pytorch.units import OUTPUT, disassemble
-
-_TOLERANCE = {"float32": 1e-2, "float64": 1e-6}
+from hetps._nn.pytorch.units import OUTPUT, disassemble, needs_tracing
 
 
 class TorchModel(Model):
     holds_weights = True
 
-    def __init__(self, settings: spec.Model, seed: int, example: Sequence[Array]) -> None:
+    def __init__(
+        self, settings: spec.Model, seed: int, example: Sequence[Array], targets: Array
+    ) -> None:
         self.dtype, self.example = np.dtype(settings.wide), tuple(example)
-        self._module = module = _build(settings.torch or "", seed).to(getattr(torch, settings.wide))
-        self._own_loss = references.load(settings.loss, "model.loss") if settings.loss else None
-        self._program = program = disassemble(module.train(), [*map(torch.tensor, example)])
+        self._build = partial(build, settings, seed, example)
+        self._module = module = self._build()
+        self._criterion = Criterion(settings.loss)
+        self.buffer_updates, self.mixing, self.fewest_samples, self._draws_outside_pytorch = probe(
+            module, self._criterion, example, targets
+        )
+        if self._draws_outside_pytorch and needs_tracing(module):
+            raise InputError(
+                "model.torch: the forward pass draws from Python's or NumPy's random numbers, of "
+                "which tracing would keep one draw for good. Draw with PyTorch, or wrap the model "
+                "or its parts in a Sequential, which needs no tracing."
+            )
+        self._program = program = disassemble(module, [*map(torch.tensor, example)])
 
         saved = module.state_dict(keep_vars=True)
         names = {id(tensor): name for name, tensor in program.tensors.items()}
         known = {key: names[id(each)] for key, each in saved.items() if id(each) in names}
         self.aliases = {key: name for key, name in known.items() if key != name}
+        self.warnings = [
+            f"{key} in the state_dict is no parameter or buffer, so the saved weights will lack it"
+            for key in saved.keys() - known.keys() - program.tensors.keys()
+        ]
         self.unsaved = frozenset(program.tensors.keys() - saved.keys())
         self.frozen = frozenset(
             name
@@ -120,6 +138,7 @@ class TorchModel(Model):
             {index: self._program.units[index] for index in layers},
             [parameter.name for layer in mine for parameter in layer.parameters],
             [part.name for layer in mine for part in layer.state],
+            self.buffer_updates,
             [
                 name
                 for name, end in self._last_read.items()
@@ -128,109 +147,59 @@ class TorchModel(Model):
             self._program.tensors,
             split,
             self.narrow and getattr(torch, self.narrow.name),
+            self._draws_outside_pytorch,
         )
 
-    def loss(self, outputs: Values, targets: Array, divisor: float) -> tuple[Array, Errors]:
-        if not self._own_loss and len(self.layers) - 1 in self._dense:
-            total, error = cross_entropy(outputs.arrays[0], targets.astype(np.int64), divisor)
-            return total, (error,)
+    def loss(self, outputs: Values, targets: Array, divisor: float, scale: float = 1.0) -> Loss:
+        if self._criterion.is_default and len(self.layers) - 1 in self._dense:
+            labels = targets.astype(np.int64)
+            return cross_entropy(outputs.arrays[0], labels, divisor / scale, self.ignores_labels)
         with torch.enable_grad():
             values, leaves = unpack(outputs, [OUTPUT])
-            mean = self._mean_loss(self._program.shape_output(values[OUTPUT]), targets)
-        weight = torch.full_like(mean, len(targets) / divisor)
-        return view(mean.detach() * len(targets)), gradients_of([mean], [weight], leaves)
-
-    def _mean_loss(self, output: Any, targets: Array) -> torch.Tensor:
-        if not self._own_loss:
-            return torch.nn.functional.cross_entropy(_scores(output), as_tensor(targets).long())
-        mean = self._own_loss(output, as_tensor(targets))
-        if not isinstance(mean, torch.Tensor) or mean.ndim:
-            raise InputError(
-                "model.loss must return the mean over the samples, as a scalar tensor."
+            output = self._program.shape_output(values[OUTPUT])
+            value, factor, count = self._criterion(
+                output, as_tensor(targets), divisor, self.ignores_labels
             )
-        return mean
+        seed = view(torch.full_like(value, factor / (divisor / scale)))
+        errors = gradients_of([value] * value.requires_grad, (seed,) * value.requires_grad, leaves)
+        if not count:  # Its mean is NaN, and its gradient may be.
+            return Loss(np.zeros_like(seed), tuple(map(np.zeros_like, errors)), 0)
+        return Loss(view(value.detach() * factor), errors, count)
 
-    def score(
-        self, weights: Weights, inputs: Sequence[Array], targets: Array
-    ) -> tuple[float, int | None]:
-        output = self._evaluate(weights, inputs)
-        total = float(self._mean_loss(output, targets)) * len(targets)
-        scores, labels = _scores(output), as_tensor(targets)
+    def score(self, weights: Weights, inputs: Sequence[Array], targets: Array) -> Marks:
+        output, labels = self._evaluate(weights, inputs), as_tensor(targets)
+        value, factor, count = self._criterion(output, labels, divisor=1)
+        total, scores = float(value) * factor if count else 0.0, scores_of(output)
         classed = labels.ndim == 1 and not labels.is_floating_point()
         if not classed or getattr(scores, "ndim", 0) != 2 or scores.shape[1] < 2:
-            return total, None
-        return total, int((scores.argmax(dim=1) == labels).sum())
+            return Marks(total, count, None, len(labels))
+        right = int((scores.argmax(dim=1) == labels).sum())
+        return Marks(total, count, right, int((labels != IGNORED).sum()))
 
     def _evaluate(self, weights: Weights, inputs: Sequence[Array]) -> Any:
         tensors = {name: as_tensor(values) for name, values in weights.items()}
-        try:
-            with torch.no_grad(), bound(self._program.slots, tensors):
-                self._module.eval()
-                return self._call(inputs)
-        finally:
-            self._module.train()
-
-    def _call(self, inputs: Sequence[Array]) -> Any:
-        tensors = tuple(as_tensor(array).clone() for array in inputs)
-        chained = type(self._module).forward is torch.nn.Sequential.forward
-        return self._module(tensors) if chained and len(tensors) > 1 else self._module(*tensors)
+        with bound(self._program.slots, tensors), evaluating(self._module):
+            return call(self._module, inputs)
 
     def check(self, inputs: Sequence[Array], targets: Array, source: str) -> None:
-        try:
-            scores = _scores(self._evaluate(self.scratch_weights(), inputs))
-        except (RuntimeError, IndexError) as error:
-            shapes = ", ".join(f"{array.dtype} {array.shape[1:]}" for array in inputs)
-            raise InputError(
-                f"the model cannot take {source}, with samples of {shapes}. "
-                f"{references.explain(error)}"
-            ) from None
-        if not self._own_loss:
-            if getattr(scores, "ndim", 0) != 2 or targets.ndim != 1:
-                raise InputError(
-                    "the default loss needs one row of class scores and one class number per "
-                    "sample; name a function for yours in model.loss."
-                )
-            self.classes = scores.shape[1]
+        with taking(inputs, source):
+            output = self._evaluate(self.scratch_weights(), inputs)
+        if self._criterion.is_default:
+            self.classes = scores_of(output).shape[1]
 
-    def check_cuts(self, stage: Stage, inputs: Sequence[Array], targets: Array) -> None:
-        weights = self.scratch_weights()
-        torch.manual_seed(0)
-        outputs, tape = stage.forward(weights, Values(tuple(inputs)), Context(()))
-        cut = {each.name: np.empty(each.shape, each.dtype) for each in self.parameters}
-        errors = self.loss(outputs, targets, len(targets))[1]
-        stage.backward(tape, errors, lambda fill: fill(cut), Context(()))
-
-        tensors = {name: as_tensor(values) for name, values in self.scratch_weights().items()}
-        leaves = [tensors[name].requires_grad_() for name in cut]
-        torch.manual_seed(0)
-        with bound(self._program.slots, tensors):
-            mean = self._mean_loss(self._call(inputs), targets)
-            whole = gradients_of([mean], [torch.ones_like(mean)], leaves)
-        allowed = _TOLERANCE[self.dtype.name] * max(np.abs(g).max(initial=0) for g in whole)
-        for (name, ours), theirs in zip(cut.items(), whole, strict=True):
-            if np.abs(ours - theirs).max(initial=0) > allowed:
-                raise InputError(
-                    f"model.torch: cut into stages, the model gives {name} another gradient than "
-                    "it does whole. Tracing loses a custom backward pass, and a cut parts a tensor "
-                    "from its views; wrap such layers in a Sequential, or cut elsewhere."
-                )
-
-
-def _scores(output: Any) -> Any:
-    """Of a model that returns several things, its logits, or else the first."""
-    if isinstance(output, Mapping):
-        return output.get("logits", next(iter(output.values()), None))
-    return output[0] if isinstance(output, tuple | list) and output else output
-
-
-def _build(reference: str, seed: int) -> torch.nn.Module:
-    function: Callable[[], Any] = references.load(reference, "model.torch")
-    torch.manual_seed(seed % 2**64)
-    if not isinstance(module := function(), torch.nn.Module):
-        code = getattr(function, "__code__", None)
-        where = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
-        raise InputError(
-            f"model.torch: {reference.rpartition(':')[2]}(){where} returned "
-            f"{type(module).__name__}; it must return a torch.nn.Module."
-        )
-    return module.cpu()
+    def verify(self, start: Iterable[tuple[str, Array]], cuts: Sequence[Stage], on: Trial) -> None:
+        dtypes = {each.name: each.dtype for each in (*self.parameters, *self.state)}
+        weights = {name: values.astype(dtypes[name], copy=False) for name, values in start}
+        module = self._build()
+        if {*map(id, module.modules())} & {*map(id, self._module.modules())}:
+            module = copied(module)
+        reference = Reference(module, self._criterion, self, on)
+        self.mixing = [*reference.compare(weights, cuts), *self.mixing]
+        self.warnings = [
+            *self.warnings,
+            *(
+                f"the forward pass counts in the attribute {name}, which hetps neither saves nor "
+                "advances once for each step; if the result depends on it, make it a buffer"
+                for name in reference.counters
+            ),
+        ]

@@ -3,17 +3,20 @@
 import json
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves
 
 from hetps._devices import Array, as_tensor, view
 from hetps._errors import HetpsError, InputError
-from hetps._nn.model import Context, Emit, Errors, Kept, Values, Weights
+from hetps._nn.model import Context, Emit, Errors, Kept, Values, Weights, is_absent
+from hetps._nn.pytorch.module import graph_of
 from hetps._nn.pytorch.units import DEVICE, Named, Slot, Unit, input_name
+from hetps._seeding import seed_everything
 
 Tensors = list[torch.Tensor]
 
@@ -68,18 +71,23 @@ def unpack(values: Values, weights: Iterable[str] = ()) -> tuple[Named, Tensors]
     return {name: build(each, name not in weights) for name, each in outlines.items()}, leaves
 
 
-def gradients_of(
-    outputs: Tensors, errors: Sequence[torch.Tensor], leaves: Tensors, keep: bool = False
-) -> Errors:
-    found: Sequence[torch.Tensor | None] = [None] * len(leaves)
-    if outputs and leaves:
-        found = torch.autograd.grad(outputs, leaves, errors, retain_graph=keep, allow_unused=True)
-    pairs = zip(found, leaves, strict=True)
-    return tuple(_array(torch.zeros_like(leaf) if each is None else each) for each, leaf in pairs)
+def gradients_of(outputs: Tensors, errors: Errors, leaves: Tensors, only: bool = False) -> Errors:
+    """With `only`, nothing else is differentiated, and the graph stays for another pass."""
+    given = [(y, as_tensor(e)) for y, e in zip(outputs, errors, strict=True) if not is_absent(e)]
+    if given and leaves:
+        # Not autograd.grad, within which a reentrant checkpoint cannot run its own backward pass.
+        ends, seeds = zip(*given, strict=True)
+        torch.autograd.backward(ends, seeds, retain_graph=only, inputs=leaves if only else None)
+    found = [
+        each.new_empty(0, dtype=torch.bool) if each.grad is None else each.grad for each in leaves
+    ]
+    for leaf in leaves:
+        leaf.grad = None
+    return tuple(_array(each.to_dense()) for each in found)
 
 
 def _array(tensor: torch.Tensor) -> Array:
-    return view(tensor.detach().contiguous())
+    return view(tensor.detach().resolve_conj().resolve_neg().contiguous())
 
 
 @contextmanager
@@ -100,11 +108,14 @@ class TorchStage:
         units: dict[int, Unit],
         trained: list[str],
         state: list[str],
+        changing: Container[str],
         leaving: list[str],
         every_weight: Iterable[str],
         split: bool,
         narrow: torch.dtype | None,
+        seeds_everything: bool,
     ) -> None:
+        self._changing, self._seeds_everything = changing, seeds_everything
         self._units, self._trained, self._state, self._leaving = units, trained, state, leaving
         self._every_weight, self._split, self._narrow = every_weight, split, narrow
         self._slots = [slot for unit in units.values() for slot in unit.slots]
@@ -121,26 +132,36 @@ class TorchStage:
             values, sources = unpack(inputs, self._every_weight)
             parameters = [as_tensor(weights[name]).requires_grad_() for name in self._trained]
             values |= zip(self._trained, parameters, strict=True)
-            values |= {name: as_tensor(weights[name]) for name in self._state}
+            state = {name: as_tensor(weights[name]) for name in self._state}
+            # Autograd may keep a buffer that the layer then replaces, so that one is a copy.
+            values |= {
+                n: v.clone() if n in self._changing else v.detach() for n, v in state.items()
+            }
             device = as_tensor(inputs.arrays[0]).device if inputs.arrays else torch.device("cpu")
             values[DEVICE], random = device, _generator(device)
             with bound(self._slots, values):
                 for index, unit in self._units.items():
                     if context.stream:
-                        random.manual_seed(hash((*context.stream, index)))
+                        seed = hash((*context.stream, index))
+                        if self._seeds_everything:
+                            seed_everything(seed)
+                        random.manual_seed(seed)
                     unit.run(values)
                     if self._narrow:
                         self._round(unit, values, self._narrow)
                     for name in self._spent[index]:
                         del values[name]
                     context.poll()
-                # A module may have put a new tensor in the place of a buffer.
-                for name, held, key in self._slots:
-                    if held[key] is not values[name] and name in self._state:
-                        values[name].copy_(held[key].detach())
+                tensors = self._store({name: values[name] for name in state}, state)
             outputs, results = pack({name: values[name] for name in self._leaving}, self._place)
-        tensors = {name: values[name] for name, _, _ in self._slots}
-        return outputs, (sources, parameters, results, tensors)
+        return outputs, (sources, parameters, results, tensors, state)
+
+    def _store(self, tensors: Named, state: Named) -> Named:
+        """Copies the buffers to `state`. Returns the tensors that the layers now hold."""
+        tensors = tensors | {name: held[key] for name, held, key in self._slots}
+        for name, buffer in state.items():
+            _copy(name, tensors[name], buffer)
+        return tensors
 
     def _round(self, unit: Unit, values: Named, narrow: torch.dtype) -> None:
         """In place, so that a layer that has saved its output shares it with the next one."""
@@ -154,32 +175,46 @@ class TorchStage:
                 tensor.register_hook(lambda error: error.to(narrow).float())
 
     def backward(self, tape: Any, errors: Errors, emit: Emit, context: Context) -> Errors:
-        sources, parameters, results, tensors = tape
-        given = [as_tensor(error) for error in errors]
+        sources, parameters, results, tensors, state = tape
+        # A function written in Python may run a backward pass of its own, which cannot be split.
+        split = self._split and not any(isinstance(n, BackwardCFunction) for n in graph_of(results))
 
-        def differentiate(leaves: Tensors, keep: bool = False) -> Errors:
+        def differentiate(leaves: Tensors) -> Errors:
             # Bound again, for layers that rerun their forward pass under torch.utils.checkpoint.
             with bound(self._slots, tensors):
-                return gradients_of(results, given, leaves, keep)
+                gradients = gradients_of(results, errors, leaves, only=split)
+                self._store(tensors, state)
+            return gradients
 
-        found = differentiate(sources, keep=True) if self._split else None
-        fused = () if self._split else differentiate(sources + parameters)
+        found = differentiate(sources if split else sources + parameters)
 
         def fill(gradients: Weights) -> None:
-            ours = differentiate(parameters) if self._split else fused[len(sources) :]
+            ours = differentiate(parameters) if split else found[len(sources) :]
             for name, gradient in zip(self._trained, ours, strict=True):
-                gradients[name][...] = gradient
+                if not is_absent(gradient):
+                    gradients[name][...] = gradient
 
         if parameters:
             emit(fill)
-        return fused[: len(sources)] if found is None else found
+        return found[: len(sources)]
+
+
+def _copy(name: str, tensor: torch.Tensor | None, buffer: torch.Tensor) -> None:
+    """A module may have put a new tensor, or new data, in the place of a buffer."""
+    if tensor is None or (tensor.shape, tensor.dtype) != (buffer.shape, buffer.dtype):
+        raise InputError(
+            f"model.torch: the forward pass changes the shape or dtype of the buffer {name}. Give "
+            "it its final shape and dtype from the start, or make a cache a plain attribute."
+        )
+    if tensor.data_ptr() != buffer.data_ptr():
+        buffer.copy_(tensor.detach())
 
 
 def _saving_through(keep: Callable[[Array], Kept] | None) -> AbstractContextManager[object]:
     def save(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         assert keep
         try:
-            array = view(tensor)
+            array = view(tensor.resolve_conj().resolve_neg())
         except HetpsError:  # Such as a sparse one, which stays as it is.
             return tensor.detach().detach
         kept = keep(array)

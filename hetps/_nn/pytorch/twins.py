@@ -60,7 +60,7 @@ def _twin(unit: Unit, real: Shape, shape: Shape) -> Module | None:
                 module = layers.Conv2d(
                     name, shape, child.out_channels, size, stride, child.bias is not None, padding
                 )
-        case nn.BatchNorm2d(eps=1e-5, momentum=0.1, track_running_stats=True), 3:
+        case nn.BatchNorm2d(eps=1e-5, momentum=0.1, track_running_stats=True, training=True), 3:
             module = layers.BatchNorm2d(name, shape)
         case nn.MaxPool2d(
             kernel_size=int(size), stride=int(step), padding=int(pad), dilation=1, ceil_mode=False
@@ -71,7 +71,7 @@ def _twin(unit: Unit, real: Shape, shape: Shape) -> Module | None:
         case nn.ReLU(), _:
             module = layers.ReLU(name, shape)
         case nn.Dropout(), _ if child.p < 1:
-            module = layers.Dropout(name, shape, child.p)
+            module = layers.Dropout(name, shape, child.p * child.training)
         case ((nn.Identity() | nn.Flatten(start_dim=1, end_dim=-1)), _):
             module = Module(name, shape)
     same = module and {each.name for each in module.tensors if each.trained} == own.keys()

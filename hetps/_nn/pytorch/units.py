@@ -1,13 +1,9 @@
 """A module as units: the children of a Sequential, or else the pieces of its traced graph."""
 
-import contextlib
-import io
 import itertools
-import logging
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +12,8 @@ from torch.fx import Node
 from torch.utils._pytree import tree_unflatten
 
 from hetps._errors import InputError
-from hetps._job.references import explain
+from hetps._nn.pytorch.export import arguments_on, export, subgraph_on
+from hetps._nn.pytorch.module import is_sequential, tensors_of
 
 OUTPUT, DEVICE = "%output", "%device"
 
@@ -51,15 +48,21 @@ class Program:
     shape_output: Callable[[Any], Any] = lambda output: output
 
 
+def needs_tracing(module: torch.nn.Module) -> bool:
+    """Unless calling it is no more than calling its children in turn."""
+    own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return bool(own or hooked) or not is_sequential(module)
+
+
 def disassemble(module: torch.nn.Module, example: Sequence[torch.Tensor]) -> Program:
-    tensors = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+    tensors = tensors_of(module)
     names = {id(tensor): name for name, tensor in tensors.items()}
     program = Program([], tensors, _slots(module, names))
-    own_tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-    if type(module).forward is torch.nn.Sequential.forward and not own_tensors:
-        program.units = list(_children(module, names, len(example)))
-    else:
+    if needs_tracing(module):
         _trace(program, module, names, example)
+    else:
+        program.units = list(_children(module, names, len(example)))
     return program
 
 
@@ -101,29 +104,10 @@ def _children(module: torch.nn.Module, names: dict[int, str], inputs: int) -> It
         sources = [target]
 
 
-def _export(module: torch.nn.Module, example: Sequence[torch.Tensor]) -> Any:
-    shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
-    for tensor in example:
-        shapes[tensor] = dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO)
-    # Every rank traces, and a failure prints pages of a partial graph.
-    disabled = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            return torch.export.export(module, tuple(example), dynamic_shapes=shapes, strict=False)
-    except Exception as error:
-        raise InputError(
-            f"model.torch: {type(module).__name__} cannot be traced, and so cannot be cut. "
-            f"{explain(error)}\nA Sequential needs no tracing: wrap the model or its parts in one."
-        ) from None
-    finally:
-        logging.disable(disabled)
-
-
 def _trace(
     program: Program, module: torch.nn.Module, names: dict[int, str], example: Sequence[Any]
 ) -> None:
-    exported = _export(module, example)
+    exported = export(module, example)
     nodes = list(exported.graph.nodes)
     named: dict[Node, str] = {node: f"%{node.name}" for node in nodes} | {nodes[-1]: OUTPUT}
     every = dict(module.named_parameters(remove_duplicate=False))
@@ -140,9 +124,9 @@ def _trace(
             program.tensors[role.target] = exported.constants[role.target].detach()
 
     graph, layout = exported.graph_module, exported.call_spec.out_spec
-    steps = [node for node in nodes if node.op != "placeholder" and not _only_asserts(node)]
+    steps = [node for node in nodes if node.op != "placeholder"]
     for node in (node for node in steps if node.op == "get_attr"):
-        node.meta["found"] = graph.get_submodule(node.target)
+        node.meta["on"] = cache(partial(subgraph_on, graph.get_submodule(node.target)))
     for (name, label), group in itertools.groupby(_with_homes(steps), lambda pair: pair[0]):
         part = [node for _, node in group]
         writes = [named[node] for node in part]
@@ -151,11 +135,6 @@ def _trace(
         reads = [read for read in reads + [named[node] for node in checked] if read not in writes]
         program.units.append(Unit(name, label, reads, writes, partial(_run, part, named, checked)))
     program.shape_output = lambda flat: tree_unflatten(flat, layout)
-
-
-def _only_asserts(node: Node) -> bool:
-    """Such as of the device on which the graph was traced."""
-    return node.op == "call_function" and "aten._assert" in str(node.target)
 
 
 def _with_homes(nodes: list[Node]) -> Iterator[tuple[tuple[str, str], Node]]:
@@ -169,10 +148,8 @@ def _with_homes(nodes: list[Node]) -> Iterator[tuple[tuple[str, str], Node]]:
 
 
 def _run(nodes: list[Node], named: dict[Node, str], inputs: list[Node], values: Named) -> None:
-    def find(argument: Any) -> Any:
-        if isinstance(argument, Node):
-            return values[named[argument]]
-        return values[DEVICE] if isinstance(argument, torch.device) else argument
+    def find(node: Node) -> Any:
+        return values[named[node]]
 
     for node in inputs:
         traced, given = node.meta["val"].shape, tuple(find(node).shape)
@@ -183,8 +160,10 @@ def _run(nodes: list[Node], named: dict[Node, str], inputs: list[Node], values: 
                 "or wrap the model in a Sequential, which needs no tracing."
             )
     for node in nodes:
-        arguments: Any = torch.fx.node.map_aggregate((node.args, node.kwargs), find)
+        arguments: Any = torch.fx.node.map_arg(arguments_on(node, values[DEVICE]), find)
         if callable(node.target):
             values[named[node]] = node.target(*arguments[0], **arguments[1])
+        elif node.op == "get_attr":
+            values[named[node]] = node.meta["on"](values[DEVICE])
         else:
-            values[named[node]] = node.meta.get("found") or list(arguments[0][0])
+            values[named[node]] = list(arguments[0][0])
