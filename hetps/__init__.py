@@ -7,6 +7,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from hetps._errors import HetpsError, MismatchError, PeerTimeoutError
+from hetps._transport.dev_shm import spare_dev_shm as _spare_dev_shm
 
 if TYPE_CHECKING:
     from hetps._api.parameter_server import ParameterServer
@@ -33,6 +34,8 @@ __all__ = [
     "register_algorithm",
     "train",
 ]
+
+_spare_dev_shm()  # Here, since the program may start MPI itself, by importing mpi4py.
 
 # Loaded on first use, so that a launcher or a data loader's child imports next to nothing.
 _LAZY = {

@@ -16,7 +16,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby, pairwise, product
+from itertools import accumulate, pairwise, product
 from typing import Any
 
 import numpy as np
@@ -117,12 +117,17 @@ class Block:
         return {each.whole if isinstance(each, Tile) else each.name for each in self.parameters}
 
     @cached_property
-    def _spans(self) -> list[tuple[Parameter, slice]]:
+    def spans(self) -> list[tuple[Parameter, slice]]:
+        """Each parameter, and where it lies in the flat buffer."""
         edges = pairwise(accumulate((p.size for p in self.parameters), initial=0))
         return [(p, slice(*edge)) for p, edge in zip(self.parameters, edges, strict=True)]
 
+    @property
+    def _spans(self) -> list[tuple[Parameter, slice]]:
+        return self.spans
+
     def views(self, flat: Array) -> dict[str, Array]:
-        return {p.name: flat[span].reshape(p.shape) for p, span in self._spans}
+        return {p.name: flat[span].reshape(p.shape) for p, span in self.spans}
 
     def flatten(self, arrays: Mapping[str, Array], out: Array | None = None) -> Array:
         flat = np.empty(self.size, self.dtype) if out is None else out
@@ -139,9 +144,11 @@ class Segment:
 
 
 def make_blocks(parameters: Sequence[Parameter]) -> list[Block]:
-    """One for each run of parameters with the same dtype."""
-    runs = groupby(parameters, lambda parameter: parameter.dtype)
-    return [Block(number, tuple(run)) for number, (_, run) in enumerate(runs)]
+    """One for each dtype, however the dtypes are mixed. Every block costs messages of its own."""
+    alike: dict[np.dtype[Any], list[Parameter]] = {}
+    for parameter in parameters:
+        alike.setdefault(parameter.dtype, []).append(parameter)
+    return [Block(number, tuple(members)) for number, members in enumerate(alike.values())]
 
 
 def shard_evenly(blocks: Sequence[Block], servers: Sequence[int]) -> list[list[Segment]]:

@@ -2,7 +2,7 @@
 
 import numbers
 import os
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,8 +13,17 @@ from hetps import _record
 from hetps._api.folder import claim
 from hetps._collectives.call import Call, Form
 from hetps._collectives.communicator import Communicator, init
-from hetps._collectives.operands import form_of, like, view_out
-from hetps._devices import Array, accumulator, device_of, dtype_named, to_host, view
+from hetps._collectives.operands import builtin, form_of, like, view_out
+from hetps._devices import (
+    Array,
+    accumulator,
+    device_of,
+    dtype_named,
+    overlapping_pairs,
+    to_host,
+    view,
+    view_key,
+)
 from hetps._errors import HetpsError, PeerTimeoutError, count, suggest
 from hetps._layout import Parameter, make_blocks, named, shard_evenly
 from hetps._runtime.journal import Journal, collect
@@ -31,6 +40,12 @@ from hetps._transport.world import world
 T = TypeVar("T")
 
 _VERDICT_SECONDS = 2.0  # How much longer than the first server the others wait.
+_BUFFER_ADVICE = "name any that is assigned and not trained in ParameterServer(buffers=)"
+_NEEDS = {
+    "out": "it needs every name in params",
+    "updates": f"it needs every weight; {_BUFFER_ADVICE}",
+    "buffers": "pass every buffer's new value, as in push(updates, buffers=model.state_dict())",
+}
 
 
 class ParameterServer:
@@ -39,6 +54,9 @@ class ParameterServer:
     Construct it on every rank, with a dict of arrays or tensors; rank 0's values are the start.
     Workers push once per wave of `Nm` updates, and run at most `D` waves ahead of the slowest;
     `D=None` sets no bound. With `record`, `hetps audit` can check that folder afterwards.
+
+    `buffers` names the entries of `params` that are assigned and not trained, such as batch norm's
+    statistics. Each worker keeps its own, and worker 0's are in the final result.
     """
 
     worker: int | None
@@ -52,15 +70,18 @@ class ParameterServer:
         Nm: int = 1,
         servers: int = 1,
         record: str | os.PathLike[str] | None = None,
+        buffers: Iterable[str] = (),
     ) -> None:
         # A communicator of its own keeps its messages apart from the user's collectives.
         self._comm = comm = Communicator(world(), timeout=init()._engine.transport.timeout)
         self._engine = comm._engine
+        D, Nm, servers = builtin(D), builtin(Nm), builtin(servers)
         try:
             _check_settings(D, Nm, servers, comm.size)
             start = _views(params)
+            buffers = _checked_buffers(buffers, start)
             described = ", ".join(f"{name}: {a.dtype}{list(a.shape)}" for name, a in start.items())
-            settings = f"{D=}, {Nm=}, {servers=}, record={record is not None}"
+            settings = f"{D=}, {Nm=}, {servers=}, record={record is not None}, {buffers=}"
             call = Call(f"ParameterServer({{{described}}}, {settings})")
         except HetpsError as problem:
             call = Call("ParameterServer", problem=str(problem))
@@ -68,7 +89,13 @@ class ParameterServer:
 
         self.workers = comm.size - servers
         self.worker = comm.rank if comm.rank < self.workers else None
-        self._likes = {name: (params[name], form_of(start[name])) for name in params}
+        self._likes = {builtin(name): (params[name], form_of(start[name])) for name in params}
+        self._buffer_blocks = make_blocks(
+            [Parameter(name, start[name].shape, start[name].dtype) for name in buffers]
+        )
+        self._take_buffers({name: to_host(start.pop(name)) for name in buffers})
+        self._share_buffers()
+        self._trained = list(start)
         self._rule = Staleness(delay=int(Nm), wave=int(Nm), bound=None if D is None else int(D))
         self._blocks = make_blocks(
             [Parameter(name, a.shape, accumulator(a.dtype)) for name, a in start.items()]
@@ -89,6 +116,8 @@ class ParameterServer:
         ]
         self._links = [transport.loop.spawn(replica.link.run()) for replica in self._replicas]
         self._verdict = self._leave_blame_to_first_server()
+        # Starts those tasks. Python would warn of them if the server were dropped unused.
+        self._run("ParameterServer", self._start_tasks())
         self._pushes = 0
         self._pulled = self._over = False
 
@@ -99,9 +128,12 @@ class ParameterServer:
         return sent // self._rule.wave
 
     def pull(self, out: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Weights with all of this worker's updates, and enough of the others' for the bound."""
+        """Weights with all of this worker's updates, and enough of the others' for the bound.
+
+        The buffers are those that this worker pushed last.
+        """
         self._require("pull", worker=True)
-        targets = None if out is None else self._matching("out", out, view_out)
+        targets = None if out is None else self._matching("out", out, self._likes, view_out)
         minibatch = self._pushes + 1
         self._run("pull", self._refresh(minibatch, always=self._pushes % self._rule.wave == 0))
         versions = [replica.version(minibatch) for replica in self._replicas]
@@ -113,17 +145,27 @@ class ParameterServer:
                     )
                 )
         self._pulled = True
-        weights = named(self._blocks, (version.values for version in versions))
+        weights = self._named(version.values for version in versions)
         if out is None or targets is None:
             return self._as_given(weights)
+        _check_room(weights, targets)
         for name, target in targets.items():
             _hand_over(weights[name], target)
         return dict(out)
 
-    def push(self, updates: Mapping[str, Any]) -> None:
-        """Adds `updates` to the weights. They are copied, and leave when their wave is complete."""
+    def push(self, updates: Mapping[str, Any], buffers: Mapping[str, Any] | None = None) -> None:
+        """Adds `updates` to the weights. They are copied, and leave when their wave is complete.
+
+        `buffers` has the buffers' new values. It may have the weights too, as a `state_dict` does.
+        """
         self._require("push", worker=True)
-        arrays = self._matching("updates", updates, _view_update)
+        arrays = self._matching("updates", updates, self._trained, _view_update)
+        names = [p.name for block in self._buffer_blocks for p in block.parameters]
+        for name in (name for name in names if name in updates):
+            raise HetpsError(
+                f"{name!r} is a buffer, and takes no update; pass its new value in buffers="
+            )
+        self._take_buffers(self._matching("buffers", buffers or {}, names, _view_update))
         for replica in self._replicas:
             block = replica.block
             replica.add(block.flatten(arrays, self._service.device.lease(block.size, block.dtype)))
@@ -151,16 +193,17 @@ class ParameterServer:
 
     def _leave_blame_to_first_server(self) -> Future[None] | None:
         """A worker sees only a silent server. The server knows which workers hold it up."""
-        transport = self._engine.transport
-        if transport.rank == self.workers:
+        # Neither function below may refer to `self`, which the transport would then keep alive.
+        transport, shards, first = self._engine.transport, self._shards, self.workers
+        if transport.rank == first:
             transport.suspects = lambda: (
-                {rank for shard in self._shards for rank in shard.laggards()} or transport.awaited()
+                {rank for shard in shards for rank in shard.laggards()} or transport.awaited()
             )
             return None
 
         async def hear_verdict() -> None:
             channel: Channel[str | None] = Channel(
-                transport, self.workers, Topic.CONTROL, incoming=str | None
+                transport, first, Topic.CONTROL, incoming=str | None
             )
             if verdict := (await channel.receive())[0]:
                 raise PeerTimeoutError(f"the server on {verdict}")
@@ -190,6 +233,9 @@ class ParameterServer:
         return shards_of(
             self._service, self._blocks, self._segments, lambda b, span: flats[b.index][span].copy()
         )
+
+    async def _start_tasks(self) -> None:
+        await self._engine.transport.loop.sleep_until(0)
 
     async def _refresh(self, minibatch: int, always: bool) -> None:
         for replica in self._replicas if always else ():
@@ -251,7 +297,24 @@ class ParameterServer:
             return flats
 
         self._over = True
-        return self._as_given(named(self._blocks, self._run(call, final_weights())))
+        flats = self._run(call, final_weights())
+        self._share_buffers()
+        final = self._as_given(self._named(flats))
+        self._comm.close()
+        # The program may keep this object, so it lets go of all arrays, and of their pool.
+        del self._shards, self._replicas, self._links, self._service, self._likes, self._buffers
+        return final
+
+    def _take_buffers(self, values: Mapping[str, Array]) -> None:
+        self._buffers = [block.flatten(values) for block in self._buffer_blocks]
+
+    def _share_buffers(self) -> None:
+        """Gives every rank those of rank 0, which is worker 0."""
+        for flat in self._buffers:
+            self._comm.broadcast(flat, out=flat)
+
+    def _named(self, flats: Iterable[Array]) -> dict[str, Array]:
+        return named(self._blocks, flats) | named(self._buffer_blocks, self._buffers)
 
     def _channel(self, peer: int, block: int) -> Channel[None]:
         return Channel(self._service.transport, peer, Topic.PUBLICATION, block)
@@ -268,18 +331,22 @@ class ParameterServer:
             raise HetpsError(f"rank {self._comm.rank} is {role}: call {instead}, not {call}()")
 
     def _matching(
-        self, what: str, given: Mapping[str, Any], view_one: Callable[[Any, Form], Array]
+        self,
+        what: str,
+        given: Mapping[str, Any],
+        needed: Iterable[str],
+        view_one: Callable[[Any, Form], Array],
     ) -> dict[str, Array]:
         if not isinstance(given, Mapping):
             raise HetpsError(f"{what} must be a dict like params, not {type(given).__name__}")
         for name in given.keys() - self._likes.keys():
             raise HetpsError(f"{what} has the unknown name {name!r}. {suggest(name, self._likes)}")
         arrays = {}
-        for name, (_, form) in self._likes.items():
+        for name in needed:
             if name not in given:
-                raise HetpsError(f"{what} lacks {name!r}; it needs every name in params")
+                raise HetpsError(f"{what} lacks {name!r}; {_NEEDS[what]}")
             try:
-                arrays[name] = view_one(given[name], form)
+                arrays[name] = view_one(given[name], self._likes[name][1])
             except HetpsError as error:
                 raise HetpsError(f"{what}[{name!r}]: {error}") from None
         return arrays
@@ -320,13 +387,36 @@ def _views(params: Mapping[str, Any]) -> dict[str, Array]:
     for name in (name for name in params if not isinstance(name, str)):
         raise HetpsError(f"the names in params must be text, and {name!r} is not; use str(name)")
     # Sorted, so that ranks may list them in any order.
-    return {name: view(params[name]) for name in sorted(params)}
+    return {builtin(name): view(params[name]) for name in sorted(params)}
+
+
+def _checked_buffers(buffers: Iterable[str], params: Mapping[str, Array]) -> list[str]:
+    if isinstance(buffers, str) or not isinstance(buffers, Iterable):
+        raise HetpsError(f"buffers must be a list of names in params, not {buffers!r}")
+    names = [builtin(name) for name in buffers]
+    for name in (name for name in names if not isinstance(name, str) or name not in params):
+        raise HetpsError(f"buffers must be names in params, and {name!r:.80} is not one")
+    if set(names) == params.keys():
+        raise HetpsError("every name in params is in buffers; leave the weights out of buffers")
+    return sorted(set(names))
+
+
+def _check_room(weights: Mapping[str, Array], targets: Mapping[str, Array]) -> None:
+    """One array may take two names' values only if they are equal, as tied weights are."""
+    names = list(targets)
+    for a, b in ((names[i], names[j]) for i, j in overlapping_pairs(list(targets.values()))):
+        tied = view_key(targets[a]) == view_key(targets[b])
+        if not (tied and np.array_equal(weights[a], weights[b], equal_nan=True)):
+            raise HetpsError(
+                f"out[{a!r}] and out[{b!r}] share memory, which cannot hold both values; give "
+                "the server a tied weight under one name, or push the same update for both"
+            )
 
 
 def _view_update(update: Any, form: Form) -> Array:
     array, summed_as = view(update), accumulator(dtype_named(form.dtype))
-    if array.shape != form.shape or not np.can_cast(
-        accumulator(array.dtype), summed_as, "same_kind"
-    ):
-        raise HetpsError(f"it is {form_of(array)}, but the parameter is {form}")
+    castable = np.can_cast(accumulator(array.dtype), summed_as, "same_kind")
+    if array.shape != form.shape or not castable:
+        advice = "" if castable else f"; keep each entry's dtype, and {_BUFFER_ADVICE}"
+        raise HetpsError(f"it is {form_of(array)}, but the parameter is {form}{advice}")
     return to_host(array)

@@ -2,40 +2,33 @@
 
 import math
 import numbers
-import os
-import sys
 import weakref
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from hetps._collectives import fusion
+from hetps._collectives import fusion, lifetimes
 from hetps._collectives.call import Call
 from hetps._collectives.engine import Engine
 from hetps._collectives.nonblocking import NonBlocking
 from hetps._collectives.operands import builtin, checked_rank, form_of, view_out, writable_view
 from hetps._devices import HOST, Array, as_tensor, device_of, gpu, is_tensor, on_gpu, to_host, view
-from hetps._errors import HetpsError, PeerTimeoutError
+from hetps._errors import HetpsError
 from hetps._transport import departures
 from hetps._transport.base import Topic
 from hetps._transport.channel import Channel
 from hetps._transport.mpi import MpiTransport
-from hetps._transport.world import join_job, load_mpi
+from hetps._transport.world import join_job, load_mpi, world
 
 if TYPE_CHECKING:
     from mpi4py import MPI
-
-T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 1800.0
 
 _ALL_REDUCE, _REDUCE, _REDUCE_SCATTER, _BROADCAST, _SCATTER, _GATHER, _ALL_GATHER, _ALL_TO_ALL = (
     range(8)
 )
-_BARRIER, _SPLIT = Call("barrier()"), Call("split()")
-
-# These stay until the process ends, so that their last sends can still be delivered.
-_have_sent: set["Communicator"] = set()
+_BARRIER, _SPLIT, _CLOSE = Call("barrier()"), Call("split()"), Call("close()")
 
 
 class Communicator:
@@ -48,10 +41,9 @@ class Communicator:
 
     Ranks that disagree on a call all get `MismatchError`. A call that has waited `timeout`
     seconds raises `PeerTimeoutError`. One thread at a time may use a communicator.
-    """
 
-    nonblocking: NonBlocking
-    """The same collectives, returning a `Handle` at once: `comm.nonblocking.all_reduce(x)`."""
+    `close`, or leaving a `with` block, frees it. So does dropping it on every rank, a little later.
+    """
 
     def __init__(self, comm: "MPI.Intracomm", *, timeout: float = DEFAULT_TIMEOUT) -> None:
         if not isinstance(comm, load_mpi().Intracomm) or not comm:
@@ -59,12 +51,37 @@ class Communicator:
                 f"expected an mpi4py intracommunicator that this rank is in, not {comm!r}; "
                 "hetps.init() gives all ranks"
             )
-        transport = MpiTransport(comm, _checked_timeout(timeout))
-        self._engine = Engine(transport)
-        spare = transport.duplicate(comm)
-        self.nonblocking = NonBlocking(lambda: Communicator(spare, timeout=transport.timeout))
-        # Calls that are still under way keep `nonblocking` alive, and need the spare.
-        weakref.finalize(self.nonblocking, _leave, self._engine, spare, os.getpid())
+        self._engine = engine = Engine(MpiTransport(comm, _checked_timeout(timeout)))
+        lifetimes.register(engine)
+        self._drop = weakref.finalize(self, lifetimes.drop, engine)
+        self._drop.atexit = False
+        lifetimes.close_dropped(engine, "Communicator")
+
+    def close(self) -> None:
+        """Frees the communicator. Every rank calls it; a second call does nothing.
+
+        Messages that were sent and not received are discarded.
+        """
+        self._engine.background.wait()
+        if self._engine.unusable:
+            self._drop()  # The ranks are out of step, so they cannot meet here.
+            return
+        self._engine.insist(_CLOSE, "close")
+        self._drop.detach()
+        self._engine.guard("close", lifetimes.close, self._engine)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # After an exception the others may never come, and waiting would hold back its traceback.
+        if kind is None:
+            self.close()
+
+    @property
+    def nonblocking(self) -> NonBlocking:
+        """The same collectives, returning a `Handle` at once: `comm.nonblocking.all_reduce(x)`."""
+        return NonBlocking(self, self._engine)
 
     @property
     def rank(self) -> int:
@@ -157,8 +174,8 @@ class Communicator:
         fine = isinstance(color, int | str | None)
         self._engine.insist(_SPLIT if fine else Call("split", problem=problem), "split")
         colors, transport = self._engine.share("split", repr(color), str), self._engine.transport
-        # Every rank is here by now, so MPI's blocking call cannot wait for long.
-        part: Any = transport.comm.Split(colors.index(repr(color)), self.rank)
+        lifetimes.close_dropped(self._engine, "split")
+        part = transport.split(colors.index(repr(color)))
         try:
             return None if color is None else Communicator(part, timeout=transport.timeout)
         finally:
@@ -168,9 +185,8 @@ class Communicator:
         """Sends a copy of `x`, and returns without waiting for the `recv`."""
         channel, array = self._channel(dest), view(x)
         copy = to_host(array) if on_gpu(array) else np.array(array, order="C")
-        _have_sent.add(self)
         self._engine.guard("send", channel.send, (is_tensor(x), on_gpu(array)), copy)
-        self._engine.transport.poll()
+        self._engine.point_to_point.poll()
 
     def recv(self, source: int, out: Any = None) -> Any:
         """The next array or tensor that `source` sent here.
@@ -185,8 +201,10 @@ class Communicator:
                 return target
             return np.empty(shape, dtype)
 
-        (was_tensor, was_on_gpu), (array,) = self._engine.run(
-            "recv", lambda: channel.receive(allocate)
+        transport = self._engine.point_to_point
+        transport.timeout = self._engine.transport.timeout
+        (was_tensor, was_on_gpu), (array,) = self._engine.guard(
+            "recv", lambda: transport.loop.run(channel.receive(allocate))
         )
         if array is target:
             return out
@@ -205,26 +223,10 @@ class Communicator:
         return out if out is not None else as_tensor(result) if was_tensor else result
 
     def _channel(self, peer: int) -> Channel[tuple[bool, bool]]:
-        transport = self._engine.transport
+        transport = self._engine.point_to_point
         return Channel(
             transport, checked_rank(peer, self.size), Topic.USER, incoming=tuple[bool, bool]
         )
-
-
-def _leave(engine: Engine, spare: "MPI.Intracomm", process: int) -> None:
-    """Runs when a communicator is dropped, or at exit. MPICH has only about 2,000 to give out."""
-    if os.getpid() != process or load_mpi().Is_finalized():
-        return
-    try:
-        if not engine.interrupted:
-            engine.run("the last send", engine.transport.flush)
-    except PeerTimeoutError as error:
-        print(f"hetps: {error}", file=sys.stderr)
-    if engine.interrupted:
-        engine.transport.abandon()
-    else:
-        engine.transport.comm.Free()
-        spare.Free()
 
 
 def _checked_timeout(timeout: float) -> float:
@@ -240,13 +242,17 @@ def init(*, timeout: float | None = None) -> Communicator:
     """Starts MPI, and returns the communicator of all ranks; later calls return the same one.
 
     From here on an uncaught exception on one rank ends the whole job. `timeout` is the seconds
-    that a call may wait for other ranks: half an hour unless it is set.
+    that a call may wait for other ranks: half an hour unless it is set. If the communicator has
+    been closed, every rank must call this, and gets a new one.
     """
     global _world
     if _world is None:
         comm = join_job()
         _world = Communicator(comm, timeout=DEFAULT_TIMEOUT if timeout is None else timeout)
         departures.watch(_world._engine.transport.duplicate(comm))
-    elif timeout is not None:
-        _world._engine.transport.timeout = _checked_timeout(timeout)
+        return _world
+    seconds = _world._engine.transport.timeout if timeout is None else _checked_timeout(timeout)
+    if not _world._drop.alive:
+        _world = Communicator(world(), timeout=seconds)
+    _world._engine.transport.timeout = seconds
     return _world

@@ -1,7 +1,9 @@
 """Carries one collective call from the user's arguments to its result."""
 
 import contextvars
+import secrets
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -9,6 +11,7 @@ import msgspec
 import numpy as np
 
 from hetps._collectives import choice, library, registry, slices
+from hetps._collectives.background import Background
 from hetps._collectives.call import Agreement, Call, Form, agree, agree_on, digest, guess, mismatch
 from hetps._collectives.collective import KINDS, Holding, Team
 from hetps._collectives.executor import execute
@@ -28,6 +31,7 @@ T = TypeVar("T")
 _UNSURE, _SETTLED = 0, 1
 _NOTE_BYTES = 240
 _REMEMBERED = 1024
+_NON_BLOCKING = Call("a non-blocking call")
 
 
 class _Prepared(NamedTuple):
@@ -43,13 +47,19 @@ class _Prepared(NamedTuple):
 class Engine:
     def __init__(self, transport: MpiTransport) -> None:
         self.transport = transport
+        self.point_to_point = transport.for_another_thread()
+        """For `send` and `recv`, which go on while a non-blocking call uses `transport`."""
         self.medium = transport.loop.run(best_medium(transport))
-        self.shortcut = self.medium.speed_up(self._repeat, lambda k, e: self.fail(KINDS[k].name, e))
+        self._fastest = self.medium.speed_up(self._repeat, lambda k, e: self.fail(KINDS[k].name, e))
+        self.shortcut = self._fastest
+        self.background = Background()
         numbers = {host: number for number, host in enumerate(dict.fromkeys(transport.hosts))}
         self.team = Team(
             transport.rank, transport.size, 0, tuple(map(numbers.__getitem__, transport.hosts))
         )
-        self.interrupted: str | None = None
+        self.unusable: str | None = None
+        """Why no more calls can be made."""
+        self._cut_short = False
         self.gpus: Gpus | None = None
         self.choosers = {False: choice.Chooser(self.medium, self._rank_0s_tuning(gpu=False))}
         """By whether the buffers are on GPUs."""
@@ -57,6 +67,53 @@ class Engine:
         # Overflow gives infinity without a word, as it does in C and in MPI.
         self._quietly = contextvars.Context().run
         self._quietly(np.seterr, all="ignore")
+        self.identity = self.share("Communicator", secrets.token_hex(16), str)[0]
+        """The same on all ranks, and no other engine's."""
+
+    def close(self) -> None:
+        """Frees all that it holds. Every rank calls it, for its engines in the same order."""
+        self.retire()
+        if self.gpus:
+            self.gpus.close_ipc()
+        self.transport.close(self.point_to_point)  # Which also shows that all ranks are here.
+        self.close_nccl()
+        self.gpus, self.choosers, self._remembered = None, {}, {}
+
+    def close_nccl(self) -> None:
+        if self.gpus and self.gpus.nccl:
+            self.gpus.nccl.close(abort=self._cut_short)
+
+    def flush(self) -> None:
+        """Leaves no message under way, as MPI requires before it ends."""
+        for transport in (self.transport, self.point_to_point):
+            if self._cut_short:
+                transport.abandon()
+            else:
+                transport.loop.run(transport.flush())
+
+    def retire(self) -> None:
+        """Refuses further calls, and frees what this rank can free without the others."""
+        self.unusable = self.unusable or "this communicator was closed; make a new one"
+        self.shortcut = self._fastest = self.call
+        self.background = Background()  # The old one's thread ends once nothing refers to it.
+        self.medium.release()
+
+    def start(self, name: str, action: Callable[[], T]) -> Future[T]:
+        """Makes the calls in `action` without blocking, after those that were started before."""
+
+        def run() -> T:
+            # Ranks that mix the two forms may be making different calls that look alike.
+            self.insist(_NON_BLOCKING, name)
+            return action()
+
+        # Swapped, so that a program without non-blocking calls never pays for the check.
+        self.shortcut = self._after_background
+        return self.background.start(run)
+
+    def _after_background(self, *arguments: Any) -> Any:
+        if self.background.wait():
+            self.shortcut = self._fastest
+        return self._fastest(*arguments)
 
     def _repeat(
         self, kind: int, x: Any, op: Any, root: Any, out: Any, algorithm: Any, opened: bool = False
@@ -99,6 +156,7 @@ class Engine:
         axes: Any = (0, 0),
     ) -> Any:
         """`opened` says that `shortcut` has already found that the ranks' digests differ."""
+        self.take_turn()
         collective = KINDS[kind]
         call, source, target = describe(collective, self.team, x, op, root, out, algorithm, axes)
         device = next((device_of(array) for array in (source, target) if array is not None), None)
@@ -133,6 +191,7 @@ class Engine:
 
     def insist(self, call: Call, name: str) -> None:
         """Raises on every rank unless all made this call, and without a problem."""
+        self.take_turn()
         opening = _UNSURE if call.problem else digest(call)
         if self.guard(name, self.medium.meet, opening) and not call.problem:
             return
@@ -143,6 +202,7 @@ class Engine:
 
     def share(self, name: str, value: T, kind: Any) -> list[T]:
         """Every rank's `value`. All ranks must know by now that they are here."""
+        self.take_turn()
         encoded = msgspec.msgpack.encode(value)
         notes = self._all_gather(name, len(encoded).to_bytes(8) + encoded, _NOTE_BYTES)
         ends = [8 + int.from_bytes(note[:8]) for note in notes]
@@ -153,26 +213,34 @@ class Engine:
         ]
 
     def together(self, action: Callable[[], T]) -> T:
+        self.take_turn()
         return together(self.transport, action)
+
+    def take_turn(self) -> None:
+        """Waits for the non-blocking calls that came before this one."""
+        self.background.wait()
+        if self.unusable:
+            raise HetpsError(self.unusable)
 
     def run(self, name: str, coroutine: Callable[[], Coroutine[Any, Any, T]]) -> T:
         return self.guard(name, lambda: self.transport.loop.run(coroutine()))
 
     def guard(self, name: str, action: Callable[..., T], *arguments: object) -> T:
         """Runs what talks to other ranks. Cut short, it leaves them out of step for good."""
-        if self.interrupted:
-            raise HetpsError(
-                f"this communicator cannot be used since its {self.interrupted} was cut short; "
-                "end the job, or make a new hetps.Communicator on every rank"
-            )
+        if self.unusable:
+            raise HetpsError(self.unusable)
         try:
             return action(*arguments)
         except BaseException as error:
             self.fail(name, error)
 
     def fail(self, name: str, error: BaseException) -> NoReturn:
-        self.interrupted = name
-        self.shortcut = self.call
+        self.unusable = (
+            f"this communicator cannot be used since its {name} was cut short; "
+            "end the job, or make a new hetps.Communicator on every rank"
+        )
+        self._cut_short = True
+        self.shortcut = self._fastest = self.call
         if isinstance(error, PeerTimeoutError):
             raise PeerTimeoutError(f"in {name}, {error}") from None
         if isinstance(error, MemoryError):
@@ -183,10 +251,10 @@ class Engine:
         """Call on every rank. A rank without a `device` takes its current one."""
         if not self.gpus:
             mine = self.together(lambda: device if isinstance(device, Gpu) else gpu())
+            tuning = self._rank_0s_tuning(gpu=True)
             with mine.current():
-                gpus = self.guard("the set-up for GPUs", Gpus, self.transport, mine)
-            self.choosers[True] = choice.Chooser(self.medium, self._rank_0s_tuning(True), gpus)
-            self.gpus = gpus
+                self.gpus = self.guard("the set-up for GPUs", Gpus, self.transport, mine)
+            self.choosers[True] = choice.Chooser(self.medium, tuning, self.gpus)
         return self.gpus
 
     def tuning_key(self, gpu: bool) -> str:

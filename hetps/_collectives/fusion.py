@@ -24,6 +24,7 @@ def all_reduce_many(
     bucket_bytes: int,
 ) -> Any:
     """`reduce(x, out)` is the all-reduce for one bucket."""
+    engine.take_turn()  # An earlier call may still be writing the inputs.
     op, bucket_bytes = builtin(op), builtin(bucket_bytes)
     try:
         keys, sources, targets = _views(arrays, op, out)

@@ -32,6 +32,12 @@ class Gpus:
         except HetpsError as error:
             self.why_no_nccl = str(error)
 
+    def close_ipc(self) -> None:
+        """Lets go of the other ranks' memory. CUDA forbids them to free it before that."""
+        mailboxes = self.routes.mailboxes
+        for rank in mailboxes.keys() - {self._mpi.rank}:
+            del mailboxes[rank]
+
     def announce_fall_backs(self, from_nccl: bool) -> None:
         """Says once why a plan is about to run slower than the user might expect."""
         notes = list(self._fall_backs)

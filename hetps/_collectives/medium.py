@@ -71,6 +71,10 @@ class Medium(ABC):
                 home[...] = incoming[peer][: len(home)]
         return True
 
+    def release(self) -> None:
+        """Frees the memory now, where reference cycles would keep it. Other ranks keep theirs."""
+        vars(self).clear()
+
     def speed_up(
         self, general: Callable[..., Any], fail: Callable[[int, BaseException], object], /
     ) -> Callable[..., Any]:

@@ -59,7 +59,19 @@ class Nccl:
         # NCCL's start has no deadline of its own.
         threading.Thread(target=join, daemon=True).start()
         transport.wait(joined.done, self._peers)
-        self._comm = together(transport, joined.result)
+        try:
+            self._comm = together(transport, joined.result)
+        except BaseException:
+            if not joined.exception():
+                joined.result().abort()  # It started here, but not on every rank.
+            raise
+
+    def close(self, abort: bool) -> None:
+        """Waits for the host's other ranks, so it must never be left to the garbage collector."""
+        if abort:
+            self._comm.abort()
+        else:
+            self._comm.destroy()
 
     def run(self, task: Task, x: Array, out: Array) -> None:
         try:

@@ -38,6 +38,7 @@ class Topic(IntEnum):
     STATE = auto()
     ACTION = auto()
     CHECKPOINT = auto()
+    CLOSING = auto()
 
     def tag(self, index: int = 0) -> int:
         """The tag of one of several conversations on this topic."""

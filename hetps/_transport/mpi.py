@@ -1,19 +1,21 @@
 """The transport of a real run: non-blocking MPI, the wall clock, and a deadline on every wait."""
 
+import copy
 import math
 import os
 import socket
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from hetps._costs import Effort
 from hetps._devices import Array, as_bytes, device_of, on_gpu, to_host
-from hetps._errors import PeerTimeoutError
+from hetps._errors import HetpsError, PeerTimeoutError
 from hetps._transport import departures
-from hetps._transport.base import NAP_SECONDS, SPIN_SECONDS, YIELD_SECONDS, Transport, pieces
+from hetps._transport.base import NAP_SECONDS, SPIN_SECONDS, YIELD_SECONDS, Topic, Transport, pieces
 from hetps._transport.channel import share
 from hetps._transport.loop import Future, Loop, wait_all
 from hetps._transport.world import load_mpi
@@ -45,16 +47,22 @@ class MpiTransport(Transport):
     def __init__(self, comm: "MPI.Intracomm", timeout: float) -> None:
         self._mpi = load_mpi()
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
-        self.loop = Loop(time.perf_counter, self._advance)
         self.timeout = timeout
         self.hosts: list[str] = []
         """Each rank's host."""
+        self._start_idle()
+        self.comm = self.duplicate(comm)
+        self.hosts = self.loop.run(share(self, socket.gethostname(), str))
+
+    def _start_idle(self) -> None:
+        self.loop = Loop(time.perf_counter, self._advance)
         self._requests: list[MPI.Request] = []
         self._transfers: list[_Transfer] = []
         self._unmatched: defaultdict[int, tuple[_Ends, _Ends]] = defaultdict(
             lambda: (deque(), deque())
         )
-        self._exchanging: list[MPI.Request] = []
+        self._exchanging: tuple[list[MPI.Request], list[MPI.Request]] = ([], [])
+        """The sends and the receives of the latest `exchange`."""
         self._watched: list[tuple[Callable[[], bool], Future[None]]] = []
         self._overslept = 0.0
         self.waiting_since: float | None = None
@@ -63,13 +71,33 @@ class MpiTransport(Transport):
         """Within an emulated step, the CPU time of moving messages. That is not slowed down."""
         self.suspects: Callable[[], Iterable[int]] = self.awaited
         """Whom to blame for a long wait. A role that listens to everyone may know better."""
-        self.comm = self.duplicate(comm)
-        self.hosts = self.loop.run(share(self, socket.gethostname(), str))
+
+    def for_another_thread(self) -> "MpiTransport":
+        """A transport with its own loop on the same MPI communicator. It must use other topics."""
+        other = copy.copy(self)
+        other._start_idle()
+        return other
 
     def duplicate(self, comm: "MPI.Intracomm") -> "MPI.Intracomm":
-        copy, duplicating = comm.Idup()
-        self.wait(duplicating.Test, lambda: ())
-        return copy
+        with self._making_a_communicator():
+            made, duplicating = comm.Idup()
+            self.wait(duplicating.Test, lambda: ())
+        return made
+
+    def split(self, color: int) -> "MPI.Intracomm":
+        """MPI's call has no deadline, so all ranks must be known to be here."""
+        with self._making_a_communicator():
+            return cast("MPI.Intracomm", self.comm.Split(color, self.rank))
+
+    @contextmanager
+    def _making_a_communicator(self) -> Iterator[None]:
+        try:
+            yield
+        except self._mpi.Exception as error:
+            raise HetpsError(
+                f"MPI could not make another communicator ({str(error).splitlines()[-1]}); "
+                "close() those that are no longer needed"
+            ) from None
 
     def send(self, buffer: Array, dest: int, tag: int) -> Future[None]:
         return self._start(self.comm.Isend, buffer, dest, tag, sending=True)
@@ -116,7 +144,7 @@ class MpiTransport(Transport):
         for peer, message, room in zip(peers, messages, rooms, strict=True):
             sends.append(comm.Isend((message, byte), peer, tag))
             receives.append(comm.Irecv((room, byte), peer, tag))
-        self._exchanging, requests = receives, sends + receives
+        self._exchanging, requests = (sends, receives), sends + receives
         if not test(requests):
             self.wait(
                 lambda: test(requests),
@@ -175,10 +203,36 @@ class MpiTransport(Transport):
         for request, transfer in zip(self._requests, self._transfers, strict=True):
             if not transfer.sending:
                 request.Cancel()
-        for request in filter(None, self._exchanging):
+        for request in filter(None, self._exchanging[1]):
             request.Cancel()
             request.Test()
+        self._watched.clear()
         self.poll()
+
+    def close(self, *sharing: "MpiTransport") -> None:
+        """Frees the MPI communicator. Call on every rank, with the other transports that use it.
+
+        Messages that nobody received are discarded first. MPI would leave their senders waiting,
+        and could deliver them to a later communicator that gets the same context.
+        """
+        mpi, last, status = self._mpi, Topic.CLOSING.tag(), self._mpi.Status()
+        sending = set(range(self.size)) - {self.rank}
+        requests = [self.comm.Isend(b"", peer, last) for peer in sending]
+        for each in (self, *sharing):
+            each.abandon()
+            requests += [*each._requests, *each._exchanging[0], *each._exchanging[1]]
+
+        def drained() -> bool:
+            while message := self.comm.Improbe(status=status):
+                requests.append(message.Irecv(bytearray(status.Get_count())))
+                if status.tag == last:
+                    sending.remove(status.source)
+            return mpi.Request.Testall(requests) and not sending
+
+        self.wait(drained, lambda: sending)
+        self.comm.Free()
+        for each in (self, *sharing):
+            each._start_idle()  # Lets go of the buffers.
 
     def wait_for(self, absent: Callable[[], list[int]]) -> None:
         """Waits until no rank is `absent` from something outside MPI, such as shared memory."""

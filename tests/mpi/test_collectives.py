@@ -143,8 +143,8 @@ def test_small_arrays_share_one_call(comm, monkeypatch):
 def test_nonblocking_calls_finish_while_the_caller_does_something_else(comm):
     x = np.arange(300_000.0)
     handles = [comm.nonblocking.all_reduce(x), comm.nonblocking.gather(x[:2], root=1)]
-    handles.append(comm.nonblocking.all_reduce_many([x[:3]], op="max"))
     assert comm.all_reduce(np.ones(1)) == comm.size
+    handles.append(comm.nonblocking.all_reduce_many([x[:3]], op="max"))
     while not handles[-1].done():
         time.sleep(0.001)
     total, gathered, (largest,) = (handle.wait() for handle in handles)
@@ -157,11 +157,28 @@ def test_a_nonblocking_call_returns_before_the_others_have_come(comm):
     if comm.rank == 0:
         handle = comm.nonblocking.all_reduce(np.ones(comm.rank + 1))
         assert not handle.done()
-    comm.barrier()
+        for rank in range(1, comm.size):
+            comm.send(np.ones(1), rank)
+    else:
+        comm.recv(0)
     if comm.rank:
         handle = comm.nonblocking.all_reduce(np.ones(comm.rank + 1))
     with pytest.raises(hetps.MismatchError):
         handle.wait()
+
+
+@pytest.mark.parametrize("name", [*COLLECTIVES, "all_reduce_many"])
+def test_a_blocking_call_sees_what_earlier_nonblocking_calls_wrote(comm, name):
+    for _ in range(2):  # The second call may take the C extension's shortcut.
+        x = np.ones(comm.size)
+        for _ in range(3):
+            comm.nonblocking.all_reduce(x, out=x)
+        if name == "all_reduce_many":
+            name, result = "all_reduce", comm.all_reduce_many([x[::-1]], out=[x])[0]
+        else:
+            result = call(comm, name, x)
+        written = np.full(comm.size, comm.size**3.0)
+        assert_same(result, outcome(name, [written] * comm.size, comm.rank))
 
 
 def test_a_users_own_algorithm_runs(comm):

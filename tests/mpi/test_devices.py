@@ -1,7 +1,10 @@
 """The collectives' contract, on NumPy and on CuPy by each way that its arrays travel."""
 
 import contextlib
+import gc
 import socket
+import weakref
+from itertools import product
 
 import numpy as np
 import pytest
@@ -69,6 +72,14 @@ def place(request):
 def check(result, expected, device):
     assert result is None or on_gpu(result) == (device is not HOST)
     assert_same(None if result is None else to_host(result), expected)
+
+
+def foreign(x, protocol="__dlpack__"):
+    """Another library's array on the memory of `x`."""
+    members = {"_standin_array": x, protocol: getattr(x, protocol, None)}
+    if protocol == "__dlpack__":
+        members["__dlpack_device__"] = lambda self: (2, x.device.id)
+    return type("Foreign", (), members)()
 
 
 def on_a_stream(device):
@@ -296,12 +307,67 @@ def test_one_rank_out_of_memory_is_reported_everywhere(uneven, monkeypatch):
 def test_other_libraries_arrays_are_used_without_a_copy(protocol):
     with setting("ipc") as (comm, device):
         x = device.put(np.ones(4))
-        members = {"_standin_array": x, protocol: getattr(x, protocol, None)}
-        if protocol == "__dlpack__":
-            members["__dlpack_device__"] = lambda self: (2, device.index)
-        foreign = type("Foreign", (), members)()
-        comm.all_reduce(foreign, out=foreign)
+        theirs = foreign(x, protocol)
+        comm.all_reduce(theirs, out=theirs)
         check(x, np.full(4, float(comm.size)), device)
+
+
+def test_cupy_sees_no_overlap_between_imports_that_begin_at_different_addresses():
+    with setting("ipc") as (_, device):
+        x = device.put(np.ones(4))
+        whole, tail = (device.cupy.from_dlpack(foreign(each)) for each in (x, x[1:]))
+        assert np.may_share_memory(x, x[1:])
+        assert not np.may_share_memory(whole, tail)
+
+
+@pytest.mark.parametrize("way", ["ipc", "nccl"])
+def test_imports_of_one_array_may_overlap_in_any_way(way):
+    """PyTorch's CUDA tensors come in like this, through DLPack."""
+    with setting(way) as (comm, device):
+        rows = 6 * comm.size
+        before = inputs([(3 * rows,)] * comm.size, np.float32)
+        arrays = [each[rows : 2 * rows] for each in before]
+        for name in ("reduce_scatter", "all_reduce", "all_to_all"):
+            result = outcome(name, arrays, comm.rank)
+            for algorithm, shift in product(
+                ("auto", "mpi", "pairwise" if name == "all_to_all" else "ring"),
+                (6 * comm.rank, 6 * (comm.size - 1 - comm.rank), 1, -2),
+            ):
+                place = slice(rows + shift, rows + shift + len(result))
+                memory, expected = device.put(before[comm.rank]), before[comm.rank].copy()
+                expected[place] = result
+                x, out = foreign(memory[rows : 2 * rows]), foreign(memory[place])
+                call(comm, name, x, out=out, algorithm=algorithm)
+                check(memory, expected, device)
+        tied = device.put(np.ones(100_000, np.float32))
+        both = [foreign(tied), foreign(tied)]
+        comm.all_reduce_many(both, out=both)
+        check(tied, np.full(100_000, comm.size, np.float32), device)
+        with pytest.raises(hetps.HetpsError, match="share memory"):
+            comm.all_reduce_many([tied[:4], tied[:4]], out=[foreign(tied[:4]), foreign(tied[2:6])])
+
+
+@gpus.needs_standin
+@pytest.mark.parametrize("closes", [True, False])
+def test_nccl_and_ipc_are_closed_by_all_ranks_together(closes):
+    with setting("nccl") as (comm, device):
+        opened, part = device.cupy.cuda.runtime._opened, comm.split(0)
+        before = len(opened)
+        part.all_reduce(device.put(np.ones(3)))
+        of_nccl = weakref.ref(part._engine.gpus.nccl._comm)
+        if comm.rank == 0 and not closes:
+            del part
+            gc.collect()
+        comm.split(None)
+        assert of_nccl()._open
+        of_nccl = of_nccl()
+        if closes:
+            part.close()
+        else:
+            part = None
+            comm.split(None)
+        assert not of_nccl._open
+        assert len(opened) == before
 
 
 @gpus.needs_hardware
@@ -318,6 +384,9 @@ def test_cuda_tensors_on_their_own_stream(way):
             total = comm.all_reduce(x)
             assert (total.dtype, total.device) == (dtype, x.device)
             assert (total == 8 * comm.size).all()
+        x = torch.arange(6.0 * comm.size, device=device.name)
+        expected = x[6 * comm.rank :][:6] * comm.size
+        assert torch.equal(comm.reduce_scatter(x, out=x[1:7]), expected)
 
 
 def test_the_parameter_server_hands_back_gpu_arrays():

@@ -50,12 +50,27 @@ def test_ranks_that_disagree_all_learn_how_and_can_go_on(comm, odd_one, message)
         (("all_to_all", np.ones((4, 4))), ("all_to_all", np.ones((4, 4)), 1), "split_axis=1"),
         (("all_reduce_many", [np.ones(2)] * 99), ("all_reduce_many", [np.ones(3)]), r"\(3,\)"),
         (("barrier",), ("split", 0), "split"),
+        (("barrier",), ("close",), "close"),
     ],
 )
 def test_every_call_notices_a_rank_that_disagrees(comm, usual, odd, message):
     name, *arguments = odd if comm.rank == 1 else usual
     with pytest.raises(hetps.MismatchError, match=message):
         getattr(comm, name)(*arguments)
+    comm.barrier()
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "all_gather", "all_reduce_many", "barrier"])
+def test_blocking_and_nonblocking_calls_do_not_match(comm, name):
+    arguments = {"barrier": [], "all_reduce_many": [[np.ones(4)]]}.get(name, [np.ones(4)])
+
+    def call():
+        if comm.rank == 1:
+            return getattr(comm.nonblocking, name)(*arguments).wait()
+        return getattr(comm, name)(*arguments)
+
+    with pytest.raises(hetps.MismatchError, match=rf"{name}.*\n  rank 1: a non-blocking call"):
+        call()
     comm.barrier()
 
 
@@ -67,8 +82,7 @@ def test_one_ranks_wrong_out_is_reported_everywhere_and_nothing_is_written(comm)
 
 
 def test_dropped_communicators_are_given_back_to_mpi():
-    # MPICH has about 2,000, and each of these takes two.
-    for _ in range(1100):
+    for _ in range(2100):  # MPICH has about 2,000.
         comm = hetps.Communicator(MPI.COMM_SELF)
     assert comm.size == 1
 

@@ -1,4 +1,6 @@
+import copy
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -102,3 +104,98 @@ def test_bad_or_differing_settings_are_refused_everywhere(shared_folder):
     (shared_folder / "precious").touch()
     with pytest.raises(hetps.HetpsError, match="already exists"):
         hetps.ParameterServer(params, record=shared_folder)
+
+
+def test_a_state_dict_keeps_its_buffers_as_in_a_plain_loop():
+    """Only worker 0 has gradients, so its plain loop is the whole truth."""
+    torch = pytest.importorskip("torch")
+
+    def build(seed):
+        torch.manual_seed(seed)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4)).double()
+        model[1].running_mean += seed
+        return model
+
+    def step(model, seed):
+        model.zero_grad()
+        x = torch.tensor(np.random.default_rng(seed).normal(size=(8, 3)))
+        model(x).sin().sum().backward()
+        return {name: -0.1 * p.grad for name, p in model.named_parameters()}
+
+    plain, model = build(0), build(WORLD.rank)
+    for n in range(3):
+        for name, update in step(plain, n).items():
+            plain.get_parameter(name).data += update
+    ps = hetps.ParameterServer(model.state_dict(), buffers=dict(model.named_buffers()))
+    if ps.worker is not None:
+        for n in range(3 + ps.worker):
+            ps.pull(out=model.state_dict())
+            assert model[1].num_batches_tracked == n
+            assert n or not model[1].running_mean.any()
+            updates = {k: v * (ps.worker == 0) for k, v in step(model, n + 9 * ps.worker).items()}
+            ps.push(updates, buffers=model.state_dict())
+        with pytest.raises(hetps.HetpsError, match="buffers lacks"):
+            ps.push(updates)
+        with pytest.raises(hetps.HetpsError, match="is a buffer"):
+            ps.push(model.state_dict(), buffers=model.state_dict())
+    final = ps.serve() if ps.worker is None else ps.close()
+    torch.testing.assert_close(final, dict(plain.state_dict()), rtol=0, atol=1e-12)
+
+
+def test_the_example_in_the_docs_equals_a_plain_loop(shared_folder, monkeypatch):
+    """With batch norm, a tied weight, a frozen one, and a buffer that is not saved."""
+    torch = pytest.importorskip("torch")
+    nn = torch.nn
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3)).double()
+    model[2].weight = model[0].weight
+    model[2].bias.requires_grad_(False)
+    model.register_buffer("unsaved", torch.ones(1), persistent=False)
+    plain, loss, batches = copy.deepcopy(model), nn.MSELoss(), torch.randn(3, 2, 8, 3).double()
+    optimizer = torch.optim.SGD(plain.parameters(), lr=0.1 / (WORLD.size - 1))
+    for x, y in batches:
+        optimizer.zero_grad()
+        loss(plain(x), y).backward()
+        optimizer.step()
+    page = (Path(__file__).parents[2] / "docs/parameter-server.md").read_text()
+    monkeypatch.chdir(shared_folder)
+    mine = [] if WORLD.rank else batches
+    names = {"hetps": hetps, "model": model, "loss": loss, "my_batches": mine}
+    exec(page.split("```python")[1].split("```")[0], names)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("buffers", ["w", ["v"], ["w"], [np.zeros(2)], None])
+def test_buffers_must_name_some_of_the_params(buffers):
+    with pytest.raises(hetps.HetpsError, match="buffers"):
+        hetps.ParameterServer({"w": np.zeros(2)}, buffers=buffers)
+
+
+def test_a_tied_out_takes_only_equal_values():
+    tied = dict.fromkeys(np.array(["a", "b"]), np.zeros(2))
+    ps = hetps.ParameterServer(tied, D=(np.int64 if WORLD.rank else int)(0))
+    if ps.worker is not None:
+        ps.push({"a": np.ones(2), "b": np.ones(2)})
+        ps.pull()
+    if ps.worker == 0:
+        assert ps.pull(out=tied)["b"].tolist() == [ps.workers] * 2
+        ps.push({"a": np.ones(2), "b": np.zeros(2)})
+        with pytest.raises(hetps.HetpsError, match="share memory"):
+            ps.pull(out=tied)
+    final = ps.serve() if ps.worker is None else ps.close()
+    assert (final["a"] - final["b"]).tolist() == [1, 1]
+
+
+def test_many_keys_of_mixed_dtypes_travel_together_and_can_be_audited(shared_folder):
+    params = {f"{n:03}": np.full(2, n, ["f4", "i8", "f8"][n % 3]) for n in range(300)}
+    ps = hetps.ParameterServer(params, record=shared_folder / "record")
+    if ps.worker is not None:
+        ps.pull()
+        ps.push(params)
+    final = ps.serve() if ps.worker is None else ps.close()
+    for name, start in params.items():
+        assert final[name].dtype == start.dtype
+        assert (final[name] == start * (1 + ps.workers)).all()
+    run = Run(shared_folder / "record")
+    assert run.failures(replay=False) == {}
+    assert len(run.history.header.blocks) == 3

@@ -31,6 +31,7 @@ _COMPUTED = (np.concatenate, np.zeros_like)
 class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def __init__(self, shape, dtype=float, memptr=None):
         self._values, self.device = np.ndarray(shape, dtype, memptr.mem._bytes), cuda.Device()
+        self._allocation = self.data.ptr
 
     shape, strides, dtype, size, ndim, nbytes, itemsize = (
         property(lambda self, name=name: getattr(self._values, name))
@@ -38,7 +39,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     )
     flags = property(lambda self: SimpleNamespace(c_contiguous=self._values.flags.c_contiguous))
     data = property(lambda self: SimpleNamespace(ptr=self._values.ctypes.data))
-    T = property(lambda self: _wrap(self._values.T, self.device))
+    T = property(lambda self: self._view(self._values.T))
 
     @property
     def __cuda_array_interface__(self):
@@ -56,9 +57,11 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array_function__(self, function, types, arguments, keywords):
         if function is np.may_share_memory:
-            return function(*_raw(arguments))
+            # CuPy looks at the bounds only if the two allocations begin at the same address.
+            a, b = arguments
+            return a._allocation == b._allocation and function(*_raw(arguments))
         if function is np.moveaxis:
-            return _wrap(function(*_raw(arguments)), self.device)
+            return self._view(function(*_raw(arguments)))
         return _queue(function, *arguments, **keywords) if function in _COMPUTED else NotImplemented
 
     def __len__(self):
@@ -77,7 +80,7 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         parts = index if isinstance(index, tuple) else (index,)
         if any(isinstance(part, ndarray | np.ndarray) for part in parts):
             return _queue(np.ndarray.__getitem__, self, index)
-        return _wrap(self._values[parts if ... in parts else (*parts, ...)], self.device)
+        return self._view(self._values[parts if ... in parts else (*parts, ...)])
 
     def __setitem__(self, index, value):
         _check_device([self, index, value])
@@ -88,13 +91,13 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         reshaped = self._values.reshape(*shape)
         if self.size and not np.may_share_memory(reshaped, self._values):
             return self.copy().reshape(*shape)
-        return _wrap(reshaped, self.device)
+        return self._view(reshaped)
 
     def swapaxes(self, axis1, axis2):
-        return _wrap(self._values.swapaxes(axis1, axis2), self.device)
+        return self._view(self._values.swapaxes(axis1, axis2))
 
     def view(self, dtype=None):
-        return _wrap(self._values.view(dtype), self.device)
+        return self._view(self._values.view(dtype))
 
     def copy(self):
         return _queue(np.ndarray.copy, self)
@@ -118,10 +121,15 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         cuda.get_current_stream().synchronize()
         return self._values.copy()
 
+    def _view(self, values):
+        view = _wrap(values, self.device)
+        view._allocation = self._allocation
+        return view
+
 
 def _wrap(values, device):
     array = object.__new__(ndarray)
-    array._values, array.device = values, device
+    array._values, array.device, array._allocation = values, device, values.ctypes.data
     return array
 
 
@@ -167,7 +175,7 @@ def asarray(a):
     if isinstance(a, ndarray):
         return a
     if not isinstance(a, np.ndarray):
-        return a._standin_array
+        return from_dlpack(a)
     array, values = empty(a.shape, a.dtype), a.copy()
     cuda.get_current_stream()._work.append(lambda: np.copyto(array._values, values))
     return array
@@ -178,4 +186,5 @@ def get_default_memory_pool():
 
 
 def from_dlpack(array):
-    return array._standin_array
+    """Each import is an allocation of its own, which begins at its first element."""
+    return _wrap(array._standin_array._values, array._standin_array.device)

@@ -60,6 +60,7 @@ def _at(pointer, count, datatype, skipped=0):
 
 class NcclCommunicator:
     def __init__(self, ndev, commId, rank):
+        self._open = False
         assert len(commId) == 128
         self._ranks, self._rank, self._name = range(ndev), rank, commId.hex()[:24]
         self._counts = collections.Counter()
@@ -69,6 +70,11 @@ class NcclCommunicator:
         may_share = get_version() >= 23003 and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
         if len(set(gpus)) < ndev and not may_share:
             raise NcclError("NCCL_ERROR_INVALID_USAGE: invalid usage")
+        self._open = True
+
+    def __del__(self):
+        """CuPy would call `destroy` here, which can hang."""
+        assert not self._open, "an NCCL communicator was left to the garbage collector"
 
     def _exchange(self, number):
         """Every rank's number, once all have come."""
@@ -98,6 +104,8 @@ class NcclCommunicator:
 
     def _queue(self, stream, gives, takes, op=None):
         """`gives` is pairs of values and a peer, and `takes` of a room and its sources."""
+
+        assert self._open
 
         def take():
             for room, peers in takes:
@@ -142,5 +150,11 @@ class NcclCommunicator:
     def check_async_error(self):
         pass
 
+    def destroy(self):
+        """Waits for all ranks."""
+        if self._open:
+            self._open = False
+            self._exchange(0)
+
     def abort(self):
-        pass
+        self._open = False
