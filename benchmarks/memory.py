@@ -59,7 +59,7 @@ def deep(depth, width=WIDTH, batch=BATCH, stages=1, steps=5):
         "data": {"name": "synthetic", "shape": [width], "samples": 16 * batch},
         "train": {"steps": steps, "batch_size": batch},
         "optimizer": {"lr": 1e-6},
-        "pipeline": {"schedule": "1f1b", "microbatches": 1 if stages == 1 else 4},
+        "pipeline": {"schedule": "1f1b"},
         "worker": [{"devices": ["cpu"] * stages}],
     }
 

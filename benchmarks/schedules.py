@@ -76,7 +76,7 @@ def modes():
             model={"sizes": [64, 256, 256, 10]},
             train={"steps": 200, "eval_every": 200, "batch_size": 89},
             sync=sync,
-            pipeline={"Nm": 4} if sync["mode"] == "wsp" else {"microbatches": 1},
+            pipeline={"Nm": 4} if sync["mode"] == "wsp" else {},
             worker=[worker],
         )
         speed = summary["samples_per_second"]

@@ -28,7 +28,6 @@ model.sizes = [784, 256, 128, 10]
 data.name = "fashion-mnist"
 train = {{ epochs = 10, eval_every = 24, target_accuracy = {TARGET} }}
 optimizer = {{ name = "adam", lr_schedule = "linear", warmup_steps = 20 }}
-pipeline.microbatches = 1
 """
 scratch, numbers = tempfile.TemporaryDirectory(), count()
 

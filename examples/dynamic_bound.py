@@ -6,12 +6,20 @@ hetps train job.toml --set sync.D=4 --set sync.policy=examples/dynamic_bound.py:
 WARM_UP_WAVES, MOST = 5, 4
 
 
+class DynamicBound:
+    def __init__(self):
+        self.usual_gap = 0.0
+
+    def __call__(self, clocks):
+        self.usual_gap += 0.2 * (max(clocks) - min(clocks) - self.usual_gap)
+        return 0 if min(clocks) < WARM_UP_WAVES else min(MOST, round(self.usual_gap + 0.5))
+
+    def state_dict(self):
+        return {"usual_gap": self.usual_gap}
+
+    def load_state_dict(self, state):
+        self.usual_gap = state["usual_gap"]
+
+
 def make():
-    usual_gap = 0.0
-
-    def choose(clocks):
-        nonlocal usual_gap
-        usual_gap += 0.2 * (max(clocks) - min(clocks) - usual_gap)
-        return 0 if min(clocks) < WARM_UP_WAVES else min(MOST, round(usual_gap + 0.5))
-
-    return choose
+    return DynamicBound()

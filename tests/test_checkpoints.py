@@ -56,7 +56,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, capsys, name
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("{}", "no sound checkpoint"), ('{"format": 2}', "a later hetps")]
+    ("text", "message"), [("{}", "no sound checkpoint"), ('{"format": 3}', "a later hetps")]
 )
 def test_without_a_sound_checkpoint_nothing_is_overwritten(tmp_path, text, message):
     crash(run := simulated(tmp_path, **TABLES), 1)
@@ -160,8 +160,9 @@ def test_resume_without_out_takes_the_latest_folder(tmp_path, monkeypatch):
     assert run_folder.default_name("a") == Path("runs/a-3")
 
 
-def test_a_checkpoint_of_format_1_goes_on(tmp_path):
-    sample = Path(__file__).parent / "formats/checkpoint-1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_goes_on(tmp_path, version):
+    sample = Path(__file__).parent / f"formats/checkpoint-{version}"
     run = Run(shutil.copytree(sample, tmp_path / "run"))
     words = ["train", str(sample / "job.toml"), "--simulate", "--set=train.steps=8"]
     assert main([*words, "--resume", f"--out={run.folder}"]) == 0

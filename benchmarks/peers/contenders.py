@@ -160,9 +160,7 @@ CONTENDERS = {
     "DDP": ddp,
     "mpi4py loop": mpi_loop,
     "PyTorch 1F1B": pipelining,
-    "hetps bsp": partial(
-        with_hetps, replicas(WORLD.size) + 'sync.mode = "bsp"\npipeline.microbatches = 1'
-    ),
+    "hetps bsp": partial(with_hetps, replicas(WORLD.size) + 'sync.mode = "bsp"'),
     "hetps 1f1b": partial(with_hetps, STAGES),
     "hetps hetpipe": partial(with_hetps, STAGES + "pipeline.Nm = 3"),
     "hetps wsp, D = 0": partial(with_hetps, spread_out(0)),

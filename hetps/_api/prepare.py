@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,6 @@ from hetps._processes import host_memory
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.checkpoints import Checkpoint
 from hetps._runtime.legs import Milestone
-from hetps._server import hooks
 
 _TRIAL_SAMPLES = 3  # Tracing takes a length of 0 or 1 for a constant.
 
@@ -72,6 +72,8 @@ def prepare(
     job, samples = seated(job, site) if site else job, len(dataset.train)
     if resumed:
         _check_resumable(job, model, samples, resumed)
+        if not job.checkpoint.allow_changed_data:
+            _check_same_data(dataset, resumed)
     shape = Silhouette(model, merged=not job.has_splits) if timing_only else model
     blueprint = Blueprint(
         job, shape, samples, site, resumed.manifest.milestone if resumed else None
@@ -88,9 +90,8 @@ def prepare(
     _ = blueprint.memory
     if (swap := job.memory.swap_folder) and not os.access(swap + "/.", os.W_OK):
         raise InputError(f"memory.swap_folder: {swap} is no folder to write to; name another.")
-    blueprint.corrector()
-    if job.sync.policy:
-        hooks.make(job.sync.policy, "sync.policy")
+    for hook in blueprint.hooks().values():
+        hook.state()
     return blueprint, dataset
 
 
@@ -151,6 +152,23 @@ def _check_resumable(job: Job, model: Model, samples: int, checkpoint: Checkpoin
             f"cannot resume from {checkpoint.path}: {key} was {then.get(key)}, and is now "
             f"{now.get(key)}. Change it back, or train into another folder."
         )
+
+
+def _check_same_data(dataset: Dataset, checkpoint: Checkpoint) -> None:
+    then, classes = checkpoint.manifest.data, checkpoint.manifest.classes
+    if classes is not None and classes != list(dataset.classes):
+        pairs = enumerate(zip_longest(classes, dataset.classes))
+        number, (old, new) = next((n, pair) for n, pair in pairs if pair[0] != pair[1])
+        change = f"class {number} was {old!r}, and is now {new!r}"
+    elif parts := [key for key in then if dataset.fingerprint.get(key, then[key]) != then[key]]:
+        split = dataset.test if dataset.test and parts[0].startswith("test") else dataset.train
+        change = f"the {parts[0]} in {split.samples.source} have changed since"
+    else:
+        return
+    raise InputError(
+        f"cannot resume from {checkpoint.path}: {change}. Restore the data; or, to go on with it "
+        "as it is now, add --set checkpoint.allow_changed_data=true."
+    )
 
 
 def _check_range(model: Model, split: Feed) -> None:

@@ -50,7 +50,9 @@ class Rehearsal:
         # Loaders are processes, which would let the wall clock into the order of events.
         feed = dataclasses.replace(dataset.train, settings=replace(job.data, loaders=0))
         unread = _Unread(feed.samples, feed.settings, feed.dtype, feed.seed)
-        self._dataset = Dataset(feed, dataset.test) if model.computes else Dataset(unread, None)
+        self._dataset = (
+            dataclasses.replace(dataset, train=feed) if model.computes else Dataset(unread, None)
+        )
 
     def run(
         self, desk: Desk, seed: int, interrupted: Callable[[], bool] = lambda: False

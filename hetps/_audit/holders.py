@@ -12,6 +12,7 @@ from hetps._layout import Block
 from hetps._nn.optimizers import Optimizer
 from hetps._record import Use
 from hetps._runtime.blueprint import Blueprint
+from hetps._server.hooks import Hook
 from hetps._server.messages import GradientInfo, pooled
 from hetps._server.norms import clip_factor, norm, square
 from hetps._server.ring import Ring
@@ -33,6 +34,8 @@ class Start(NamedTuple):
     snapshots: dict[State, Array]
     optimizer: Optimizer
     """For `bsp`."""
+    hooks: list[dict[str, Hook]]
+    """For each of the block's segments."""
 
 
 class Holder(ABC):
@@ -78,7 +81,8 @@ class Served(Holder):
         self._additions = deque(history.additions.get((block.index, holder), ()))
         self._sees = list(history.header.starts)
         self._correctors = [
-            (s.span, blueprint.corrector()) for s in blueprint.segments[block.index]
+            (segment.span, blueprint.corrector(hooks))
+            for segment, hooks in zip(blueprint.segments[block.index], start.hooks, strict=True)
         ]
 
     def _advance(self) -> bool:

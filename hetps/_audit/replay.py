@@ -34,7 +34,8 @@ def replay(blueprint: Blueprint, feed: Feed, history: History, legacy: Legacy | 
     The history must have passed its checks.
     """
     workers = [_Worker(blueprint, feed, history, n, legacy) for n in range(len(history.totals))]
-    weights = holders(blueprint, history, [workers[0].start(each) for each in blueprint.blocks])
+    starts = [workers[0].start(block) for block in blueprint.blocks]
+    weights = holders(blueprint, history, starts)
     while busy := [worker for worker in workers if worker.uses]:
         if not sum(worker.try_next(weights) for worker in busy):
             use = busy[0].uses[0]
@@ -48,6 +49,11 @@ def replay(blueprint: Blueprint, feed: Feed, history: History, legacy: Legacy | 
     left = [worker.holdings() for worker in workers]
     for index, block in enumerate(weights):
         left[0].add(index, _SNAPSHOT, {str(n): values for n, values in block.outlasting.items()})
+    for each, start in zip(blueprint.blocks, starts, strict=True):
+        for segment, hooks in zip(blueprint.segments[each.index], start.hooks, strict=True):
+            (shard := Holdings()).add_hooks(each.index, hooks)
+            for slot, values in shard.blocks[each.index].items():
+                left[0].add_segment(each, segment.span, slot, values, HOST.empty)
     return Legacy(
         blueprint.model.for_saving(blueprint.untiled(final) | workers[0].state),
         [holdings.by_name(blueprint) for holdings in left],
@@ -82,11 +88,14 @@ class _Worker:
         )
         older = self._inherited.take(block, _SNAPSHOT).items()
         snapshots = {(int(n),) * len(starts): each for n, each in older} | {tuple(starts): values}
-        return Start(values, snapshots, self._optimizers[block.index])
+        spans = (segment.span for segment in blueprint.segments[block.index])
+        shards = (legacy.for_shard(blueprint, block, span) if legacy else {} for span in spans)
+        hooks = [Holdings({block.index: own}).hooks(blueprint, block, HOST) for own in shards]
+        return Start(values, snapshots, self._optimizers[block.index], hooks)
 
     def holdings(self) -> Holdings:
         counters = Counters.of(self._optimizers, self._scale.state)
-        holdings = Holdings(state=self.state, counters=counters)
+        holdings = Holdings(state=dict(self.state), counters=counters)
         for index, (optimizer, sums) in enumerate(zip(self._optimizers, self._sums, strict=True)):
             holdings.add(index, OPTIMIZER, optimizer.state)
             if self._rule.fixed:

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from hetps._api import folder
 from hetps._api.prepare import prepare
 from hetps._api.simulate import rehearse, simulate
@@ -63,7 +65,9 @@ def run(args: argparse.Namespace) -> int:
     if options.simulates(args) and not args.dry_run:
         return _conclude(_simulate(args, job, out), out)
     if not args.dry_run:
-        return _launch(prepare(job)[0].job.ranks, args, out)
+        # Rank 0 does the costly check itself, and alone knows whether a checkpoint replaces init.
+        model = replace(job.model, check=False, init=None if args.resume else job.model.init)
+        return _launch(prepare(replace(job, model=model))[0].job.ranks, args, out)
     blueprint, _ = prepare(job, options.cluster(args), args.timing_only)
     parts = (describe.overview, describe.schedule, describe.ranks)
     print(*("\n".join(part(blueprint)) for part in parts), sep="\n\n")

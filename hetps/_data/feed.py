@@ -1,11 +1,14 @@
 """From a job's [data] to minibatches as the model takes them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from hetps._data import arrays, cifar, files, idx
+from hetps._data.fingerprint import fingerprint
 from hetps._data.images import ImageFolder
 from hetps._data.labels import Classes
 from hetps._data.samples import Batch, Source, checked, in_memory
@@ -88,17 +91,32 @@ class Feed:
 class Dataset:
     train: Feed
     test: Feed | None
+    classes: Sequence[str] = ()
+    """Their names, where the labels are names."""
+
+    @cached_property
+    def fingerprint(self) -> dict[str, int]:
+        """By what each checksum is of, such as "training inputs"."""
+        splits = (("training", self.train), ("test", self.test))
+        return {
+            f"{name} {part}": checksum
+            for name, split in splits
+            for part, checksum in (fingerprint(split.samples) if split else {}).items()
+        }
 
 
 def load(job: Job) -> Dataset:
+    numbering = Classes()
     train, *tests = (
         Feed(source, job.data, job.model.wide, job.train.seed)
-        for source in sources(job.data, classes=job.model.loss is None)
+        for source in sources(job.data, job.model.loss is None, numbering)
     )
-    return Dataset(train, next(iter(tests), None))
+    return Dataset(train, next(iter(tests), None), numbering.names)
 
 
-def sources(data: Data, classes: bool = True) -> tuple[Source, ...]:
+def sources(
+    data: Data, classes: bool = True, numbering: Classes | None = None
+) -> tuple[Source, ...]:
     """The training samples, and then any test samples."""
     if data.dataset:
         return _users(data)
@@ -113,7 +131,7 @@ def sources(data: Data, classes: bool = True) -> tuple[Source, ...]:
         splits = (idx.read_split(folder, split) for split in ("train", "t10k"))
         return tuple(checked(*split, Classes()) for split in splits)
     found: list[Source] = []
-    numbering = Classes()
+    numbering = numbering or Classes()
     for path in map(Path, filter(None, (data.train, data.test))):
         if not files.is_folder(path):
             found.append(arrays.npz(path, numbering if classes else None))

@@ -38,7 +38,7 @@ class ImageFolder:
                 "those folders in data.train and data.test."
             )
         # Not a list: counting references to a million strings would copy them into every loader.
-        self._paths = np.array([os.fsencode(path) for paths in found.values() for path in paths])
+        self.paths = np.array([os.fsencode(path) for paths in found.values() for path in paths])
         numbers = classes.of_folders(list(found), self.source)
         self.y = np.repeat(numbers, [len(paths) for paths in found.values()])
 
@@ -46,7 +46,7 @@ class ImageFolder:
         return len(self.y)
 
     def fetch(self, rows: Array, seed: tuple[int, ...]) -> Batch:
-        images = [self._read(os.fsdecode(path)) for path in self._paths[rows]]
+        images = [self._read(os.fsdecode(path)) for path in self.paths[rows]]
         return Batch((np.stack(images).transpose(0, 3, 1, 2),), self.y[rows])
 
     def _read(self, path: str) -> Array:

@@ -19,6 +19,11 @@ class Classes:
         """Empty if the labels are numbers."""
         self._columns: int | None = None
 
+    @property
+    def names(self) -> list[str]:
+        """In the order of their numbers. Empty if the labels are numbers."""
+        return list(self._named or ())
+
     def numbers(self, y: Array, source: str) -> Array:
         if y.ndim == 2 and y.shape[1] == 1:
             y = y[:, 0]

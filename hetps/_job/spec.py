@@ -132,6 +132,7 @@ class Checkpoint(Table, frozen=True):
     every_steps: _Positive | None = None
     every_minutes: _Seconds | None = None
     keep: _Positive = 3
+    allow_changed_data: bool = False
 
     @property
     def periodic(self) -> bool:

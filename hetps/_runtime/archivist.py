@@ -10,7 +10,7 @@ from hetps._runtime import checkpoints
 from hetps._runtime.belongings import allocator, spare_room
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.checkpoints import Manifest, Shelf
-from hetps._runtime.holdings import OPTIMIZER, Counters, Holdings
+from hetps._runtime.holdings import HOOK, OPTIMIZER, Counters, Holdings
 from hetps._transport.base import Transport
 from hetps._transport.loop import Future
 
@@ -64,14 +64,13 @@ class Archivist:
         own.counters = own.counters.joined(part.counters)
         own.state |= part.state
         for index, slots in part.blocks.items():
-            block, joined = blueprint.blocks[index], shared.blocks[index]
+            block, span = blueprint.blocks[index], blueprint.stepped_by(rank, index)
+            sharded = (HOOK, OPTIMIZER) if blueprint.rule.combined else (HOOK,)
             for slot, values in slots.items():
-                if not (blueprint.rule.combined and slot.startswith(OPTIMIZER)):
+                if span and slot.startswith(sharded):
+                    shared.add_segment(block, span, slot, values, allocate)
+                else:
                     own.blocks[index][slot] = values
-                    continue
-                if slot not in joined:
-                    joined[slot] = allocate((block.size,), block.dtype)
-                joined[slot][blueprint.stepped_by(rank, index)] = values
 
     async def _on_disk(self, work: Callable[[], None]) -> None:
         """On a thread, since rank 0 is a stage too. After a failure nothing more is tried."""

@@ -12,6 +12,7 @@ from hetps._nn.optimizers import Optimizer
 from hetps._nn.scaling import LossScale
 from hetps._runtime.blueprint import Blueprint, StageRole
 from hetps._runtime.holdings import OPTIMIZER, PAST, WEIGHTS, Counters, Holdings
+from hetps._server.hooks import Hook
 from hetps._server.replica import Replica
 from hetps._server.service import EVALUATOR, Service
 from hetps._transport.channel import Allocate
@@ -37,6 +38,7 @@ class Belongings:
     def __init__(self, blueprint: Blueprint, service: Service, inherited: Holdings) -> None:
         self._blueprint, self._service, self._inherited = blueprint, service, inherited
         self._optimizers: dict[int, Optimizer] = {}
+        self._hooks: dict[int, dict[str, Hook]] = {}
         self._replicas: list[Replica] = []
         self._state: dict[str, Array] = {}
         self._scale: LossScale | None = None
@@ -56,6 +58,10 @@ class Belongings:
                 blueprint, block, self._service.device, span
             )
         return self._optimizers[block.index]
+
+    def hooks(self, block: Block) -> dict[str, Hook]:
+        made = self._inherited.hooks(self._blueprint, block, self._service.device)
+        return self._hooks.setdefault(block.index, made)
 
     def adopt(self, replica: Replica) -> Replica:
         past = self._on_device(self._inherited.take(replica.block, PAST))
@@ -90,6 +96,8 @@ class Belongings:
         holdings = Holdings(state=copies(changing), counters=counters)
         for block, optimizer in self._optimizers.items():
             holdings.add(block, OPTIMIZER, copies(optimizer.state))
+        for block, hooks in self._hooks.items():
+            holdings.add_hooks(block, hooks)
         for replica in self._replicas:
             past = {name: to_host(values) for name, values in replica.past().items()}
             holdings.add(replica.block.index, PAST, past)

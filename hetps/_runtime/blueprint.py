@@ -2,7 +2,7 @@
 
 import dataclasses
 import statistics
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -29,7 +29,7 @@ from hetps._runtime.ownership import Chunk, Ownership
 from hetps._runtime.programs import Program, plain
 from hetps._runtime.splits import given_splits
 from hetps._schedules import Place
-from hetps._server.hooks import Corrector
+from hetps._server.hooks import CUSTOM, POLICY, Corrector, Hook
 from hetps._server.messages import GradientInfo
 from hetps._server.norms import clip_factor
 from hetps._staleness import Staleness
@@ -271,14 +271,20 @@ class Blueprint:
     @property
     def warnings(self) -> list[str]:
         """Where the run may differ from a plain loop."""
-        if not (self.model.mixing and self.cuts_batches):
-            return [*self.model.warnings]
-        part = "micro-batch" if self.job.microbatches > 1 else "worker's minibatch"
-        return [
-            f"{self.model.mixing[0]} mixes the samples of a batch, and here it sees one {part} at "
-            "a time, so the result differs from that of one process on whole batches",
-            *self.model.warnings,
-        ]
+        found, part = [], "micro-batch" if self.job.microbatches > 1 else "worker's minibatch"
+        if self.model.mixing and self.cuts_batches:
+            found.append(
+                f"{self.model.mixing[0]} mixes the samples of a batch, and here it sees one {part} "
+                "at a time, so the result differs from that of one process on whole batches"
+            )
+        if self.job.checkpoint.periodic or self.leg.after:
+            found += [
+                f"the function of {key} has no state_dict() and load_state_dict(), so any state "
+                "that it keeps is in no checkpoint, and starts afresh on a resume"
+                for key, hook in self.hooks().items()
+                if not hook.saves_state
+            ]
+        return [*found, *self.model.warnings]
 
     def share(self, worker: int, minibatch: int) -> float:
         """What a worker's update is multiplied by."""
@@ -388,12 +394,17 @@ class Blueprint:
         start = dict(starting_values(self.model, self.init, parts))
         return {part.name: start[part.name].astype(part.dtype, order="C") for part in parts}
 
-    def corrector(self) -> Corrector | None:
+    def hooks(self) -> dict[str, Hook]:
+        """New ones, for one shard, by their keys."""
+        custom = self.job.optimizer.custom if self.model.computes else None
+        named = {CUSTOM: custom, POLICY: self.job.sync.policy}
+        return {key: Hook(reference, key) for key, reference in named.items() if reference}
+
+    def corrector(self, hooks: Mapping[str, Hook]) -> Corrector | None:
         def rate(worker: int, minibatch: int) -> float:
             return self._rate(minibatch) * self.share(worker, minibatch)
 
-        custom = self.job.optimizer.custom
-        return Corrector(custom, rate) if custom and self.model.computes else None
+        return Corrector(hooks[CUSTOM], rate) if CUSTOM in hooks else None
 
     def header(self) -> Header:
         blocks = [

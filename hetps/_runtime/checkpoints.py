@@ -25,7 +25,7 @@ from hetps._runtime.legs import Milestone
 from hetps._runtime.metrics import Tally
 from hetps._tensorfile import TensorFile, save_tensors
 
-FORMAT = 1
+FORMAT = 2
 FOLDER = "checkpoints"
 WEIGHTS = "weights.safetensors"
 
@@ -39,6 +39,9 @@ class Manifest(msgspec.Struct, kw_only=True):
     """Closes the leg in the record, and has its job."""
     samples: int
     """In the training data."""
+    data: dict[str, int] = {}
+    """Checksums of it and of the test data. Format 1 has none, and no `classes`."""
+    classes: list[str] | None = None
     clock: float
     """The trace's time, in seconds."""
     paused: float

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from hetps import _tables, _trace
-from hetps._data.feed import Feed
+from hetps._data.feed import Dataset
 from hetps._devices import Array, to_host
 from hetps._layout import named
 from hetps._record import Ending
@@ -52,11 +52,11 @@ class Chief:
         blueprint: Blueprint,
         service: Service,
         journal: Journal,
-        test: Feed | None,
+        dataset: Dataset,
         desk: Desk,
     ) -> None:
         self._blueprint, self._service, self._journal = blueprint, service, journal
-        self._test, self._desk, self._settings = test, desk, blueprint.job.train
+        self._dataset, self._desk, self._settings = dataset, desk, blueprint.job.train
         earlier = desk.resumed.manifest if desk.resumed else None
         self._metrics = Metrics(
             desk.files.metrics, blueprint, earlier.tally if earlier else Tally()
@@ -169,13 +169,13 @@ class Chief:
 
     def _evaluate(self, news: _Published, seconds: float) -> None:
         self._evaluating, start = True, self._journal.seconds()
-        if self._test:
+        if test := self._dataset.test:
             size = max(worker.batch_size or 1 for worker in self._blueprint.workers)
             state = {name: values.copy() for name, values in self._state.items()}
             device, lazily = self._service.device, bool(self._blueprint.job.memory.budget)
             weights = (OnDemand if lazily else on_device)(news.weights | state, device)
             size = -(-size // self._blueprint.job.microbatches) if lazily else size
-            self._score = evaluate(self._blueprint.model, weights, self._test, device, size)
+            self._score = evaluate(self._blueprint.model, weights, test, device, size)
         self._evaluated, target = min(news.sees), self._settings.target_accuracy
         self._at_target = bool(target and self._score and (self._score.accuracy or 0) >= target)
         if self._at_target and self._seconds_to_target is None:
@@ -204,6 +204,8 @@ class Chief:
                     self._ending(news), job=_tables.dumps(blueprint.job)
                 ),
                 samples=blueprint.leg.samples,
+                data=self._dataset.fingerprint,
+                classes=list(self._dataset.classes),
                 clock=self._journal.seconds(),
                 paused=self._paused_seconds,
                 timing=self._desk.timing,

@@ -15,10 +15,11 @@ from hetps._layout import Block, Parameter
 from hetps._nn.optimizers import Optimizer
 from hetps._nn.scaling import Scaling
 from hetps._runtime.blueprint import Blueprint
+from hetps._server.hooks import Hook
 from hetps._transport.base import Topic, Transport
 from hetps._transport.channel import Allocate, Channel
 
-WEIGHTS, STATE, OPTIMIZER, PAST = "weights", "state/", "optimizer ", "past "
+WEIGHTS, STATE, OPTIMIZER, PAST, HOOK = "weights", "state/", "optimizer ", "past ", "hook "
 
 
 class Counters(NamedTuple):
@@ -65,6 +66,28 @@ class Holdings:
         optimizer.state = {n: device.put(each) for n, each in self.take(block, OPTIMIZER).items()}
         optimizer.steps = self.counters.steps
         return optimizer
+
+    def hooks(self, blueprint: Blueprint, block: Block, device: Device) -> dict[str, Hook]:
+        hooks, state = blueprint.hooks(), self.take(block, HOOK)
+        for hook in hooks.values():
+            hook.load(state, device)
+        return hooks
+
+    def add_hooks(self, block: int, hooks: Mapping[str, Hook]) -> None:
+        for hook in hooks.values():
+            self.add(block, HOOK, hook.state())
+
+    def add_segment(
+        self, block: Block, span: slice, slot: str, values: Array, allocate: Allocate
+    ) -> None:
+        """Puts one rank's part of a slot in its place. A hook's other state stays its shard's."""
+        if (values.shape, values.dtype) != ((span.stop - span.start,), block.dtype):
+            self.state[f"{slot}/{_shard_name(block, span)}"] = values
+            return
+        slots = self.blocks[block.index]
+        if slot not in slots:
+            slots[slot] = allocate((block.size,), block.dtype)
+        slots[slot][span] = values
 
     def send(self, transport: Transport, peer: int) -> None:
         slots = [(block, slot) for block, slots in self.blocks.items() for slot in slots]
@@ -124,10 +147,22 @@ class Legacy:
     def weights_of(self, blueprint: Blueprint, block: Block) -> Array:
         return blueprint.flattened(block, ((name, self.weights[name]) for name in block.wholes))
 
+    def for_shard(self, blueprint: Blueprint, block: Block, span: slice) -> dict[str, Array]:
+        """The slots of its hooks. A shard that is new takes what is not sharded from the first."""
+        filed, by_shard = self.workers[0], defaultdict[str, dict[str, Array]](dict)
+        for key in sorted(key for key in filed if key.startswith(STATE + HOOK)):
+            slot, _, shard = key.removeprefix(STATE).partition("/")
+            by_shard[shard][slot] = filed[key]
+        own = by_shard.get(_shard_name(block, span)) or by_shard[min(by_shard, default="")]
+        whole = _slots(blueprint, block, filed, HOOK)
+        return {slot: flat[span].copy() for slot, flat in whole.items()} | own
+
     def for_rank(self, blueprint: Blueprint, rank: int) -> Holdings:
         if rank in blueprint.servers:
             holdings = Holdings(counters=self.counters[0])
-            blocks = [b for b in blueprint.blocks if blueprint.stepped_by(rank, b.index)]
+            spans = [(each, blueprint.stepped_by(rank, each.index)) for each in blueprint.blocks]
+            blocks = [block for block, span in spans if span]
+            holdings.blocks |= {b.index: self.for_shard(blueprint, b, s) for b, s in spans if s}
             for block in blocks if blueprint.rule.combined else ():
                 holdings.blocks[block.index] = _slots(blueprint, block, self.workers[0], OPTIMIZER)
         else:
@@ -144,6 +179,10 @@ class Legacy:
                 own = {name: flat[span].copy() for name, flat in whole.items() if span}
                 holdings.add(block.index, OPTIMIZER, own)
         return holdings
+
+
+def _shard_name(block: Block, span: slice) -> str:
+    return f"{span.start} {span.stop} {block.parameters[0].name}"
 
 
 def _slots(

@@ -22,8 +22,8 @@ from hetps._runtime.holdings import Holdings
 from hetps._runtime.journal import Journal
 from hetps._runtime.passes import Passes
 from hetps._runtime.stage_loop import StageLoop
-from hetps._server import hooks
 from hetps._server.groups import GroupLink, make_matches
+from hetps._server.hooks import POLICY
 from hetps._server.links import AllReduceLink, Link, ServerLink
 from hetps._server.norms import Norms
 from hetps._server.replica import Replica
@@ -90,7 +90,7 @@ async def play(
     if desk and dataset:
         for warning in blueprint.warnings:
             warn(warning)
-        chief = Chief(blueprint, service, journal, dataset.test, desk)
+        chief = Chief(blueprint, service, journal, dataset, desk)
         outcome, senses.activities = (
             transport.loop.spawn(chief.run()),
             [chief.activity, part.activity],
@@ -126,14 +126,14 @@ class _Server:
         self, blueprint: Blueprint, service: Service, journal: Journal, belongings: Belongings
     ) -> None:
         self._transport, self._journal, self._belongings = service.transport, journal, belongings
-        job, norms = blueprint.job, _norms(blueprint, service.transport)
+        norms = _norms(blueprint, service.transport)
 
         def extras(block: Block) -> Extras:
-            combined = blueprint.rule.combined
+            combined, hooks = blueprint.rule.combined, belongings.hooks(block)
             return Extras(
                 _stepper(blueprint, service, belongings, block, norms) if combined else None,
-                blueprint.corrector(),
-                hooks.make(job.sync.policy, "sync.policy") if job.sync.policy else None,
+                blueprint.corrector(hooks),
+                hooks[POLICY].function if POLICY in hooks else None,
             )
 
         blocks, segments = blueprint.blocks, blueprint.segments

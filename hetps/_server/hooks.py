@@ -1,13 +1,21 @@
 """Where a researcher's own optimizer, or own policy for D, enters the server."""
 
+import json
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote, unquote
 
-from hetps._devices import Array
+import numpy as np
+
+from hetps._devices import Array, Device, to_host
 from hetps._errors import InputError
 from hetps._job import references
+
+CUSTOM, POLICY = "optimizer.custom", "sync.policy"
+_STATE_METHODS = ("state_dict", "load_state_dict")
 
 
 @dataclass(frozen=True)
@@ -32,16 +40,60 @@ Policy = Callable[[tuple[int, ...]], int]
 """From each worker's clock, in waves, to D."""
 
 
-def make(reference: str, key: str) -> Any:
-    """One for each shard or gate, so that it can keep state of its own."""
-    if not callable(made := references.load(reference, key)()):
-        raise InputError(f"{key} must return a function, not {type(made).__name__}.")
-    return made
+class Hook:
+    """A user's function. Each shard makes its own, so that it can keep state.
+
+    As in PyTorch, that state is saved through `state_dict()` and `load_state_dict(state)`.
+    """
+
+    def __init__(self, reference: str, key: str) -> None:
+        self.key, self.function = key, references.load(reference, key)()
+        if not callable(self.function):
+            raise InputError(f"{key} must return a function, not {type(self.function).__name__}.")
+        self.saves_state = all(hasattr(self.function, name) for name in _STATE_METHODS)
+        # With the class in each name, another hook in a resumed job starts afresh.
+        self._prefix = f"{key} {type(self.function).__name__} "
+
+    def state(self) -> dict[str, Array]:
+        """As arrays on the host. Any other value becomes the bytes of its JSON."""
+        arrays = {}
+        for name, value in (self.function.state_dict() if self.saves_state else {}).items():
+            kind, array = self._encoded(name, value)
+            arrays[f"{self._prefix}{kind} {quote(name, safe='')}"] = array
+        return arrays
+
+    def _encoded(self, name: object, value: Any) -> tuple[str, Array]:
+        if isinstance(name, str):
+            if getattr(getattr(value, "dtype", None), "kind", "") in tuple("biuf"):
+                kind = "scalar" if isinstance(value, np.generic) else "array"
+                return kind, np.array(to_host(value), order="C")
+            with suppress(TypeError, ValueError):
+                if json.loads(text := json.dumps(value)) == value or value != value:
+                    return "json", np.frombuffer(text.encode(), np.uint8)
+        raise InputError(
+            f"{self.key}: state_dict() has {name!r}, a {type(value).__name__}, which cannot be "
+            "saved. Give each array, number or list of numbers a name of its own, as a string."
+        )
+
+    def load(self, arrays: Mapping[str, Array], device: Device) -> None:
+        """The inverse of `state`. Other hooks' arrays are passed over."""
+        decode: dict[str, Callable[[Array], Any]] = {
+            "array": lambda array: device.put(array.copy()),
+            "scalar": lambda array: array[()],
+            "json": lambda array: json.loads(array.tobytes()),
+        }
+        own = {key: key.split(" ")[-2:] for key in arrays if key.startswith(self._prefix)}
+        if own and self.saves_state:
+            self.function.load_state_dict(
+                {unquote(name): decode[kind](arrays[key]) for key, (kind, name) in own.items()}
+            )
 
 
 class Corrector:
-    def __init__(self, reference: str, rate: Callable[[int, int], float]) -> None:
-        self._function, self._rate = make(reference, "optimizer.custom"), rate
+    """Calls `optimizer.custom`."""
+
+    def __init__(self, hook: Hook, rate: Callable[[int, int], float]) -> None:
+        self._function, self._rate = hook.function, rate
 
     def __call__(
         self,
