@@ -74,7 +74,7 @@ def test_two_cliques_are_made_to_meet():
 def test_a_matchmaker_that_lets_workers_stay_apart_fails_the_audit(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Islands, "must_join", lambda *_: False)
-        tables = [worker(count=2), worker(slowdown=10_000)]
+        tables = [worker(count=2), worker(slowdown=100_000)]
         run = simulated(tmp_path, tables, train={"steps": 30}, sync={"mode": "groups"})
     assert list(run.failures()) == ["mixing"]
 
