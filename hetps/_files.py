@@ -4,7 +4,8 @@ import fcntl
 import hashlib
 import os
 import secrets
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -24,10 +25,14 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.{secrets.token_hex(4)}{_DRAFT}")
+
+
 @contextmanager
 def drafting(path: Path) -> Iterator[Path]:
     """Yields a file to write, which then replaces `path`. Readers see one or the other."""
-    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}{_DRAFT}")
+    draft = _draft_of(path)
     try:
         yield draft
         sync(draft)
@@ -40,6 +45,69 @@ def drafting(path: Path) -> Iterator[Path]:
 def replace(path: Path, content: bytes) -> None:
     with drafting(path) as draft:
         draft.write_bytes(content)
+
+
+class Rollback:
+    """Changes files so that `undo` can put them back. What they held waits in drafts."""
+
+    def __init__(self) -> None:
+        self._steps: list[Callable[[], object]] = []
+        self._drafts: list[Path] = []
+
+    def make_folder(self, path: Path) -> None:
+        missing = [folder for folder in (*path.parents[::-1], path) if not folder.exists()]
+        path.mkdir(parents=True, exist_ok=True)
+        self._steps += [folder.rmdir for folder in missing]
+
+    def create(self, path: Path, content: bytes = b"") -> None:
+        with path.open("xb") as file:
+            file.write(content)
+        self._steps.append(path.unlink)
+
+    def remove(self, path: Path) -> None:
+        if path.exists():
+            self._drafts.append(draft := path.rename(_draft_of(path)))
+            self._steps.append(lambda: draft.replace(path))
+
+    def replace(self, path: Path, content: bytes) -> None:
+        """For a small file."""
+        earlier = path.read_bytes() if path.exists() else None
+        replace(path, content)
+        self._steps.append(path.unlink if earlier is None else lambda: replace(path, earlier))
+
+    def replace_end(self, path: Path, start: int, content: bytes) -> None:
+        """Of the bytes from `start` on, and of any that are appended later."""
+
+        def put_back() -> None:
+            with path.open("ab") as file, draft.open("rb") as end:
+                file.truncate(start)
+                shutil.copyfileobj(end, file)
+
+        if not path.exists():
+            self.create(path)
+        with path.open("r+b") as file:
+            if file.seek(0, os.SEEK_END) > start:
+                self._drafts.append(draft := _draft_of(path))
+                with draft.open("wb") as end:
+                    file.seek(start)
+                    shutil.copyfileobj(file, end)
+                self._steps.append(put_back)
+            else:
+                self._steps.append(lambda: os.truncate(path, start))
+            file.truncate(file.seek(start))
+            file.write(content)
+
+    def undo(self) -> None:
+        while self._steps:
+            with suppress(OSError):  # A folder stays if others have put something into it.
+                self._steps.pop()()
+
+    def close(self) -> None:
+        """Makes the changes final."""
+        self._steps.clear()
+        while self._drafts:
+            with suppress(OSError):
+                self._drafts.pop().unlink()
 
 
 def discard_drafts(folder: Path) -> None:

@@ -1,15 +1,21 @@
 """Cutting a sequence into consecutive pieces."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from hetps._devices import Array
 
-Costs = Callable[[int], Array]
-"""For a stage, the matrix whose [i, j] is its cost with layers i to j - 1; infinite if barred."""
+Costs = Callable[[int, Array, Array], Array]
+"""From a stage, a column of first layers and a row of ends, to its costs; infinite if barred."""
+
+MOST_PLACES = 256
+"""That one search weighs for each cut. Its time grows with their square."""
+_CACHED_CELLS = 1 << 24
 
 
 def split_evenly(size: int, pieces: int) -> list[slice]:
@@ -19,32 +25,68 @@ def split_evenly(size: int, pieces: int) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise(edges)]
 
 
-def least_slowest(costs: Costs, stages: int) -> float:
-    """The least that the costliest stage can cost. Infinite if every way to cut is barred."""
-    best = costs(0)[0]  # best[j] is for the first j layers on the stages so far.
-    for stage in range(1, stages):
-        best = np.maximum(best[:, None], costs(stage)).min(axis=0)
-    return float(best[-1])
+class Partition(NamedTuple):
+    cuts: tuple[int, ...]
+    """The first layer of each later stage."""
+    slowest: float
 
 
-def balanced_cuts(costs: Costs, stages: int) -> tuple[int, ...] | None:
-    """The first layer of each later stage, chosen so that the costliest stage costs least.
+def balanced(costs: Costs, stages: int, crossing: Array) -> Partition | None:
+    """The cuts under which the costliest stage costs least. None if every way to cut is barred.
 
-    Many cuts reach that. Of those, these have the least sum of squares, which evens out the rest.
+    `crossing` has the bytes that enter each layer and leave the last; infinite where no cut can be.
+    Beyond `MOST_PLACES` the search goes from coarse to fine, and may miss the very best.
     """
-    if math.isinf(slowest := least_slowest(costs, stages)):
+    layers, most = len(crossing) - 1, max(MOST_PLACES, 4 * stages)
+    places = 1 + np.flatnonzero(np.isfinite(crossing[1:-1]))
+    everywhere, step = [places] * (stages - 1), -(-len(places) // most)
+    if step <= 1:
+        return _exact(costs, everywhere, layers)
+
+    def thinned(among: Array, step: int) -> Array:
+        """Of each `step` places, the one where least crosses."""
+        widths = np.pad(crossing[among], (0, -len(among) % step), constant_values=np.inf)
+        least = np.arange(0, len(among), step) + widths.reshape(-1, step).argmin(axis=1)
+        return np.asarray(among[least])
+
+    if not (found := _exact(costs, [thinned(places, step)] * (stages - 1), layers)):
+        return _exact(costs, everywhere, layers)
+    while found and step > 1:
+        step = -(-step // 8)
+        starts = np.maximum(0, np.searchsorted(places, found.cuts) - step * most // 2)
+        nearby = (thinned(places[start : start + step * most], step) for start in starts)
+        found = _exact(costs, [*map(np.union1d, nearby, found.cuts)], layers)
+    return found
+
+
+def _exact(costs: Costs, options: Sequence[Array], layers: int) -> Partition | None:
+    """Takes each cut from its `options`.
+
+    Many ways reach the least cost. This has the least sum of squares, which evens out the rest.
+    """
+    edges = [np.array([0]), *options, np.array([layers])]
+    if not all(map(len, edges)):
         return None
 
-    def squares(stage: int) -> Array:
-        return np.where((matrix := costs(stage)) <= slowest, matrix * matrix, np.inf)
+    @functools.lru_cache(maxsize=_CACHED_CELLS // max(map(len, edges)) ** 2)
+    def matrix(stage: int) -> Array:
+        first, stop = edges[stage][:, None], edges[stage + 1]
+        return np.where(first < stop, costs(stage, first, stop), np.inf)
 
-    best, firsts = squares(0)[0], []
-    for stage in range(1, stages):
-        options = best[:, None] + squares(stage)
+    stages, best = range(len(edges) - 1), np.zeros(1)
+    for stage in stages:  # best[j] is for the stages so far, if they end at their edge j.
+        best = np.maximum(best[:, None], matrix(stage)).min(axis=0)
+    if math.isinf(slowest := float(best[0])):
+        return None
+
+    best, firsts = np.zeros(1), []
+    for stage in stages:
+        sums = best[:, None] + np.where((own := matrix(stage)) <= slowest, own * own, np.inf)
         # The latest cut wins a tie, which keeps an activation with the layer before it.
-        firsts.append(len(best) - 1 - options[::-1].argmin(axis=0))
-        best = options.min(axis=0)
-    cuts = [len(best) - 1]
-    for first in reversed(firsts):
-        cuts.append(int(first[cuts[-1]]))
-    return tuple(cuts[:0:-1])
+        firsts.append(len(best) - 1 - sums[::-1].argmin(axis=0))
+        best = sums.min(axis=0)
+    chosen, cuts = 0, []
+    for stage in stages[:0:-1]:
+        chosen = firsts[stage][chosen]
+        cuts.append(int(edges[stage][chosen]))
+    return Partition(tuple(cuts[::-1]), slowest)

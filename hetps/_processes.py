@@ -4,7 +4,8 @@ import ctypes
 import os
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
@@ -25,6 +26,24 @@ def end_with_parent(number: int = signal.SIGTERM) -> None:
     """Call in the child. Else a `kill -9` of the parent would leave it running."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+
+
+@contextmanager
+def exit_as_error() -> Iterator[None]:
+    """For users' code. `sys.exit` would end one rank without a traceback, perhaps with status 0."""
+    try:
+        yield
+    except SystemExit as stop:
+        error = RuntimeError(f"sys.exit({stop.code!r}) was called in the middle of the job")
+        error.__notes__ = getattr(stop, "__notes__", [])
+        raise error.with_traceback(stop.__traceback__) from None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """NumPy and CuPy raise a MemoryError. PyTorch has a type for GPUs, and only words for CPUs."""
+    torch = sys.modules.get("torch")
+    kinds = (MemoryError, torch.cuda.OutOfMemoryError) if torch else MemoryError
+    return isinstance(error, kinds) or "DefaultCPUAllocator: can't allocate" in str(error)
 
 
 def host_memory() -> int:

@@ -151,15 +151,6 @@ def test_resume_leaves_a_folder_alone_that_is_no_runs(tmp_path):
     assert Run(tmp_path / "run").contents() == {"job.toml": b"mine"}
 
 
-def test_resume_without_out_takes_the_latest_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert run_folder.default_name("a", resume=True) == Path("runs/a")
-    for name in ("a", "a-2"):
-        Path("runs", name).mkdir(parents=True)
-    assert run_folder.default_name("a", resume=True) == Path("runs/a-2")
-    assert run_folder.default_name("a") == Path("runs/a-3")
-
-
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_checkpoint_of_each_format_goes_on(tmp_path, version):
     sample = Path(__file__).parent / f"formats/checkpoint-{version}"

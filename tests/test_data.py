@@ -348,3 +348,39 @@ class Noisy:
         assert (ahead.inputs[0] == direct.inputs[0]).all()
         assert ahead.targets[0] != direct.targets[0] == os.getpid()
     loader.close()
+
+
+def put_image(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (2, 2)).save(path)
+
+
+def test_images_behind_symbolic_links_count(tmp_path):
+    for name in ("train/a/1.png", "train/b/2.png", "more/3.png", "more/deep/4.png"):
+        put_image(tmp_path / name)
+    (tmp_path / "train/b/linked").symlink_to(tmp_path / "more")
+    (tmp_path / "train/c").symlink_to("../more/deep")
+    assert load(Data(train=str(tmp_path / "train"))).train.samples.y.tolist() == [0, 1, 1, 1, 2]
+
+
+@pytest.mark.parametrize("target", [".", "..", "../..", "../../other", "link", "missing"])
+def test_a_loop_of_links_or_a_link_to_nothing_is_refused(tmp_path, target):
+    put_image(tmp_path / "train/a/1.png")
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/back").symlink_to("../train/a")
+    (tmp_path / "train/a/link").symlink_to(target)
+    with pytest.raises(InputError, match="train/a/link"):
+        load(Data(train=str(tmp_path / "train")))
+
+
+@pytest.mark.parametrize("as_folders", [True, False])
+def test_a_class_name_is_the_same_however_its_accents_are_stored(tmp_path, as_folders):
+    splits = {"train": ["caf\u00e9", "cafe\u0301", "tea"], "test": ["cafe\u0301", "tea"]}
+    for split, names in splits.items():
+        np.savez(tmp_path / split, x=np.ones(len(names)), y=names)
+        for name in names:
+            put_image(tmp_path / split / name / "1.png")
+    data = load(
+        Data(**{name: f"{tmp_path / name}{'' if as_folders else '.npz'}" for name in splits})
+    )
+    assert (data.train.samples.y.tolist(), data.test.samples.y.tolist()) == ([0, 0, 1], [0, 1])

@@ -34,7 +34,8 @@ if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "{rank}
 def train_with(tmp_path, rank, mishap, *words, **tables):
     (tmp_path / "sitecustomize.py").write_text(MISHAP.format(rank=rank, mishap=mishap))
     tables |= {"sync": {"deterministic": True}, "checkpoint": {"every_steps": 4}}
-    job, path = write_job(tmp_path, [worker(2)], **tables), {"PYTHONPATH": str(tmp_path)}
+    job = write_job(tmp_path, [worker(2)], **tables)
+    path = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     return hetps("train", job, "--out", tmp_path / "run", *words, env=path), Run(tmp_path / "run")
 
 

@@ -4,6 +4,7 @@ import itertools
 import math
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,7 +15,7 @@ from hetps._cluster.site import Site
 from hetps._cluster.spec import Cluster, Host, Kind, Wire
 from hetps._costs import Anatomy, Size
 from hetps._job import file as job_file
-from hetps._partition import balanced_cuts
+from hetps._partition import balanced
 from hetps._planner.fitting import Fitter
 from hetps._units import Bytes, Flops, Rate, Seconds
 
@@ -40,8 +41,8 @@ def test_any_costs_are_cut_as_brute_force_cuts_them(seed):
     for cuts, parts in every_way(layers, stages):
         each = [costs[stage, first, stop] for stage, (first, stop) in parts]
         merits[cuts] = max(each), sum(cost**2 for cost in each)
-    best, found = min(merits.values()), balanced_cuts(costs.__getitem__, stages)
-    assert found is None if math.isinf(best[0]) else merits[found] == best
+    best, found = min(merits.values()), balanced(lambda *at: costs[at], stages, np.ones(layers + 1))
+    assert found is None if math.isinf(best[0]) else merits[found.cuts] == best
 
 
 def random_site(random):
@@ -110,3 +111,50 @@ def test_a_job_without_cuts_gives_a_slower_stage_fewer_layers(tmp_path):
         return (prepare(job_file.load(job))[0].workers[0].cuts[0] - 1) // 2
 
     assert [wide_layers_before_the_cut(*each) for each in ((1, 1), (3, 1), (1, 3))] == [4, 2, 6]
+
+
+def deep_pipeline(layers, seed, memory=None):
+    random = np.random.default_rng(seed)
+    operations, kept, leaving, weights, scratch = random.integers(1, 1000, (5, layers))
+    leaving = np.where(random.random(layers) < 0.2, np.inf, leaving)
+    sizes = [*map(Size, 1e5 * operations, *np.zeros((2, layers)), kept, scratch, [*leaving[1:], 1])]
+    kinds = tuple(Kind(f"k{n}", "cpu", Flops(n * 1e9), memory=memory) for n in (1, 3, 2, 5))
+    host = Host("a", devices=tuple(k.name for k in kinds), inside=Wire(Rate(1e3), Seconds(0)))
+    anatomy = Anatomy([""] * layers, sizes, weights, [0] * layers, 10)
+    site = Site(Cluster(kind=kinds, host=(host,)), anatomy)
+    return Pipeline(site, site.devices, Demand("hetpipe", 3, 1, False, 0, 2), 4)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_deep_model_is_cut_as_well_as_by_trying_every_place(seed, monkeypatch):
+    def slowest():
+        leanest = max((free := deep_pipeline(900, seed)).needs(free.leanest_cuts()))
+        return leanest, free.slowest(), deep_pipeline(900, seed, Bytes(leanest + 1)).slowest()
+
+    found = slowest()
+    monkeypatch.setattr("hetps._partition.MOST_PLACES", 900)
+    assert found == slowest()
+    assert found[1] < found[2] < math.inf
+
+
+def test_a_stage_has_room_for_the_largest_scratch_space_of_its_layers():
+    pipeline = deep_pipeline(37, 0)
+    anatomy, copies = pipeline.site.anatomy, 2 + pipeline.held(0)[0]
+    for first, stop in itertools.combinations(range(38), 2):
+        scratch = 4 * max(size.scratch for size in anatomy.sizes[first:stop])
+        weights = copies * sum(anatomy.weights[first:stop])
+        assert pipeline.besides_activations(0, first, stop) == weights + scratch
+
+
+def test_ten_times_the_layers_do_not_mean_ten_times_the_stages_to_weigh(monkeypatch):
+    weighed, computing = [], Pipeline.computing
+
+    def counting(pipeline, part, first, stop):
+        weighed[-1] += np.broadcast(first, stop).size
+        return computing(pipeline, part, first, stop)
+
+    monkeypatch.setattr(Pipeline, "computing", counting)
+    for layers in (320, 3200):
+        weighed.append(0)
+        assert len(deep_pipeline(layers, 0).cuts()) == 3
+    assert weighed[1] < 10 * weighed[0]

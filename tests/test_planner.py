@@ -1,6 +1,7 @@
 """Plans, their launch files, and ranks finding their roles."""
 
 import itertools
+import json
 import os
 import subprocess
 import tomllib
@@ -178,13 +179,30 @@ def test_the_slurm_script_asks_for_each_sort_of_host_and_keeps_a_path_as_text(tm
         "SLURM_JOB_ID": "7",
     }
     command = ["bash", out.with_suffix(".sbatch"), "--out", "o"]
-    (tmp_path / "o").mkdir()
-    for stopped, then in (("completed", []), ("interrupted", ["requeue", "7"])):
-        (tmp_path / "o/summary.json").write_text(f'{{"stopped": "{stopped}"}}')
+    ran = subprocess.run(command, env=environment, cwd=tmp_path, text=True, capture_output=True)
+    passed = ran.stdout.splitlines()
+    assert passed[:2] == ["--mpi=pmix", "--het-group=0-1"]
+    assert passed[6:] == ["train", str(out), "--resume", *["--out", "o"] * 2]
+
+    def requeues(writes, first=""):
+        """After a failed attempt in a folder that has the summary of an interrupted one."""
+        (tmp_path / "o").mkdir(exist_ok=True)
+        (tmp_path / "o/summary.json").write_text('{"stopped": "interrupted", "checkpoint": 8}')
+        (tmp_path / "new").write_text(json.dumps(writes, indent=2))
+        replace = "mv new o/summary.json" * bool(writes)
+        (tmp_path / "srun").write_text(f"#!/bin/sh\n{first}\n{replace}\nexit 1\n")
         ran = subprocess.run(command, env=environment, cwd=tmp_path, text=True, capture_output=True)
-        passed = ran.stdout.splitlines()
-        assert passed[:2] == ["--mpi=pmix", "--het-group=0-1"]
-        assert passed[6:] == ["train", str(out), "--resume", *["--out", "o"] * 2, *then]
+        assert (ran.returncode, ran.stderr) == (1, "")
+        return ran.stdout == "requeue\n7\n"
+
+    saved = {"stopped": "interrupted", "checkpoint": 12, "resumed_from": 8}
+    assert not requeues(None)
+    assert requeues(saved)
+    assert requeues({"stopped": "interrupted", "checkpoint": 4})
+    assert not requeues(saved | {"stopped": "completed"})
+    assert not requeues(saved | {"checkpoint": 8})
+    assert not requeues({"stopped": "interrupted"})
+    assert not requeues(saved, first="kill -TERM $PPID")
 
     assert main([*map(str, words), f"--cluster={write_cluster(tmp_path)}"]) == 2
     assert "Slurm could not tell" in capsys.readouterr().err

@@ -151,3 +151,15 @@ def test_names_stay_text_in_a_job_array(tmp_path, monkeypatch):
 def test_a_stored_sweep_still_opens(tmp_path):
     assert main(["report", str(ROOT / "tests/formats/sweep-1"), f"--out={tmp_path}/r.html"]) == 0
     assert "1 done, 1 diverged" in (tmp_path / "r.html").read_text()
+
+
+@pytest.mark.parametrize(("hosts", "ranks", "gpus"), [(None, 5, 4), (["a", "b"], 3, 2)])
+def test_a_job_array_asks_for_gpus_by_node(tmp_path, hosts, ranks, gpus):
+    table = {"devices": ["cuda"] * 2, "count": 2} | ({"hosts": hosts} if hosts else {})
+    job = write_job(tmp_path, [table], sync={"servers": 1})
+    assert (
+        main(["sweep", str(job), "--vary=sync.D=0,1", f"--out={tmp_path}/s", "--emit-sbatch"]) == 0
+    )
+    script = (tmp_path / "s/sweep.sbatch").read_text()
+    assert f"--ntasks-per-node={ranks}\n#SBATCH --gpus-per-node={gpus}\n" in script
+    assert "per-task" not in script

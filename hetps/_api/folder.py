@@ -3,16 +3,20 @@
 import errno
 import itertools
 import json
+import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from hetps import _files, _record, _tables, _trace
+from hetps._api import data_checks
 from hetps._api import summary as summaries
+from hetps._data.feed import Dataset
 from hetps._errors import HetpsError, InputError, warn
 from hetps._job import file as job_file
+from hetps._job.roles import role_names
 from hetps._runtime import metrics
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.checkpoints import WEIGHTS, Checkpoint, Shelf
@@ -21,16 +25,26 @@ from hetps._tensorfile import save_tensors
 
 SUMMARY = "summary.json"
 REPORT = "report.html"
+ORIGIN = "origin.json"
+RUNS = Path("runs")
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EIO)
 _LOCK_SECONDS = 3  # For the ranks of a job that has just been killed to be gone.
 
 
-def default_name(stem: str, resume: bool = False) -> Path:
-    """runs/STEM, or runs/STEM-2 and so on if that is taken. To resume, the last one taken."""
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    pairs = itertools.pairwise(Path("runs", name) for name in names)
-    return next(path for path, later in pairs if not (later if resume else path).exists())
+def numbered(stem: str, number: int) -> Path:
+    return RUNS / (stem if number == 1 else f"{stem}-{number}")
+
+
+def default_name(stem: str, after: int = 0) -> Path:
+    """runs/STEM, or runs/STEM-2 and so on if that is taken."""
+    folders = (numbered(stem, number) for number in itertools.count(after + 1))
+    return next(folder for folder in folders if not folder.exists())
+
+
+def located(path: Path) -> str:
+    """Hosts need not see the same files at the same path."""
+    return f"{path.absolute()} on host {socket.gethostname()}"
 
 
 def check_unused(folder: Path) -> None:
@@ -39,13 +53,13 @@ def check_unused(folder: Path) -> None:
         raise InputError(f"{folder} already exists; name another folder{more}, or remove that one.")
 
 
-def claim(folder: Path, name: str, content: bytes) -> None:
+def claim(folder: Path, name: str, content: bytes, changes: _files.Rollback | None = None) -> None:
     """Makes the folder with its first file. Of two runs that try at once, one is refused."""
+    changes = changes or _files.Rollback()
     with _writable(folder):
         check_unused(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / name).open("xb") as file:
-            file.write(content)
+        changes.make_folder(folder)
+        changes.create(folder / name, content)
 
 
 @contextmanager
@@ -68,10 +82,14 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
 class RunFolder(ExitStack):
     """Nothing in it changes before `start`. Until it is left, no other run can take it."""
 
-    def __init__(self, path: Path, resume: bool = False) -> None:
+    def __init__(self, path: Path, resume: bool = False, origin: bytes | None = None) -> None:
+        """`origin` is the file that says which job file the run is of."""
         super().__init__()
+        self._origin = origin
         self.path, self._resume, self._shelf = path, resume, Shelf(path)
-        self._held = False
+        self._held, self._lock = False, ExitStack()
+        self.enter_context(self._lock)
+        self._changes = self.enter_context(closing(_files.Rollback()))
         self.checkpoint: Checkpoint | None = None
         """The one to go on from."""
 
@@ -81,6 +99,11 @@ class RunFolder(ExitStack):
             (self.path / job_file.FILE_NAME).exists() or not record.stat().st_size
         )
         if self._resume and (began or self._shelf.has_any()):
+            if self._shelf.folder.is_symlink() and not self._shelf.folder.exists():
+                raise InputError(
+                    f"{located(self._shelf.folder)} is a link to {self._shelf.folder.readlink()}, "
+                    "which is not there. Start rank 0 on a host that sees it."
+                )
             self._hold()
             self.checkpoint = self._shelf.latest()
         else:
@@ -89,7 +112,7 @@ class RunFolder(ExitStack):
 
     def _hold(self) -> None:
         with _writable(self.path):
-            record = self.enter_context((self.path / _record.FILE_NAME).open("ab"))
+            record = self._lock.enter_context((self.path / _record.FILE_NAME).open("ab"))
         deadline = time.monotonic() + _LOCK_SECONDS
         while not _files.lock(record):
             if time.monotonic() > deadline:
@@ -109,20 +132,24 @@ class RunFolder(ExitStack):
             return summary
         if not self.checkpoint:
             raise InputError(
-                f"{self.path} holds a run that has ended, and no checkpoint. Name another folder; "
-                f"to go on from its weights there, set model.init to its {WEIGHTS}."
+                f"{located(self.path)} holds a run that has ended, and no checkpoint. Name another "
+                f"folder; to go on from its weights there, set model.init to its {WEIGHTS}."
             )
         return None
 
     def start(self, blueprint: Blueprint) -> None:
         """Cuts the files back to the checkpoint. If that is cut off, it can be done again."""
         if not self._held:
-            claim(self.path, _record.FILE_NAME, b"")
+            claim(self.path, _record.FILE_NAME, b"", self._changes)
             self._hold()
-        elif not self.checkpoint:
-            warn(f"{self.path} has no checkpoint yet, so training starts from the beginning")
+        if self._resume and not self.checkpoint:
+            warn(
+                f"{located(self.path)} has no checkpoint, so training starts from the beginning. "
+                "If the run was saved elsewhere, stop this one, and name that folder on a host "
+                "that sees it"
+            )
         earlier = self.checkpoint.manifest if self.checkpoint else None
-        roles = [blueprint.job.role_name(rank) for rank in range(blueprint.job.ranks)]
+        roles = role_names(blueprint.job)
         header = _record.encode(blueprint.header())
         closed = _record.encode(earlier.ending) if earlier else b""
         beginnings = {  # For a new file, and for one that goes on.
@@ -131,19 +158,21 @@ class RunFolder(ExitStack):
             metrics.FILE_NAME: (metrics.HEADING.encode(), b""),
         }
         with _writable(self.path):
-            for name in (SUMMARY, REPORT, WEIGHTS):
-                (self.path / name).unlink(missing_ok=True)
             self.tidy()
+            for name in (SUMMARY, REPORT, WEIGHTS):
+                self._changes.remove(self.path / name)
             self._shelf.rewind(earlier.step if earlier else 0)
-            _files.replace(self.path / job_file.FILE_NAME, _tables.dumps(blueprint.job).encode())
+            if self._origin:
+                self._changes.replace(self.path / ORIGIN, self._origin)
+            self._changes.replace(
+                self.path / job_file.FILE_NAME, _tables.dumps(blueprint.job).encode()
+            )
             for name, (new, continued) in beginnings.items():
-                with (self.path / name).open("ab") as file:
-                    length = earlier.lengths[name] if earlier else 0
-                    if earlier and not earlier.finds_unchanged(self.path / name):
-                        warn(f"{self.path / name} is missing or cut, so it begins anew from here")
-                        length = 0
-                    file.truncate(length)
-                    file.write(continued if length else new)
+                path, length = self.path / name, earlier.lengths[name] if earlier else 0
+                if earlier and not (path.exists() and earlier.finds_unchanged(path)):
+                    warn(f"{path} is missing or cut, so it begins anew from here")
+                    length = 0
+                self._changes.replace_end(path, length, continued if length else new)
 
     def tidy(self) -> None:
         """Removes what a run was writing when it was killed."""
@@ -171,6 +200,7 @@ class RunFolder(ExitStack):
         timing = max(timings, key=["measured", "emulated", "simulated"].index)
         with (
             self._on_disk(),
+            self._undone_by_bad_input(),
             (self.path / _trace.FILE_NAME).open("ab") as trace,
             (self.path / _record.FILE_NAME).open("ab") as record,
             (self.path / metrics.FILE_NAME).open("a", encoding="utf-8") as rows,
@@ -181,6 +211,20 @@ class RunFolder(ExitStack):
                 )
             finally:
                 trace.write(_trace.CLOSING)
+
+    @contextmanager
+    def _undone_by_bad_input(self) -> Iterator[None]:
+        """Unless a checkpoint has been made, the folder is then left as `start` found it."""
+        checkpoints = {*self._shelf.folder.glob("*")}
+        try:
+            yield
+        except InputError:
+            if checkpoints == {*self._shelf.folder.glob("*")}:
+                self._lock.close()  # NFS cannot remove a folder that has an open file.
+                self._changes.undo()
+            raise
+        finally:
+            self._changes.close()
 
     @contextmanager
     def _on_disk(self) -> Iterator[None]:
@@ -195,7 +239,7 @@ class RunFolder(ExitStack):
             ) from None
 
     def finish(
-        self, blueprint: Blueprint, outcome: Outcome, simulated: bool = False
+        self, blueprint: Blueprint, outcome: Outcome, dataset: Dataset, simulated: bool = False
     ) -> dict[str, Any]:
         """Writes the weights, and last the summary, which marks the run as ended."""
         with self._on_disk():
@@ -205,9 +249,14 @@ class RunFolder(ExitStack):
             with (self.path / _record.FILE_NAME).open("ab") as record:
                 record.write(_record.encode(outcome.ending))
             if outcome.reason == "diverged":
-                raise HetpsError(summaries.explain_divergence(self.path, blueprint, outcome))
+                raise HetpsError(
+                    summaries.explain_divergence(self.path, blueprint, outcome, dataset.train)
+                )
             summary = summaries.summarise(blueprint, outcome, simulated)
             _files.replace(self.path / SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
+        if dataset.test and summary.get("test_loss", 0) is None:
+            cause = data_checks.bad_test_sample(blueprint, dataset.test)
+            warn(f"the test loss is {summaries.DIVERGED}" + f"; {cause}" * bool(cause))
         return summary
 
     def write_report(self, blueprint: Blueprint, summary: dict[str, Any]) -> None:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from hetps._devices import gpu
 from hetps._devices.cuda import count_gpus
 from hetps._errors import InputError, count
+from hetps._job.roles import role_names
 from hetps._job.spec import Job
 
 
@@ -136,7 +137,7 @@ def _on_its_host(job: Job, role: Role, landing: Landing) -> Role:
     wanted, _, device = role.device.rpartition("/")
     if wanted and not _same_host(wanted, landing.host):
         raise InputError(
-            f"{job.role_name(role.number)} belongs on {wanted.lower()}, but rank {role.number} "
+            f"{role_names(job)[role.number]} belongs on {wanted.lower()}, but rank {role.number} "
             f"runs on {landing.host}; give the launcher the hosts in the order of --dry-run."
         )
     return role._replace(device=device)

@@ -20,7 +20,7 @@ from hetps._data.samples import Batch
 from hetps._devices import HOST, Gpu
 from hetps._errors import InputError
 from hetps._job.spec import Job
-from hetps._processes import usable_memory
+from hetps._processes import is_out_of_memory, usable_memory
 from hetps._transport.base import Topic
 from hetps._transport.channel import Channel, meet, share, together
 
@@ -66,7 +66,9 @@ def _measure(rank: Rank, batch: Batch, sizes: Sequence[int]) -> Report:
         some = Batch(tuple(array[:size].copy() for array in batch.inputs), batch.targets[:size])
         try:
             figures.append(run(stopwatch.layers(blueprint.parts(role.worker), some)))
-        except MemoryError:
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
             raise InputError(
                 f"{device.name} is out of memory at a batch of {size:,}; lower --batch-sizes."
             ) from None

@@ -82,6 +82,7 @@ def as_cluster(
             constraint=here[0].features,
             # A lone rank has none to measure it with, so another host's stands in.
             inside=inside.get(name) or next(iter(inside.values()), TYPICAL_INSIDE),
+            assumed=() if name in inside else ("inside",),
             network=Wire(max(w.bandwidth for w in outward), min(w.latency for w in outward))
             if outward
             else None,

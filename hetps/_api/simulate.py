@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from hetps._api import interruption
 from hetps._api.cores import threads_in_use
+from hetps._api.data_checks import check_test_data
 from hetps._api.folder import RunFolder
 from hetps._api.prepare import prepare
 from hetps._cluster.hardware import SeatedHardware
@@ -50,7 +51,7 @@ class Rehearsal:
         # Loaders are processes, which would let the wall clock into the order of events.
         feed = dataclasses.replace(dataset.train, settings=replace(job.data, loaders=0))
         unread = _Unread(feed.samples, feed.settings, feed.dtype, feed.seed)
-        self._dataset = (
+        self.dataset = (
             dataclasses.replace(dataset, train=feed) if model.computes else Dataset(unread, None)
         )
 
@@ -66,7 +67,7 @@ class Rehearsal:
                     t,
                     device,
                     blueprint,
-                    self._dataset,
+                    self.dataset,
                     None if t.rank else desk,
                     Senses(None, interrupted),
                 )
@@ -95,6 +96,7 @@ def simulate(
     with RunFolder(out) if isinstance(out, Path) else nullcontext(out) as folder:
         if summary := folder.finished(blueprint):
             return summary
+        check_test_data(blueprint, rehearsal.dataset)
         folder.start(blueprint)
         threads = threads_in_use() if blueprint.model.computes else 1
         with (
@@ -104,4 +106,4 @@ def simulate(
         ):
             seed = blueprint.job.train.seed if seed is None else seed
             outcome, _ = rehearsal.run(desk, seed, interrupted)
-        return folder.finish(blueprint, outcome, simulated=True)
+        return folder.finish(blueprint, outcome, rehearsal.dataset, simulated=True)

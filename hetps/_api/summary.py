@@ -1,10 +1,13 @@
 """What a run came to: its summary, or why it has none."""
 
+import json
 import statistics
 from pathlib import Path
 from typing import Any
 
 from hetps import __version__, _record, _trace
+from hetps._api.data_checks import bad_training_sample
+from hetps._data.feed import Feed
 from hetps._runtime.blueprint import Blueprint
 from hetps._runtime.desk import Outcome
 from hetps._staleness import lacking
@@ -52,10 +55,12 @@ def summarise(blueprint: Blueprint, outcome: Outcome, simulated: bool) -> dict[s
         summary["checkpoint"] = outcome.checkpoint
     if blueprint.leg.after:
         summary["resumed_from"] = blueprint.leg.after.step
-    return summary
+    # JSON has neither NaN nor infinity, so they become null.
+    valid: dict[str, Any] = json.loads(json.dumps(summary), parse_constant=lambda name: None)
+    return valid
 
 
-def explain_divergence(folder: Path, blueprint: Blueprint, outcome: Outcome) -> str:
+def explain_divergence(folder: Path, blueprint: Blueprint, outcome: Outcome, data: Feed) -> str:
     what = f"the last updates made the weights {DIVERGED}"
     if loss := outcome.first_bad_loss:
         lags = [
@@ -69,6 +74,8 @@ def explain_divergence(folder: Path, blueprint: Blueprint, outcome: Outcome) -> 
             f"the loss became {DIVERGED} in minibatch {loss.minibatch} of worker "
             f"{loss.worker}, at local staleness {own} and global staleness {others}"
         )
+        if sample := bad_training_sample(blueprint, data, loss.worker, loss.minibatch):
+            what += f". Look at its data first ({sample})"
     remedies = f"Lower optimizer.lr (now {blueprint.job.optimizer.lr:g}) or add warmup_steps"
     if blueprint.rule.global_threshold != 0:
         remedies += "; stale updates also overshoot, so lower the momentum, D or Nm"

@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import os
 import socket
 import sys
 import time
@@ -20,10 +19,12 @@ from hetps._cli import (
     plan,
     profile,
     report,
+    streams,
     sweep,
     train,
 )
 from hetps._errors import HetpsError, InputError
+from hetps._processes import exit_as_error
 from hetps._transport import lifeline
 from hetps._transport.world import is_first_rank, launcher
 
@@ -45,7 +46,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not suit the locale.
     if started := launcher():
         lifeline.connect(f"rank {started.rank} on {socket.gethostname()}")
-    status = _run(list(sys.argv[1:] if argv is None else argv))
+    try:
+        with streams.tolerating_closed_pipes():
+            status = _run(list(sys.argv[1:] if argv is None else argv))
+    except Exception:
+        lifeline.tell("failed")  # Or the supervisor would take this rank for killed.
+        raise
     lifeline.tell("ended", str(status))
     return status
 
@@ -73,14 +79,10 @@ def _run(words: list[str]) -> int:
         if args.command is None:
             parser.print_help()
             return 2
-        status: int = args.run(args)
-        sys.stdout.flush()
+        with exit_as_error():
+            status: int = args.run(args)
     except HetpsError as error:
         return _report(error)
-    except BrokenPipeError:
-        # The reader has seen enough, as `head` does. Python must not flush into the pipe again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
     except KeyboardInterrupt:
         return 130
     return status

@@ -1,9 +1,12 @@
 """A job in words, for the start of a run and for --dry-run."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from hetps._errors import count, listed
+from hetps._job.roles import role_names
 from hetps._runtime.blueprint import Blueprint
 from hetps._schedules import SCHEDULES
 from hetps._staleness import Staleness
@@ -42,7 +45,7 @@ def overview(blueprint: Blueprint) -> Iterator[str]:
         means = [f"recomputes {count(sum(redone), 'layer')} in {count(len(redone), 'segment')}"]
         means = means * bool(redone) + [f"swaps {count(swapped, 'layer')}"] * bool(swapped)
         words = " and ".join(means) or "keeps its activations"
-        yield f"{job.role_name(rank)} {words}, to hold {Bytes(blueprint.memory[rank])}"
+        yield f"{role_names(job)[rank]} {words}, to hold {Bytes(blueprint.memory[rank])}"
     for number, worker in enumerate(job.worker[:_MOST_SHOWN]):
         if isinstance(worker.splits, dict):
             ratios = (
@@ -63,12 +66,13 @@ def staleness(rule: Staleness) -> str:
 
 def ranks(blueprint: Blueprint) -> Iterator[str]:
     rows = [("rank", "role", "device", "batch", "cuts", "parameters", "layers")]
+    names = role_names(blueprint.job)
     for rank, role in enumerate(blueprint.stages):
         worker = blueprint.workers[role.worker]
         rows.append(
             (
                 str(rank),
-                blueprint.job.role_name(rank),
+                names[rank],
                 blueprint.device(rank)
                 + (f" ({worker.each('kinds')[role.place]})" if worker.kinds else ""),
                 str(worker.batch_size),
@@ -77,17 +81,18 @@ def ranks(blueprint: Blueprint) -> Iterator[str]:
                 "; ".join(_layers(blueprint, chunk.layers) for chunk in role.chunks),
             )
         )
+    held: Counter[int] = Counter()
+    for segment in chain.from_iterable(blueprint.segments):
+        held[segment.rank] += segment.span.stop - segment.span.start
     for rank in blueprint.servers:
-        held = (s.span for segments in blueprint.segments for s in segments if s.rank == rank)
-        size = sum(span.stop - span.start for span in held)
         rows.append(
             (
                 str(rank),
-                blueprint.job.role_name(rank),
+                names[rank],
                 blueprint.device(rank),
                 "",
                 "",
-                f"{size:,}",
+                f"{held[rank]:,}",
                 "",
             )
         )
@@ -147,6 +152,6 @@ def result(summary: dict[str, Any]) -> str:
         text += "; stopped at {stopped}"
     if "test_accuracy" in summary:
         text += "; test accuracy {test_accuracy:.2%}"
-    elif "test_loss" in summary:
+    elif summary.get("test_loss") is not None:
         text += "; test loss {test_loss:.4f}"
     return text.format_map(summary)

@@ -13,6 +13,7 @@ from contextlib import closing
 from typing import BinaryIO, NamedTuple
 
 from hetps._api.interruption import handling
+from hetps._cli import streams
 from hetps._errors import HetpsError, InputError
 from hetps._processes import end_with_parent
 from hetps._transport import lifeline
@@ -79,6 +80,15 @@ def supervise(
         # Open MPI would follow a SIGTERM with SIGKILL before the ranks could save.
         job.send_signal(signal.SIGUSR1 if lines.training else signal.SIGTERM)
 
+    def destination(descriptor: int) -> BinaryIO | int | None:
+        """The launcher would die of a closed pipe, so only a terminal is handed down to it."""
+        return output or (None if os.isatty(descriptor) else subprocess.PIPE)
+
+    def relay() -> None:
+        for descriptor, pipe in enumerate((job.stdout, job.stderr), 1):
+            if pipe:
+                streams.relay(pipe, descriptor)
+
     sys.stdout.flush()
     # In a session of its own the launcher hears each signal once, from here.
     with (
@@ -87,8 +97,8 @@ def supervise(
             command,
             env=environment | {lifeline.VARIABLE: lines.address},
             stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
+            stdout=destination(1),
+            stderr=destination(2),
             start_new_session=True,
             preexec_fn=end_with_parent,
         ) as job,
@@ -96,10 +106,12 @@ def supervise(
     ):
         while job.poll() is None:
             lines.listen(0.02)
+            relay()
             if lines.first_to_go or len(lines.statuses) == ranks:
                 deadline = min(deadline, time.monotonic() + _WINDING_UP_SECONDS)
             if time.monotonic() > deadline:
                 job.kill()
+        relay()
     # A kill that comes after every rank has done its work spoils nothing.
     code = max(lines.statuses) if len(lines.statuses) == ranks else job.returncode
     status, cut_off = code if code in (0, 2) else 1, bool(code) and lines.first_to_go != "ended"

@@ -93,9 +93,10 @@ def run(args: argparse.Namespace) -> int:
             options.check_free(path, _slurm.MARK, option)
     if not cluster:
         print("note: without --cluster, the job's own devices are taken to have typical speeds")
+    elif assumed := [host.name for host in cluster.host if host.assumed]:
+        print(f"note: the link inside {listed(assumed)} is assumed, not measured")
     memory = None if args.memory is None else Bytes(max(1, args.memory))
     found = plan(job, cluster, Wishes(args.round, args.schedule, args.grouping, memory))
-    # Written first, so that a reader who stops early, as `head` does, loses nothing.
     wrote = [options.write(out, _MARK + _tables.dumps(_tables.without_defaults(found.job)))]
     try:
         if hosts:

@@ -16,6 +16,7 @@ from hetps._transport.world import launcher
 
 _MARK = "# Measured by `hetps profile`, which replaces this file if it still has this line.\n"
 _NOTE = "# A kind's times leave out its slowdown. Each list has a figure for each batch size.\n"
+_ASSUMED = "a host's `inside` link is measured only if the job has two ranks on it"
 
 
 def add(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +45,8 @@ def run(args: argparse.Namespace) -> int:
     if not launcher():
         return launch(prepare(load())[0].job.ranks, args.words)
     if cluster := profile(load, args.batch_sizes):
-        text = _MARK + _NOTE + _tables.dumps(_tables.without_defaults(cluster))
+        note = _NOTE + f"# Assumed: {_ASSUMED}.\n" * any(host.assumed for host in cluster.host)
+        text = _MARK + note + _tables.dumps(_tables.without_defaults(cluster))
         print(*_summary(cluster), options.write(args.out, text), sep="\n")
         print(f"next: hetps plan {args.job} --cluster {args.out}")
     return 0
@@ -62,10 +64,14 @@ def _summary(cluster: Cluster) -> Iterator[str]:
         rows.append((kind.name, str(devices), str(kind.memory), speed))
     yield from describe.table(rows)
 
-    def words(wire: Wire | None) -> str:
-        return f"{wire.bandwidth}, {wire.latency}" if wire else "-"
+    def words(wire: Wire | None, assumed: bool = False) -> str:
+        if not wire:
+            return "not measured"
+        return f"{wire.bandwidth}, {wire.latency} ({'assumed' if assumed else 'measured'})"
 
-    hosts = [(host.name, words(host.inside), words(host.network)) for host in cluster.host]
+    hosts = [(h.name, words(h.inside, bool(h.assumed)), words(h.network)) for h in cluster.host]
     yield from describe.table([("host", "inside", "network"), *hosts])
     for link in cluster.link:
         yield f"between {' and '.join(link.between)} only {words(link)}"
+    if any(host.assumed for host in cluster.host):
+        yield f"note: {_ASSUMED}"

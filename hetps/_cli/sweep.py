@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -202,8 +203,22 @@ def _array(args: argparse.Namespace, folder: Path, variants: Sequence[Variant]) 
         f"--array=0-{len(variants) - 1}",
         f"--ntasks={max(j.ranks for j in jobs) if real else 1}",
     ]
-    wishes += ["--gpus-per-task=1"] * (real and any(job.uses_gpus for job in jobs))
+    if real and any(job.uses_gpus for job in jobs):
+        # By node: GPUs that are given by task are hidden from the others, which IPC and NCCL need.
+        ranks, gpus = map(max, zip(*map(_most_on_a_host, jobs), strict=True))
+        wishes += [f"--ntasks-per-node={ranks}", f"--gpus-per-node={gpus}"]
     words = [word for word in args.words if word != "--emit-sbatch"]
     command = f'{_slurm.command(*words)} --index "$SLURM_ARRAY_TASK_ID"'
     command += ' --launcher "srun${HETPS_MPI:+ --mpi=$HETPS_MPI}"' * (real and not args.launcher)
     return _slurm.script(folder.name, wishes, [f"cd {shlex.quote(str(Path.cwd()))}", command])
+
+
+def _most_on_a_host(job: Job) -> tuple[int, int]:
+    """Ranks, and GPUs. A job that names no hosts has one."""
+    hosts = job.hosts or [""] * job.ranks
+    devices = [name for worker in job.workers for name in worker.each("devices")]
+    devices += [job.sync.device] * (job.sync.servers or 0)
+    gpus = Counter(
+        host for host, name in zip(hosts, devices, strict=True) if not name.endswith("cpu")
+    )
+    return max(Counter(hosts).values()), max(gpus.values(), default=0)

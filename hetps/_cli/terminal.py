@@ -16,8 +16,8 @@ def columns() -> int | None:
     try:
         if not launcher():
             return os.get_terminal_size(1).columns or 80
-        output = _launcher_process() / "fd/1"
-        if not str(output.readlink()).startswith(("/dev/pts/", "/dev/tty")):
+        output = launcher_file(1)
+        if not output or not str(output.readlink()).startswith(("/dev/pts/", "/dev/tty")):
             return None
         descriptor = os.open(output, os.O_WRONLY | os.O_NOCTTY)
         try:
@@ -28,10 +28,13 @@ def columns() -> int | None:
         return None
 
 
-def _launcher_process() -> Path:
-    """Raises OSError on reaching process 0, which has no folder."""
+def launcher_file(descriptor: int) -> Path | None:
+    """A path to one of the launcher's open files, if the launcher runs on this host."""
     process = Path("/proc/self")
-    while not (process / "comm").read_text().startswith(_LAUNCHERS):
-        parent = (process / "stat").read_text().rpartition(")")[2].split()[1]
-        process = Path("/proc", parent)
-    return process
+    try:
+        while not (process / "comm").read_text().startswith(_LAUNCHERS):
+            parent = (process / "stat").read_text().rpartition(")")[2].split()[1]
+            process = Path("/proc", parent)
+    except OSError:  # Process 0 has no folder.
+        return None
+    return process / f"fd/{descriptor}"

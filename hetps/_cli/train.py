@@ -5,18 +5,21 @@ import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from hetps._api import folder
+from hetps._api.data_checks import check_test_data
+from hetps._api.origin import Origin
 from hetps._api.prepare import prepare
 from hetps._api.simulate import rehearse, simulate
 from hetps._api.train import train
 from hetps._cli import describe, options, progress, values
 from hetps._cli.launch import supervise
-from hetps._errors import HetpsError, InputError
+from hetps._errors import HetpsError, InputError, warn
 from hetps._job import file as job_file
 from hetps._job.spec import Job
 from hetps._runtime.blueprint import Blueprint
@@ -28,7 +31,10 @@ from hetps._transport.world import is_first_rank, launcher
 def add(parser: argparse.ArgumentParser) -> None:
     options.add_job(parser)
     parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="the run's folder (default: under runs/)"
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="the run's folder (default: a new one under runs/; to resume, this job file's latest)",
     )
     parser.add_argument(
         "--dry-run",
@@ -51,27 +57,48 @@ def add(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    out = args.out or folder.default_name(args.job.stem, args.resume)
+    origin, load_file = Origin(args.job, args.set), cache(lambda: job_file.load(args.job, args.set))
+    seeks = args.resume and not args.out and is_first_rank()
+    latest = origin.latest_run(load_file) if seeks else None
+    out = args.out or latest or origin.new_folder()
+
+    def load() -> Job:
+        job = load_file()
+        if seeks and not latest:
+            _note_no_run(origin)
+        return job
+
     _check_options(args)
     if launcher() and not args.dry_run and not options.simulates(args):
-        summary = train(lambda: job_file.load(args.job, args.set), out, _display, args.resume)
-        return _conclude(summary, out)
+        return _conclude(train(load, out, _display, args.resume, origin.encode(out)), out)
     if not is_first_rank():
         return 0
     # Mistakes are caught here, where no launcher can add its own complaints.
-    job = job_file.load(args.job, args.set)
+    job = load()
     if not args.resume:
         folder.check_unused(out)
     if options.simulates(args) and not args.dry_run:
-        return _conclude(_simulate(args, job, out), out)
+        return _conclude(_simulate(args, job, out, origin), out)
     if not args.dry_run:
         # Rank 0 does the costly check itself, and alone knows whether a checkpoint replaces init.
         model = replace(job.model, check=False, init=None if args.resume else job.model.init)
         return _launch(prepare(replace(job, model=model))[0].job.ranks, args, out)
-    blueprint, _ = prepare(job, options.cluster(args), args.timing_only)
+    blueprint, dataset = prepare(job, options.cluster(args), args.timing_only)
+    check_test_data(blueprint, dataset)
     parts = (describe.overview, describe.schedule, describe.ranks)
     print(*("\n".join(part(blueprint)) for part in parts), sep="\n\n")
     return 0
+
+
+def _note_no_run(origin: Origin) -> None:
+    if unmarked := origin.unmarked_runs():
+        raise InputError(
+            f"{unmarked[0]} does not say which job file it came from, and its job differs from "
+            f"{origin.file}. To go on with it, add --out {unmarked[0]}; for a new run, leave out "
+            "--resume."
+        )
+    if any(folder.RUNS.glob("*")):
+        warn(f"none of the runs in {folder.located(folder.RUNS)} is of {origin.file}")
 
 
 def _check_options(args: argparse.Namespace) -> None:
@@ -86,8 +113,8 @@ def _check_options(args: argparse.Namespace) -> None:
         )
 
 
-def _simulate(args: argparse.Namespace, job: Job, out: Path) -> dict[str, Any]:
-    with folder.RunFolder(out, args.resume) as held:
+def _simulate(args: argparse.Namespace, job: Job, out: Path, origin: Origin) -> dict[str, Any]:
+    with folder.RunFolder(out, args.resume, origin.encode(out)) as held:
         rehearsal = rehearse(job, options.cluster(args), args.timing_only, held.inspect())
         summary = simulate(rehearsal, held, _display)
         held.write_report(rehearsal.blueprint, summary)

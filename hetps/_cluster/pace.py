@@ -10,7 +10,7 @@ from hetps._devices import Array
 from hetps._errors import InputError
 
 Edge = Array | int
-"""A layer's index; or all at once, the first layers as a column and the ends as a row."""
+"""A layer's index; or many at once, the first layers as a column and the ends as a row."""
 _Totals = tuple[Array, Array]
 """Of the layers before each; and the same plus the cost of a stage itself."""
 

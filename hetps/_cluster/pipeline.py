@@ -15,11 +15,11 @@ from hetps._cluster.splitter import Splitter
 from hetps._costs import running_total
 from hetps._devices import Array
 from hetps._job.spec import Worker
-from hetps._partition import Costs, balanced_cuts, least_slowest
+from hetps._partition import Partition, balanced
 from hetps._splits import Split
 
-_CACHED_CELLS = 1 << 24
 _UNLIMITED = 1e24
+_OVERFULL = 1e100  # Seconds. Not infinite, so that a coarse search still makes for cuts that fit.
 
 
 class Load(NamedTuple):
@@ -118,7 +118,7 @@ class Pipeline:
         if self.seat(part).helpers:
             total *= self.splitter(part).ratios[0].shares.max()
         total += sizes.state[stop] - sizes.state[first]
-        total += samples * sizes.scratch[first, stop] + sizes.workspace[first, stop]
+        total += samples * _most(sizes.scratch, first, stop) + _most(sizes.workspace, first, stop)
         if self.demand.schedule == "zero-bubble":
             # Until the weights' turn comes, each layer's errors wait beside its inputs.
             total += min(tapes, part + 1) * self._kept(part, first, stop)
@@ -152,10 +152,10 @@ class Pipeline:
 
     def slowest(self) -> float:
         """The slowest stage's seconds under the best cuts; infinite if there are none."""
-        return least_slowest(self._seconds(), self.parts)
+        return self._fastest.slowest if self._fastest else np.inf
 
     def cuts(self) -> tuple[int, ...] | None:
-        return balanced_cuts(self._seconds(), self.parts)
+        return self._fastest.cuts if self._fastest else None
 
     def leanest_cuts(self) -> tuple[int, ...] | None:
         """Those under which the fullest device is least full."""
@@ -167,27 +167,24 @@ class Pipeline:
         return self._least_full(lambda n, a, b: self.besides_activations(n, a, b) + crossing[a])
 
     def _least_full(self, memory: Callable[[int, Edge, Edge], Array]) -> tuple[int, ...] | None:
-        first, stop, barred = self._sizes.grid
-
-        def fullness(part: int) -> Array:
-            possible = np.isfinite(barred + self.computing(part, first, stop))
+        def fullness(part: int, first: Array, stop: Array) -> Array:
+            possible = np.isfinite(self.computing(part, first, stop))
             return np.where(possible, memory(part, first, stop) / self.room(part), np.inf)
 
-        return balanced_cuts(fullness, self.parts)
+        found = balanced(fullness, self.parts, self.site.anatomy.crossing(1))
+        return found.cuts if found else None
 
-    def _seconds(self) -> Costs:
-        first, stop, barred = self._sizes.grid
-
-        @functools.lru_cache(maxsize=_CACHED_CELLS // barred.size)
-        def costs(part: int) -> Array:
-            seconds: Array = (
-                barred + self.computing(part, first, stop) + self.receiving(part, first, stop)
-            )
+    @functools.cached_property
+    def _fastest(self) -> Partition | None:
+        def costs(part: int, first: Array, stop: Array) -> Array:
+            seconds: Array = self.computing(part, first, stop) + self.receiving(part, first, stop)
             if self.room(part) < _UNLIMITED / self.chunks:
-                seconds[self.memory(part, first, stop) > self.room(part)] = np.inf
+                fullness = self.memory(part, first, stop) / self.room(part)
+                seconds = seconds + np.where(fullness > 1, _OVERFULL * fullness, 0)
             return seconds
 
-        return costs
+        found = balanced(costs, self.parts, self.site.anatomy.crossing(1))
+        return found if found and found.slowest < _OVERFULL else None
 
 
 @functools.lru_cache(maxsize=256)
@@ -205,20 +202,26 @@ class _Totals(NamedTuple):
     weights: Array
     state: Array
     scratch: Array
-    """[i, j] is the most of layers i to j - 1, as in `workspace`."""
+    """[k, i] is the most of the 2**k layers from i on, as in `workspace`."""
     workspace: Array
-    grid: tuple[Array, Array, Array]
-    """Every first layer as a column, every end as a row, and infinity for the pairs of no layer."""
 
 
 @functools.lru_cache(maxsize=1)
 def _totals(site: Site) -> _Totals:
-    sizes, stop = site.anatomy.columns, np.arange(len(site.anatomy) + 1)
-    first = stop[:, None]
+    sizes = site.anatomy.columns
     weights, state = (running_total(sizes[key]) for key in ("weights", "state"))
-    scratch, workspace = (
-        np.maximum.accumulate(np.where(first < stop, [0, *sizes[key]], 0), axis=1)
-        for key in ("scratch", "workspace")
-    )
-    grid = (first, stop, np.where(first < stop, 0, np.inf))
-    return _Totals(weights, state, scratch, workspace, grid)
+    return _Totals(weights, state, *(_sparse_table(sizes[key]) for key in ("scratch", "workspace")))
+
+
+def _sparse_table(values: Array) -> Array:
+    table = np.tile(np.append(values, 0), (len(values).bit_length(), 1))
+    for level in range(1, len(table)):
+        half = 2 ** (level - 1)
+        table[level, :-half] = np.maximum(table[level - 1, :-half], table[level - 1, half:])
+    return table
+
+
+def _most(table: Array, first: Edge, stop: Edge) -> Array:
+    """Of layers `first` to `stop` - 1, which two of the table's runs cover."""
+    level = np.frexp(np.maximum(stop - first, 1))[1] - 1
+    return np.asarray(np.maximum(table[level, first], table[level, stop - (1 << level)]))

@@ -76,6 +76,8 @@ class Host(Table, frozen=True):
     partition: _SlurmWords | None = None
     inside: Wire | None = None
     network: Wire | None = None
+    assumed: tuple[Literal["inside"], ...] = ()
+    """The keys that `hetps profile` could not measure, and filled in."""
 
 
 class Cluster(Table, frozen=True, kw_only=True):

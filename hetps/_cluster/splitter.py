@@ -91,18 +91,12 @@ class Ratio:
         return float(computing + steps * splitter.sending(summed / devices))
 
     @cached_property
-    def stages(self) -> Array:
-        """[i, j] is for layers i to j - 1, which must have something to split."""
-        layers = len(self._splitter.graphs)
-        result, reached = np.full((layers + 1,) * 2, np.inf), np.full((layers, len(Layout)), np.inf)
-        crossing = self._splitter.crossing
-        for index in range(layers):
-            reached[index, Layout.LEADER] = 0
-            reached[: index + 1] = _then(reached[: index + 1], self.layer(index))
-            if np.isfinite(crossing[index + 1]):
-                leaving = reached + self.change(crossing[index + 1])[:, Layout.LEADER]
-                result[:layers, index + 1] = leaving[:, Layout.LEADER + 1 :].min(axis=1)
-        return result
+    def stages(self) -> "_Stages":
+        leaving = [
+            self.change(size)[:, Layout.LEADER] if np.isfinite(size) else np.inf
+            for size in self._splitter.crossing[1:]
+        ]
+        return _Stages([*map(self.layer, range(len(leaving)))], leaving)
 
     def types(self, layers: range) -> dict[str, str]:
         leaving = self.change(self._splitter.crossing[layers.stop])
@@ -124,6 +118,35 @@ class Ratio:
                 found |= self._types(node.body, index, before, after)
                 found |= self._types(node.shortcut, index, before, _path(joining, before, after)[1])
         return found
+
+
+class _Stages:
+    """[i, j] is for layers i to j - 1, which must have something to split.
+
+    A row is worked out when it is first asked for, since a deep model needs few of them.
+    """
+
+    def __init__(self, layers: Sequence[Array], leaving: Sequence[Array | float]) -> None:
+        """`leaving` is from each layout to the leader, for a stage that ends with that layer."""
+        self._layers, self._leaving = layers, leaving
+        self._rows: dict[int, Array] = {}
+
+    def __getitem__(self, edges: tuple[Edge, Edge]) -> Array:
+        firsts = np.ravel(edges[0]).tolist()
+        if new := [first for first in firsts if first not in self._rows]:
+            self._rows.update(zip(new, self._from(np.array(new)), strict=True))
+        seconds = np.array([self._rows[first][edges[1]] for first in firsts])
+        return seconds.reshape(np.broadcast(*edges).shape)
+
+    def _from(self, firsts: Array) -> Array:
+        rows = np.full((len(firsts), len(self._layers) + 1), np.inf)
+        reached = np.full((len(firsts), len(Layout)), np.inf)
+        for index in range(firsts.min(), len(self._layers)):
+            reached[firsts == index, Layout.LEADER] = 0
+            reached = _then(reached, self._layers[index])
+            leaving = reached + self._leaving[index]
+            rows[:, index + 1] = leaving[:, Layout.LEADER + 1 :].min(axis=1)
+        return rows
 
 
 def _then(one: Array, other: Array) -> Array:
@@ -190,5 +213,5 @@ class Splitter:
         return np.asarray(np.min([ratio.stages[first, stop] for ratio in self.ratios], axis=0))
 
     def best(self, layers: range) -> Split:
-        ratio = min(self.ratios, key=lambda each: each.stages[layers.start, layers.stop])
+        ratio = min(self.ratios, key=lambda each: float(each.stages[layers.start, layers.stop]))
         return Split([float(f"{share:.3g}") for share in ratio.shares], ratio.types(layers))

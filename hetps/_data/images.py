@@ -81,14 +81,24 @@ def _shown(name: str) -> bool:
 
 
 def _images(folder: Path) -> list[str]:
-    paths = []
-    for parent, folders, names in os.walk(folder, onerror=_refuse):
-        folders[:] = filter(_shown, folders)
-        paths += [
-            f"{parent}/{name}"
-            for name in filter(_shown, names)
-            if name.lower().removesuffix(".gz").endswith(_SUFFIXES)
-        ]
+    """Follows symbolic links."""
+    paths, pending = [], [(str(folder), [folder.parent.resolve(), Path(os.path.realpath(folder))])]
+    while pending:
+        parent, trail = pending.pop()  # The trail has the real path of each folder on the way.
+        if any(earlier.is_relative_to(trail[-1]) for earlier in trail[:-1]):
+            raise InputError(
+                f"{parent} links back to {trail[-1]}, so the folder has no end; remove the link."
+            )
+        try:
+            for entry in (entry for entry in os.scandir(parent) if _shown(entry.name)):
+                if entry.is_dir():
+                    pending.append((entry.path, [*trail, Path(entry.path).resolve()]))
+                elif entry.name.lower().removesuffix(".gz").endswith(_SUFFIXES):
+                    paths.append(entry.path)
+                elif entry.is_symlink():
+                    entry.stat()  # A link to nothing may stand for a disk that is not mounted.
+        except OSError as error:
+            _refuse(error)
     return sorted(paths)
 
 

@@ -1,5 +1,6 @@
 """From labels as people keep them to class numbers."""
 
+import unicodedata
 from collections import Counter
 
 import numpy as np
@@ -50,6 +51,8 @@ class Classes:
         return self._look_up(names, source)
 
     def _name(self, names: list[str], source: str) -> None:
+        """`names` are in the order of their stored spellings, which fixes their numbers."""
+        names = list(dict.fromkeys(map(_composed, names)))
         self._named = {name: number for number, name in enumerate(names)}
         # Single letters are classes in both cases, as in sets of handwriting.
         spellings = Counter(name.lower() for name in names if len(name) > 1)
@@ -64,6 +67,7 @@ class Classes:
         named = self._named = self._named or {}
         if not named and all(map(_is_number, texts)):
             return _whole(np.array([*map(float, texts)]), source)
+        texts = [*map(_composed, texts)]
         known = {name.lower(): number for name, number in named.items()} | named
         numbers = [known.get(text, known.get(text.lower())) for text in texts]
         if None in numbers:
@@ -105,6 +109,11 @@ def _texts(y: Array, source: str) -> tuple[list[str], Array]:
         row = int(np.argmax(which == number))
         raise InputError(f"{source}: sample {row} has no label; mend or remove it.")
     return texts, which
+
+
+def _composed(text: str) -> str:
+    """An accented letter may be stored as one character or, as macOS does, as two."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _is_number(text: str) -> bool:

@@ -6,12 +6,14 @@ Not on threads: a dataset's random numbers and the model's come from the same gl
 import multiprocessing
 import signal
 import sys
-from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from contextlib import contextmanager
 
 from hetps._data.feed import Feed
 from hetps._data.samples import Batch
 from hetps._devices import Array
+from hetps._errors import HetpsError
 from hetps._processes import STOP_SIGNALS, end_with_parent
 
 _inherited: list[Feed] = []
@@ -36,18 +38,31 @@ class Loader:
         while self._pool and self._asked < min(minibatch + self._ahead, self._last):
             self._asked += 1
             if len(rows := self._rows(self._asked)):
-                self._coming[self._asked] = self._pool.submit(_make, rows, self._asked)
+                with _naming_a_death():
+                    self._coming[self._asked] = self._pool.submit(_make, rows, self._asked)
         return minibatch not in self._coming or self._coming[minibatch].done()
 
     def take(self, minibatch: int) -> Batch:
         """Of a minibatch that is not empty. They must be taken in order."""
         if minibatch in self._coming:
-            return self._coming.pop(minibatch).result()
+            with _naming_a_death():
+                return self._coming.pop(minibatch).result()
         return self._feed.batch(self._rows(minibatch), minibatch)
 
     def close(self) -> None:
         if self._pool:
             self._pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _naming_a_death() -> Iterator[None]:
+    try:
+        yield
+    except BrokenExecutor:
+        raise HetpsError(
+            "a loader process died: the dataset crashed it, or the host ran out of memory. With "
+            "data.loaders = 0 the rank reads the data itself."
+        ) from None
 
 
 def _adopt(feed: Feed) -> None:

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from hetps._data.samples import Batch
 from hetps._devices import Array, is_tensor, view
-from hetps._errors import InputError
+from hetps._errors import HetpsError, InputError
 
 
 class UsersDataset:
@@ -31,8 +32,11 @@ class UsersDataset:
         items = []
         for row in rows.tolist():
             _seed_everything(hash((*seed, row)) % 2**32)  # So that its augmentations repeat.
-            items.append(self._dataset[row])
-        inputs, targets = self._pair(self._collate(items)) if self._collate else self._stack(items)
+            items.append(_call(self._dataset.__getitem__, row, f"sample {row} of {self.source}"))
+        if self._collate:
+            inputs, targets = self._pair(_call(self._collate, items, "data.collate"))
+        else:
+            inputs, targets = self._stack(items)
         arrays = tuple(map(_array, inputs if isinstance(inputs, tuple) else (inputs,)))
         batch = Batch(arrays, _array(targets))
         if any(array.shape[:1] != rows.shape for array in (*batch.inputs, batch.targets)):
@@ -58,6 +62,18 @@ class UsersDataset:
                 "of them in data.collate."
             ) from None
         return tuple(stacked), last
+
+
+def _call(function: Callable[[Any], Any], argument: object, what: str) -> Any:
+    """A failure becomes text, since not every exception can be sent from a loader process."""
+    try:
+        return function(argument)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames))
+        raise HetpsError(f"{what} failed:\n{text.rstrip()}") from None
 
 
 def _array(value: Any) -> Array:

@@ -22,6 +22,7 @@ from hetps._errors import HetpsError, InputError
 from hetps._experiments.grid import Point, Variant
 from hetps._job import file as job_file
 from hetps._job.spec import Job
+from hetps._processes import exit_as_error
 from hetps._text import decode, read_text, reading
 
 FORMAT = 1
@@ -105,7 +106,8 @@ class Sweep:
             self.beside(point, ".error").unlink(missing_ok=True)
             shutil.rmtree(self.beside(point), ignore_errors=True)
             try:
-                runner(job, self.beside(point))
+                with exit_as_error():
+                    runner(job, self.beside(point))
             except Exception as error:
                 text = f"{error}\n" if isinstance(error, HetpsError) else traceback.format_exc()
                 replace_file(self.beside(point, ".error"), text)

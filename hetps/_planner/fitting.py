@@ -11,6 +11,7 @@ from hetps._cluster.demand import Demand
 from hetps._cluster.pipeline import Load, Pipeline
 from hetps._cluster.site import Seat, Site
 from hetps._costs import Effort
+from hetps._partition import MOST_PLACES
 from hetps._planner.groupings import Grouping, Team
 
 _MOST_ORDERS = 120
@@ -115,9 +116,8 @@ class Fitter:
             cuts = pipeline.leanest_cuts() if cuts is None else cuts
             self._known[key] = None if cuts is None else (order, _assess(pipeline, cuts))
             self.work += _SPLIT_WORK * len(self._site.anatomy) * sum(bool(s.helpers) for s in team)
-            self.work += (
-                (len(orders) + 1) * pipeline.parts * (1 + len(self._site.anatomy) ** 2 / 5e3)
-            )
+            places = min(len(self._site.anatomy), 2 * MOST_PLACES)
+            self.work += (len(orders) + 1) * pipeline.parts * (1 + places**2 / 5e3)
         if not (known := self._known[key]):
             return None
         return known[1]._replace(seats=tuple(team[n] for n in known[0]))

@@ -10,6 +10,7 @@ from hetps._api.simulate import Rehearsal
 from hetps._cluster.site import Site
 from hetps._collectives.executor import SLICE_BYTES
 from hetps._data.feed import Dataset
+from hetps._job.roles import role_names
 from hetps._job.spec import Job, Train
 from hetps._nn.model import Model
 from hetps._nn.silhouette import Silhouette
@@ -60,7 +61,7 @@ class Trial:
         busy = {name: link.busy_seconds for name, link in simulation.links.items()}
         rank = max(range(job.ranks), key=outcome.utilisation.__getitem__)
         seat = rehearsal.seats[rank]
-        name = f"{job.role_name(rank)} ({seat.kind or 'the processor'} on {seat.host})"
+        name = f"{role_names(job)[rank]} ({seat.kind or 'the processor'} on {seat.host})"
         busy[name] = outcome.utilisation[rank] * outcome.seconds
         busiest = max(busy, key=busy.__getitem__)
         limit = f"{busiest}, busy {min(1, busy[busiest] / whole):.0%} of the time"

@@ -9,6 +9,7 @@ from hetps._cluster.seating import seats_of
 from hetps._cluster.site import Site, nominal, nominal_seats
 from hetps._cluster.tactics import Tactics
 from hetps._errors import InputError
+from hetps._job.roles import role_names
 from hetps._job.spec import Job, Worker
 from hetps._nn.model import Model
 from hetps._runtime.splits import given_splits
@@ -80,6 +81,6 @@ class Budget:
         remedies += ['use model.dtype = "bfloat16"'] * (job.model.dtype == "float32")
         fixed = Bytes(sum(each.fixed for each in stages[rank]))
         raise InputError(
-            f"{fault}. That is for {job.role_name(rank)}, where weights, their copies and scratch "
-            f"space take {fixed}. {', '.join(remedies[:-1])}, or {remedies[-1]}."
+            f"{fault}. That is for {role_names(job)[rank]}, where weights, their copies and "
+            f"scratch space take {fixed}. {', '.join(remedies[:-1])}, or {remedies[-1]}."
         )
