@@ -122,10 +122,6 @@ class Block:
         edges = pairwise(accumulate((p.size for p in self.parameters), initial=0))
         return [(p, slice(*edge)) for p, edge in zip(self.parameters, edges, strict=True)]
 
-    @property
-    def _spans(self) -> list[tuple[Parameter, slice]]:
-        return self.spans
-
     def views(self, flat: Array) -> dict[str, Array]:
         return {p.name: flat[span].reshape(p.shape) for p, span in self.spans}
 

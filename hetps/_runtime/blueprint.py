@@ -359,7 +359,7 @@ class Blueprint:
         first = span.start if span else 0
         spans = {
             parameter.name: slice(max(0, own.start - first), max(0, own.stop - first))
-            for parameter, own in block._spans
+            for parameter, own in block.spans
         }
         return make_optimizer(self.job.optimizer, self._rate, spans)
 
