@@ -53,7 +53,9 @@ def test_twelve_ranks_work_in_a_container_with_64_mb_of_shared_memory():
         pytest.skip("needs user namespaces")
     script = """
 for algorithm in ("auto", "ring", "mpi"):
-    assert (comm.all_reduce(np.ones(100_000), algorithm=algorithm) == 12).all()
+    assert (comm.all_reduce(np.ones(1_000_000), algorithm=algorithm) == 12).all()
+import shutil
+assert shutil.disk_usage("/dev/shm").used < 32 << 20
 print("right")
 """
     command, environment = python_on_ranks(12, ["-c", PRELUDE + script])
