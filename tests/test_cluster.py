@@ -121,7 +121,8 @@ def test_a_profile_is_interpolated_and_carried_on_in_proportion(tmp_path):
 
 
 def built_in(shape, **keys):
-    return build_model(spec.Model(classes=10, **keys), 0, [np.zeros((3, *shape), np.float32)])
+    example = [np.zeros((3, *shape), np.float32)]
+    return build_model(spec.Model(classes=10, **keys), 0, example, np.zeros(3, int))
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,13 @@ def test_a_run_without_an_origin_file_is_resumed_only_by_its_own_job(capsys):
     assert run("job").summary["resumed_from"] == 4
 
 
+def test_an_origin_file_of_format_1_is_read():
+    assert train(job()) == train(job(), "--set=optimizer.lr=0.01") == 0
+    shutil.copy(Path(__file__).parent / "formats/origin-1.json", "runs/job/origin.json")
+    assert train(job(steps=8), "--resume", "--set=train.seed=0") == 0
+    assert run("job").summary["resumed_from"] == 4
+
+
 def test_resume_says_where_it_found_no_checkpoint(tmp_path, capsys):
     assert train(job(), "--out=unseen", "--resume") == 0
     assert f"{tmp_path}/unseen on host {socket.gethostname()} has no" in capsys.readouterr().err

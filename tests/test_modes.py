@@ -74,8 +74,9 @@ def test_two_cliques_are_made_to_meet():
 def test_a_matchmaker_that_lets_workers_stay_apart_fails_the_audit(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Islands, "must_join", lambda *_: False)
-        tables = [worker(count=2), worker(slowdown=100_000)]
-        run = simulated(tmp_path, tables, train={"steps": 30}, sync={"mode": "groups"})
+        tables = [worker(count=2), worker(slowdown=3000)]
+        train = {"steps": 30, "eval_every": 30}  # An evaluation would wait for the straggler.
+        run = simulated(tmp_path, tables, train=train, sync={"mode": "groups"})
     assert list(run.failures()) == ["mixing"]
 
 

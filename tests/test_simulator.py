@@ -137,7 +137,7 @@ def test_a_simulation_repeats_byte_for_byte_and_its_seed_changes_it(tmp_path):
         return {path.name: path.read_bytes() for path in (tmp_path / name / "run").iterdir()}
 
     first = files("a", 0)
-    assert len(first) == 7
+    assert len(first) == 8
     assert files("b", 0) == first
     assert files("c", 1)["trace.json"] != first["trace.json"]
     assert main(["audit", str(tmp_path / "a/run"), "--replay"]) == 0

@@ -15,6 +15,8 @@ from hetps._errors import InputError
 from hetps._job import file as job_file
 from hetps._job.spec import Job
 
+FORMAT = 1
+
 
 class Origin(NamedTuple):
     """A job file and its `--set` arguments. The file's contents may change between runs."""
@@ -26,7 +28,7 @@ class Origin(NamedTuple):
         """The origin file of a run in `folder`. None for the run's own job.toml."""
         if self.is_in(folder):
             return None
-        fields = {"job_file": self._name_from(folder), "settings": self.settings}
+        fields = {"format": FORMAT, "job_file": self._name_from(folder), "settings": self.settings}
         return json.dumps(fields, indent=2).encode() + b"\n"
 
     def is_in(self, folder: Path) -> bool:

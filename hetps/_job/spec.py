@@ -237,15 +237,6 @@ class Job(Table, frozen=True, kw_only=True):
         serving = cycle(self.sync.hosts or dict.fromkeys(stages))
         return [*stages, *islice(serving, self.sync.servers or 0)] if stages else None
 
-    def role_name(self, rank: int) -> str:
-        """Ranks go to the workers' stages in order, and then to the servers."""
-        for number, worker in enumerate(self.workers):
-            for stage, width in enumerate(worker.widths):
-                if rank < width:
-                    return f"worker {number} stage {stage}" + f" device {rank}" * (width > 1)
-                rank -= width
-        return f"server {rank}"
-
     @property
     def uses_gpus(self) -> bool:
         names = [name for table in self.worker for name in table.each("devices")]

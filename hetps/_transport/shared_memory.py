@@ -1,6 +1,7 @@
 """Memory that all ranks on one host can reach."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import secrets
@@ -8,6 +9,9 @@ from pathlib import Path
 
 from hetps._transport.base import Transport
 from hetps._transport.channel import share
+
+_LIBC = ctypes.CDLL(None)  # conda-forge's Python has no os.memfd_create.
+_CLOSE_ON_EXEC = 1
 
 
 async def map_shared(transport: Transport, nbytes: int) -> mmap.mmap | None:
@@ -18,10 +22,11 @@ async def map_shared(transport: Transport, nbytes: int) -> mmap.mmap | None:
     """
     memory, offer = None, None
     with contextlib.ExitStack() as until_all_have_mapped:
-        if transport.rank == 0 and hasattr(os, "memfd_create"):
+        if transport.rank == 0 and hasattr(_LIBC, "memfd_create"):
             with contextlib.suppress(OSError):
                 name = f"hetps-{secrets.token_hex(16)}"
-                descriptor = os.memfd_create(name)
+                if (descriptor := _LIBC.memfd_create(name.encode(), _CLOSE_ON_EXEC)) < 0:
+                    raise OSError
                 until_all_have_mapped.callback(os.close, descriptor)
                 os.posix_fallocate(descriptor, 0, nbytes)
                 offer = (f"/proc/{os.getpid()}/fd/{descriptor}", name)
