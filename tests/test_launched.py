@@ -102,12 +102,12 @@ def test_an_exception_in_one_stage_ends_the_job(tmp_path):
         "from torch import nn\n"
         "class Fault(nn.Module):\n"
         "    def forward(self, x):\n"
-        "        return 1 / 0 if len(x) == 4 else x\n"
+        "        return 1 / 0 if len(x) == 5 else x\n"
         "def build():\n"
         "    return nn.Sequential(nn.Linear(5, 3), Fault())\n"
     )
     model = {"name": None, "sizes": None, "init": None, "torch": "faulty:build"}
-    result, _ = train(tmp_path, [worker(2)], model=model)
+    result, _ = train(tmp_path, [worker(2, batch_size=5)], model=model)
     assert result.returncode == 1
     assert result.stderr.count("ZeroDivisionError") == 1
     assert "rank 1 on" in result.stderr

@@ -240,7 +240,7 @@ class Fragile:
     result = hetps("train", write_job(tmp_path, [worker(count=2)], data=data), cwd=tmp_path)
     assert result.returncode == 1
     assert result.stderr.count("1.0 / (i - 21)") == result.stderr.count("hetps: rank 1") == 1
-    assert "raised in worker 1 stage 0" in result.stderr
+    assert "worker 1 stage 0: sample 21" in result.stderr
 
 
 def test_training_from_python():

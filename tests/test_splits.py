@@ -188,7 +188,7 @@ def test_convolutions_batch_norm_dropout_and_residuals_split_exactly(model, seed
     keys = {"model": OWN | model, "data": IMAGES, "train": {"steps": 2, "batch_size": 5}}
     keys |= {"pipeline": {"schedule": "1f1b", "microbatches": 1}, "optimizer": {"lr": 1e-3}}
     settings_ = spec.Model(classes=3, dropout=0.5, **model)
-    built = build_model(settings_, 0, [np.zeros((3, 3, 8, 8), np.float32)])
+    built = build_model(settings_, 0, [np.zeros((3, 3, 8, 8), np.float32)], np.zeros(3, int))
     random, cut = np.random.default_rng(seed), 2 if seed else None
     names = [p.name for graph in built.anatomy.graphs()[cut:] for p in products(graph)]
     table = {"devices": ["cpu"] * bool(cut) + [["cpu"] * (2 + seed % 2)], "cuts": [cut] * bool(cut)}
