@@ -13,7 +13,7 @@ OUT ?= runs/gpu-check
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-SOURCES := setup.cfg setup.py $(wildcard hetps/_collectives/native/*)
+SOURCES := setup.cfg setup.py $(wildcard hetps/_comm/native/*)
 # The tests' reference, and models that nobody here wrote.
 # The library itself takes any PyTorch from 2.8.
 TORCH := torch==2.13.0 transformers
@@ -67,7 +67,7 @@ lint: $(VENV)/.lint $(VENV)/.torch
 	$(BIN)/lint-imports
 
 clean:
-	rm -rf $(VENV) .venv-gpu .whl build *.egg-info hetps/_collectives/*.so
+	rm -rf $(VENV) .venv-gpu .whl build *.egg-info hetps/_comm/*.so
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("hetps needs Python 3.11 or later; name one with: make PYTHON=python3.11")'

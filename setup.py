@@ -8,9 +8,9 @@ from setuptools import Extension, setup
 setup(
     ext_modules=[
         Extension(
-            "hetps._collectives._native",
-            sources=["hetps/_collectives/native/module.c"],
-            depends=sorted(map(str, Path("hetps/_collectives/native").glob("*.h"))),
+            "hetps._comm._native",
+            sources=["hetps/_comm/native/module.c"],
+            depends=sorted(map(str, Path("hetps/_comm/native").glob("*.h"))),
             include_dirs=[numpy.get_include()],
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             extra_compile_args=["-O3", "-std=gnu11"],

@@ -16,10 +16,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from hetps._cli.launch import python_on_ranks
-from hetps._devices import gpu
-from hetps._devices.cuda import count_gpus
-from hetps._errors import HetpsError
+from hetps._core.devices import gpu
+from hetps._core.devices.cuda import count_gpus
+from hetps._core.errors import HetpsError
+from hetps._launch.launcher import python_on_ranks
 
 ROOT = Path(__file__).resolve().parent.parent
 SECONDS, SECONDS_PER_STEP = 480, 200

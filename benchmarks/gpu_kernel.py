@@ -9,8 +9,8 @@ import time
 
 import numpy as np
 
-from hetps._collectives import kernels
-from hetps._devices import gpu
+from hetps._comm.algorithms import kernels
+from hetps._core.devices import gpu
 
 device, nbytes = gpu(), int(sys.argv[1] if sys.argv[1:] else 256) << 20
 a, b, out = (device.put(np.ones(nbytes // 4, np.float32)) for _ in range(3))

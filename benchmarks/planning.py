@@ -107,7 +107,7 @@ def speed():
         row(devices, f"{short:.1f}", f"{short + 8 * each:.1f}", f"{1e3 * each / devices:.2f}")
 
 
-def seated(tables, workers, places):
+def placed(tables, workers, places):
     """The job with a host for each rank. Its servers get the places that are left."""
     free = iter(places)
     expanded = [each | {"count": 1} for each in workers for _ in range(each.get("count", 1))]
@@ -162,7 +162,7 @@ def accuracy():
                 words = ("--batch-sizes=24,144", "--out", clusters[turn // 2])
                 hetps("profile", profiled, *words, hosts=hosts)
             if label:
-                runs[label] = trained(seated(tables, workers, places), hosts=hosts)
+                runs[label] = trained(placed(tables, workers, places), hosts=hosts)
         for label, out in runs.items():
             simulated = (
                 trained(out / "job.toml", "--timing-only", "--cluster", c) for c in clusters

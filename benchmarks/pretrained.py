@@ -16,10 +16,10 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from hetps._data import feed
-from hetps._data.dealer import Dealer
-from hetps._job import file as job_file
-from hetps._job import references
+from hetps._data.dataset import load_dataset
+from hetps._data.sampler import Sampler
+from hetps._formats import references
+from hetps._train import job_file
 
 STEPS = 10
 SETTINGS = [f"train.steps={STEPS}", "optimizer.lr_schedule=constant", *sys.argv[2:]]
@@ -52,15 +52,15 @@ def classify(output, labels):
 
 references.load(job.model.torch, "model.torch")
 torch.manual_seed(job.train.seed)
-model, data = build().to(getattr(torch, job.model.dtype)).train(), feed.load(job).train
+model, data = build().to(getattr(torch, job.model.dtype)).train(), load_dataset(job).train
 loss = references.load(job.model.loss, "model.loss") if job.model.loss else classify
 optimizer = torch.optim.AdamW(model.parameters(), job.optimizer.lr)
 sizes = [worker.batch_size for worker in job.workers]
-dealer, theirs = Dealer(len(data), sizes, job.data.shuffle, job.train.seed), [0.0] * STEPS
+sampler, theirs = Sampler(len(data), sizes, job.data.shuffle, job.train.seed), [0.0] * STEPS
 for step in range(1, STEPS + 1):
     optimizer.zero_grad()
     for worker in range(len(sizes)):
-        for piece in np.array_split(dealer.rows(worker, step), job.microbatches):
+        for piece in np.array_split(sampler.rows(worker, step), job.microbatches):
             (x,), y = data.batch(piece, step)
             part = loss(model(torch.tensor(x)), torch.tensor(y)) * len(piece) / sum(sizes)
             part.backward()

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tomlkit
 
-from hetps import _trace
+from hetps._formats import trace
 
 K, M = 4, 8
 PASSES = ("forward", "backward", "weight gradient")
@@ -24,7 +24,7 @@ def train(**tables):
         job.write_text(tomlkit.dumps({"data": {"name": "digits"}, **tables}))
         command = [sys.executable, "-m", "hetps", "train", job, "--out", out]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        return json.loads((out / "summary.json").read_text()), [e for _, e in _trace.read(out)]
+        return json.loads((out / "summary.json").read_text()), [e for _, e in trace.read(out)]
 
 
 def formula(schedule, forward, backward, weights):

@@ -15,9 +15,9 @@ from pathlib import Path
 
 from tables import heading, row
 
-from hetps._api.cores import limit_threads
-from hetps._api.simulate import rehearse, simulate
-from hetps._job import file as job_file
+from hetps._core.threads import limit_threads
+from hetps._train import job_file
+from hetps._train.simulate import prepare_simulation, simulate
 
 JOB = """
 model.sizes = [784, 256, 128, 10]
@@ -49,7 +49,7 @@ def accuracy(settings):
     limit_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "job.toml")).write_text(JOB)
-        summary = simulate(rehearse(job_file.load(path, settings)), Path(folder, "run"))
+        summary = simulate(prepare_simulation(job_file.load(path, settings)), Path(folder, "run"))
     return 100 * summary["test_accuracy"]
 
 

@@ -6,17 +6,17 @@ The names in `__all__` are the public API. Every module is private.
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from hetps._errors import HetpsError, MismatchError, PeerTimeoutError
-from hetps._transport.dev_shm import spare_dev_shm as _spare_dev_shm
+from hetps._comm.transport.dev_shm import spare_dev_shm as _spare_dev_shm
+from hetps._core.errors import HetpsError, MismatchError, PeerTimeoutError
 
 if TYPE_CHECKING:
     from hetps._api.parameter_server import ParameterServer
-    from hetps._api.script import train
-    from hetps._collectives.communicator import Communicator, init
-    from hetps._collectives.nonblocking import Handle
-    from hetps._collectives.plan import Plan, Step
-    from hetps._collectives.registry import register_algorithm
-    from hetps._server.hooks import Update
+    from hetps._api.train import train
+    from hetps._comm.algorithms.plan import Plan, Step
+    from hetps._comm.algorithms.registry import register_algorithm
+    from hetps._comm.communicator import Communicator, init
+    from hetps._comm.nonblocking import Handle
+    from hetps._sync.hooks import Update
 
 __version__ = "0.1.0"
 
@@ -39,15 +39,15 @@ _spare_dev_shm()  # Here, since the program may start MPI itself, by importing m
 
 # Loaded on first use, so that a launcher or a data loader's child imports next to nothing.
 _LAZY = {
-    "Communicator": "hetps._collectives.communicator",
+    "Communicator": "hetps._comm.communicator",
     "ParameterServer": "hetps._api.parameter_server",
-    "Handle": "hetps._collectives.nonblocking",
-    "Plan": "hetps._collectives.plan",
-    "Step": "hetps._collectives.plan",
-    "Update": "hetps._server.hooks",
-    "train": "hetps._api.script",
-    "init": "hetps._collectives.communicator",
-    "register_algorithm": "hetps._collectives.registry",
+    "Handle": "hetps._comm.nonblocking",
+    "Plan": "hetps._comm.algorithms.plan",
+    "Step": "hetps._comm.algorithms.plan",
+    "Update": "hetps._sync.hooks",
+    "train": "hetps._api.train",
+    "init": "hetps._comm.communicator",
+    "register_algorithm": "hetps._comm.algorithms.registry",
 }
 
 

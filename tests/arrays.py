@@ -5,7 +5,7 @@ import functools
 import ml_dtypes
 import numpy as np
 
-from hetps._collectives.collective import COLLECTIVES
+from hetps._comm.algorithms.collective import COLLECTIVES
 
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64, np.longdouble, ">f4"]
 INTEGERS = [bool, "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"]

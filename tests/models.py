@@ -81,7 +81,7 @@ def not_a_module():
     return []
 
 
-def too_narrow():
+def too_half_dtype():
     return nn.Sequential(nn.Linear(4, 3), nn.ReLU())
 
 

@@ -15,15 +15,15 @@ import numpy as np
 import safetensors.numpy
 import tomlkit
 
-from hetps import _tables
-from hetps._api.audit import audit
-from hetps._api.folder import RunFolder
-from hetps._api.simulate import rehearse, simulate
 from hetps._audit import history
-from hetps._cli.launch import python_on_ranks
-from hetps._cluster.spec import Cluster, Host, Kind, Wire
-from hetps._job import file as job_file
-from hetps._units import Flops, Rate, Seconds
+from hetps._audit.folder import audit
+from hetps._core.units import Flops, Rate, Seconds
+from hetps._formats import toml
+from hetps._formats.cluster import Cluster, DeviceKind, Host, LinkSpeed
+from hetps._launch.launcher import python_on_ranks
+from hetps._train import job_file
+from hetps._train.folder import RunFolder
+from hetps._train.simulate import prepare_simulation, simulate
 
 ROOT = Path(__file__).parent.parent
 SIZES = [5, 7, 6, 3]
@@ -75,12 +75,12 @@ class Run:
         return list(csv.DictReader((self.folder / "metrics.csv").read_text().splitlines()))
 
     @property
-    def legs(self):
+    def attempts(self):
         return history.load(self.folder)
 
     @property
     def history(self):
-        (only,) = self.legs
+        (only,) = self.attempts
         return only
 
     def contents(self):
@@ -88,22 +88,22 @@ class Run:
         return {str(path.relative_to(self.folder)): path.read_bytes() for path in files}
 
     def failures(self, replay=True):
-        findings = audit(self.folder, self.legs, replay)
+        findings = audit(self.folder, self.attempts, replay)
         return {finding.topic: finding.problems for finding in findings if not finding.passed}
 
     def sees(self):
         seen = {
             (v["worker"], v["minibatch"], v["parameter"]): v["sees"]
-            for leg in self.legs
-            for v in leg.versions()
+            for attempt in self.attempts
+            for v in attempt.versions()
         }
         return lambda *key: seen[key]
 
 
 def noisy_cluster(noise):
     """Messages take about as long as passes, so that the noise really reorders them."""
-    kind = Kind("cpu", "cpu", Flops(2e6), memory_bandwidth=Rate(1e8))
-    host = Host("host", devices=("cpu",) * 32, inside=Wire(Rate(1e7), Seconds(1e-4)))
+    kind = DeviceKind("cpu", "cpu", Flops(2e6), memory_bandwidth=Rate(1e8))
+    host = Host("host", devices=("cpu",) * 32, inside=LinkSpeed(Rate(1e7), Seconds(1e-4)))
     return Cluster(noise=noise, kind=(kind,), host=(host,))
 
 
@@ -121,7 +121,7 @@ def write_cluster(folder, **tables):
         for name, kind in (("a", "fast"), ("b", "slow"))
     ]
     (path := folder / "cluster.toml").write_text(
-        _tables.dumps({"kind": KINDS, "host": hosts} | tables)
+        toml.dumps({"kind": KINDS, "host": hosts} | tables)
     )
     return path
 
@@ -129,8 +129,8 @@ def write_cluster(folder, **tables):
 def simulated(folder, workers=None, order=0, disorder=1.5, resume=False, **tables):
     job = job_file.load(write_job(folder, workers, **tables))
     with RunFolder(folder / "run", resume) as held:
-        rehearsal = rehearse(job, noisy_cluster(disorder), resumed=held.inspect())
-        simulate(rehearsal, held, seed=order)
+        simulated_run = prepare_simulation(job, noisy_cluster(disorder), resumed=held.inspect())
+        simulate(simulated_run, held, seed=order)
     return Run(folder / "run")
 
 

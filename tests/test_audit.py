@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from hetps._cli import main
-from hetps._server import shard
-from hetps._server.gate import Gate
-from hetps._server.replica import Replica
+from hetps._sync import server
+from hetps._sync.controller import StalenessController
+from hetps._sync.replica import Replica
 
 from support import ROOT, START, Run, simulated, worker
 
@@ -108,19 +108,21 @@ def test_only_replay_sees_through_a_lie_within_the_bounds(run):
 @pytest.mark.parametrize("pull", ["eager", "lazy"])
 def test_a_server_with_an_off_by_one_bound_fails(tmp_path, monkeypatch, pull):
     monkeypatch.setattr(
-        shard, "Gate", lambda rule, *rest: Gate(replace(rule, bound=rule.bound + 1), *rest)
+        server,
+        "Gate",
+        lambda rule, *rest: StalenessController(replace(rule, bound=rule.bound + 1), *rest),
     )
     run = simulated(tmp_path, UNEQUAL, train={"steps": 24}, sync={"D": 1, "pull": pull})
     assert list(run.failures()) == ["global staleness"]
 
 
 def test_a_server_that_loses_a_push_but_logs_it_fails_the_replay(tmp_path, monkeypatch):
-    apply = shard.Shard._apply
+    apply = server.ServerShard._apply
 
     def lossy(self, worker, push, arrays):
         return apply(self, worker, push, [arrays[0] * (push.last != 4)])
 
-    monkeypatch.setattr(shard.Shard, "_apply", lossy)
+    monkeypatch.setattr(server.ServerShard, "_apply", lossy)
     assert list(simulated(tmp_path, UNEQUAL).failures()) == ["replay"]
 
 

@@ -17,8 +17,8 @@ from hetps._bench import links, tune
 from hetps._bench.workload import NAMES, Case, Workload
 from hetps._cli import demo, doctor, main
 from hetps._cli.values import rate
-from hetps._collectives import choice
-from hetps._errors import InputError
+from hetps._comm import tuning
+from hetps._core.errors import InputError
 
 from support import ROOT, hetps, python
 
@@ -115,7 +115,7 @@ def test_a_floor_decides_the_exit_status(words, status, message):
 def test_where_there_is_a_compiler_launched_ranks_run_on_the_c_extension(tmp_path):
     """The build is optional, so a mistake in it would otherwise only make hetps slow."""
     (tmp_path / "no_python.py").write_text("""
-from hetps._collectives import _native, engine, medium, shared
+from hetps._comm import _native, engine, medium, shared
 medium.Medium.direct = shared.SharedMemory.meet = engine.execute = None
 """)
     result = hetps("bench", "all_reduce", *QUICK, "--load", tmp_path / "no_python.py")
@@ -191,10 +191,10 @@ def test_links_are_all_timed_and_never_two_at_once_on_one_wire(hosts):
 def verdict(hosts, is_slow):
     def link(a, b):
         speed = 0.1 if is_slow(a, b) else 9 if hosts[a] == hosts[b] else 1
-        return links.Link((a, b), 1, (speed, speed), 2 * speed)
+        return links.LinkMeasurement((a, b), 1, (speed, speed), 2 * speed)
 
     every = [link(*pair) for pairs in links.rounds(hosts) for pair in pairs]
-    survey = links.Survey(hosts=hosts, mpi="", versions={}, links=every, all_at_once=1)
+    survey = links.LinkSurvey(hosts=hosts, mpi="", versions={}, links=every, all_at_once=1)
     return list(links.blame(survey, links.slow_links(survey)))
 
 
@@ -208,14 +208,14 @@ def test_the_verdict_names_a_slow_host_or_a_slow_link_and_nothing_else():
 
 
 def test_a_stored_survey_of_links_opens():
-    survey = msgspec.json.decode((FORMATS / "links-1.json").read_bytes(), type=links.Survey)
+    survey = msgspec.json.decode((FORMATS / "links-1.json").read_bytes(), type=links.LinkSurvey)
     assert [link.ranks for link in survey.links] == [(0, 1), (0, 2), (1, 2)]
 
 
 def test_tuning_switches_halfway_and_only_for_a_clear_gain():
     times = {8: (1, 5), 32: (1.05, 1), 128: (3, 2), 512: (9, 2)}
     found = tune.bands({size: {"tree": a, "mpi": b} for size, (a, b) in times.items()})
-    assert found == [choice.Band(0, "tree"), choice.Band(64, "mpi")]
+    assert found == [tuning.Band(0, "tree"), tuning.Band(64, "mpi")]
 
 
 def test_auto_follows_the_saved_tuning(tmp_path):
@@ -232,7 +232,7 @@ def test_auto_follows_the_saved_tuning(tmp_path):
     path.write_text(json.dumps(tuning))
     script = """
 import numpy as np, hetps
-from hetps._collectives import library
+from hetps._comm import library
 comm, run, sizes = hetps.init(), library.run, []
 library.run = lambda *args: sizes.append(args[1].nbytes) or run(*args)
 for length in (99, 99, 100, 100):
@@ -246,9 +246,9 @@ assert sizes == [800, 800], sizes
 def test_a_stored_tuning_opens_and_survives_the_tuning_of_another_cluster(tmp_path, monkeypatch):
     monkeypatch.setenv("HETPS_TUNING", str(path := tmp_path / "tuning.json"))
     path.write_bytes((FORMATS / "tuning-1.json").read_bytes())
-    choice.save("another", {"reduce": [choice.Band(0, "tree")]})
-    table = choice.load("MPICH 5.0.2; hosts x ranks: 4 x 1; MPI messages")
+    tuning.save("another", {"reduce": [tuning.Band(0, "tree")]})
+    table = tuning.load("MPICH 5.0.2; hosts x ranks: 4 x 1; MPI messages")
     assert [band.algorithm for band in table["all_reduce"]] == ["direct", "doubling", "ring"]
     path.write_text(path.read_text().replace("tree", "bush"))
     with pytest.raises(InputError, match=r"'bush'.*Remove it"):
-        choice.load("another")
+        tuning.load("another")

@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 import safetensors.numpy
 
-from hetps import HetpsError, _files
-from hetps._api import folder as run_folder
+from hetps import HetpsError
 from hetps._cli import main
-from hetps._errors import InputError
-from hetps._runtime.passes import Passes
+from hetps._core import durable
+from hetps._core.errors import InputError
+from hetps._train import folder as run_folder
+from hetps._train.executor import StageExecutor
 
 from support import Run, assert_close, crash, simulated, worker
 
@@ -71,14 +72,14 @@ def test_without_a_sound_checkpoint_nothing_is_overwritten(tmp_path, text, messa
 @pytest.mark.parametrize("fails_at", ["weights.safe", "worker-1", "checkpoint.json", "record"])
 def test_a_failing_disk_harms_no_earlier_checkpoint(tmp_path, monkeypatch, capsys, code, fails_at):
     run = simulated(tmp_path, **TABLES)
-    before, sync = Run(run.folder / "checkpoints").contents(), _files.sync
+    before, sync = Run(run.folder / "checkpoints").contents(), durable.sync
 
     def failing(path):
         if path.name.startswith(fails_at) and (run.folder / "checkpoints/draft").exists():
             raise OSError(code, os.strerror(code))
         sync(path)
 
-    monkeypatch.setattr(_files, "sync", failing)
+    monkeypatch.setattr(durable, "sync", failing)
     simulated(tmp_path, resume=True, train={"steps": 16}, **TABLES)
     assert f"step-14: {os.strerror(code)}" in capsys.readouterr().err
     assert Run(run.folder / "checkpoints").contents() == before
@@ -96,16 +97,18 @@ def test_a_loss_of_nan_leaves_the_earlier_checkpoints_good(tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_saves_even_if_the_job_asks_for_no_checkpoints(tmp_path, monkeypatch, number):
-    begin, tables = Passes.begin, {"sync": {"mode": "asp"}, "train": {"steps": 150}}
+    begin, tables = StageExecutor.begin, {"sync": {"mode": "asp"}, "train": {"steps": 150}}
     with monkeypatch.context() as patch:
         patch.setattr(
-            Passes, "begin", lambda *a: (a[1] == 5 and signal.raise_signal(number), begin(*a))
+            StageExecutor,
+            "begin",
+            lambda *a: (a[1] == 5 and signal.raise_signal(number), begin(*a)),
         )
         run = simulated(tmp_path, [worker(2), worker(slowdown=9)], **tables)
     assert run.summary["stopped"] == "interrupted"
     assert run.summary["checkpoint"] == min(ends := run.summary["minibatches"]) < max(ends) < 150
     simulated(tmp_path, [worker(2), worker(slowdown=9)], resume=True, **tables)
-    assert run.legs[1].header.start == ends
+    assert run.attempts[1].header.start == ends
     assert run.summary["minibatches"] == [150, 150]
     assert run.failures() == {}
 

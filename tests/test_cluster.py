@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 
 from hetps._cli import main
 from hetps._cli.init import TEMPLATES
-from hetps._cluster import file as cluster_file
-from hetps._cluster.pace import Pace
-from hetps._costs import Effort
-from hetps._job import spec
-from hetps._nn import layers
-from hetps._nn.build import build_model
-from hetps._nn.model import Context, Values
-from hetps._nn.stash import kept_bytes
-from hetps._units import Bytes, Flops, Rate, Seconds
+from hetps._core.units import Bytes, Flops, Rate, Seconds
+from hetps._costmodel.device import DeviceCostModel
+from hetps._formats import cluster_file
+from hetps._formats.job import ModelConfig
+from hetps._model.build import build_model
+from hetps._model.built_in import layers
+from hetps._model.costs import OpCost
+from hetps._model.interface import Activations, PassContext
+from hetps._model.memory.offload import kept_bytes
 
 from support import ROOT, WIRE, write_cluster, write_job
 
@@ -114,15 +114,15 @@ def test_a_profile_is_interpolated_and_carried_on_in_proportion(tmp_path):
         layer["forward_ms"] = [3, 4, 8]
     profile["stage"]["forward_ms"] = [1, 1, 1]
     (tmp_path / "c.toml").write_text(tomlkit.dumps(tables))
-    model = build_model(spec.Model("mlp", (5, 7, 6, 3), dtype="float64"), 0, [np.zeros((3, 5))])
-    pace = Pace(cluster_file.load(tmp_path / "c.toml").kind[0], model.anatomy)
-    times = [pace.seconds(Effort(("forward",), range(1, 3), n)) for n in (1, 3, 6, 24)]
+    model = build_model(ModelConfig("mlp", (5, 7, 6, 3), dtype="float64"), 0, [np.zeros((3, 5))])
+    device_costs = DeviceCostModel(cluster_file.load(tmp_path / "c.toml").kind[0], model.profile)
+    times = [device_costs.seconds(OpCost(("forward",), range(1, 3), n)) for n in (1, 3, 6, 24)]
     assert times == pytest.approx([ms / 1e3 for ms in (7, 8, 13, 51)])
 
 
 def built_in(shape, **keys):
     example = [np.zeros((3, *shape), np.float32)]
-    return build_model(spec.Model(classes=10, **keys), 0, example, np.zeros(3, int))
+    return build_model(ModelConfig(classes=10, **keys), 0, example, np.zeros(3, int))
 
 
 @pytest.mark.parametrize(
@@ -136,19 +136,19 @@ def built_in(shape, **keys):
 def test_the_memory_worked_out_from_shapes_is_what_a_real_tape_holds(shape, keys):
     model, x = built_in(shape, **keys), np.ones((16, *shape), np.float32)
     counted = kept_bytes(
-        model.stage(range(len(model.layers))), model.scratch_weights(), Values((x,))
+        model.stage(range(len(model.layers))), model.scratch_weights(), Activations((x,))
     )
-    assert 16 * model.anatomy.columns["kept"].sum() == pytest.approx(sum(counted), rel=0.01)
-    values, weights = Values((x,)), model.scratch_weights()
-    for index, size in enumerate(model.anatomy.sizes):
-        values, _ = model.stage(range(index, index + 1)).forward(weights, values, Context())
+    assert 16 * model.profile.columns["kept"].sum() == pytest.approx(sum(counted), rel=0.01)
+    values, weights = Activations((x,)), model.scratch_weights()
+    for index, size in enumerate(model.profile.sizes):
+        values, _ = model.stage(range(index, index + 1)).forward(weights, values, PassContext())
         assert values.arrays[0].nbytes == 16 * size.leaving
 
 
 @pytest.mark.parametrize(("name", "depth", "published"), [("vgg", 19, 19.6), ("resnet", 152, 11.5)])
 def test_the_operations_are_the_published_multiply_adds(name, depth, published):
     model = built_in((3, 224, 224), name=name, depth=depth, dropout=0.5 * (name == "vgg"))
-    assert model.anatomy.columns["operations"].sum() / 2e9 == pytest.approx(published, rel=0.01)
+    assert model.profile.columns["operations"].sum() / 2e9 == pytest.approx(published, rel=0.01)
 
 
 def test_a_pytorch_twin_has_the_sizes_of_the_built_in_model(tmp_path):
@@ -156,8 +156,8 @@ def test_a_pytorch_twin_has_the_sizes_of_the_built_in_model(tmp_path):
         "from torch import nn\n"
         "def build(): return nn.Sequential(nn.Linear(20, 30), nn.ReLU(), nn.Linear(30, 10))\n"
     )
-    ours = built_in((20,), name="mlp", sizes=(20, 30, 10)).anatomy
-    theirs = built_in((20,), torch=f"{tmp_path}/twin.py:build").anatomy
+    ours = built_in((20,), name="mlp", sizes=(20, 30, 10)).profile
+    theirs = built_in((20,), torch=f"{tmp_path}/twin.py:build").profile
     for column in ("operations", "kept", "leaving", "weights"):
         assert theirs.columns[column].tolist() == ours.columns[column].tolist(), column
 
@@ -167,7 +167,7 @@ def test_a_convolution_in_groups_of_samples_gives_the_same_numbers(monkeypatch):
         conv, random = layers.Conv2d("c", (3, 6, 6), 4, 3, 2, True), np.random.default_rng(0)
         weights = {tensor.name: random.normal(size=tensor.shape) for tensor in conv.tensors}
         gradients = {name: np.full_like(values, math.nan) for name, values in weights.items()}
-        y, saved = conv.forward(weights, random.normal(size=(5, 3, 6, 6)), Context())
+        y, saved = conv.forward(weights, random.normal(size=(5, 3, 6, 6)), PassContext())
         return y, conv.backward(saved, y, lambda fill: fill(gradients)), *gradients.values()
 
     whole = passes()

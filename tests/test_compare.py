@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from hetps import _trace
 from hetps._bench import reading, table
 from hetps._cli import main
+from hetps._formats import trace
 from hetps._report import series
 
 from support import ROOT
@@ -174,7 +174,7 @@ def test_the_report_draws_each_collective_and_keeps_names_as_text(tmp_path):
 
 def test_work_within_a_wait_is_counted_once(tmp_path):
     spans = [("forward", 0, 1), ("update", 2, 3), ("wait for weights", 1, 5)]
-    events = b"".join(_trace.span(0, *span) for span in spans)
-    (tmp_path / "trace.json").write_bytes(_trace.opening(["stage"]) + events + _trace.CLOSING)
+    events = b"".join(trace.span(0, *span) for span in spans)
+    (tmp_path / "trace.json").write_bytes(trace.opening(["stage"]) + events + trace.CLOSING)
     (spent,) = series.timeline(tmp_path, range(1)).seconds
     assert spent == {"forward": 1, "update": 1, "wait for weights": 3}

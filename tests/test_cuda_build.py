@@ -8,8 +8,8 @@ from importlib import import_module
 
 import pytest
 
-from hetps._collectives import kernels
-from hetps._devices import cuda
+from hetps._comm.algorithms import kernels
+from hetps._core.devices import cuda
 
 import gpus
 from support import ROOT, python

@@ -9,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from hetps._data import feed, idx
-from hetps._data.dealer import Dealer
+from hetps._core.errors import InputError
+from hetps._data import idx
+from hetps._data.dataset import load_dataset
 from hetps._data.loader import Loader
-from hetps._errors import InputError
-from hetps._job.spec import Data, Job, Model, Train
+from hetps._data.sampler import Sampler
+from hetps._formats.job import DataConfig, Job, ModelConfig, TrainConfig
 
 import reference
 
@@ -22,8 +23,8 @@ LABELS = np.array([2, 0, 1], np.uint8)
 
 
 def load(data, seed=0):
-    return feed.load(
-        Job(model=Model(dtype="float64"), data=data, train=Train(seed=seed), worker=())
+    return load_dataset(
+        Job(model=ModelConfig(dtype="float64"), data=data, train=TrainConfig(seed=seed), worker=())
     )
 
 
@@ -33,18 +34,18 @@ def whole(split, minibatch=0):
 
 @given(st.integers(1, 60), st.lists(st.integers(1, 12), min_size=1, max_size=4), st.booleans())
 def test_every_sample_is_dealt_once_per_epoch(size, batch_sizes, shuffle):
-    dealer, expected = (
-        Dealer(size, batch_sizes, shuffle, seed=3),
+    sampler, expected = (
+        Sampler(size, batch_sizes, shuffle, seed=3),
         reference.rounds(size, batch_sizes),
     )
     for epoch in range(2):
         dealt = []
         for p in range(
-            epoch * dealer.rounds_per_epoch + 1, (epoch + 1) * dealer.rounds_per_epoch + 1
+            epoch * sampler.rounds_per_epoch + 1, (epoch + 1) * sampler.rounds_per_epoch + 1
         ):
             for worker, in_order in enumerate(next(expected)):
-                rows = dealer.rows(worker, p)
-                assert len(rows) == len(in_order) == dealer.size(worker, p)
+                rows = sampler.rows(worker, p)
+                assert len(rows) == len(in_order) == sampler.size(worker, p)
                 assert shuffle or (rows == in_order).all()
                 dealt += rows.tolist()
         assert sorted(dealt) == list(range(size))
@@ -52,7 +53,7 @@ def test_every_sample_is_dealt_once_per_epoch(size, batch_sizes, shuffle):
 
 def test_the_shuffle_follows_the_seed_and_the_epoch():
     orders = [
-        Dealer(50, [50], True, seed).rows(0, p).tolist()
+        Sampler(50, [50], True, seed).rows(0, p).tolist()
         for seed, p in [(0, 1), (0, 1), (0, 2), (1, 1)]
     ]
     assert orders[0] == orders[1]
@@ -60,7 +61,7 @@ def test_the_shuffle_follows_the_seed_and_the_epoch():
 
 
 def test_the_digits_are_split_without_loss():
-    digits = load(Data(name="digits"))
+    digits = load(DataConfig(name="digits"))
     assert (len(digits.train), len(digits.test)) == (1438, 359)
     assert whole(digits.train).max() == 1
 
@@ -76,7 +77,7 @@ def write_idx(folder, pack=bytes, suffix=""):
 @pytest.mark.parametrize("suffix", ["", ".gz"])
 def test_idx_files_are_read_whether_packed_or_not(tmp_path, pack, suffix):
     write_idx(tmp_path, pack, suffix)
-    train = load(Data(name="mnist", path=str(tmp_path))).train
+    train = load(DataConfig(name="mnist", path=str(tmp_path))).train
     assert (whole(train) == IMAGES[:, None] / 255).all()
     assert train.samples.y.tolist() == [2, 0, 1]
 
@@ -94,23 +95,23 @@ def test_idx_files_are_read_whether_packed_or_not(tmp_path, pack, suffix):
 def test_a_damaged_idx_file_is_named(tmp_path, spoil):
     write_idx(tmp_path, spoil)
     with pytest.raises(InputError, match=r"train-images-idx3-ubyte.*Download it again"):
-        load(Data(name="mnist", path=str(tmp_path)))
+        load(DataConfig(name="mnist", path=str(tmp_path)))
 
 
 def test_debians_folder_is_used_and_its_package_is_suggested(tmp_path, monkeypatch):
     monkeypatch.setattr(idx, "DEBIAN_FOLDER", tmp_path)
     with pytest.raises(InputError, match="package dataset-fashion-mnist"):
-        load(Data(name="fashion-mnist"))
+        load(DataConfig(name="fashion-mnist"))
     (tmp_path / "fashion-mnist").mkdir()
     write_idx(tmp_path / "fashion-mnist")
-    assert len(load(Data(name="fashion-mnist")).test) == 3
+    assert len(load(DataConfig(name="fashion-mnist")).test) == 3
 
 
 @pytest.mark.parametrize("y", [LABELS, LABELS.astype(float), LABELS[:, None]])
 def test_npz_scales_bytes_and_leaves_floats_alone(tmp_path, y):
     np.savez(tmp_path / "a.npz", x=IMAGES, y=y)
     np.savez(tmp_path / "b.npz", x=IMAGES.astype(np.float32), y=y)
-    data = load(Data(train=str(tmp_path / "a.npz"), test=str(tmp_path / "b.npz")))
+    data = load(DataConfig(train=str(tmp_path / "a.npz"), test=str(tmp_path / "b.npz")))
     assert (whole(data.train) == IMAGES / 255).all()
     assert (whole(data.test) == IMAGES).all()
     assert data.train.samples.y.tolist() == [2, 0, 1]
@@ -137,7 +138,7 @@ def test_a_malformed_npz_is_refused(tmp_path, arrays, message):
     else:
         path.write_text("x,y")
     with pytest.raises(InputError, match=message):
-        load(Data(train=str(path)))
+        load(DataConfig(train=str(path)))
 
 
 @pytest.mark.parametrize(
@@ -153,15 +154,15 @@ def test_cifar_is_read_from_its_binary_files(tmp_path, name, stems, labels):
     red, green, blue = bytes(range(256)) * 4, bytes(1024), b"\xff" * 1024
     for stem in stems:
         (folder / f"{stem}.bin").write_bytes((bytes(labels) + red + green + blue) * 2)
-    data = load(Data(name=name, path=str(tmp_path)))
+    data = load(DataConfig(name=name, path=str(tmp_path)))
     assert (len(data.train), data.test.samples.y.tolist()) == (2 * len(stems) - 2, labels[-1:] * 2)
     assert (whole(data.test)[1, :, 1, 2] * 255).tolist() == [34, 0, 255]
     plain = folder / f"{stems[-1]}.bin"
     plain.rename(f"{plain}.GZ").write_bytes(gzip.compress(bytes(labels) + blue * 3))
-    assert whole(load(Data(name=name, path=str(tmp_path))).test).min() == 1
+    assert whole(load(DataConfig(name=name, path=str(tmp_path))).test).min() == 1
     (folder / f"{stems[0]}.bin").write_bytes(b"cut short")
     with pytest.raises(InputError, match=r"not whole records.*binary version"):
-        load(Data(name=name, path=str(tmp_path)))
+        load(DataConfig(name=name, path=str(tmp_path)))
 
 
 def test_npy_files_stay_on_disk(tmp_path):
@@ -169,11 +170,11 @@ def test_npy_files_stay_on_disk(tmp_path):
     x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (100_000, 1_000_000))
     x[-1, -1] = 5
     np.save(tmp_path / "y.npy", np.arange(100_000) % 7)
-    (inputs,), targets = load(Data(train=str(tmp_path))).train.batch(np.array([99_999, 3]))
+    (inputs,), targets = load(DataConfig(train=str(tmp_path))).train.batch(np.array([99_999, 3]))
     assert (inputs[:, -1].tolist(), targets.tolist()) == ([5, 0], [99_999 % 7, 3])
     (tmp_path / "x.npy").unlink()
     with pytest.raises(InputError, match=r"x\.npy.*numpy\.save"):
-        load(Data(train=str(tmp_path)))
+        load(DataConfig(train=str(tmp_path)))
 
 
 def test_a_folder_of_images_as_people_have_them(tmp_path):
@@ -189,7 +190,7 @@ def test_a_folder_of_images_as_people_have_them(tmp_path):
         image.save(tmp_path / name)
     for litter in ("train/.DS_Store", "train/cat/._a.JPEG", "train/dog/Thumbs.db", "train/README"):
         (tmp_path / litter).write_text("?")
-    settings = Data(
+    settings = DataConfig(
         train=str(tmp_path / "train"), test=str(tmp_path / "test"), image_size=6, crop=1
     )
     data = load(settings)
@@ -226,13 +227,15 @@ def test_an_image_has_its_colour_in_any_mode(tmp_path, mode, name):
     (Image.new("I", (8, 12), 102 * 257) if mode == "I" else grey).save(plain)
     if plain != path:
         plain.rename(path).write_bytes(gzip.compress(path.read_bytes()))
-    np.testing.assert_allclose(whole(load(Data(train=str(tmp_path), image_size=4)).train), 0.4)
+    np.testing.assert_allclose(
+        whole(load(DataConfig(train=str(tmp_path), image_size=4)).train), 0.4
+    )
 
 
 def test_images_that_would_be_misread_are_refused(tmp_path):
     with pytest.raises(InputError, match="test and train, which are splits and not classes"):
-        load(Data(train=write_images(tmp_path, "train/cat", "test/cat")))
-    data = load(Data(train=f"{tmp_path}/train"))
+        load(DataConfig(train=write_images(tmp_path, "train/cat", "test/cat")))
+    data = load(DataConfig(train=f"{tmp_path}/train"))
     for mode, kind, message in [("F", "TIFF", "no known range"), ("L", "EPS", "no known format")]:
         Image.new(mode, (2, 2)).save(tmp_path / "train/cat/a.png", kind)
         with pytest.raises(InputError, match=message):
@@ -241,13 +244,13 @@ def test_images_that_would_be_misread_are_refused(tmp_path):
 
 def test_folders_named_by_numerals_are_in_the_order_of_those(tmp_path):
     train, test = write_images(tmp_path / "a", "1", "2", "10"), write_images(tmp_path / "b", "10")
-    assert load(Data(train=train, test=test)).test.samples.y.tolist() == [2]
+    assert load(DataConfig(train=train, test=test)).test.samples.y.tolist() == [2]
 
 
 def labelled(folder, train, test):
     for name, y in (("a", train), ("b", test)):
         np.savez(folder / name, X=np.ones(len(y)), Y=y)
-    data = load(Data(train=f"{folder}/a.npz", test=f"{folder}/b.npz"))
+    data = load(DataConfig(train=f"{folder}/a.npz", test=f"{folder}/b.npz"))
     return data.train.samples.y.tolist(), data.test.samples.y.tolist()
 
 
@@ -302,7 +305,7 @@ def test_arrays_are_read_packed_or_not_in_any_order_and_letter_case(tmp_path, pa
     np.save(tmp_path / "Y.npy", LABELS)
     for path in [*tmp_path.iterdir()]:
         path.rename(f"{path}.gz").write_bytes(pack(Path(f"{path}.gz").read_bytes()))
-    data = load(Data(train=f"{tmp_path}/a.npz.gz", test=str(tmp_path)))
+    data = load(DataConfig(train=f"{tmp_path}/a.npz.gz", test=str(tmp_path)))
     for split in (data.train, data.test):
         assert (whole(split).tolist(), split.samples.y.tolist()) == (IMAGES.tolist(), [2, 0, 1])
 
@@ -310,7 +313,9 @@ def test_arrays_are_read_packed_or_not_in_any_order_and_letter_case(tmp_path, pa
 def test_crops_and_flips_are_seeded_windows_of_the_normalised_image(tmp_path):
     x = np.random.default_rng(0).uniform(1, 2, (60, 2, 3, 3))
     np.savez(tmp_path / "a.npz", x=x, y=np.zeros(60))
-    settings = Data(train=str(tmp_path / "a.npz"), crop=1, flip=True, mean=(1.0, 3.0), std=2.0)
+    settings = DataConfig(
+        train=str(tmp_path / "a.npz"), crop=1, flip=True, mean=(1.0, 3.0), std=2.0
+    )
     train = load(settings).train
 
     def normalised(images):
@@ -340,7 +345,7 @@ class Noisy:
     def __len__(self): return 50
     def __getitem__(self, i): return [i, random.random()], os.getpid()
 """)
-    train = load(Data(dataset=f"{tmp_path}/noisy.py:Noisy")).train
+    train = load(DataConfig(dataset=f"{tmp_path}/noisy.py:Noisy")).train
     loader = Loader(train, lambda p: np.arange(p, p + 2), range(1, 5), processes=1)
     for minibatch in range(1, 5):
         loader.ready(minibatch)
@@ -360,7 +365,13 @@ def test_images_behind_symbolic_links_count(tmp_path):
         put_image(tmp_path / name)
     (tmp_path / "train/b/linked").symlink_to(tmp_path / "more")
     (tmp_path / "train/c").symlink_to("../more/deep")
-    assert load(Data(train=str(tmp_path / "train"))).train.samples.y.tolist() == [0, 1, 1, 1, 2]
+    assert load(DataConfig(train=str(tmp_path / "train"))).train.samples.y.tolist() == [
+        0,
+        1,
+        1,
+        1,
+        2,
+    ]
 
 
 @pytest.mark.parametrize("target", [".", "..", "../..", "../../other", "link", "missing"])
@@ -370,7 +381,7 @@ def test_a_loop_of_links_or_a_link_to_nothing_is_refused(tmp_path, target):
     (tmp_path / "other/back").symlink_to("../train/a")
     (tmp_path / "train/a/link").symlink_to(target)
     with pytest.raises(InputError, match="train/a/link"):
-        load(Data(train=str(tmp_path / "train")))
+        load(DataConfig(train=str(tmp_path / "train")))
 
 
 @pytest.mark.parametrize("as_folders", [True, False])
@@ -381,6 +392,6 @@ def test_a_class_name_is_the_same_however_its_accents_are_stored(tmp_path, as_fo
         for name in names:
             put_image(tmp_path / split / name / "1.png")
     data = load(
-        Data(**{name: f"{tmp_path / name}{'' if as_folders else '.npz'}" for name in splits})
+        DataConfig(**{name: f"{tmp_path / name}{'' if as_folders else '.npz'}" for name in splits})
     )
     assert (data.train.samples.y.tolist(), data.test.samples.y.tolist()) == ([0, 0, 1], [0, 1])

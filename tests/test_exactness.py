@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hetps._job import spec
-from hetps._nn.optimizers import make_optimizer
-from hetps._schedules import SCHEDULES
+from hetps._formats.job import OptimizerConfig
+from hetps._model.optimizers import make_optimizer
+from hetps._pipeline.schedules.built_in import SCHEDULES
 
 import reference
 from support import START, X, Y, assert_close, scratch, simulated, worker
@@ -65,7 +65,7 @@ def test_a_remedy_follows_the_staleness_that_each_minibatch_had(tmp_path, remedy
 
 
 def test_adam_looks_ahead_as_if_the_gradient_had_come_again():
-    settings = spec.Optimizer(name="adam", lr=0.1, lookahead=True)
+    settings = OptimizerConfig(name="adam", lr=0.1, lookahead=True)
     adam, mean, square = make_optimizer(settings, lambda p: 0.1, {}), 0, 0
     for step, gradient in enumerate(np.random.default_rng(0).normal(size=(4, 40_000)), 1):
         mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from hetps._cli.launch import python_on_ranks
-from hetps._transport.watchdog import Beat, Jury
+from hetps._launch.failure_detector import FailureDetector, Heartbeat
+from hetps._launch.launcher import python_on_ranks
 
 import reference
 from support import ROOT, START, Run, X, Y, assert_close, hetps, python, worker, write_job
@@ -20,7 +20,7 @@ from support import ROOT, START, Run, X, Y, assert_close, hetps, python, worker,
 MISHAP = """
 import os, pathlib, resource, signal, time
 if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "{rank}":
-    from hetps._runtime.passes import Passes
+    from hetps._train.executor import Passes
     begin, mark = Passes.begin, pathlib.Path(__file__ + ".happened")
     def with_a_mishap(passes, minibatch):
         if minibatch == 11 and not mark.exists():
@@ -118,7 +118,7 @@ def test_another_user_cannot_open_a_jobs_shared_memory():
         pytest.skip("needs root, to become another user")
     script = """
 import glob, os, subprocess, hetps
-from hetps._transport import shared_memory
+from hetps._comm.transport import shared_memory
 def try_as_both(path, *rest):
     tries = [subprocess.run(["head", "-c1", path], user=n, capture_output=True) for n in (0, 65534)]
     assert [each.returncode for each in tries] == [0, 1]
@@ -132,19 +132,23 @@ hetps.init().barrier()
 
 
 def after(seconds, beats):
-    jury = Jury(0, 3, "rank {}".format, timeout=20, stall_timeout=100)
+    detector = FailureDetector(0, 3, "rank {}".format, timeout=20, stall_timeout=100)
     warnings = []
     for second in range(1, seconds + 1):
-        jury.let_pass(1)
+        detector.let_pass(1)
         for rank, beat in beats(second).items():
-            jury.hear(rank, beat)
-        warnings += filter(None, [jury.warning()])
-    return jury.verdict(), warnings
+            detector.hear(rank, beat)
+        warnings += filter(None, [detector.warning()])
+    return detector.verdict(), warnings
 
 
 def test_a_long_evaluation_is_warned_of_ever_more_seldom_until_the_stall_timeout():
     def beats(second):
-        return {0: Beat("evaluating"), 1: Beat("waiting", second), 2: Beat("waiting", second)}
+        return {
+            0: Heartbeat("evaluating"),
+            1: Heartbeat("waiting", second),
+            2: Heartbeat("waiting", second),
+        }
 
     verdict, warnings = after(101, beats)
     assert verdict is None
@@ -154,13 +158,17 @@ def test_a_long_evaluation_is_warned_of_ever_more_seldom_until_the_stall_timeout
 
 def test_a_worker_that_is_done_may_wait_for_ever_while_another_trains():
     def beats(second):
-        return {0: Beat("waiting", second), 1: Beat(f"minibatch {second}"), 2: Beat("waiting", 1)}
+        return {
+            0: Heartbeat("waiting", second),
+            1: Heartbeat(f"minibatch {second}"),
+            2: Heartbeat("waiting", 1),
+        }
 
     assert after(200, beats) == (None, [])
 
 
 def test_a_job_that_was_suspended_as_a_whole_is_not_taken_for_dead():
-    jury = Jury(0, 3, str, timeout=20, stall_timeout=100)
-    jury.let_pass(3600)
-    assert jury.verdict() is None
-    assert "rank 2 gave no sign" in after(16, lambda second: {1: Beat("waiting", second)})[0]
+    detector = FailureDetector(0, 3, str, timeout=20, stall_timeout=100)
+    detector.let_pass(3600)
+    assert detector.verdict() is None
+    assert "rank 2 gave no sign" in after(16, lambda second: {1: Heartbeat("waiting", second)})[0]

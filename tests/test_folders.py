@@ -166,10 +166,10 @@ def test_json_files_are_valid_where_the_test_loss_is_nan(own_data, capsys, monke
 
 
 @pytest.mark.parametrize("seated", [False, True])
-def test_a_dry_run_takes_calls_in_proportion_to_the_workers(seated, capsys):
+def test_a_dry_run_takes_calls_in_proportion_to_the_workers(placed, capsys):
     def calls(workers):
         tables = [worker(hosts=[f"h{n}"]) for n in range(workers)]
-        path = write_job(Path(), tables if seated else [worker(count=workers)])
+        path = write_job(Path(), tables if placed else [worker(count=workers)])
         (profile := cProfile.Profile()).runcall(main, ["train", str(path), "--dry-run"])
         assert f"worker {workers - 1} stage 0" in capsys.readouterr().out
         return pstats.Stats(profile).total_calls

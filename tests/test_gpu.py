@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from hetps._cluster import file as cluster_file
-from hetps._collectives import nvlink
-from hetps._collectives.algorithms import ring_all_gather
-from hetps._collectives.collective import Team
+from hetps._comm.algorithms.built_in import ring_all_gather
+from hetps._comm.algorithms.collective import Team
+from hetps._comm.backends import nvlink
+from hetps._formats import cluster_file
 
 import gpus
 import reference

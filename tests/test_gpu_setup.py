@@ -15,7 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from hetps._cli import doctor
-from hetps._devices import wheels
+from hetps._core.devices import wheels
 
 import gpus
 from support import ROOT
@@ -102,11 +102,13 @@ def test_the_stand_in_hides_nothing_that_was_on_pythonpath(tmp_path, monkeypatch
 
 
 def test_the_offline_environment_sees_the_machines_packages_and_cuda(tmp_path, monkeypatch):
-    site = OFFLINE["site"]
+    topology = OFFLINE["site"]
     (machine := tmp_path / "machine").mkdir()
     (machine / "nvidia").mkdir()
     (machine / "nvidia/libnccl.so.2").touch()
-    monkeypatch.setattr(site, "getsitepackages", [[str(machine), *site.getsitepackages()]].pop)
+    monkeypatch.setattr(
+        topology, "getsitepackages", [[str(machine), *topology.getsitepackages()]].pop
+    )
     script = (
         "import numpy, os, site; "
         "print(numpy.__file__, *os.listdir(site.getsitepackages()[0] + '/nvidia'))"

@@ -20,17 +20,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from hetps import _tables
 from hetps._bench import comparison, reading
-from hetps._cluster import file as cluster_file
-from hetps._collectives import choice
-from hetps._data import feed
-from hetps._errors import InputError
-from hetps._experiments import grid
-from hetps._experiments.sweep import Sweep
-from hetps._job import file as job_file
-from hetps._job.spec import Data, Model
-from hetps._nn.build import build_model, check_init
+from hetps._comm import tuning
+from hetps._core.errors import InputError
+from hetps._data.dataset import sources
+from hetps._formats import cluster_file, toml
+from hetps._formats.job import DataConfig, ModelConfig
+from hetps._model.build import build_model, check_init
+from hetps._sweep import grid
+from hetps._sweep.sweep import Sweep
+from hetps._train import job_file
 
 from support import ROOT, SIZES, START, X, scratch
 
@@ -92,7 +91,7 @@ SAMPLES, LABELS = npy(np.ones((2, 3), "f4")), npy(np.array(["cat", "dog"]))
 
 
 def read_data(**keys):
-    for source in feed.sources(Data(image_size=4, **keys)):
+    for source in sources(DataConfig(image_size=4, **keys)):
         source.fetch(np.arange(1), (0,))
 
 
@@ -122,13 +121,13 @@ def read_benchmark(path):
 
 
 def read_weights(path):
-    check_init(build_model(Model(name="mlp", sizes=tuple(SIZES)), 0, [X]), str(path))
+    check_init(build_model(ModelConfig(name="mlp", sizes=tuple(SIZES)), 0, [X]), str(path))
 
 
 def read_tuning(path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HETPS_TUNING", str(path))
-        choice.load("MPICH 5.0.2; hosts x ranks: 4 x 1; MPI messages")
+        tuning.load("MPICH 5.0.2; hosts x ranks: 4 x 1; MPI messages")
 
 
 def read_image(path):
@@ -300,7 +299,7 @@ def test_any_value_in_any_place_gives_a_result_or_an_input_error(name, data):
     table, key = every[data.draw(st.integers(0, len(every) - 1))]
     table[key] = data.draw(VALUES)
     with suppress(InputError):
-        read(name, _tables.dumps(tables).encode())
+        read(name, toml.dumps(tables).encode())
 
 
 KEYS = ["sync.D", "worker.0.cuts", "Worker[0].SPLITS", "plan.hardware", "format.x", "data.train"]

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from hetps import _tables
 from hetps._cli import main, train
 from hetps._cli.init import TEMPLATES
-from hetps._errors import InputError
-from hetps._job import file as job_file
+from hetps._core.errors import InputError
+from hetps._formats import toml
+from hetps._train import job_file
 
 from support import ROOT, START, worker, write_job
 
@@ -205,5 +205,5 @@ def test_init_writes_a_job_and_overwrites_nothing(tmp_path, monkeypatch, templat
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.toml")), ids=lambda path: path.name)
 def test_the_examples_load_and_complete_once(path, tmp_path):
     job = job_file.load(path)
-    (tmp_path / "job.toml").write_text(_tables.dumps(job))
+    (tmp_path / "job.toml").write_text(toml.dumps(job))
     assert job_file.load(tmp_path / "job.toml") == job

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from hetps._api.audit import audit
 from hetps._audit.checks import worst_staleness
+from hetps._audit.folder import audit
 from hetps._cli import main
-from hetps._cli.launch import python_on_ranks
-from hetps._cluster import file as cluster_file
+from hetps._formats import cluster_file
+from hetps._launch.launcher import python_on_ranks
 
 import reference
 from support import ROOT, START, Run, X, Y, assert_close, hetps, python, worker, write_job
@@ -61,7 +61,7 @@ def test_bsp_by_all_reduce_equals_one_process(tmp_path, tables):
     assert_close(run.weights, expected)
     through_shared_memory = '"ring":false' in (run.folder / "record.jsonl").read_text()
     assert through_shared_memory == (len(run.history.totals) > 1)
-    assert audit(run.folder, run.legs, True)[-1].claim.endswith("bit for bit")
+    assert audit(run.folder, run.attempts, True)[-1].claim.endswith("bit for bit")
 
 
 def test_a_fast_worker_reaches_the_bound_on_real_ranks(tmp_path):
@@ -186,7 +186,7 @@ def test_a_wheel_of_another_mpi_than_the_launchers_is_noticed_before_it_crashes(
 def test_importing_starts_no_mpi_and_loads_nothing_heavy():
     script = "import sys, hetps; hetps.init, hetps.ParameterServer; print(*sys.modules)"
     loaded = set(python("-c", script).stdout.split())
-    assert "hetps._collectives.communicator" in loaded
+    assert "hetps._comm.communicator" in loaded
     assert not loaded & {"mpi4py.MPI", "torch", "cupy", "matplotlib"}
 
 
@@ -245,7 +245,7 @@ def test_ranks_in_another_order_than_the_jobs_find_their_roles(tmp_path):
     (script := tmp_path / "two_hosts.py").write_text(
         "import socket, sys\n"
         "from hetps._cli import main\n"
-        "from hetps._transport.world import launcher\n"
+        "from hetps._comm.transport.world import launcher\n"
         "socket.gethostname = lambda: 'xxyyy'[launcher().rank]\n"
         "sys.exit(main(sys.argv[1:]))\n"
     )

@@ -2,9 +2,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hetps._devices import Device
-from hetps._layout import Parameter, make_blocks, shard_evenly
-from hetps._partition import split_evenly
+from hetps._core.devices import Device
+from hetps._core.ranges import split_evenly
+from hetps._model.layout import Parameter, make_blocks, shard_evenly
 
 
 @given(st.integers(0, 50), st.integers(1, 9))
@@ -18,8 +18,8 @@ def test_split_evenly_cuts_as_numpy_does(size, pieces):
     st.sets(st.integers(0, 6)),
     st.integers(1, 7),
 )
-def test_servers_hold_every_element_once_and_equally_many(sizes, narrow, servers):
-    dtypes = [np.dtype("f4" if n in narrow else "f8") for n in range(len(sizes))]
+def test_servers_hold_every_element_once_and_equally_many(sizes, half_dtype, servers):
+    dtypes = [np.dtype("f4" if n in half_dtype else "f8") for n in range(len(sizes))]
     parameters = [Parameter(str(n), (size,), dtypes[n]) for n, size in enumerate(sizes)]
     blocks, held = make_blocks(parameters), [0] * servers
     for block, segments in zip(blocks, shard_evenly(blocks, range(servers)), strict=True):

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from hetps._cli.launch import python_on_ranks
+from hetps._launch.launcher import python_on_ranks
 
 import gpus
 from support import python

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from hetps._cli import main
-from hetps._job import spec
-from hetps._tables import Table
+from hetps._formats.job import __name__
+from hetps._formats.toml import Table
 
 from support import ROOT, python
 
@@ -89,7 +89,7 @@ def test_every_job_key_is_documented():
     def documented(table, key):
         return re.search(rf"`({table}\.)?{key}(`| =)|^{key} =|\[{key}\]", text, re.M)
 
-    tables = [each for each in Table.__subclasses__() if each.__module__ == spec.__name__]
+    tables = [each for each in Table.__subclasses__() if each.__module__ == __name__]
     keys = [(each.__name__.lower(), key) for each in tables for key in each.__struct_fields__]
     assert ("sync", "D") in keys
     assert [pair for pair in keys if not documented(*pair)] == []

@@ -13,17 +13,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hetps._api.prepare import prepare
-from hetps._api.simulate import rehearse, simulate
 from hetps._cli import main
-from hetps._cluster.thrift import Activations, Segment
-from hetps._devices import HOST
-from hetps._devices.swap import FileStore
-from hetps._job import file as job_file
-from hetps._nn import scaling
-from hetps._nn.stash import Stash
-from hetps._runtime.neighbours import Neighbour
-from hetps._schedules import SCHEDULES
+from hetps._core.devices import HOST
+from hetps._core.devices.offload import FileStore
+from hetps._costmodel.rematerialization import ActivationProfile, ActivationSegment
+from hetps._model.memory import loss_scaling
+from hetps._model.memory.offload import ActivationOffload
+from hetps._pipeline.p2p import Neighbour
+from hetps._pipeline.schedules.built_in import SCHEDULES
+from hetps._train import job_file
+from hetps._train.prepare import prepare
+from hetps._train.simulate import prepare_simulation, simulate
 
 import models
 import reference
@@ -102,7 +102,9 @@ def test_the_cheapest_set_within_a_budget_is_that_of_brute_force(seed):
     random = np.random.default_rng(seed)
     layers, held = int(random.integers(1, 7)), int(random.choice([1, 1, 3]))
     kept, entering, seconds = random.integers(1, 30, (3, layers)) * [[1.0], [0.2], [1]]
-    problem = Activations(range(3, 3 + layers), held, kept, entering, seconds, random.uniform(0, 3))
+    problem = ActivationProfile(
+        range(3, 3 + layers), held, kept, entering, seconds, random.uniform(0, 3)
+    )
     room, best = random.uniform(0.4, 1.1) * held * kept.sum(), math.inf
     for cuts in itertools.product([0, 1], repeat=layers - 1):
         edges = [0, *(1 + np.flatnonzero(cuts)), layers]
@@ -124,8 +126,8 @@ def test_the_cheapest_set_within_a_budget_is_that_of_brute_force(seed):
 
 def test_square_root_segments_hold_the_root_of_the_depth():
     def peak(depth):
-        problem = Activations(range(depth), 1, *np.ones((3, depth)), 0)
-        assert problem.peak([Segment(problem.layers)]) == depth + 1
+        problem = ActivationProfile(range(depth), 1, *np.ones((3, depth)), 0)
+        assert problem.peak([ActivationSegment(problem.layers)]) == depth + 1
         return problem.peak(problem.square_root())
 
     assert [peak(depth) for depth in (64, 256, 1024)] == [16, 32, 64]
@@ -153,14 +155,14 @@ def test_the_arrays_that_a_stage_really_holds_are_those_predicted(tmp_path, memo
         optimizer={"lr": 0},
         memory=memory,
     )
-    rehearsal = rehearse(job_file.load(job))
+    simulated_run = prepare_simulation(job_file.load(job))
     tracemalloc.start()
     try:
-        simulate(rehearsal, tmp_path / "run")
+        simulate(simulated_run, tmp_path / "run")
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    (predicted,) = rehearsal.blueprint.memory
+    (predicted,) = simulated_run.plan.memory
     assert peak == pytest.approx(predicted, abs=2**20)
     assert predicted > 4 * 2**20 if not memory else predicted <= 3.1 * 2**20
 
@@ -184,7 +186,7 @@ def test_a_budget_that_cannot_be_met_is_refused_with_the_least_that_does(tmp_pat
 @given(st.permutations(range(3)), st.sampled_from(["float32", "int64", "bool"]))
 def test_a_swapped_array_comes_back_with_its_values_and_its_strides(axes, dtype):
     array = np.arange(24).reshape(2, 3, 4).astype(dtype).transpose(axes)
-    stash = Stash({}, None, FileStore(HOST, None))
+    stash = ActivationOffload({}, None, FileStore(HOST, None))
     backs = [stash.keep(each)() for each in (array, array.T)]
     assert stash.nbytes == [array.nbytes]
     for back, given_ in zip(backs, (array, array.T), strict=True):
@@ -192,12 +194,12 @@ def test_a_swapped_array_comes_back_with_its_values_and_its_strides(axes, dtype)
         assert not np.shares_memory(back, array)
 
 
-def rounded_descent(narrow, steps, scale):
+def rounded_descent(half_dtype, steps, scale):
     """The tiny task in plain PyTorch, with each layer's outputs and errors rounded."""
 
     class Round(torch.autograd.Function):
-        forward = staticmethod(lambda context, x: x.to(narrow).float())
-        backward = staticmethod(lambda context, error: error.to(narrow).float())
+        forward = staticmethod(lambda context, x: x.to(half_dtype).float())
+        backward = staticmethod(lambda context, error: error.to(half_dtype).float())
 
     weights = {
         k: torch.tensor(v, dtype=torch.float32, requires_grad=True) for k, v in START.items()
@@ -215,7 +217,7 @@ def rounded_descent(narrow, steps, scale):
 
 
 @pytest.mark.parametrize("own", [False, True])
-@pytest.mark.parametrize(("dtype", "scale"), [("bfloat16", 1), ("float16", scaling.START)])
+@pytest.mark.parametrize(("dtype", "scale"), [("bfloat16", 1), ("float16", loss_scaling.START)])
 def test_16_bits_round_as_in_pytorch_and_halve_the_messages(
     tmp_path, monkeypatch, dtype, scale, own
 ):
@@ -249,8 +251,8 @@ def test_16_bits_round_as_in_pytorch_and_halve_the_messages(
 def test_stages_agree_on_a_loss_scale_that_overflows_and_grows(
     tmp_path, monkeypatch, schedule, mode
 ):
-    monkeypatch.setattr(scaling, "START", 2.0**20)
-    monkeypatch.setattr(scaling, "GROWTH_INTERVAL", 2)
+    monkeypatch.setattr(loss_scaling, "START", 2.0**20)
+    monkeypatch.setattr(loss_scaling, "GROWTH_INTERVAL", 2)
     run = simulated(
         tmp_path,
         [worker(2), worker(2 if schedule == "interleaved" else 3)],
@@ -266,10 +268,10 @@ def test_stages_agree_on_a_loss_scale_that_overflows_and_grows(
 
 
 def test_minibatches_in_flight_with_a_scale_that_failed_halve_it_once():
-    scale, used = scaling.LossScale(3, dynamic=True), []
+    scale, used = loss_scaling.LossScale(3, dynamic=True), []
     for minibatch, norm in enumerate([math.inf, math.nan, math.inf, 1, math.inf, 1, 1, 1], 1):
-        used.append(scaling.START / scale.of(minibatch))
-        assert scale.settle(norm) == (scaling.START / used[-1] if norm == 1 else None)
+        used.append(loss_scaling.START / scale.of(minibatch))
+        assert scale.settle(norm) == (loss_scaling.START / used[-1] if norm == 1 else None)
     assert used == [1, 1, 1, 2, 2, 2, 2, 4]
 
 

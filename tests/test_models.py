@@ -9,10 +9,10 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from hetps._errors import InputError
-from hetps._job import spec
-from hetps._nn.build import build_model
-from hetps._nn.model import Context, Values
+from hetps._core.errors import InputError
+from hetps._formats.job import ModelConfig
+from hetps._model.build import build_model
+from hetps._model.interface import Activations, PassContext
 
 import models
 import reference
@@ -110,21 +110,21 @@ def test_a_built_in_net_trains_and_evaluates_as_its_twin(tmp_path, shape, keys, 
     ("name", "depth", "parameters"), [("vgg", 19, 143_667_240), ("resnet", 152, 60_192_808)]
 )
 def test_the_papers_models_have_their_published_sizes(name, depth, parameters):
-    settings = spec.Model(name=name, depth=depth, classes=1000)
+    settings = ModelConfig(name=name, depth=depth, classes=1000)
     model = build_model(settings, 0, [np.zeros((1, 3, 224, 224))])
     assert sum(parameter.size for parameter in model.parameters) == parameters
 
 
 def test_built_in_dropout_keeps_the_mean_and_its_mask_for_the_backward_pass():
-    settings = spec.Model(name="vgg", depth=11, width=1, classes=2, dropout=0.25)
+    settings = ModelConfig(name="vgg", depth=11, width=1, classes=2, dropout=0.25)
     model = build_model(settings, 0, [np.zeros((1, 1, 1, 1))])
     index = [layer.label for layer in model.layers].index("Dropout")
     stage, ones = model.stage(range(index, index + 1)), np.ones((500, 64), np.float32)
-    outputs, tape = stage.forward({}, Values((ones,)), Context((0, 0, 1, 0)))
+    outputs, tape = stage.forward({}, Activations((ones,)), PassContext((0, 0, 1, 0)))
     assert np.unique(outputs.arrays[0]) == pytest.approx([0, 4 / 3])
     assert outputs.arrays[0].mean() == pytest.approx(1, abs=0.02)
-    assert (stage.backward(tape, (ones,), None, Context())[0] == outputs.arrays[0]).all()
-    assert (stage.forward({}, Values((ones,)), Context())[0].arrays[0] == 1).all()
+    assert (stage.backward(tape, (ones,), None, PassContext())[0] == outputs.arrays[0]).all()
+    assert (stage.forward({}, Activations((ones,)), PassContext())[0].arrays[0] == 1).all()
 
 
 @pytest.mark.parametrize(
@@ -178,15 +178,15 @@ def test_zero_bubble_leaves_the_weights_gradients_for_later_and_repeats_no_work(
     from torch.utils.flop_counter import FlopCounterMode
 
     x = X[:4].astype(np.float32)
-    model = build_model(spec.Model(torch=f"{MODELS}:Tangled"), 0, [x], Y[:4])
+    model = build_model(ModelConfig(torch=f"{MODELS}:Tangled"), 0, [x], Y[:4])
     weights = {each.name: model.initial(each) for each in (*model.parameters, *model.state)}
     gradients = {each.name: np.empty(each.shape) for each in model.parameters}
     flops = {}
     for split in (False, True):
         stage, fills = model.stage(range(len(model.layers)), split), []
-        outputs, tape = stage.forward(weights, Values((x,)), Context((0,)))
+        outputs, tape = stage.forward(weights, Activations((x,)), PassContext((0,)))
         with FlopCounterMode(display=False) as counter:
-            stage.backward(tape, model.loss(outputs, Y[:4], 4)[1], fills.append, Context((0,)))
+            stage.backward(tape, model.loss(outputs, Y[:4], 4)[1], fills.append, PassContext((0,)))
             at_once = counter.get_total_flops()
             for fill in fills:
                 fill(gradients)
@@ -195,7 +195,9 @@ def test_zero_bubble_leaves_the_weights_gradients_for_later_and_repeats_no_work(
 
 
 def test_a_model_lets_go_of_its_own_weights():
-    model = build_model(spec.Model(torch=f"{MODELS}:Tangled"), 0, [X[:3].astype(np.float32)], Y[:3])
+    model = build_model(
+        ModelConfig(torch=f"{MODELS}:Tangled"), 0, [X[:3].astype(np.float32)], Y[:3]
+    )
     storage = torch.multiprocessing.reductions.StorageWeakRef(
         model._module.head.weight.untyped_storage()
     )

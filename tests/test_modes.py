@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hetps._audit.checks import worst_staleness
-from hetps._errors import InputError
-from hetps._mixing import Grouping, Islands
-from hetps._server import gate
-from hetps._server.groups import Matchmaker
-from hetps._server.messages import Push
+from hetps._core.errors import InputError
+from hetps._sync import controller
+from hetps._sync.messages import Push
+from hetps._sync.mixing import ConnectedComponents, GroupSettings
+from hetps._sync.modes.groups import GroupGenerator
 
 import reference
 from support import ROOT, START, X, Y, assert_close, scratch, simulated, worker
@@ -64,16 +64,16 @@ def test_a_straggler_delays_only_its_own_group(tmp_path):
 
 
 def test_two_cliques_are_made_to_meet():
-    matchmaker, steps, formed = Matchmaker([0] * 4, Grouping(2, patience=6)), [0] * 4, []
+    generator, steps, formed = GroupGenerator([0] * 4, GroupSettings(2, patience=6)), [0] * 4, []
     for number in itertools.islice(itertools.cycle(range(4)), 40):
         steps[number] += 1
-        formed += [g.members for g in matchmaker.handle(number, Push(steps[number], steps[number]))]
+        formed += [g.members for g in generator.handle(number, Push(steps[number], steps[number]))]
     assert formed[:7] == [(0, 1), (2, 3)] * 3 + [(0, 2)]
 
 
 def test_a_matchmaker_that_lets_workers_stay_apart_fails_the_audit(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Islands, "must_join", lambda *_: False)
+        patch.setattr(ConnectedComponents, "must_join", lambda *_: False)
         tables = [worker(count=2), worker(slowdown=3000)]
         train = {"steps": 30, "eval_every": 30}  # An evaluation would wait for the straggler.
         run = simulated(tmp_path, tables, train=train, sync={"mode": "groups"})
@@ -156,8 +156,8 @@ def test_a_policy_varies_the_bound(tmp_path):
 
 
 def test_a_server_that_ignores_its_policy_fails_the_audit(tmp_path, monkeypatch):
-    answer = gate.Answer
-    monkeypatch.setattr(gate, "Answer", lambda to, until, bound: answer(to, until + 1, bound))
+    answer = controller.Answer
+    monkeypatch.setattr(controller, "Answer", lambda to, until, bound: answer(to, until + 1, bound))
     assert list(with_policy(tmp_path, "lambda clocks: 1").failures()) == ["global staleness"]
 
 

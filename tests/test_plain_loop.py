@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hetps._errors import InputError
-from hetps._job import references
-from hetps._nn.pytorch import export, units
-from hetps._tensorfile import TensorFile
+from hetps._core.errors import InputError
+from hetps._formats import references
+from hetps._formats.tensorfile import TensorFile
+from hetps._model.pytorch import export, units
 
 import awkward
 import reference

@@ -10,16 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hetps._api.landing import Landing, cast
-from hetps._api.simulate import rehearse, simulate
 from hetps._cli import main
-from hetps._cluster import file as cluster_file
-from hetps._errors import InputError
-from hetps._job import file as job_file
+from hetps._core.errors import InputError
+from hetps._core.units import Bytes
+from hetps._formats import cluster_file
+from hetps._launch.assignment import RankInfo, assign_roles
 from hetps._planner import fitting, groupings
 from hetps._planner.launching import host_file
-from hetps._planner.plan import Wishes, plan
-from hetps._units import Bytes
+from hetps._planner.plan import Constraints, plan
+from hetps._train import job_file
+from hetps._train.simulate import prepare_simulation, simulate
 
 from support import (
     KINDS,
@@ -38,23 +38,25 @@ DEEP = {"sizes": [5, *[64] * 5, 3], "init": None}
 ENDLESS = {"train": None, "test": None, "name": "synthetic", "shape": [5], "classes": 3}
 
 
-def planned(folder, cluster=None, wishes=None, **tables):
+def planned(folder, cluster=None, constraints=None, **tables):
     keys = {"model": DEEP, "data": ENDLESS, "train": {"steps": 60, "batch_size": 32}} | tables
     cluster = cluster_file.load(write_cluster(folder, **cluster or {}))
-    return plan(job_file.load(write_job(folder, **keys)), cluster, wishes or Wishes()), cluster
+    return plan(
+        job_file.load(write_job(folder, **keys)), cluster, constraints or Constraints()
+    ), cluster
 
 
 def speed(job, cluster, out):
-    return simulate(rehearse(job, cluster, timing_only=True), out)["samples_per_second"]
+    return simulate(prepare_simulation(job, cluster, timing_only=True), out)["samples_per_second"]
 
 
 def test_the_testbed_is_grouped_as_the_paper_groups_it():
     found = plan(
         job_file.load(HETPIPE / "vgg19.toml"),
         cluster_file.load(HETPIPE / "testbed.toml"),
-        Wishes(origins=["ED"], schedules=["hetpipe"]),
+        Constraints(origins=["ED"], schedules=["hetpipe"]),
     )
-    named = groupings.named(found.site, fitting.Fitter(found.site, 1).speed)
+    named = groupings.named(found.topology, fitting.Fitter(found.topology, 1).speed)
     letters = {name: ["".join(s.host for s in team) for team in g] for name, g in named.items()}
     assert letters == {
         "NP": ["VVVV", "RRRR", "GGGG", "QQQQ"],
@@ -104,7 +106,7 @@ def test_a_synchronous_plan_gives_the_numbers_of_its_job(tmp_path):
 def test_a_device_behind_a_dreadful_link_is_left_out(tmp_path):
     near = {"name": "near", "devices": ["fast", "slow"], "inside": WIRE, "network": WIRE}
     far = near | {"name": "far", "devices": ["fast"], "network": WIRE | {"bandwidth": "1 kB/s"}}
-    found, _ = planned(tmp_path, {"host": [far, near]}, Wishes(samples=256))
+    found, _ = planned(tmp_path, {"host": [far, near]}, Constraints(samples=256))
     assert set(found.job.hosts) == {"near"}
     assert sorted(kind for each in found.job.workers for kind in each.kinds) == ["fast", "slow"]
 
@@ -116,11 +118,12 @@ def test_less_memory_is_met_by_micro_batches_or_recomputation(schedule, limit):
         cluster_file.load(HETPIPE / "testbed.toml"),
     )
     roomy, tight = (
-        plan(job, cluster, Wishes(None, [schedule], ["ED"], m)).job
+        plan(job, cluster, Constraints(None, [schedule], ["ED"], m)).job
         for m in (None, Bytes.parse(limit))
     )
     needs = [
-        max(rehearse(each, cluster, timing_only=True).blueprint.memory) for each in (roomy, tight)
+        max(prepare_simulation(each, cluster, timing_only=True).plan.memory)
+        for each in (roomy, tight)
     ]
     assert needs[1] <= Bytes.parse(limit) < needs[0]
     assert tight.plan.samples_per_second < roomy.plan.samples_per_second
@@ -226,18 +229,18 @@ def mixed(tmp_path):
 
 
 def on(host, *gpus):
-    return Landing(host, "Xeon", [(f"{host}{n}", f"NVIDIA {name}") for n, name in enumerate(gpus)])
+    return RankInfo(host, "Xeon", [(f"{host}{n}", f"NVIDIA {name}") for n, name in enumerate(gpus)])
 
 
 def test_ranks_take_the_roles_of_the_hosts_and_gpus_that_they_land_on(mixed):
     first, second = on("n7", "A100", "A100"), on("n3", "A100", "A10", "A10")
-    roles, note = cast(mixed, [first, first, second, second, second])
+    roles, note = assign_roles(mixed, [first, first, second, second, second])
     assert [(role.number, role.device) for role in roles] == [
         *((0, "cuda:0"), (2, "cuda:1")),
         *((1, "cuda:1"), (3, "cuda:2"), (4, "cpu")),
     ]
     assert note is None
-    roles, note = cast(mixed, [on("box", "A10", "A100", "A10", "A100")] * 5)
+    roles, note = assign_roles(mixed, [on("box", "A10", "A100", "A10", "A100")] * 5)
     assert [role.device for role in roles] == ["cuda:1", "cuda:0", "cuda:3", "cuda:2", "cpu"]
     assert "all its ranks are on this one" in note
 
@@ -256,11 +259,11 @@ def test_ranks_take_the_roles_of_the_hosts_and_gpus_that_they_land_on(mixed):
 )
 def test_ranks_that_land_elsewhere_are_refused(mixed, landings, message):
     with pytest.raises(InputError, match=message):
-        cast(mixed, landings)
+        assign_roles(mixed, landings)
 
 
 def test_a_host_that_would_suit_anything_is_kept_for_the_stage_that_needs_it(tmp_path):
     tables = [{"devices": ["cpu", "cpu", "cuda"], "hosts": [*"abc"], "kinds": ["k", "k", "big"]}]
     job = write_job(tmp_path, tables, sync={"mode": "bsp"}, plan={"hardware": {"big": "A100"}})
-    roles, _ = cast(job_file.load(job), [on("x"), on("y", "A100"), on("z")])
+    roles, _ = assign_roles(job_file.load(job), [on("x"), on("y", "A100"), on("z")])
     assert [role.number for role in roles] == [0, 2, 1]

@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hetps import HetpsError, Plan, Step, register_algorithm
-from hetps._collectives import checker
-from hetps._collectives.algorithms import ALGORITHMS, ring_all_reduce, tree_broadcast
-from hetps._collectives.call import Call, agree
-from hetps._collectives.collective import COLLECTIVES, Team
-from hetps._collectives.executor import execute
-from hetps._collectives.operands import form_of
-from hetps._transport.simulated import Hardware, Simulation
+from hetps._comm.algorithms import checker
+from hetps._comm.algorithms.built_in import ALGORITHMS, ring_all_reduce, tree_broadcast
+from hetps._comm.algorithms.collective import COLLECTIVES, Team
+from hetps._comm.backends.executor import execute
+from hetps._comm.call import Call, agree
+from hetps._comm.operands import form_of
+from hetps._comm.transport.simulated import Hardware, Simulation
 
 from arrays import CASES, inputs, outcome
 

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hetps._data.dealer import Dealer
-from hetps._data.feed import Feed
-from hetps._errors import InputError
-from hetps._job import file as job_file
+from hetps._core.errors import InputError
+from hetps._data.dataset import DataSplit
+from hetps._data.sampler import Sampler
 from hetps._report.page import render
-from hetps._server.replica import Replica
+from hetps._sync.replica import Replica
+from hetps._train import job_file
 
 import reference
 from support import START, X, Y, assert_close, crash, scratch, simulated, worker
@@ -106,7 +106,7 @@ def test_bsp_goes_on_with_another_number_of_workers_as_one_process_would(tmp_pat
         run = simulated(tmp_path, layout, resume=True, sync=sync, train=train, **tables)
     expected = reference.delayed_descent(START, X, Y, [12], 15, lambda *_: 1, 0.05, 0.9)
     assert_close(run.weights, expected)
-    assert len(run.legs) == 2
+    assert len(run.attempts) == 2
 
 
 @settings(max_examples=20)
@@ -119,7 +119,7 @@ def test_bsp_goes_on_with_another_number_of_workers_as_one_process_would(tmp_pat
     st.sampled_from([{"every_steps": 3}, {"every_minutes": 1e-3}]),
     st.integers(0, 999),
 )
-def test_any_change_of_layout_uses_every_sample_once_an_epoch(legs, cadence, order):
+def test_any_change_of_layout_uses_every_sample_once_an_epoch(attempts, cadence, order):
     tables = {
         "checkpoint": cadence | {"keep": 99},
         "train": {"steps": None, "epochs": 4},
@@ -127,18 +127,18 @@ def test_any_change_of_layout_uses_every_sample_once_an_epoch(legs, cadence, ord
         "optimizer": {"momentum": 0.5, "lr_schedule": "linear"},
     }
     with scratch() as folder, pytest.MonkeyPatch.context() as patch:
-        for number, (method, layout) in enumerate([legs[0], *legs]):
+        for number, (method, layout) in enumerate([attempts[0], *attempts]):
             if number:
                 crash(run, number + order % 3)  # noqa: F821
             run = simulated(folder, layout, order, resume=True, **tables, **method)
 
-        used, batch = Counter(), Feed.batch
+        used, batch = Counter(), DataSplit.batch
 
         def count(feed, rows, minibatch=0):
             used.update(rows.tolist() if minibatch else ())
             return batch(feed, rows, minibatch)
 
-        patch.setattr(Feed, "batch", count)
+        patch.setattr(DataSplit, "batch", count)
         assert run.failures() == {}  # The replay reads the samples that made these weights.
         assert used == dict.fromkeys(range(len(X)), 4)
         assert run.summary["samples"] == int(run.metrics[-1]["samples"]) == 4 * len(X)
@@ -151,12 +151,12 @@ def test_dealers_that_take_over_from_each_other_deal_each_sample_once(samples, s
     dealt, after, done = [], None, 0
     for is_last in (False, False, False, True):
         sizes = data.draw(st.lists(st.integers(1, 9), min_size=1, max_size=3))
-        dealer = Dealer(samples, sizes, shuffle, 0, after)
-        last = dealer.last_round(epochs=3)
+        sampler = Sampler(samples, sizes, shuffle, 0, after)
+        last = sampler.last_round(epochs=3)
         ends = [last if is_last else data.draw(st.integers(done, last)) for _ in sizes]
         for number, end in enumerate(ends):
-            dealt += [row for p in range(done + 1, end + 1) for row in dealer.rows(number, p)]
-        after, done = (dealer, ends), max(ends)
+            dealt += [row for p in range(done + 1, end + 1) for row in sampler.rows(number, p)]
+        after, done = (sampler, ends), max(ends)
     assert sorted(dealt) == sorted([*range(samples)] * 3)
 
 
@@ -168,7 +168,7 @@ def test_dealers_that_take_over_from_each_other_deal_each_sample_once(samples, s
     ],
 )
 def test_buffers_dropout_and_the_loss_scale_go_on(tmp_path, monkeypatch, model):
-    monkeypatch.setattr("hetps._nn.scaling.GROWTH_INTERVAL", 1)
+    monkeypatch.setattr("hetps._model.memory.loss_scaling.GROWTH_INTERVAL", 1)
     images = np.random.default_rng(0).normal(size=(20, 1, 32, 32)) * 1e3
     np.savez(tmp_path / "images.npz", x=images, y=np.arange(20) % 3)
     (tmp_path / "frozen.py").write_text(
@@ -201,7 +201,7 @@ def test_the_audit_notices_a_checkpoint_that_lost_something(tmp_path, monkeypatc
     assert "global staleness" in simulated(tmp_path, resume=True, **tables).failures()
 
     monkeypatch.undo()
-    monkeypatch.setattr("hetps._runtime.belongings.OPTIMIZER", "mislaid ")
+    monkeypatch.setattr("hetps._train.checkpoint.train_state.OPTIMIZER", "mislaid ")
     shutil.rmtree(tmp_path / "run")
     crash(simulated(tmp_path, **tables), 1)
     assert [*simulated(tmp_path, resume=True, **tables).failures()] == ["replay"]

@@ -169,4 +169,4 @@ def test_a_policy_goes_on_with_its_state(tmp_path):
     sync = {"mode": "ssp", "D": 2, "policy": f"{tmp_path}/late.py:Late"}
     crash(run := simulated(tmp_path, sync=sync, **SAVING), kept=1)
     simulated(tmp_path, sync=sync, resume=True, **SAVING)
-    assert [{use.bound for use in leg.forward} for leg in run.legs] == [{0, 2}, {2}]
+    assert [{use.bound for use in attempt.forward} for attempt in run.attempts] == [{0, 2}, {2}]

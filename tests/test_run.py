@@ -10,13 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hetps import HetpsError
-from hetps._api.simulate import rehearse, simulate
-from hetps._job import file as job_file
+from hetps._comm.transport import simulated as simulated_transport
+from hetps._comm.transport.network import VirtualClock
 from hetps._report.page import render
-from hetps._runtime import chief
-from hetps._runtime.passes import Passes
-from hetps._transport import simulated as simulated_transport
-from hetps._transport.network import Clock
+from hetps._train import coordinator, job_file
+from hetps._train.executor import StageExecutor
+from hetps._train.simulate import prepare_simulation, simulate
 
 from support import Run, X, Y, assert_close, scratch, simulated, worker
 
@@ -61,15 +60,17 @@ def test_evaluations_are_left_out_of_the_seconds(monkeypatch):
         with scratch() as folder:
             return simulated(folder, disorder=0).summary["seconds"]
 
-    quick, judge = seconds(), chief.evaluate
+    quick, judge = seconds(), coordinator.evaluate
 
     def slow(*arguments):
         clocks[-1].now += 100
         return judge(*arguments)
 
     clocks = []
-    monkeypatch.setattr(simulated_transport, "Clock", lambda: clocks.append(Clock()) or clocks[-1])
-    monkeypatch.setattr(chief, "evaluate", slow)
+    monkeypatch.setattr(
+        simulated_transport, "Clock", lambda: clocks.append(VirtualClock()) or clocks[-1]
+    )
+    monkeypatch.setattr(coordinator, "evaluate", slow)
     assert seconds() < 2 * quick
 
 
@@ -78,7 +79,7 @@ def test_the_saved_job_runs_again_from_anywhere(tmp_path):
     moved = tmp_path / "elsewhere" / "job.toml"
     moved.parent.mkdir()
     moved.write_bytes((first.folder / "job.toml").read_bytes())
-    simulate(rehearse(job_file.load(moved)), tmp_path / "again")
+    simulate(prepare_simulation(job_file.load(moved)), tmp_path / "again")
     assert_close(Run(tmp_path / "again").weights, first.weights)
     assert (tmp_path / "again" / "job.toml").read_bytes() == moved.read_bytes()
 
@@ -130,7 +131,7 @@ def test_a_nan_loss_stops_the_run_and_says_why(tmp_path, sync):
 
 @pytest.mark.parametrize("sync", SYNCS[:5])
 def test_memory_does_not_grow_with_the_steps(tmp_path, monkeypatch, sync):
-    held, begin = {}, Passes.begin
+    held, begin = {}, StageExecutor.begin
 
     def sample(self, minibatch):
         if minibatch in (200, 700) and minibatch not in held:
@@ -138,7 +139,7 @@ def test_memory_does_not_grow_with_the_steps(tmp_path, monkeypatch, sync):
             held[minibatch] = tracemalloc.get_traced_memory()[0]
         begin(self, minibatch)
 
-    monkeypatch.setattr(Passes, "begin", sample)
+    monkeypatch.setattr(StageExecutor, "begin", sample)
     tracemalloc.start()
     try:
         simulated(tmp_path, disorder=0.1, train={"steps": 720}, sync=sync, pipeline={"Nm": 2})

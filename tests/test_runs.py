@@ -7,8 +7,8 @@ import tomllib
 
 import pytest
 
-from hetps._cli.launch import python_on_ranks
-from hetps._processes import is_out_of_memory
+from hetps._core.processes import is_out_of_memory
+from hetps._launch.launcher import python_on_ranks
 
 from support import Run, hetps, worker, write_job
 
@@ -77,7 +77,7 @@ def test_pytorchs_out_of_memory_error_gets_advice(tmp_path):
     pytest.importorskip("torch")
     (tmp_path / "sitecustomize.py").write_text("""
 import torch
-from hetps._runtime.passes import Passes
+from hetps._train.executor import Passes
 def begin(*arguments):
     raise torch.OutOfMemoryError("Tried to allocate 9 GiB")
 Passes.begin = begin

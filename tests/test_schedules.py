@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from hetps._cli import main
-from hetps._errors import HetpsError, InputError
-from hetps._schedules import SCHEDULES, Place, Work
-from hetps._timetable import timetable
+from hetps._core.errors import HetpsError, InputError
+from hetps._pipeline.checker import timetable
+from hetps._pipeline.schedules.built_in import SCHEDULES, StagePosition, Work
 
 from support import simulated, worker, write_job
 
@@ -17,7 +17,7 @@ DEEP = {"sizes": [5, *[4] * 7, 3], "init": None}
 
 def table(name, stages, pieces, chunks=1, minibatches=1):
     delays = {"hetpipe": [stages] * stages, "pipedream": range(stages, 0, -1), "2bw": [2] * stages}
-    place = Place(0, stages, range(1, minibatches + 1), pieces, chunks)
+    place = StagePosition(0, stages, range(1, minibatches + 1), pieces, chunks)
     return timetable(SCHEDULES[name], place, delays.get(name, [1] * stages), name == "zero-bubble")
 
 
@@ -40,7 +40,7 @@ def test_a_schedule_that_deadlocks_is_found():
         return [iter(sorted(SCHEDULES["gpipe"](place)[0], key=lambda action: action.work.name))]
 
     with pytest.raises(HetpsError, match="deadlocks: stage 0 at backward"):
-        timetable(backward_first, Place(0, 2, range(1, 2), 2), [1, 1])
+        timetable(backward_first, StagePosition(0, 2, range(1, 2), 2), [1, 1])
 
 
 @pytest.mark.parametrize(("stages", "pieces"), [(2, 4), (4, 8), (3, 9)])

@@ -8,15 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hetps import _trace
-from hetps._api.simulate import rehearse, simulate
 from hetps._cli import main
-from hetps._cluster import file as cluster_file
-from hetps._job import file as job_file
-from hetps._schedules import SCHEDULES
-from hetps._server.gate import Gate
-from hetps._staleness import Staleness
-from hetps._transport.network import Clock, SharedLink
+from hetps._comm.transport.network import SharedLink, VirtualClock
+from hetps._formats import cluster_file, trace
+from hetps._pipeline.schedules.built_in import SCHEDULES
+from hetps._sync.controller import StalenessController
+from hetps._sync.staleness import Staleness
+from hetps._train import job_file
+from hetps._train.simulate import prepare_simulation, simulate
 
 from support import ROOT, WIRE, Run, noisy_cluster, scratch, worker, write_cluster, write_job
 
@@ -26,7 +25,7 @@ SYNTHETIC = {"train": None, "test": None, "name": "synthetic", "shape": [5], "cl
 @settings(max_examples=30)
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(1, 30)), min_size=1, max_size=6))
 def test_a_link_shares_its_bandwidth_as_a_fluid_model_does(flows):
-    clock, ends = Clock(), {}
+    clock, ends = VirtualClock(), {}
     link = SharedLink(clock, 2)
     for n, (start, size) in enumerate(flows):
         clock.after(
@@ -47,9 +46,9 @@ def test_a_link_shares_its_bandwidth_as_a_fluid_model_does(flows):
 
 def timed(folder, workers, cluster, timing_only=True, **tables):
     job = job_file.load(write_job(folder, workers, **tables))
-    rehearsal = rehearse(job, cluster, timing_only)
-    simulate(rehearsal, out := folder / f"run{len([*folder.iterdir()])}")
-    return rehearsal, Run(out)
+    simulated_run = prepare_simulation(job, cluster, timing_only)
+    simulate(simulated_run, out := folder / f"run{len([*folder.iterdir()])}")
+    return simulated_run, Run(out)
 
 
 def instant(folder, hosts, **keys):
@@ -110,7 +109,7 @@ def test_timing_only_keeps_the_time_of_real_arithmetic_and_the_plans_memory(
         "memory": {"recompute": mode == "bsp"},
     }
     workers = [worker(2, slowdown=[1, 9]), worker(2 if schedule == "interleaved" else 3)]
-    (_, real), (rehearsal, ghost) = (
+    (_, real), (simulated_run, ghost) = (
         timed(tmp_path, workers, noisy_cluster(0), timing_only, **keys)
         for timing_only in (False, True)
     )
@@ -118,8 +117,8 @@ def test_timing_only_keeps_the_time_of_real_arithmetic_and_the_plans_memory(
     assert ghost.failures(replay=False) == {}
     assert not (ghost.folder / "weights.safetensors").exists()
     assert {row["loss"] for row in ghost.metrics} == {""}
-    for rank, role in enumerate(rehearsal.blueprint.stages):
-        versions, tapes = rehearsal.blueprint.budget.demand.held(
+    for rank, role in enumerate(simulated_run.plan.stages):
+        versions, tapes = simulated_run.plan.budget.workload.held(
             role.stage, role.stages, len(role.chunks)
         )
         assert real.summary["versions_held"][rank] <= versions
@@ -169,11 +168,11 @@ def audited_orders(seed, orders):
     ]
     with scratch() as folder:
         job = write_job(folder, workers, sync=sync, pipeline=pipeline, train={"steps": 4})
-        rehearsal = rehearse(job_file.load(job), noisy_cluster(2), timing_only=True)
+        simulated_run = prepare_simulation(job_file.load(job), noisy_cluster(2), timing_only=True)
         for order in range(orders):
-            simulate(rehearsal, folder / str(order), seed=order)
+            simulate(simulated_run, folder / str(order), seed=order)
             run = Run(folder / str(order))
-            events = sorted((e for _, e in _trace.read(run.folder)), key=lambda event: event.ts)
+            events = sorted((e for _, e in trace.read(run.folder)), key=lambda event: event.ts)
             yield run.failures(replay=False), tuple((event.pid, event.name) for event in events)
 
 
@@ -191,9 +190,11 @@ def test_such_orders_catch_a_gate_that_is_one_minibatch_too_lenient(monkeypatch)
         def last_served_by(self, updates):
             return super().last_served_by(updates) + 1
 
-    honest = Gate.__init__
+    honest = StalenessController.__init__
     monkeypatch.setattr(
-        Gate, "__init__", lambda gate, rule, *rest: honest(gate, Lenient(**vars(rule)), *rest)
+        StalenessController,
+        "__init__",
+        lambda controller, rule, *rest: honest(controller, Lenient(**vars(rule)), *rest),
     )
     found = (failures for seed in range(20) for failures, _ in audited_orders(seed, 2))
     assert any("global staleness" in failures for failures in found)

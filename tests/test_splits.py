@@ -11,20 +11,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hetps._api.simulate import rehearse, simulate
 from hetps._cli import main
-from hetps._cluster import file as cluster_file
-from hetps._cluster.demand import Demand
-from hetps._cluster.site import Site
-from hetps._cluster.splitter import Splitter
-from hetps._job import file as job_file
-from hetps._job import spec
-from hetps._nn.build import build_model
-from hetps._planner.plan import Wishes, plan
-from hetps._schedules import SCHEDULES
-from hetps._splits import TYPES, Split, portions, products
-from hetps._transport.base import Topic
-from hetps._transport.simulated import Simulation
+from hetps._comm.transport.base import Topic
+from hetps._comm.transport.simulated import Simulation
+from hetps._costmodel.tensor_parallel import TensorParallelCostModel
+from hetps._costmodel.topology import Topology
+from hetps._costmodel.workload import StageWorkload
+from hetps._formats import cluster_file
+from hetps._formats.job import ModelConfig
+from hetps._model.build import build_model
+from hetps._model.tensor_parallel.types import TYPES, Split, portions, products
+from hetps._pipeline.schedules.built_in import SCHEDULES
+from hetps._planner.plan import Constraints, plan
+from hetps._train import job_file
+from hetps._train.simulate import prepare_simulation, simulate
 
 import models
 import reference
@@ -47,14 +47,14 @@ OWN = {"name": None, "sizes": None, "init": None}
 IMAGES = {"name": "synthetic", "shape": [3, 8, 8], "train": None, "test": None, "classes": 3}
 
 
-def crew(*shares, **keys):
+def tp_group(*shares, **keys):
     return {"devices": [["cpu"] * len(shares)], "shares": [[*shares]], **keys}
 
 
 @pytest.mark.parametrize("shares", [(1, 3), (2, 1, 4)])
 @pytest.mark.parametrize(("first", "second"), PAIRS)
 def test_every_change_of_type_gives_one_devices_gradients(tmp_path, first, second, shares):
-    table = crew(*shares, splits={"0": first, "2": second, "4": first}, batch_size=7)
+    table = tp_group(*shares, splits={"0": first, "2": second, "4": first}, batch_size=7)
     run = simulated(tmp_path, [table], sync={"mode": "bsp"}, pipeline={"microbatches": 2})
     assert_close(run.weights, reference.delayed_descent(START, X, Y, [7], 12, lambda *_: 1, 0.05))
     assert run.failures() == {}
@@ -77,7 +77,7 @@ def test_the_bytes_on_the_wire_are_those_of_accpars_table(tmp_path, monkeypatch,
     )
     simulated(
         tmp_path,
-        [crew(3, 1, splits={"1": first, "3": second}, batch_size=8)],
+        [tp_group(3, 1, splits={"1": first, "3": second}, batch_size=8)],
         model=OWN | {"torch": "net:build"},
         data=IMAGES | {"shape": [16]},
         train={"steps": 1},
@@ -165,7 +165,7 @@ def test_splits_work_under_every_schedule_beside_workers_that_split_otherwise(
 def test_a_split_run_can_come_to_rest_early_and_go_on(tmp_path, mode):
     tables = [
         {"devices": ["cpu", ["cpu"] * 2], "cuts": [2], "splits": "III"},
-        crew(1, 2, splits="II"),
+        tp_group(1, 2, splits="II"),
     ]
     train = {"steps": 24, "eval_every": 3, "target_accuracy": 0.6}
     run = simulated(
@@ -187,10 +187,10 @@ def test_a_split_run_can_come_to_rest_early_and_go_on(tmp_path, mode):
 def test_convolutions_batch_norm_dropout_and_residuals_split_exactly(model, seed):
     keys = {"model": OWN | model, "data": IMAGES, "train": {"steps": 2, "batch_size": 5}}
     keys |= {"pipeline": {"schedule": "1f1b", "microbatches": 1}, "optimizer": {"lr": 1e-3}}
-    settings_ = spec.Model(classes=3, dropout=0.5, **model)
+    settings_ = ModelConfig(classes=3, dropout=0.5, **model)
     built = build_model(settings_, 0, [np.zeros((3, 3, 8, 8), np.float32)], np.zeros(3, int))
     random, cut = np.random.default_rng(seed), 2 if seed else None
-    names = [p.name for graph in built.anatomy.graphs()[cut:] for p in products(graph)]
+    names = [p.name for graph in built.profile.graphs()[cut:] for p in products(graph)]
     table = {"devices": ["cpu"] * bool(cut) + [["cpu"] * (2 + seed % 2)], "cuts": [cut] * bool(cut)}
     table["splits"] = {name: str(random.choice([*TYPES])) for name in names}
     table["shares"] = [1] * bool(cut) + [[3, 1, 2][: 2 + seed % 2]]
@@ -228,15 +228,18 @@ def total_by_hand(ratio, graph, types, layout):
 @given(st.integers(0, 10**6))
 def test_the_choice_of_types_is_that_of_brute_force_through_residual_branches(seed):
     random = np.random.default_rng(seed)
-    settings_ = spec.Model("resnet", depth=8, width=int(random.choice([4, 64, 256])), classes=10)
+    settings_ = ModelConfig("resnet", depth=8, width=int(random.choice([4, 64, 256])), classes=10)
     model = build_model(settings_, 0, [np.zeros((3, 3, *[random.choice([2, 8])] * 2), np.float32)])
     wire = WIRE | {"bandwidth": f"{10 ** random.uniform(3, 7):f} B/s"}
     with scratch() as folder:
         hosts = [{"name": "a", "devices": ["fast", "slow", "fast"], "inside": wire}]
-        site = Site(cluster_file.load(write_cluster(folder, host=hosts)), model.anatomy)
-    demand, layers = Demand("1f1b", 1, 1, False, 2, 1), range(3, 5)
-    seats, samples = site.devices[: random.integers(2, 4)], int(random.choice([4, 64, 512]))
-    splitter = Splitter(site, seats, demand, samples, Split((), {}))
+        topology = Topology(cluster_file.load(write_cluster(folder, host=hosts)), model.profile)
+    workload, layers = StageWorkload("1f1b", 1, 1, False, 2, 1), range(3, 5)
+    placements, samples = (
+        topology.devices[: random.integers(2, 4)],
+        int(random.choice([4, 64, 512])),
+    )
+    splitter = TensorParallelCostModel(topology, placements, workload, samples, Split((), {}))
     graph = [(n, node) for n in layers for node in splitter.graphs[n] or [None]]
     names = [each.name for n in layers for each in products(splitter.graphs[n])]
 
@@ -276,7 +279,7 @@ def test_a_faster_device_gets_a_larger_share_and_timing_only_agrees(tmp_path):
     )
     cluster = cluster_file.load(write_cluster(tmp_path))
     real, ghost = (
-        simulate(rehearse(job, cluster, only), tmp_path / str(only))["seconds"]
+        simulate(prepare_simulation(job, cluster, only), tmp_path / str(only))["seconds"]
         for only in (False, True)
     )
     assert ghost == pytest.approx(real, rel=0.1)
@@ -289,10 +292,10 @@ def test_the_planner_splits_a_layer_that_fits_on_no_device(tmp_path):
     kinds = [kind | {"memory": "20 MB"} for kind in KINDS]
     cluster = cluster_file.load(write_cluster(tmp_path, kind=kinds))
     found = plan(
-        job_file.load(write_job(tmp_path, sync={"mode": "bsp"}, **WIDE)), cluster, Wishes()
+        job_file.load(write_job(tmp_path, sync={"mode": "bsp"}, **WIDE)), cluster, Constraints()
     )
     assert found.job.has_splits
-    simulate(rehearse(found.job, cluster, timing_only=True), tmp_path / "run")
+    simulate(prepare_simulation(found.job, cluster, timing_only=True), tmp_path / "run")
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert max(summary["memory_predicted"]) <= 20e6
     assert math.isclose(
@@ -303,10 +306,18 @@ def test_the_planner_splits_a_layer_that_fits_on_no_device(tmp_path):
 @pytest.mark.parametrize(
     ("table", "model", "message"),
     [
-        (crew(1, 1, 1, 1, splits="III"), {}, "layer 4 has only 3 output channels for type III"),
-        (crew(1, 1, splits={"9": "I"}), {}, "no split stage has a linear or convolution layer '9'"),
-        (crew(1, 1, splits={"0": "IV"}), {}, "splits.0 cannot be 'IV'"),
-        (crew(1, 1) | {"shares": [[1, 2, 3]]}, {}, "shares has 3 for stage 0, which has 2 devices"),
+        (tp_group(1, 1, 1, 1, splits="III"), {}, "layer 4 has only 3 output channels for type III"),
+        (
+            tp_group(1, 1, splits={"9": "I"}),
+            {},
+            "no split stage has a linear or convolution layer '9'",
+        ),
+        (tp_group(1, 1, splits={"0": "IV"}), {}, "splits.0 cannot be 'IV'"),
+        (
+            tp_group(1, 1) | {"shares": [[1, 2, 3]]},
+            {},
+            "shares has 3 for stage 0, which has 2 devices",
+        ),
         (worker(2, splits="I"), {}, "are for a stage of several devices"),
         (
             {"devices": ["cpu", ["cpu"] * 2, "cpu"], "cuts": [1, 2]},
@@ -314,7 +325,7 @@ def test_the_planner_splits_a_layer_that_fits_on_no_device(tmp_path):
             "has no linear or convolution",
         ),
         (
-            crew(1, 1),
+            tp_group(1, 1),
             OWN | {"torch": f"{models.__file__}:noisy"},
             "(2 BatchNorm1d) cannot be split",
         ),

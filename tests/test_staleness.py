@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hetps._audit.checks import worst_staleness
-from hetps._server.gate import Gate
-from hetps._server.links import ServerLink
-from hetps._server.messages import Answer, Apply, Close, Pull, Push
-from hetps._staleness import Staleness
+from hetps._sync.controller import StalenessController
+from hetps._sync.links import ServerLink
+from hetps._sync.messages import Answer, Apply, Close, Pull, Push
+from hetps._sync.staleness import Staleness
 
 from support import simulated, worker
 
@@ -30,17 +30,17 @@ def test_a_snapshot_serves_just_the_minibatches_that_it_satisfies(delay, wave, b
 
 
 def test_the_gate_holds_minibatch_8_until_the_peer_has_pushed():
-    gate = Gate(Staleness(4, 4, 0), [0, 0])
-    assert list(gate.handle(0, Pull(1))) == [Answer(0, serves_until=7)]
-    assert list(gate.handle(0, Push(1, 4))) == [Apply(0)]
-    assert list(gate.handle(0, Pull(8))) == []
-    assert list(gate.handle(1, Push(1, 4))) == [Apply(1), Answer(0, serves_until=11)]
+    controller = StalenessController(Staleness(4, 4, 0), [0, 0])
+    assert list(controller.handle(0, Pull(1))) == [Answer(0, serves_until=7)]
+    assert list(controller.handle(0, Push(1, 4))) == [Apply(0)]
+    assert list(controller.handle(0, Pull(8))) == []
+    assert list(controller.handle(1, Push(1, 4))) == [Apply(1), Answer(0, serves_until=11)]
 
 
 def test_a_closed_worker_holds_nobody_back():
-    gate = Gate(Staleness(1, 1, 0), [0, 0])
-    assert [*gate.handle(0, Push(1, 1)), *gate.handle(0, Pull(2))] == [Apply(0)]
-    assert list(gate.handle(1, Close())) == [Answer(0, serves_until=2)]
+    controller = StalenessController(Staleness(1, 1, 0), [0, 0])
+    assert [*controller.handle(0, Push(1, 1)), *controller.handle(0, Pull(2))] == [Apply(0)]
+    assert list(controller.handle(1, Close())) == [Answer(0, serves_until=2)]
 
 
 @pytest.mark.parametrize("pull", ["eager", "lazy"])

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from hetps import PeerTimeoutError
-from hetps._transport.base import Topic
-from hetps._transport.channel import Channel, share
-from hetps._transport.simulated import Simulation
+from hetps._comm.transport.base import Topic
+from hetps._comm.transport.channel import Channel, share
+from hetps._comm.transport.simulated import Simulation
 
 
 @pytest.mark.parametrize("length", [0, 490, 500, 510, 100_000])

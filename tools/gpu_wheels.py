@@ -11,7 +11,6 @@ adds only the wheels that it lacks. Both need nothing but Python and pip.
 import argparse
 import configparser
 import shutil
-import site
 import subprocess
 import sys
 import sysconfig
@@ -19,6 +18,8 @@ import tempfile
 import tomllib
 import venv
 from pathlib import Path
+
+import topology
 
 ROOT = Path(__file__).resolve().parent.parent
 WHEELS = ROOT / ".whl"
@@ -77,7 +78,9 @@ def overlay(folder):
     if folder.exists() and not (folder / "pyvenv.cfg").exists():
         sys.exit(f"gpu-check: {folder} is not a virtual environment; name a new folder.")
     # venv's own option would show the base interpreter's packages, not this environment's.
-    homes = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()
+    homes = [topology.getusersitepackages()] * bool(
+        topology.ENABLE_USER_SITE
+    ) + topology.getsitepackages()
     venv.create(folder, clear=True, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     lines = (f"import site; site.addsitedir({home!r})\n" for home in homes)

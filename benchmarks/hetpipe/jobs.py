@@ -6,13 +6,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hetps._api.prepare import load
-from hetps._cluster.demand import Demand
-from hetps._cluster.pipeline import Pipeline
-from hetps._cluster.seating import on_seats
-from hetps._cluster.site import Site
-from hetps._job import file as job_file
-from hetps._job.spec import Plan, Worker
+from hetps._costmodel.pipeline import PipelineCostModel
+from hetps._costmodel.placement import on_placements
+from hetps._costmodel.topology import Topology
+from hetps._costmodel.workload import StageWorkload
+from hetps._formats.job import PlanConfig, WorkerConfig
+from hetps._train import job_file
+from hetps._train.prepare import load
 
 ALLOCATIONS = {
     "NP": ["VVVV", "RRRR", "GGGG", "QQQQ"],
@@ -25,10 +25,12 @@ ALLOCATIONS = {
 class Jobs:
     def __init__(self, model, cluster):
         self.path, self.cluster = Path(__file__).with_name(f"{model}.toml"), cluster
-        self.anatomy = load(job_file.load(self.path), timing_only=True)[1].anatomy
-        self._site = Site(cluster, self.anatomy)
-        firsts = {seat.host: seat for seat in reversed(self._site.devices)}
-        self._seats = dict(zip("VRGQ", (firsts[host.name] for host in cluster.host), strict=True))
+        self.profile = load(job_file.load(self.path), timing_only=True)[1].profile
+        self._topology = Topology(cluster, self.profile)
+        firsts = {placement.host: placement for placement in reversed(self._topology.devices)}
+        self._placements = dict(
+            zip("VRGQ", (firsts[host.name] for host in cluster.host), strict=True)
+        )
 
     def hetpipe(self, teams, Nm, local=False):
         """With a server on each host that is used. None if a device's memory is too small."""
@@ -57,19 +59,23 @@ class Jobs:
 
     def _laid_out(self, teams, settings):
         job = job_file.load(self.path, settings)
-        demand, size = Demand.of(job), job.train.batch_size
+        workload, size = StageWorkload.of(job), job.train.batch_size
 
         @cache
         def worker(team):
-            orders = dict.fromkeys(permutations(self._seats[letter] for letter in team))
-            pipelines = (Pipeline(self._site, order, demand, size) for order in orders)
-            best = min(pipelines, key=Pipeline.slowest)
+            orders = dict.fromkeys(permutations(self._placements[letter] for letter in team))
+            pipelines = (
+                PipelineCostModel(self._topology, order, workload, size) for order in orders
+            )
+            best = min(pipelines, key=PipelineCostModel.slowest)
             if (cuts := best.cuts()) is None:
                 return None
-            devices = tuple(self._site.kinds[seat.kind].device for seat in best.seats)
-            return on_seats(Worker(devices, cuts=cuts, batch_size=size), best.seats)
+            devices = tuple(
+                self._topology.kinds[placement.kind].device for placement in best.placements
+            )
+            return on_placements(WorkerConfig(devices, cuts=cuts, batch_size=size), best.placements)
 
         if None in (workers := tuple(map(worker, teams))):
             return None
         hardware = {kind.name: kind.hardware for kind in self.cluster.kind if kind.hardware}
-        return replace(job, worker=workers, plan=Plan(hardware=hardware))
+        return replace(job, worker=workers, plan=PlanConfig(hardware=hardware))

@@ -16,17 +16,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hetps import _tables
-from hetps._api.simulate import rehearse, simulate
-from hetps._cluster import file as cluster_file
-from hetps._cluster.pace import HOST_BANDWIDTH
-from hetps._experiments.results import Results
-from hetps._experiments.sweep import Sweep
-from hetps._job import file as job_file
+from hetps._core.units import Flops, Rate
+from hetps._costmodel.device import HOST_BANDWIDTH
+from hetps._formats import cluster_file, toml
 from hetps._planner.launching import host_file
-from hetps._planner.plan import Wishes, plan
+from hetps._planner.plan import Constraints, plan
 from hetps._report.comparison import table
-from hetps._units import Flops, Rate
+from hetps._sweep.results import SweepResults
+from hetps._sweep.sweep import Sweep
+from hetps._train import job_file
+from hetps._train.simulate import prepare_simulation, simulate
 
 import figures
 from jobs import ALLOCATIONS, Jobs
@@ -52,7 +51,7 @@ def hetps(*words, launcher=(), copies=1):
 def written(name, job):
     """The job's file, and on a real cluster the command that starts its ranks."""
     path = args.out / f"{name}.toml"
-    path.write_text(_tables.dumps(_tables.without_defaults(job)))
+    path.write_text(toml.dumps(toml.without_defaults(job)))
     path.with_suffix(".hosts").write_text(host_file(job))
     return path, (args.launcher or "").replace(
         "{hosts}", shlex.quote(str(path.with_suffix(".hosts")))
@@ -69,7 +68,7 @@ def run(name, job):
                 "train", path, "--out", out, launcher=[*shlex.split(launcher), "-n", str(job.ranks)]
             )
         else:
-            simulate(rehearse(job_file.load(path), cluster, timing_only=True), out)
+            simulate(prepare_simulation(job_file.load(path), cluster, timing_only=True), out)
     return json.loads(summary.read_text())
 
 
@@ -133,7 +132,7 @@ def allocation():
                 jobs.path, [f"sync.mode={mode}", *["train.steps=16"] * (mode == "bsp")]
             )
             # The synchronous plan gets the round of the all-reduce, and the other that of HetPipe.
-            planned = plan(job, cluster, Wishes(samples=512 if mode == "bsp" else 128)).job
+            planned = plan(job, cluster, Constraints(samples=512 if mode == "bsp" else 128)).job
             speeds[model][name] = run(f"{jobs.path.stem}-{mode}", planned)["samples_per_second"]
 
     def cell(model, name):
@@ -164,7 +163,7 @@ def growth():
 
 def scaled_down(small):
     """The testbed on which the small model's passes and pushes take as long as VGG-19's."""
-    pairs = [each.anatomy.columns for each in (small, models["VGG-19"])]
+    pairs = [each.profile.columns for each in (small, models["VGG-19"])]
     work, size = (pairs[0][key].sum() / pairs[1][key].sum() for key in ("operations", "weights"))
 
     def slower(wire):
@@ -190,7 +189,7 @@ def convergence():
     small, how = Jobs("small", cluster), []
     if not args.launcher:
         small, how = Jobs("small", scaled_down(small)), ["--cluster", args.out / "scaled.toml"]
-        how[1].write_text(_tables.dumps(small.cluster))
+        how[1].write_text(toml.dumps(small.cluster))
     wsp = small.hetpipe(ALLOCATIONS["ED-local"], 4, local=True)
     methods = {"all-reduce": small.all_reduce("VRGQ")}
     methods |= {f"D = {D}": replace(wsp, sync=replace(wsp.sync, D=D)) for D in (0, 4, 32)}
@@ -211,7 +210,7 @@ def convergence():
                 *(how or ["--launcher", launcher]),
                 copies=min(4, os.cpu_count() or 1) if how else 1,
             )
-            return Results(Sweep.open(path.with_suffix(""))).groups
+            return SweepResults(Sweep.open(path.with_suffix(""))).groups
 
         def rank(group):
             (trial,) = group.trials

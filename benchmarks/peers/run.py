@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hetps._cli.launch import python_on_ranks
+from hetps._launch.launcher import python_on_ranks
 
 HERE = Path(__file__).absolute().parent
 sys.path.append(str(HERE.parent))

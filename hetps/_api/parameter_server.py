@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hetps import _record
-from hetps._api.folder import claim
-from hetps._collectives.call import Call, Form
-from hetps._collectives.communicator import Communicator, init
-from hetps._collectives.operands import builtin, form_of, like, view_out
-from hetps._devices import (
+from hetps._comm.call import ArraySpec, Call
+from hetps._comm.communicator import Communicator, init
+from hetps._comm.operands import builtin, form_of, like, view_out
+from hetps._comm.transport.base import Topic
+from hetps._comm.transport.channel import Channel
+from hetps._comm.transport.loop import Future, Signal
+from hetps._comm.transport.world import world
+from hetps._core.devices import (
     Array,
     accumulator,
     device_of,
@@ -24,18 +26,16 @@ from hetps._devices import (
     view,
     view_key,
 )
-from hetps._errors import HetpsError, PeerTimeoutError, count, suggest
-from hetps._layout import Parameter, make_blocks, named, shard_evenly
-from hetps._runtime.journal import Journal, collect
-from hetps._server.links import ServerLink
-from hetps._server.replica import Replica
-from hetps._server.service import Service
-from hetps._server.shard import Shard, shards_of
-from hetps._staleness import Staleness
-from hetps._transport.base import Topic
-from hetps._transport.channel import Channel
-from hetps._transport.loop import Future, Signal
-from hetps._transport.world import world
+from hetps._core.errors import HetpsError, PeerTimeoutError, count, suggest
+from hetps._model.layout import Parameter, make_blocks, named, shard_evenly
+from hetps._sync import record
+from hetps._sync.context import SyncContext
+from hetps._sync.links import ServerLink
+from hetps._sync.replica import Replica
+from hetps._sync.server import ServerShard, shards_of
+from hetps._sync.staleness import Staleness
+from hetps._train.folder import claim
+from hetps._train.rank_log import RankLog, collect
 
 T = TypeVar("T")
 
@@ -73,8 +73,8 @@ class ParameterServer:
         buffers: Iterable[str] = (),
     ) -> None:
         # A communicator of its own keeps its messages apart from the user's collectives.
-        self._comm = comm = Communicator(world(), timeout=init()._engine.transport.timeout)
-        self._engine = comm._engine
+        self._comm = comm = Communicator(world(), timeout=init()._dispatcher.transport.timeout)
+        self._dispatcher = comm._dispatcher
         D, Nm, servers = builtin(D), builtin(Nm), builtin(servers)
         try:
             _check_settings(D, Nm, servers, comm.size)
@@ -85,7 +85,7 @@ class ParameterServer:
             call = Call(f"ParameterServer({{{described}}}, {settings})")
         except HetpsError as problem:
             call = Call("ParameterServer", problem=str(problem))
-        self._engine.insist(call, "ParameterServer")
+        self._dispatcher.insist(call, "ParameterServer")
 
         self.workers = comm.size - servers
         self.worker = comm.rank if comm.rank < self.workers else None
@@ -102,17 +102,17 @@ class ParameterServer:
         )
         self._segments = shard_evenly(self._blocks, range(self.workers, comm.size))
         self._folder = None if record is None else Path(record)
-        self._engine.together(self._start_record)
-        transport, self._changed = self._engine.transport, Signal()
-        self._journal = Journal(transport, writer=self.workers)
+        self._dispatcher.together(self._start_record)
+        transport, self._changed = self._dispatcher.transport, Signal()
+        self._log = RankLog(transport, writer=self.workers)
         owners = [range(self.workers)] * len(self._blocks)
-        self._service = Service(transport, self._rule, owners, self._journal)
+        self._sync = SyncContext(transport, self._rule, owners, self._log)
         self._shards = self._run("ParameterServer", self._distribute(start))
         self._replicas = [
-            Replica(self._service, block, comm.rank, link, eager=False)
+            Replica(self._sync, block, comm.rank, link, eager=False)
             for block, segments in zip(self._blocks, self._segments, strict=True)
             if self.worker is not None
-            and (link := ServerLink(self._service, block, self._changed, segments))
+            and (link := ServerLink(self._sync, block, self._changed, segments))
         ]
         self._links = [transport.loop.spawn(replica.link.run()) for replica in self._replicas]
         self._verdict = self._leave_blame_to_first_server()
@@ -139,10 +139,8 @@ class ParameterServer:
         versions = [replica.version(minibatch) for replica in self._replicas]
         if self._folder and not self._pulled:
             for block, used in enumerate(versions):
-                self._journal.record(
-                    _record.Use(
-                        self._comm.rank, minibatch, block, "forward", used.sees, used.pulled
-                    )
+                self._log.record(
+                    record.Use(self._comm.rank, minibatch, block, "forward", used.sees, used.pulled)
                 )
         self._pulled = True
         weights = self._named(version.values for version in versions)
@@ -168,12 +166,12 @@ class ParameterServer:
         self._take_buffers(self._matching("buffers", buffers or {}, names, _view_update))
         for replica in self._replicas:
             block = replica.block
-            replica.add(block.flatten(arrays, self._service.device.lease(block.size, block.dtype)))
+            replica.add(block.flatten(arrays, self._sync.device.lease(block.size, block.dtype)))
             replica.push_if_due()
             replica.forget_if_unused()
         self._pushes, self._pulled = self._pushes + 1, False
         # Nothing moves while the user computes, and other workers may be waiting for this wave.
-        self._run("push", self._engine.transport.flush())
+        self._run("push", self._dispatcher.transport.flush())
 
     def close(self) -> dict[str, Any]:
         """Waits for all workers, and returns the start plus every update."""
@@ -194,7 +192,7 @@ class ParameterServer:
     def _leave_blame_to_first_server(self) -> Future[None] | None:
         """A worker sees only a silent server. The server knows which workers hold it up."""
         # Neither function below may refer to `self`, which the transport would then keep alive.
-        transport, shards, first = self._engine.transport, self._shards, self.workers
+        transport, shards, first = self._dispatcher.transport, self._shards, self.workers
         if transport.rank == first:
             transport.suspects = lambda: (
                 {rank for shard in shards for rank in shard.laggards()} or transport.awaited()
@@ -212,14 +210,14 @@ class ParameterServer:
         return transport.loop.spawn(hear_verdict())
 
     def _announce(self, verdict: str | None) -> None:
-        transport = self._engine.transport
+        transport = self._dispatcher.transport
         for rank in range(transport.size) if transport.rank == self.workers else ():
             if rank != transport.rank:
                 Channel(transport, rank, Topic.CONTROL).send(verdict)
 
-    async def _distribute(self, start: dict[str, Array]) -> list[Shard]:
+    async def _distribute(self, start: dict[str, Array]) -> list[ServerShard]:
         """Sends rank 0's weights to the servers."""
-        transport, flats = self._service.transport, {}
+        transport, flats = self._sync.transport, {}
         for block, segments in zip(self._blocks, self._segments, strict=True):
             flats[block.index] = flat = block.flatten(
                 {p.name: to_host(start[p.name]) for p in block.parameters}
@@ -229,13 +227,13 @@ class ParameterServer:
                     self._channel(segment.rank, block.index).send(None, flat[segment.span])
                 elif transport.rank == segment.rank:
                     await self._channel(0, block.index).receive_into(flat[segment.span])
-        await self._engine.transport.flush()
+        await self._dispatcher.transport.flush()
         return shards_of(
-            self._service, self._blocks, self._segments, lambda b, span: flats[b.index][span].copy()
+            self._sync, self._blocks, self._segments, lambda b, span: flats[b.index][span].copy()
         )
 
     async def _start_tasks(self) -> None:
-        await self._engine.transport.loop.sleep_until(0)
+        await self._dispatcher.transport.loop.sleep_until(0)
 
     async def _refresh(self, minibatch: int, always: bool) -> None:
         for replica in self._replicas if always else ():
@@ -249,14 +247,14 @@ class ParameterServer:
     async def _leave(self) -> None:
         for link in self._links:
             await link
-        self._journal.send(last=True)
+        self._log.send(last=True)
 
     async def _serve(self) -> None:
-        transport = self._service.transport
+        transport = self._sync.transport
 
         async def run_shards() -> None:
             await transport.loop.gather(shard.run() for shard in self._shards)
-            self._journal.send(last=True)
+            self._log.send(last=True)
 
         writes = transport.rank == self.workers
         await transport.loop.gather([run_shards(), *([self._write_record()] if writes else [])])
@@ -267,25 +265,25 @@ class ParameterServer:
     def _start_record(self) -> None:
         if self._folder and self._comm.rank == self.workers:
             blocks = [
-                _record.BlockInfo([p.name for p in block.parameters], [s.rank for s in segments])
+                record.BlockInfo([p.name for p in block.parameters], [s.rank for s in segments])
                 for block, segments in zip(self._blocks, self._segments, strict=True)
             ]
-            header = _record.Header(
-                _record.FORMAT, "ParameterServer", self._rule, self.workers, blocks
+            header = record.Header(
+                record.FORMAT, "ParameterServer", self._rule, self.workers, blocks
             )
-            claim(self._folder, _record.FILE_NAME, _record.encode(header))
+            claim(self._folder, record.FILE_NAME, record.encode(header))
 
     async def _write_record(self) -> None:
-        path = self._folder / _record.FILE_NAME if self._folder else Path(os.devnull)
+        path = self._folder / record.FILE_NAME if self._folder else Path(os.devnull)
         with path.open("ab") as file:
-            await collect(self._service.transport, lambda rank, batch: file.write(batch.record))
-            file.write(_record.encode(_record.Ending(self._shards[0].sees)))
+            await collect(self._sync.transport, lambda rank, batch: file.write(batch.record))
+            file.write(record.encode(record.Ending(self._shards[0].sees)))
 
     def _finish(self, call: str, part: Coroutine[Any, Any, None]) -> dict[str, Any]:
         async def final_weights() -> list[Array]:
             await part
             flats = [np.empty(block.size, block.dtype) for block in self._blocks]
-            await self._service.transport.loop.gather(
+            await self._sync.transport.loop.gather(
                 self._channel(segment.rank, block).receive_into(flat[segment.span])
                 for block, flat in enumerate(flats)
                 for segment in self._segments[block]
@@ -293,7 +291,7 @@ class ParameterServer:
             self._announce(None)
             if self._verdict:
                 await self._verdict
-            await self._engine.transport.flush()
+            await self._dispatcher.transport.flush()
             return flats
 
         self._over = True
@@ -302,7 +300,7 @@ class ParameterServer:
         final = self._as_given(self._named(flats))
         self._comm.close()
         # The program may keep this object, so it lets go of all arrays, and of their pool.
-        del self._shards, self._replicas, self._links, self._service, self._likes, self._buffers
+        del self._shards, self._replicas, self._links, self._sync, self._likes, self._buffers
         return final
 
     def _take_buffers(self, values: Mapping[str, Array]) -> None:
@@ -317,11 +315,11 @@ class ParameterServer:
         return named(self._blocks, flats) | named(self._buffer_blocks, self._buffers)
 
     def _channel(self, peer: int, block: int) -> Channel[None]:
-        return Channel(self._service.transport, peer, Topic.PUBLICATION, block)
+        return Channel(self._sync.transport, peer, Topic.PUBLICATION, block)
 
     def _run(self, call: str, coroutine: Coroutine[Any, Any, T]) -> T:
         with closing(coroutine):
-            return self._engine.run(call, lambda: coroutine)
+            return self._dispatcher.run(call, lambda: coroutine)
 
     def _require(self, call: str, worker: bool) -> None:
         if self._over:
@@ -335,7 +333,7 @@ class ParameterServer:
         what: str,
         given: Mapping[str, Any],
         needed: Iterable[str],
-        view_one: Callable[[Any, Form], Array],
+        view_one: Callable[[Any, ArraySpec], Array],
     ) -> dict[str, Array]:
         if not isinstance(given, Mapping):
             raise HetpsError(f"{what} must be a dict like params, not {type(given).__name__}")
@@ -413,7 +411,7 @@ def _check_room(weights: Mapping[str, Array], targets: Mapping[str, Array]) -> N
             )
 
 
-def _view_update(update: Any, form: Form) -> Array:
+def _view_update(update: Any, form: ArraySpec) -> Array:
     array, summed_as = view(update), accumulator(dtype_named(form.dtype))
     castable = np.can_cast(accumulator(array.dtype), summed_as, "same_kind")
     if array.shape != form.shape or not castable:

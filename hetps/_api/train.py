@@ -1,150 +1,100 @@
-"""Runs a job on the ranks that MPI gave."""
+"""Training from a Python script, without a job file."""
 
-import math
-import time
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+import os
+import signal
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from hetps._api import interruption
-from hetps._api.cores import threads_in_use
-from hetps._api.data_checks import check_test_data
-from hetps._api.folder import RunFolder
-from hetps._api.ranks import Rank, get_ready, shared_medium
-from hetps._devices import HOST
-from hetps._errors import HetpsError, InputError
-from hetps._job.roles import role_names
-from hetps._job.spec import Job
-from hetps._processes import exit_as_error, is_out_of_memory, keep_freed_memory
-from hetps._runtime.desk import Display, Outcome
-from hetps._runtime.gauge import Gauge
-from hetps._runtime.rank import Senses, needs_data, play
-from hetps._text import legible
-from hetps._transport import lifeline
-from hetps._transport.base import Topic
-from hetps._transport.channel import Channel, meet, together
-from hetps._transport.loop import wait_all
-from hetps._transport.watchdog import Jury, watching
-from hetps._transport.world import abort, end_job
+from hetps._comm.communicator import Communicator, init
+from hetps._core.devices import as_tensor
+from hetps._core.errors import HetpsError, InputError
+from hetps._formats import references
+from hetps._formats.job import Job
+from hetps._formats.tensorfile import TensorFile
+from hetps._launch import run as runner
+from hetps._train.checkpoint.store import WEIGHTS
+from hetps._train.job_file import parse
+from hetps._train.run_io import no_display
 
-_REPORTING_SECONDS = 30  # For rank 0 to end the job over another rank's bad data.
+_FUNCTION_KEYS = ("model.loss", "data.collate", "optimizer.custom", "sync.policy")
 
 
 def train(
-    load_job: Callable[[], Job],
-    out: Path,
-    display: Display,
+    model: Any,
+    data: Any,
+    test: Any = None,
+    *,
+    workers: Sequence[Mapping[str, Any]],
+    settings: Mapping[str, Any] | None = None,
+    out: str | os.PathLike[str] | None = None,
     resume: bool = False,
-    origin: bytes | None = None,
-) -> dict[str, Any] | None:
-    """Call on every rank. Rank 0 alone reads the job and writes `out`, and returns the summary."""
-    with RunFolder(out, resume, origin) as folder, exit_as_error():
-        rank = get_ready(load_job, folder.inspect)
-        transport, blueprint, settings = rank.transport, rank.blueprint, rank.blueprint.job.train
-        roles = role_names(blueprint.job)
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Trains as `hetps train` does. Call it on every rank; all get the weights and the summary.
 
-        def name(number: int) -> str:
-            return f"rank {number} ({roles[number]}) on {transport.hosts[number]}"
+    `model` is a `torch.nn.Module`, which is left as it is, or a function that makes one. Rank 0's
+    weights are the start. `data` and `test` are map-style datasets of (input, target).
+    `workers` are the job's [[worker]] tables, and `settings` its other keys, as in
+    `{"sync.D": 1, "model.loss": my_loss}`. `out` keeps the run's folder, and `resume` goes on from
+    its latest checkpoint, if it has one.
+    """
+    if resume and out is None:
+        raise InputError("resume=True needs the run's folder in out=.")
+    comm = init()
+    functions = {"model.torch": _maker(comm, model), "data.dataset": lambda: (data, test)}
+    functions |= {k: v for k, v in (settings or {}).items() if k in _FUNCTION_KEYS and callable(v)}
 
-        def check_data() -> None:
-            if rank.dataset and not transport.rank:
-                check_test_data(blueprint, rank.dataset)
+    def job() -> Job:
+        tables: dict[str, Any] = {"worker": workers}
+        given = {**_dtype_of(model), **(settings or {})}
+        given |= dict.fromkeys(functions, references.FROM_PYTHON)
+        for key, value in given.items():
+            table, dot, name = str(key).partition(".")
+            if not dot or table == "worker":
+                raise InputError(f"a setting is named as 'sync.D' is, not as {key!r}.")
+            tables.setdefault(table, {})[name] = value
+        return parse(msgspec.to_builtins(tables, enc_hook=_plain), Path.cwd())
 
-        def open_folder() -> dict[str, Any] | None:
-            if not (summary := folder.finished(blueprint)):
-                folder.start(blueprint)
-            return summary
-
-        def conclude() -> dict[str, Any] | None:
-            summary = finished
-            if outcome and rank.dataset:
-                summary = folder.finish(blueprint, outcome, rank.dataset)
-            if summary:
-                folder.write_report(blueprint, summary)
-            return summary
-
-        together(transport, check_data)
-        senses, outcome = Senses(), None
-        jury = Jury(transport.rank, transport.size, name, settings.timeout, settings.stall_timeout)
-        with (
-            interruption.deferred() as senses.interrupted,
-            watching(transport, jury, senses.activity) as has_heartbeats,
-        ):
-            transport.timeout = math.inf if has_heartbeats else settings.timeout
-            finished = together(transport, lambda: None if transport.rank else open_folder())
-            lifeline.tell("training", name(transport.rank))
-            if transport.loop.run(meet(transport, not finished, bool)):
-                outcome = _play(rank, folder, display, senses)
-            return together(transport, conclude)
+    handler = signal.getsignal(signal.SIGINT)
+    with tempfile.TemporaryDirectory() as scratch, references.passing(functions):
+        folder = Path(scratch if out is None else out)
+        try:
+            summary = runner.train(job, folder, no_display, resume)
+        finally:
+            signal.signal(signal.SIGINT, handler)
+        weights = dict(TensorFile(folder / WEIGHTS)) if summary else {}
+    summary, names = comm._dispatcher.share("train", (summary or {}, list(weights)), Any)[0]
+    return {name: as_tensor(comm.broadcast(weights.get(name))) for name in names}, summary
 
 
-def _play(rank: Rank, folder: RunFolder, display: Display, senses: Senses) -> Outcome | None:
-    """A failure here is one rank's, and ends the job."""
-    transport, carrier, device, blueprint, dataset = rank
-    model, role = blueprint.model, role_names(blueprint.job)[transport.rank]
-    if not blueprint.job.memory.saves:
-        keep_freed_memory()
-    try:
-        # The chief reports a NaN loss; every rank's warnings would only bury that.
-        with ExitStack() as stack, device.current(), np.errstate(all="ignore"):
-            desk = None
-            if transport.rank == 0:
-                show = stack.enter_context(display(blueprint))
-                desk = stack.enter_context(folder.desk(blueprint, show, threads_in_use()))
-            weights = sum(parameter.nbytes for parameter in model.parameters)
-            senses.gauge = Gauge(device, weights * (model.holds_weights and device is HOST))
-            playing = play(carrier, device, blueprint, dataset, desk, senses, shared_medium(rank))
-            outcome = transport.loop.run(_hearing_of_bad_data(rank, playing))
-            transport.loop.run(carrier.flush())
-            return outcome
-    except _ReportedError as error:
-        abort(str(error), 2)
-    except InputError as error:
-        if transport.rank and needs_data(blueprint, transport.rank):
-            _report_bad_data(rank, f"{role}: {error}")
-        end_job(f"{role}: {error}", 2)
-    except (HetpsError, OSError) as error:
-        end_job(f"{role}: {error}")
-    except (Exception, SystemExit) as error:
-        if is_out_of_memory(error):
-            end_job(
-                f"{role}: {device.name} is out of memory ({error}). "
-                "Set memory.budget, lower batch_size or Nm, or cut the model over more devices."
-            )
-        error.add_note(f"It was raised in {role}.")
-        raise
-    return None
+def _plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    raise InputError(f"a setting cannot be a {type(value).__name__}.")
 
 
-class _ReportedError(InputError):
-    """Another rank's, which rank 0 raises so that it can put the run's folder back first."""
+def _maker(comm: Communicator, model: Any) -> Callable[[], Any]:
+    if not hasattr(model, "state_dict"):
+        if not callable(model):
+            raise HetpsError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+        return model  # type: ignore[no-any-return]
+
+    from hetps._model.pytorch.module import copied, dense_tensors_of
+
+    first = [copied(model).cpu()]
+    for tensor in dense_tensors_of(first[0]):
+        comm.broadcast(tensor, out=tensor)
+    # Rank 0 asks for a second one, for the start-up check.
+    return lambda: first.pop() if first else copied(model)
 
 
-async def _hearing_of_bad_data(rank: Rank, playing: Awaitable[Outcome | None]) -> Outcome | None:
-    """Each rank that reads data sends rank 0 one message: what was wrong, or at the end None."""
-    transport = rank.transport
-
-    async def listen(peer: int) -> None:
-        channel: Channel[str | None] = Channel(transport, peer, Topic.USER, incoming=str | None)
-        if message := (await channel.receive())[0]:
-            raise _ReportedError(f"rank {peer} on {transport.hosts[peer]} failed:\n{message}")
-
-    readers = [peer for peer in range(1, transport.size) if needs_data(rank.blueprint, peer)]
-    listeners = [transport.loop.spawn(listen(peer)) for peer in readers if not transport.rank]
-    outcome = await playing
-    if transport.rank in readers:
-        Channel(transport, 0, Topic.USER).send(None)
-    await wait_all(listeners)
-    return outcome
-
-
-def _report_bad_data(rank: Rank, message: str) -> None:
-    """Returns only if rank 0 has not ended the job in time."""
-    Channel(rank.transport, 0, Topic.USER).send(legible(message))
-    deadline = time.monotonic() + _REPORTING_SECONDS
-    while time.monotonic() < deadline:
-        rank.transport.poll()  # Not the loop, whose other tasks must not go on.
-        time.sleep(0.01)
+def _dtype_of(model: Any) -> dict[str, str]:
+    """A module in float64 stays so, unless the settings say otherwise."""
+    dtypes = {str(each.dtype) for each in getattr(model, "parameters", list)()}
+    return {"model.dtype": "float64"} if "torch.float64" in dtypes else {}

@@ -6,9 +6,9 @@ from itertools import groupby, pairwise, zip_longest
 
 from hetps._audit import groups
 from hetps._audit.history import History
-from hetps._errors import count
-from hetps._record import Use
-from hetps._staleness import FOREVER, lacking
+from hetps._core.errors import count
+from hetps._sync.record import Use
+from hetps._sync.staleness import FOREVER, lacking
 
 
 @dataclass(frozen=True)
@@ -23,31 +23,42 @@ class Finding:
         return not self.problems
 
 
-def check(legs: Sequence[History]) -> list[Finding]:
+def check(attempts: Sequence[History]) -> list[Finding]:
     """Neighbouring legs under one rule are reported together."""
     findings = []
-    rules = [[*alike] for _, alike in groupby(legs, lambda h: (h.header.rule, h.header.grouping))]
+    rules = [
+        [*alike] for _, alike in groupby(attempts, lambda h: (h.header.rule, h.header.grouping))
+    ]
     for alike in rules:
         first, last = min(alike[0].header.starts) + 1, max(alike[-1].totals)
         span = f"in minibatches {first:,} to {last:,}, " * (len(rules) > 1)
         findings += [
-            Finding(topic, span + claim, [problem for leg in alike for problem in find(leg)])
+            Finding(
+                topic, span + claim, [problem for attempt in alike for problem in find(attempt)]
+            )
             for topic, claim, find in _claims(alike)
         ]
-    if legs[-1].header.start:
-        claim = f"{count(len(legs) - 1, 'time')}, each where the leg before had ended"
-        if start := legs[0].header.start:
+    if attempts[-1].header.start:
+        claim = f"{count(len(attempts) - 1, 'time')}, each where the leg before had ended"
+        if start := attempts[0].header.start:
             claim += f"; the record lacks minibatches 1 to {max(start):,}, which are unchecked"
-        findings.append(Finding("resumed", claim, list(_joints(legs))))
+        findings.append(Finding("resumed", claim, list(_joints(attempts))))
     return findings
 
 
-def _claims(legs: Sequence[History]) -> list[tuple[str, str, Callable[[History], Iterator[str]]]]:
-    header, updates = legs[0].header, count(sum(leg.updates for leg in legs), "update")
-    rule, (own, others) = header.rule, map(max, zip(*map(worst_staleness, legs), strict=True))
+def _claims(
+    attempts: Sequence[History],
+) -> list[tuple[str, str, Callable[[History], Iterator[str]]]]:
+    header, updates = (
+        attempts[0].header,
+        count(sum(attempt.updates for attempt in attempts), "update"),
+    )
+    rule, (own, others) = header.rule, map(max, zip(*map(worst_staleness, attempts), strict=True))
     bound = "none" if rule.global_threshold is None else rule.global_threshold
     seen = f"at most {others} seen, bound {bound}"
-    if chosen := {use.bound for leg in legs for use in leg.forward if use.bound is not None}:
+    if chosen := {
+        use.bound for attempt in attempts for use in attempt.forward if use.bound is not None
+    }:
         seen += f"; each within its policy's D, from {min(chosen)} to {max(chosen)}"
     claims: list[tuple[str, str, Callable[[History], Iterator[str]]]] = [
         ("local staleness", f"at most {own} seen, bound {rule.local_threshold}", _local),
@@ -56,7 +67,7 @@ def _claims(legs: Sequence[History]) -> list[tuple[str, str, Callable[[History],
         ("provenance", "every version used was a state that the global weights had", _provenance),
     ]
     if header.grouping:
-        formed = count(sum(len(leg.groups) for leg in legs), "group")
+        formed = count(sum(len(attempt.groups) for attempt in attempts), "group")
         apart = f"no workers stayed apart for over {header.grouping.patience} groups"
         claims[1:] = [
             ("groups", f"all members agree on {formed}, one at a time", groups.agreement),
@@ -68,12 +79,12 @@ def _claims(legs: Sequence[History]) -> list[tuple[str, str, Callable[[History],
     return claims
 
 
-def _joints(legs: Sequence[History]) -> Iterator[str]:
-    for before, leg in pairwise(legs):
-        starts, floors = leg.header.starts, leg.header.floors
+def _joints(attempts: Sequence[History]) -> Iterator[str]:
+    for before, attempt in pairwise(attempts):
+        starts, floors = attempt.header.starts, attempt.header.floors
         if starts not in (before.totals, [max(before.totals)] * len(starts)):
             yield f"a leg began after minibatches {starts}, and the last ended at {before.totals}"
-        if floors != starts and (floors, leg.header.rule) != (
+        if floors != starts and (floors, attempt.header.rule) != (
             before.header.floors,
             before.header.rule,
         ):

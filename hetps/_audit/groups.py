@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from hetps._audit.history import History
-from hetps._mixing import Islands
+from hetps._sync.mixing import ConnectedComponents
 
 
 def agreement(history: History) -> Iterator[str]:
@@ -32,16 +32,16 @@ def exactly_once(history: History) -> Iterator[str]:
 def mixing(history: History) -> Iterator[str]:
     grouping, everyone = history.header.grouping, set(range(history.header.workers))
     assert grouping
-    islands, resting = Islands(len(everyone), grouping.patience), set[int]()
+    components, resting = ConnectedComponents(len(everyone), grouping.patience), set[int]()
     for group in history.groups:
         active = everyone - set(group.resting)
         if not resting <= set(group.resting) or (active and not active >= set(group.members)):
             yield f"group {group.number} has a worker that was resting, or has one wake too soon"
         if len(group.members) != (min(grouping.size, len(active)) or len(everyone)):
             yield f"group {group.number} has {len(group.members)} members"
-        if islands.must_join(active) and not islands.apart(group.members):
+        if components.must_join(active) and not components.apart(group.members):
             yield f"group {group.number} left workers apart after {grouping.patience} such groups"
-        islands.note(group.members, active)
+        components.note(group.members, active)
         resting = set(group.resting) if active else set()
     if not history.groups or len(history.groups[-1].members) != len(everyone):
         yield "the workers did not end on the same weights"

@@ -7,13 +7,13 @@ from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 
-from hetps import _record
-from hetps._errors import HetpsError
-from hetps._record import Addition, Averaging, Ending, Header, Use
-from hetps._staleness import Staleness
+from hetps._core.errors import HetpsError
+from hetps._sync import record
+from hetps._sync.record import Addition, Averaging, Ending, Header, Use
+from hetps._sync.staleness import Staleness
 
 _INCOMPLETE = (
-    f"audit failed: {_record.FILE_NAME} lacks its first or last line. "
+    f"audit failed: {record.FILE_NAME} lacks its first or last line. "
     "The run is still going, did not finish, or the file was cut."
 )
 
@@ -65,10 +65,10 @@ class History:
 
 
 def load(folder: Path) -> list[History]:
-    legs: list[History] = []
+    attempts: list[History] = []
     header, entries = None, list[Use | Addition | Averaging]()
     try:
-        for number, entry in enumerate(_record.read(folder), 1):
+        for number, entry in enumerate(record.read(folder), 1):
             if isinstance(entry, Header) and not header:
                 header = entry
             elif not header or isinstance(entry, Header):
@@ -76,15 +76,15 @@ def load(folder: Path) -> list[History]:
             if not _fits(entry, header):
                 raise HetpsError(f"audit failed: entry {number} does not fit the record's header.")
             if isinstance(entry, Ending):
-                legs.append(_sorted(header, entries, entry))
+                attempts.append(_sorted(header, entries, entry))
                 header, entries = None, []
             elif not isinstance(entry, Header):
                 entries.append(entry)
-    except _record.DamagedRecord as error:
+    except record.DamagedRecord as error:
         raise HetpsError(f"audit failed: {error}") from None
-    if header or not legs:
+    if header or not attempts:
         raise HetpsError(_INCOMPLETE)
-    return legs
+    return attempts
 
 
 def _sorted(header: Header, entries: list[Use | Addition | Averaging], ending: Ending) -> History:
@@ -104,7 +104,7 @@ def _sorted(header: Header, entries: list[Use | Addition | Averaging], ending: E
     )
 
 
-def _fits(entry: _record.Entry, header: Header) -> bool:
+def _fits(entry: record.Entry, header: Header) -> bool:
     if isinstance(entry, Header):
         rule, held = entry.rule, all(block.holders for block in entry.blocks)
         held &= not entry.delays or [*map(len, entry.delays)] == [entry.workers] * len(entry.blocks)

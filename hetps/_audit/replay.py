@@ -7,19 +7,25 @@ difference in rounding, so only the very same arithmetic can vouch for a long ru
 
 from collections import deque
 
+from hetps._audit.block_replay import BlockReplay, BlockStart, ReplayedPush, block_replays
 from hetps._audit.history import History
-from hetps._audit.holders import Holder, Pushed, Start, holders
-from hetps._data.feed import Feed
-from hetps._devices import HOST, Array
-from hetps._layout import Block, named
-from hetps._nn.gradients import GradientAccumulator
-from hetps._nn.model import Context, Values
-from hetps._nn.tiled import Tiled
-from hetps._record import Use
-from hetps._runtime.blueprint import Blueprint
-from hetps._runtime.holdings import OPTIMIZER, PAST, Counters, Holdings, Legacy
-from hetps._server.messages import GradientInfo
-from hetps._server.norms import norm, square
+from hetps._core.devices import HOST, Array
+from hetps._data.dataset import DataSplit
+from hetps._model.gradients import GradientAccumulator
+from hetps._model.interface import Activations, PassContext
+from hetps._model.layout import Block, named
+from hetps._model.tensor_parallel.sharded import ShardedStage
+from hetps._sync.messages import GradientInfo
+from hetps._sync.norms import norm, square
+from hetps._sync.record import Use
+from hetps._train.checkpoint.state_dict import (
+    OPTIMIZER,
+    PAST,
+    Counters,
+    FullStateDict,
+    LocalStateDict,
+)
+from hetps._train.plan.execution import ExecutionPlan
 
 _SNAPSHOT, _SUM = f"{PAST}snapshot ", f"{PAST}sum "
 
@@ -28,14 +34,18 @@ class ImpossibleOrder(Exception):
     """Minibatches saw each other's updates, so none can have been first."""
 
 
-def replay(blueprint: Blueprint, feed: Feed, history: History, legacy: Legacy | None) -> Legacy:
+def replay(
+    plan: ExecutionPlan, feed: DataSplit, history: History, full_state: FullStateDict | None
+) -> FullStateDict:
     """What a leg makes of what the one before left. No checkpoint is read, so this proves them too.
 
     The history must have passed its checks.
     """
-    workers = [_Worker(blueprint, feed, history, n, legacy) for n in range(len(history.totals))]
-    starts = [workers[0].start(block) for block in blueprint.blocks]
-    weights = holders(blueprint, history, starts)
+    workers = [
+        _WorkerReplay(plan, feed, history, n, full_state) for n in range(len(history.totals))
+    ]
+    starts = [workers[0].start(block) for block in plan.blocks]
+    weights = block_replays(plan, history, starts)
     while busy := [worker for worker in workers if worker.uses]:
         if not sum(worker.try_next(weights) for worker in busy):
             use = busy[0].uses[0]
@@ -45,83 +55,86 @@ def replay(blueprint: Blueprint, feed: Feed, history: History, legacy: Legacy | 
             )
     for block in weights:
         block.reach(None)
-    final = named(blueprint.blocks, (block.values for block in weights))
-    left = [worker.holdings() for worker in workers]
+    final = named(plan.blocks, (block.values for block in weights))
+    left = [worker.local_state() for worker in workers]
     for index, block in enumerate(weights):
         left[0].add(index, _SNAPSHOT, {str(n): values for n, values in block.outlasting.items()})
-    for each, start in zip(blueprint.blocks, starts, strict=True):
-        for segment, hooks in zip(blueprint.segments[each.index], start.hooks, strict=True):
-            (shard := Holdings()).add_hooks(each.index, hooks)
+    for each, start in zip(plan.blocks, starts, strict=True):
+        for segment, hooks in zip(plan.segments[each.index], start.hooks, strict=True):
+            (shard := LocalStateDict()).add_hooks(each.index, hooks)
             for slot, values in shard.blocks[each.index].items():
                 left[0].add_segment(each, segment.span, slot, values, HOST.empty)
-    return Legacy(
-        blueprint.model.for_saving(blueprint.untiled(final) | workers[0].state),
-        [holdings.by_name(blueprint) for holdings in left],
-        [holdings.counters for holdings in left],
+    return FullStateDict(
+        plan.model.for_saving(plan.unsharded(final) | workers[0].state),
+        [local_state.by_name(plan) for local_state in left],
+        [local_state.counters for local_state in left],
     )
 
 
-class _Worker:
+class _WorkerReplay:
     def __init__(
-        self, blueprint: Blueprint, feed: Feed, history: History, number: int, legacy: Legacy | None
+        self,
+        plan: ExecutionPlan,
+        feed: DataSplit,
+        history: History,
+        number: int,
+        full_state: FullStateDict | None,
     ) -> None:
-        self._blueprint, self._feed, self._history = blueprint, feed, history
-        self._number, self._rule, self._legacy = number, history.header.rule, legacy
-        blocks, state = blueprint.blocks, blueprint.model.state
+        self._plan, self._feed, self._history = plan, feed, history
+        self._number, self._rule, self._full_state = number, history.header.rule, full_state
+        blocks, state = plan.blocks, plan.model.state
         self._inherited = had = (
-            legacy.for_worker(blueprint, number, blocks, state) if legacy else Holdings()
+            full_state.for_worker(plan, number, blocks, state) if full_state else LocalStateDict()
         )
-        self._model = blueprint.whole(number)
-        if blueprint.mosaics:
-            self._model = Tiled(self._model, blueprint.mosaics)
-        self._scale = blueprint.loss_scale(number, had.counters.scaling)
-        self.state = blueprint.starting_state(state) | {n: v.copy() for n, v in had.state.items()}
-        self._optimizers = [had.optimizer(blueprint, block, HOST) for block in blocks]
+        self._model = plan.whole(number)
+        if plan.sharded_parameters:
+            self._model = ShardedStage(self._model, plan.sharded_parameters)
+        self._scale = plan.loss_scale(number, had.counters.scaling)
+        self.state = plan.starting_state(state) | {n: v.copy() for n, v in had.state.items()}
+        self._optimizers = [had.optimizer(plan, block, HOST) for block in blocks]
         self._sums = [{int(p): v for p, v in had.take(block, _SUM).items()} for block in blocks]
         """Per block and minibatch: its update plus the earlier ones of its wave."""
         self.uses = deque(use for use in history.forward if use.worker == number)
 
-    def start(self, block: Block) -> Start:
-        blueprint, legacy, starts = self._blueprint, self._legacy, self._history.header.starts
-        values = (
-            legacy.weights_of(blueprint, block) if legacy else blueprint.starting_weights(block)
-        )
+    def start(self, block: Block) -> BlockStart:
+        plan, full_state, starts = self._plan, self._full_state, self._history.header.starts
+        values = full_state.weights_of(plan, block) if full_state else plan.starting_weights(block)
         older = self._inherited.take(block, _SNAPSHOT).items()
         snapshots = {(int(n),) * len(starts): each for n, each in older} | {tuple(starts): values}
-        spans = (segment.span for segment in blueprint.segments[block.index])
-        shards = (legacy.for_shard(blueprint, block, span) if legacy else {} for span in spans)
-        hooks = [Holdings({block.index: own}).hooks(blueprint, block, HOST) for own in shards]
-        return Start(values, snapshots, self._optimizers[block.index], hooks)
+        spans = (segment.span for segment in plan.segments[block.index])
+        shards = (full_state.for_shard(plan, block, span) if full_state else {} for span in spans)
+        hooks = [LocalStateDict({block.index: own}).hooks(plan, block, HOST) for own in shards]
+        return BlockStart(values, snapshots, self._optimizers[block.index], hooks)
 
-    def holdings(self) -> Holdings:
+    def local_state(self) -> LocalStateDict:
         counters = Counters.of(self._optimizers, self._scale.state)
-        holdings = Holdings(state=dict(self.state), counters=counters)
+        local_state = LocalStateDict(state=dict(self.state), counters=counters)
         for index, (optimizer, sums) in enumerate(zip(self._optimizers, self._sums, strict=True)):
-            holdings.add(index, OPTIMIZER, optimizer.state)
+            local_state.add(index, OPTIMIZER, optimizer.state)
             if self._rule.fixed:
-                holdings.add(index, _SUM, {str(p): each for p, each in sums.items()})
-        return holdings
+                local_state.add(index, _SUM, {str(p): each for p, each in sums.items()})
+        return local_state
 
-    def try_next(self, weights: list[Holder]) -> bool:
+    def try_next(self, weights: list[BlockReplay]) -> bool:
         states = [self._history.snapshot_of(self.uses[block]) for block in range(len(weights))]
         if not all(block.reach(state) for block, state in zip(weights, states, strict=True)):
             return False
-        uses, settings = [self.uses.popleft() for _ in weights], self._blueprint.job.optimizer
+        uses, settings = [self.uses.popleft() for _ in weights], self._plan.job.optimizer
         versions = [
             self._version(block.take(state), use)
             for block, state, use in zip(weights, states, uses, strict=True)
         ]
-        blueprint, minibatch = self._blueprint, uses[0].minibatch
+        plan, minibatch = self._plan, uses[0].minibatch
         found = self._gradients(versions, minibatch)
-        gradients = [*map(found.total, blueprint.blocks)]
-        size = norm(map(square, gradients)) if blueprint.needs_norms else 0
-        factor = blueprint.factor(self._number, minibatch, found.count, size, self._scale)
+        gradients = [*map(found.total, plan.blocks)]
+        size = norm(map(square, gradients)) if plan.needs_norms else 0
+        factor = plan.factor(self._number, minibatch, found.count, size, self._scale)
         for block, update in enumerate(gradients):
             optimizer, sums = self._optimizers[block], self._sums[block]
-            info = blueprint.contribution(
+            info = plan.contribution(
                 optimizer,
                 update,
-                GradientInfo(found.count, found.unused(blueprint.blocks[block])),
+                GradientInfo(found.count, found.unused(plan.blocks[block])),
                 versions[block],
                 uses[block].sees,
                 self._number,
@@ -132,7 +145,7 @@ class _Worker:
             sums[minibatch] = sums[minibatch - 1] + update if goes_on else update
             if minibatch % self._rule.wave == 0 or not self.uses:
                 stale = versions[block] if settings.custom else None
-                pushed = Pushed(sums[minibatch], uses[block], stale, info)
+                pushed = ReplayedPush(sums[minibatch], uses[block], stale, info)
                 weights[block].pushes[self._number].append(pushed)
         return True
 
@@ -145,19 +158,19 @@ class _Worker:
         return values
 
     def _gradients(self, versions: list[Array], minibatch: int) -> GradientAccumulator:
-        blueprint, rows = self._blueprint, self._blueprint.dealer.rows(self._number, minibatch)
-        weights, sums = named(blueprint.blocks, versions) | self.state, GradientAccumulator(HOST)
+        plan, rows = self._plan, self._plan.sampler.rows(self._number, minibatch)
+        weights, sums = named(plan.blocks, versions) | self.state, GradientAccumulator(HOST)
         if not len(rows):
             return sums
         inputs, targets = self._feed.batch(rows, minibatch)
-        divisor, scale = blueprint.divisor(self._number, minibatch), self._scale.of(minibatch)
-        for microbatch, piece in enumerate(blueprint.pieces(self._number, minibatch)):
-            stream = (blueprint.job.train.seed, self._number, minibatch, microbatch)
-            context = Context(stream, microbatch=microbatch)
-            given = Values(tuple(array[piece] for array in inputs))
+        divisor, scale = plan.divisor(self._number, minibatch), self._scale.of(minibatch)
+        for microbatch, piece in enumerate(plan.pieces(self._number, minibatch)):
+            stream = (plan.job.train.seed, self._number, minibatch, microbatch)
+            context = PassContext(stream, microbatch=microbatch)
+            given = Activations(tuple(array[piece] for array in inputs))
             outputs, tape = self._model.forward(weights, given, context)
-            loss = blueprint.model.loss(outputs, targets[piece], divisor, scale)
+            loss = plan.model.loss(outputs, targets[piece], divisor, scale)
             sums.counts[microbatch] = loss.counted
-            with sums.adding(blueprint.blocks) as room:
+            with sums.adding(plan.blocks) as room:
                 self._model.backward(tape, loss.errors, lambda fill: fill(room), context)
         return sums

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from hetps._bench.reading import OSU
-from hetps._bench.results import Results, Row
-from hetps._errors import InputError, suggest
+from hetps._bench.results import BenchmarkResults, Row
+from hetps._core.errors import InputError, suggest
 
 # For these, OSU prints one rank's block where nccl-tests prints the whole buffer.
 _BY_BLOCK_IN_OSU = ("all_gather", "all_to_all", "gather", "scatter")
@@ -23,7 +23,7 @@ class Pair:
         return self.before_us / self.after_us
 
 
-def choose(results: Results, wanted: str | None) -> str:
+def choose(results: BenchmarkResults, wanted: str | None) -> str:
     if wanted and wanted not in results.implementations:
         raise InputError(
             f"there is no table {wanted!r}. {suggest(wanted, results.implementations)}"
@@ -31,7 +31,9 @@ def choose(results: Results, wanted: str | None) -> str:
     return wanted or min(results.implementations, key=lambda name: name != "hetps")
 
 
-def pairs(first: Results, first_table: str, second: Results, second_table: str) -> list[Pair]:
+def pairs(
+    first: BenchmarkResults, first_table: str, second: BenchmarkResults, second_table: str
+) -> list[Pair]:
     """The out-of-place times of the cases that both have."""
     if first.collective and second.collective and first.collective != second.collective:
         raise InputError(f"one file times {first.collective} and the other {second.collective}.")

@@ -4,23 +4,23 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from hetps._bench.links import Prober
-from hetps._bench.measure import Settings, alternate
+from hetps._bench.links import LinkProber
+from hetps._bench.measure import TimingSettings, alternate
 from hetps._bench.results import Limit, bus_factor
 from hetps._bench.workload import Bound
-from hetps._collectives.communicator import Communicator
-from hetps._devices import HOST, Device
+from hetps._comm.communicator import Communicator
+from hetps._core.devices import HOST, Device
 
 
 def measure_limit(
     comm: Communicator, device: Device, collective: str, sizes: Iterable[int]
 ) -> Limit:
-    hosts = comm._engine.transport.hosts
+    hosts = comm._dispatcher.transport.hosts
     leaders = [hosts.index(host) for host in dict.fromkeys(hosts)]
     if len(leaders) == 1:
         rates = {size: _copy_rate(comm, device, size) for size in sizes}
         return Limit("a memory copy on every rank at once", rates)
-    prober, rate = Prober.of(comm), np.inf
+    prober, rate = LinkProber.of(comm), np.inf
     # Round the hosts in turn, so that no two transfers share a link.
     for sender, receiver in zip(leaders, [*leaders[1:], leaders[0]], strict=True):
         if comm.rank in (sender, receiver):
@@ -44,5 +44,5 @@ def _copy_rate(comm: Communicator, device: Device, size: int) -> float:
     copy: Bound = (copy_on_gpu, ())
     if device is HOST:
         copy = (target.data.__setitem__, (slice(None), source.data))
-    (timing,) = alternate(comm, [copy], Settings(seconds=0))
+    (timing,) = alternate(comm, [copy], TimingSettings(seconds=0))
     return size / timing.time_us / 1e3

@@ -10,11 +10,11 @@ import msgspec
 import numpy as np
 
 from hetps._bench.results import FORMAT
-from hetps._collectives.communicator import Communicator
-from hetps._devices import HOST, Array, Device
-from hetps._transport.base import Topic, Transport
-from hetps._transport.loop import wait_all
-from hetps._transport.mpi import MpiTransport
+from hetps._comm.communicator import Communicator
+from hetps._comm.transport.base import Topic, Transport
+from hetps._comm.transport.loop import wait_all
+from hetps._comm.transport.mpi import MpiTransport
+from hetps._core.devices import HOST, Array, Device
 
 _TAG = Topic.PROBE.tag()
 _FIRST_BYTES, _MOST_BYTES = 256 << 10, 32 << 20
@@ -23,7 +23,7 @@ _TRIES, _PINGS = 3, 50
 _SLOW = 1 / 3  # Of the upper quartile of its kind. Healthy links within a host differ twofold.
 
 
-class Link(msgspec.Struct):
+class LinkMeasurement(msgspec.Struct):
     ranks: tuple[int, int]
     latency_us: float
     one_way: tuple[float, float]
@@ -32,14 +32,14 @@ class Link(msgspec.Struct):
     """GB/s, summed over the two directions."""
 
 
-class Survey(msgspec.Struct, kw_only=True):
+class LinkSurvey(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     collective: str = "links"
     hosts: list[str]
     devices: list[str] = []
     mpi: str
     versions: dict[str, str]
-    links: list[Link]
+    links: list[LinkMeasurement]
     all_at_once: float
     """GB/s per rank when every rank sends to every other, until the last has finished."""
 
@@ -60,7 +60,7 @@ def rounds(hosts: Sequence[str]) -> list[list[tuple[int, int]]]:
     return [pairs for pairs, _ in schedule]
 
 
-class Prober:
+class LinkProber:
     """Times plain transfers. The best of a few tries counts: noise only ever slows a link."""
 
     def __init__(self, transport: MpiTransport, carrier: Transport, device: Device) -> None:
@@ -69,8 +69,8 @@ class Prober:
         self._outgoing, self._incoming = device.put(np.ones((2, _MOST_BYTES), np.uint8))
 
     @classmethod
-    def of(cls, comm: Communicator) -> "Prober":
-        transport, gpus = comm._engine.transport, comm._engine.gpus
+    def of(cls, comm: Communicator) -> "LinkProber":
+        transport, gpus = comm._dispatcher.transport, comm._dispatcher.gpus
         return (
             cls(transport, gpus.transport, gpus.device) if gpus else cls(transport, transport, HOST)
         )
@@ -131,23 +131,25 @@ class Prober:
         transport.loop.run(wait_all(transfers))
 
 
-def survey(comm: Communicator, **facts: Any) -> Survey:
-    engine, prober, mine = comm._engine, Prober.of(comm), []
-    for pairs in rounds(engine.transport.hosts):
+def survey(comm: Communicator, **facts: Any) -> LinkSurvey:
+    dispatcher, prober, mine = comm._dispatcher, LinkProber.of(comm), []
+    for pairs in rounds(dispatcher.transport.hosts):
         for a, b in (pair for pair in pairs if comm.rank in pair):
             peer = a + b - comm.rank
             latency, rates = prober.latency_us(peer), (prober.one_way(a, b), prober.one_way(b, a))
-            link = Link((a, b), latency, rates, 2 * prober.rate([peer], [peer]))
+            link = LinkMeasurement((a, b), latency, rates, 2 * prober.rate([peer], [peer]))
             mine += [link] * (comm.rank == a)
         comm.barrier()
     peers = [rank for rank in range(comm.size) if rank != comm.rank]
     sent = len(peers) * prober.rate(peers, peers)
-    links = [link for each in engine.share("links", mine, list[Link]) for link in each]
+    links = [
+        link for each in dispatcher.share("links", mine, list[LinkMeasurement]) for link in each
+    ]
     links.sort(key=lambda link: link.ranks)
-    return Survey(links=links, all_at_once=sent, **facts)
+    return LinkSurvey(links=links, all_at_once=sent, **facts)
 
 
-def slow_links(result: Survey, expected: float | None = None) -> list[Link]:
+def slow_links(result: LinkSurvey, expected: float | None = None) -> list[LinkMeasurement]:
     """Those below `expected` GB/s either way; without that, those far below others like them."""
     slow = []
     for between_hosts in (False, True):
@@ -159,7 +161,7 @@ def slow_links(result: Survey, expected: float | None = None) -> list[Link]:
     return slow
 
 
-def blame(result: Survey, slow: list[Link]) -> Iterator[str]:
+def blame(result: LinkSurvey, slow: list[LinkMeasurement]) -> Iterator[str]:
     """Names a host if all its links to others are slow while some are not, and else the links."""
     crossing = [link for link in result.links if _crosses(result, link)]
     unexplained = list(slow)
@@ -174,5 +176,5 @@ def blame(result: Survey, slow: list[Link]) -> Iterator[str]:
         yield f"the link between {a} and {b} is slow: {min(link.one_way):.3g} GB/s"
 
 
-def _crosses(result: Survey, link: Link) -> bool:
+def _crosses(result: LinkSurvey, link: LinkMeasurement) -> bool:
     return result.hosts[link.ranks[0]] != result.hosts[link.ranks[1]]

@@ -11,7 +11,7 @@ import numpy as np
 
 from hetps._bench.results import Row, Timing
 from hetps._bench.workload import Bound, Case, Workload
-from hetps._collectives.communicator import Communicator
+from hetps._comm.communicator import Communicator
 
 TYPE_NAMES = {"float32": "float", "float64": "double", "float16": "half"}
 OP_NAMES = {"mean": "avg"}
@@ -24,7 +24,7 @@ Binder = Callable[[Workload], Bound]
 
 
 @dataclass(frozen=True)
-class Settings:
+class TimingSettings:
     iterations: int | None = None
     """Calls per timing. None is 20, or fewer if they are slow; and so with the warm-up."""
     warmup: int | None = None
@@ -36,7 +36,11 @@ class Settings:
 
 
 def measure(
-    comm: Communicator, case: Case, binders: Mapping[str, Binder], settings: Settings, rooted: bool
+    comm: Communicator,
+    case: Case,
+    binders: Mapping[str, Binder],
+    settings: TimingSettings,
+    rooted: bool,
 ) -> dict[str, Row]:
     apart, in_place = (timings(comm, case, binders, settings, place) for place in (False, True))
     dtype = TYPE_NAMES.get(case.dtype.name, case.dtype.name)
@@ -48,7 +52,7 @@ def timings(
     comm: Communicator,
     case: Case,
     binders: Mapping[str, Binder],
-    settings: Settings,
+    settings: TimingSettings,
     in_place: bool,
 ) -> dict[str, Timing]:
     # All work on the same memory, but each may say for itself where its result lies.
@@ -64,7 +68,7 @@ def timings(
     return result
 
 
-def alternate(comm: Communicator, calls: list[Bound], settings: Settings) -> list[Timing]:
+def alternate(comm: Communicator, calls: list[Bound], settings: TimingSettings) -> list[Timing]:
     counts = []
     for call in calls:
         _seconds(call, 1)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import msgspec
 
-from hetps._bench.results import FORMAT, LEAST_US, MOST_US, Results, Row, Timing
+from hetps._bench.results import FORMAT, LEAST_US, MOST_US, BenchmarkResults, Row, Timing
 from hetps._bench.table import IMPLEMENTATION
 from hetps._bench.workload import NAMES
-from hetps._errors import InputError
-from hetps._text import read_text
+from hetps._core.errors import InputError
+from hetps._core.text import read_text
 
 OSU = "OSU"
 
@@ -50,7 +50,7 @@ def known_collective(word: str) -> str | None:
     return next((name for name in NAMES if name.replace("_", "") == squeezed), None)
 
 
-def read(path: Path) -> Results:
+def read(path: Path) -> BenchmarkResults:
     text = read_text(path, _MAX_BYTES, _ADVICE)
     if (lines := text.count("\n", 0, -1) + 1) > _MAX_LINES:
         raise InputError(f"{path} has over {_MAX_LINES:,} lines; keep those around the table.")
@@ -65,7 +65,7 @@ def read(path: Path) -> Results:
     return results
 
 
-def _from_json(text: str, start: int, path: Path) -> Results:
+def _from_json(text: str, start: int, path: Path) -> BenchmarkResults:
     # Without the lines around it, but with their number.
     text = "\n" * text.count("\n", 0, start) + text[start : text.rfind("}", start) + 1 or None]
     try:
@@ -74,7 +74,7 @@ def _from_json(text: str, start: int, path: Path) -> Results:
             raise InputError(f"{path} is from a later hetps; upgrade to read it.")
         if head.collective == "links":
             raise InputError(f"{path} is a survey of links; name the results of a collective.")
-        results = msgspec.json.decode(text, type=Results, strict=False)
+        results = msgspec.json.decode(text, type=BenchmarkResults, strict=False)
     except (msgspec.DecodeError, RecursionError) as error:
         offset = re.search(r"byte (\d+)", str(error))
         line = text.encode()[: int(offset[1]) if offset else None].count(b"\n") + 1
@@ -108,8 +108,12 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
     yield number, begun
 
 
-def _from_text(text: str, path: Path) -> Results:
-    results, name, ranks = Results(collective=None, ranks=None, implementations={}), None, set()
+def _from_text(text: str, path: Path) -> BenchmarkResults:
+    results, name, ranks = (
+        BenchmarkResults(collective=None, ranks=None, implementations={}),
+        None,
+        set(),
+    )
     columns: list[str] = []
     above: list[str] = []
     for number, line in _lines(text):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from hetps._errors import InputError
+from hetps._core.errors import InputError
 
 FORMAT = 1
 
@@ -49,7 +49,7 @@ class Limit(msgspec.Struct):
     """By size: the GB/s that an algorithm would reach if it waited for nothing but `what`."""
 
 
-class Results(msgspec.Struct, kw_only=True):
+class BenchmarkResults(msgspec.Struct, kw_only=True):
     format: int = FORMAT
     collective: str | None
     ranks: _Whole | None

@@ -3,14 +3,14 @@
 import statistics
 from collections.abc import Iterator
 
-from hetps._bench.results import Results, Row, Timing
+from hetps._bench.results import BenchmarkResults, Row, Timing
 
 _TIMING_HEADS = f"{'time':>9} {'algbw':>7} {'busbw':>7} {'#wrong':>6}"
 _TIMING_UNITS = f"{'(us)':>9} {'(GB/s)':>7} {'(GB/s)':>7} {'':>6}"
 IMPLEMENTATION = "# Implementation: "
 
 
-def preamble(results: Results) -> Iterator[str]:
+def preamble(results: BenchmarkResults) -> Iterator[str]:
     yield f"# Collective test starting: {results.collective}"
     yield f"# hetps {results.versions['hetps']} on {results.mpi}; medians of alternating rounds"
     for rank, host in enumerate(results.hosts):
@@ -29,7 +29,7 @@ def heading(implementation: str) -> Iterator[str]:
     yield f"# {'(B)':>10} {'(elements)':>13} {'':>25} {_TIMING_UNITS}  {_TIMING_UNITS}".rstrip()
 
 
-def line(results: Results, row: Row) -> str:
+def line(results: BenchmarkResults, row: Row) -> str:
     cells = (
         f"{timing.time_us:>9.2f} {row.algbw(timing):>7.2f} {results.busbw(row, timing):>7.2f} "
         f"{'N/A' if timing.wrong is None else timing.wrong:>6}"
@@ -39,18 +39,18 @@ def line(results: Results, row: Row) -> str:
     return f"{labels} {'  '.join(cells)}"
 
 
-def count_wrong(results: Results, implementation: str) -> int:
+def count_wrong(results: BenchmarkResults, implementation: str) -> int:
     rows = results.implementations[implementation]
     return sum(timing.wrong or 0 for row in rows for timing in row.timings)
 
 
-def footer(results: Results, implementation: str) -> Iterator[str]:
+def footer(results: BenchmarkResults, implementation: str) -> Iterator[str]:
     wrong = count_wrong(results, implementation)
     yield f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}"
     yield f"# Avg bus bandwidth    : {results.average_busbw(implementation):g}"
 
 
-def summary(results: Results) -> Iterator[str]:
+def summary(results: BenchmarkResults) -> Iterator[str]:
     """The spread of each time, the ratios to MPI or else to the last one named, and the limit."""
     names, tables = list(results.implementations), results.implementations
     baseline = "mpi" if "mpi" in names else names[-1]

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from hetps._bench.measure import Settings, timings
+from hetps._bench.measure import TimingSettings, timings
 from hetps._bench.workload import Case, bind_hetps
-from hetps._collectives import registry
-from hetps._collectives.choice import Band
-from hetps._collectives.collective import COLLECTIVES
-from hetps._collectives.communicator import Communicator
-from hetps._errors import HetpsError
+from hetps._comm.algorithms import registry
+from hetps._comm.algorithms.collective import COLLECTIVES
+from hetps._comm.communicator import Communicator
+from hetps._comm.tuning import Band
+from hetps._core.errors import HetpsError
 
 _WORTH_A_SWITCH = 1.1  # Less than this is often noise.
 _HOPELESS = 3.0
@@ -19,14 +19,14 @@ _BANDWIDTH_BYTES = 1 << 20
 
 def race(comm: Communicator, cases: Sequence[Case]) -> Iterator[tuple[Case, dict[str, float]]]:
     """Each algorithm's microseconds, for cases of one collective in rising order of size."""
-    gpus = comm._engine.gpus
+    gpus = comm._dispatcher.gpus
     names = registry.names(COLLECTIVES[cases[0].name], built_in=True, gpu=bool(gpus and gpus.nccl))
     for case in cases:
         binders = {name: partial(bind_hetps, comm, name) for name in names}
-        if registry.DIRECT in names and comm._engine.medium.shares_memory and not gpus:
+        if registry.DIRECT in names and comm._dispatcher.handshake.shares_memory and not gpus:
             # Only "auto" takes the extension's shortcut, and untuned it means "direct".
             binders[registry.DIRECT] = partial(bind_hetps, comm, "auto")
-        result = timings(comm, case, binders, Settings(seconds=0.05), in_place=False)
+        result = timings(comm, case, binders, TimingSettings(seconds=0.05), in_place=False)
         if wrong := [name for name, timing in result.items() if timing.wrong]:
             raise HetpsError(
                 f"{', '.join(wrong)} gave wrong results for {case.name}; nothing was saved."

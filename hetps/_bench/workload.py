@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from hetps._collectives import nccl
-from hetps._collectives.call import Call, agree_on
-from hetps._collectives.collective import COLLECTIVES, Holding
-from hetps._collectives.communicator import Communicator
-from hetps._collectives.operands import form_of
-from hetps._collectives.reductions import OPS
-from hetps._devices import HOST, Array, Device, accumulator, to_host
-from hetps._transport.world import load_mpi, world
+from hetps._comm.algorithms.collective import COLLECTIVES, Distribution
+from hetps._comm.algorithms.reductions import OPS
+from hetps._comm.backends import nccl
+from hetps._comm.call import Call, agree_on
+from hetps._comm.communicator import Communicator
+from hetps._comm.operands import form_of
+from hetps._comm.transport.world import load_mpi, world
+from hetps._core.devices import HOST, Array, Device, accumulator, to_host
 
 SENDRECV = "sendrecv"
 NAMES = (*COLLECTIVES, SENDRECV)
@@ -57,13 +57,13 @@ class Workload:
         self.case, self.rank, self.in_place = case, rank, in_place
         kind, whole = COLLECTIVES.get(case.name), case.size // case.dtype.itemsize
         own = slice(rank * case.count, (rank + 1) * case.count)
-        x_part = own if kind and kind.has is Holding.OWN else slice(None)
-        out_part = own if kind and kind.wants is Holding.OWN else slice(None)
+        x_part = own if kind and kind.has is Distribution.OWN else slice(None)
+        out_part = own if kind and kind.wants is Distribution.OWN else slice(None)
         first = case.device.empty(whole, case.dtype)
         second = first if in_place else case.device.empty(whole, case.dtype)
         self.x = first[x_part]
         self.out = self.x if in_place and x_part == out_part else second[out_part]
-        self.gets = not kind or kind.wants is not Holding.ALL_ON_ROOT or rank == case.root
+        self.gets = not kind or kind.wants is not Distribution.ALL_ON_ROOT or rank == case.root
         self.reset()
         if in_place and case.op:
             first.fill(0)  # Other values would overflow, being reduced again and again.
@@ -117,7 +117,7 @@ def bind_hetps(comm: Communicator, algorithm: str, work: Workload) -> Bound:
         return shift, ()
     kind = COLLECTIVES[case.name]
     settings = [case.op] * kind.reduces + [case.root] * kind.rooted
-    axes = [0, 0] * (kind.has is Holding.ROW)
+    axes = [0, 0] * (kind.has is Distribution.ROW)
     return getattr(comm, case.name), (x, *settings, *axes, out, algorithm)
 
 
@@ -167,13 +167,13 @@ def bind_mpi(communicator: Communicator, work: Workload) -> Bound:
 
 def bind_nccl(comm: Communicator, work: Workload) -> Bound:
     """NCCL's bare call, and then the same wait for the stream that ends a call of hetps."""
-    case, gpus, kind = work.case, comm._engine.gpus, COLLECTIVES[work.case.name]
+    case, gpus, kind = work.case, comm._dispatcher.gpus, COLLECTIVES[work.case.name]
     assert gpus
     assert gpus.nccl
     call = Call(case.name, case.op, case.root, x=form_of(work.x))
-    task = agree_on(call, comm._engine.team._replace(root=case.root)).task
+    task = agree_on(call, comm._dispatcher.team._replace(root=case.root)).task
     # NCCL has no all-to-all in place, so its users copy first.
-    x = work.x.copy() if work.in_place and kind.has is Holding.ROW else work.x
+    x = work.x.copy() if work.in_place and kind.has is Distribution.ROW else work.x
     queue, copies = gpus.nccl.bind(task, x, work.out, "AVG"), x is not work.x
     wait = gpus.device.cupy.cuda.get_current_stream().synchronize
 

@@ -19,14 +19,14 @@ from hetps._cli import (
     plan,
     profile,
     report,
-    streams,
     sweep,
     train,
 )
-from hetps._errors import HetpsError, InputError
-from hetps._processes import exit_as_error
-from hetps._transport import lifeline
-from hetps._transport.world import is_first_rank, launcher
+from hetps._comm.transport import supervisor
+from hetps._comm.transport.world import is_first_rank, launcher
+from hetps._core.errors import HetpsError, InputError
+from hetps._core.processes import exit_as_error
+from hetps._launch import streams
 
 _COMMANDS = (demo, init, train, audit, profile, plan, sweep, bench, compare, report, doctor)
 
@@ -45,14 +45,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not suit the locale.
     if started := launcher():
-        lifeline.connect(f"rank {started.rank} on {socket.gethostname()}")
+        supervisor.connect(f"rank {started.rank} on {socket.gethostname()}")
     try:
         with streams.tolerating_closed_pipes():
             status = _run(list(sys.argv[1:] if argv is None else argv))
     except Exception:
-        lifeline.tell("failed")  # Or the supervisor would take this rank for killed.
+        supervisor.tell("failed")  # Or the supervisor would take this rank for killed.
         raise
-    lifeline.tell("ended", str(status))
+    supervisor.tell("ended", str(status))
     return status
 
 

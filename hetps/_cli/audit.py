@@ -5,10 +5,10 @@ import json
 import sys
 from pathlib import Path
 
-from hetps._api.audit import audit
 from hetps._audit import history
-from hetps._errors import HetpsError, count
-from hetps._transport.world import is_first_rank
+from hetps._audit.folder import audit
+from hetps._comm.transport.world import is_first_rank
+from hetps._core.errors import HetpsError, count
 
 _PROBLEMS_SHOWN = 5
 
@@ -26,11 +26,11 @@ def add(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not is_first_rank():
         return 0
-    legs = history.load(args.folder)
-    findings = audit(args.folder, legs, args.replay)
+    attempts = history.load(args.folder)
+    findings = audit(args.folder, attempts, args.replay)
     if args.versions:
         sys.stdout.writelines(
-            json.dumps(version) + "\n" for leg in legs for version in leg.versions()
+            json.dumps(version) + "\n" for attempt in attempts for version in attempt.versions()
         )
     for finding in findings:
         if finding.passed and not args.versions:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from hetps._bench import comparison, reading
 from hetps._cli.values import percentage
-from hetps._errors import HetpsError, count
-from hetps._transport.world import is_first_rank
+from hetps._comm.transport.world import is_first_rank
+from hetps._core.errors import HetpsError, count
 
 
 def add(parser: argparse.ArgumentParser) -> None:

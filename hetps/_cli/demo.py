@@ -3,11 +3,11 @@
 import argparse
 import shlex
 
-from hetps._api.folder import default_name
 from hetps._cli.doctor import describe_extension
 from hetps._cli.init import TEMPLATES
-from hetps._errors import InputError
-from hetps._transport.world import is_first_rank, launcher
+from hetps._comm.transport.world import is_first_rank, launcher
+from hetps._core.errors import InputError
+from hetps._train.folder import default_name
 
 
 def add(parser: argparse.ArgumentParser) -> None:

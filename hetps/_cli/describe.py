@@ -5,26 +5,26 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from hetps._errors import count, listed
-from hetps._job.roles import role_names
-from hetps._runtime.blueprint import Blueprint
-from hetps._schedules import SCHEDULES
-from hetps._staleness import Staleness
-from hetps._timetable import draw, timetable
-from hetps._units import Bytes
+from hetps._core.errors import count, listed
+from hetps._core.units import Bytes
+from hetps._formats.roles import role_names
+from hetps._pipeline.checker import draw, timetable
+from hetps._pipeline.schedules.built_in import SCHEDULES
+from hetps._sync.staleness import Staleness
+from hetps._train.plan.execution import ExecutionPlan
 
 _MOST_DRAWN, _MOST_SHOWN = 2048, 8
 
 
-def overview(blueprint: Blueprint) -> Iterator[str]:
-    job, rule = blueprint.job, blueprint.rule
-    stages = sorted({worker.stages for worker in blueprint.workers})
+def overview(plan: ExecutionPlan) -> Iterator[str]:
+    job, rule = plan.job, plan.rule
+    stages = sorted({worker.stages for worker in plan.workers})
     depth = count(stages[0], "stage") if len(stages) == 1 else f"{stages[0]} to {stages[-1]} stages"
     joined = f"groups of {job.sync.group_size}" if job.grouping else "all-reduce"
-    joined = count(len(blueprint.servers), "server") if blueprint.servers else joined
+    joined = count(len(plan.servers), "server") if plan.servers else joined
     yield (
-        f"{count(job.ranks, 'rank')}: {count(len(blueprint.workers), 'worker')} of {depth}, "
-        f"joined by {joined}; {count(blueprint.minibatches, 'minibatch')} each"
+        f"{count(job.ranks, 'rank')}: {count(len(plan.workers), 'worker')} of {depth}, "
+        f"joined by {joined}; {count(plan.minibatches, 'minibatch')} each"
     )
     settings = [f"mode {job.sync.mode}", f"schedule {job.pipeline.schedule}"]
     if job.sync.mode == "wsp" or job.pipeline.schedule == "hetpipe":
@@ -32,20 +32,20 @@ def overview(blueprint: Blueprint) -> Iterator[str]:
     if job.sync.mode in ("wsp", "ssp"):
         settings.append(f"D {'up to' if job.sync.policy else '='} {job.sync.D}")
     settings += ["deterministic"] * rule.exact + ["emulated device speeds"] * job.emulated
-    settings += [job.model.dtype] * bool(job.model.narrow)
+    settings += [job.model.dtype] * bool(job.model.half_dtype)
     yield ", ".join(settings)
     yield staleness(rule)
-    if after := blueprint.leg.after:
-        afresh = ", with the samples that are left dealt anew" * (not blueprint.leg.same_workers)
+    if after := plan.attempt.after:
+        afresh = ", with the samples that are left dealt anew" * (not plan.attempt.same_workers)
         yield f"resuming from the checkpoint at step {after.step:,}{afresh}"
-    for rank, role in enumerate(blueprint.stages[:_MOST_SHOWN] if job.memory.saves else ()):
-        segments = [segment for each in blueprint.tactics(role) for segment in each.segments]
+    for rank, role in enumerate(plan.stages[:_MOST_SHOWN] if job.memory.saves else ()):
+        segments = [segment for each in plan.memory_plan(role) for segment in each.segments]
         redone = [len(segment.layers) for segment in segments if segment.recompute]
         swapped = sum(len(segment.layers) for segment in segments if segment.swap)
         means = [f"recomputes {count(sum(redone), 'layer')} in {count(len(redone), 'segment')}"]
         means = means * bool(redone) + [f"swaps {count(swapped, 'layer')}"] * bool(swapped)
         words = " and ".join(means) or "keeps its activations"
-        yield f"{role_names(job)[rank]} {words}, to hold {Bytes(blueprint.memory[rank])}"
+        yield f"{role_names(job)[rank]} {words}, to hold {Bytes(plan.memory[rank])}"
     for number, worker in enumerate(job.worker[:_MOST_SHOWN]):
         if isinstance(worker.splits, dict):
             ratios = (
@@ -55,7 +55,7 @@ def overview(blueprint: Blueprint) -> Iterator[str]:
             )
             types = listed([f"{name} {kind}" for name, kind in worker.splits.items()])
             yield f"worker[{number}] splits by {', and by '.join(ratios)}; types: {types}"
-    if job.optimizer.warmup_steps > blueprint.minibatches:
+    if job.optimizer.warmup_steps > plan.minibatches:
         yield f"note: the run ends before its {job.optimizer.warmup_steps:,} steps of warm-up do"
 
 
@@ -64,47 +64,47 @@ def staleness(rule: Staleness) -> str:
     return f"local staleness at most {rule.local_threshold}, global staleness {others}"
 
 
-def ranks(blueprint: Blueprint) -> Iterator[str]:
+def ranks(plan: ExecutionPlan) -> Iterator[str]:
     rows = [("rank", "role", "device", "batch", "cuts", "parameters", "layers")]
-    names = role_names(blueprint.job)
-    for rank, role in enumerate(blueprint.stages):
-        worker = blueprint.workers[role.worker]
+    names = role_names(plan.job)
+    for rank, role in enumerate(plan.stages):
+        worker = plan.workers[role.worker]
         rows.append(
             (
                 str(rank),
                 names[rank],
-                blueprint.device(rank)
+                plan.device(rank)
                 + (f" ({worker.each('kinds')[role.place]})" if worker.kinds else ""),
                 str(worker.batch_size),
                 str(list(worker.cuts or ())),
                 f"{sum(block.size for block in role.blocks):,}",
-                "; ".join(_layers(blueprint, chunk.layers) for chunk in role.chunks),
+                "; ".join(_layers(plan, chunk.layers) for chunk in role.chunks),
             )
         )
     held: Counter[int] = Counter()
-    for segment in chain.from_iterable(blueprint.segments):
+    for segment in chain.from_iterable(plan.segments):
         held[segment.rank] += segment.span.stop - segment.span.start
-    for rank in blueprint.servers:
+    for rank in plan.servers:
         rows.append(
             (
                 str(rank),
                 names[rank],
-                blueprint.device(rank),
+                plan.device(rank),
                 "",
                 "",
                 f"{held[rank]:,}",
                 "",
             )
         )
-    hosts = blueprint.job.hosts
+    hosts = plan.job.hosts
     yield from table(
         [(*row[:2], host, *row[2:]) for row, host in zip(rows, ["host", *hosts], strict=True)]
         if hosts
         else rows
     )
-    if blueprint.rule.exact and blueprint.servers:
-        copies = len(blueprint.workers) * ((blueprint.rule.bound or 0) + 1)
-        nbytes = copies * sum(block.nbytes for block in blueprint.blocks)
+    if plan.rule.exact and plan.servers:
+        copies = len(plan.workers) * ((plan.rule.bound or 0) + 1)
+        nbytes = copies * sum(block.nbytes for block in plan.blocks)
         yield f"determinism keeps up to {copies} copies on the servers: {nbytes / 2**20:,.2f} MiB"
 
 
@@ -114,8 +114,8 @@ def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()
 
 
-def _layers(blueprint: Blueprint, indices: range) -> str:
-    layers = [blueprint.model.layers[index] for index in indices]
+def _layers(plan: ExecutionPlan, indices: range) -> str:
+    layers = [plan.model.layers[index] for index in indices]
     labels = [
         f"{each.name} {each.label}".lstrip() if not each.name.isdecimal() else each.label
         for each in layers
@@ -124,18 +124,16 @@ def _layers(blueprint: Blueprint, indices: range) -> str:
     return f"{indices[0]}-{indices[-1]}: {', '.join(shown)}"
 
 
-def schedule(blueprint: Blueprint) -> Iterator[str]:
+def schedule(plan: ExecutionPlan) -> Iterator[str]:
     """The start of the deepest worker's schedule, if all its stages were equally fast."""
-    job, role = blueprint.job, max(blueprint.stages, key=lambda role: role.stages)
-    place, whole = blueprint.place(role), job.microbatches == 1
+    job, role = plan.job, max(plan.stages, key=lambda role: role.stages)
+    place, whole = plan.place(role), job.microbatches == 1
     if place.stages * place.microbatches * place.chunks > _MOST_DRAWN:
         return
     place = place._replace(minibatches=place.minibatches[: 12 if whole else 2])
     delays = [job.delay(stage, role.stages) for stage in range(role.stages)]
-    rows = timetable(
-        SCHEDULES[job.pipeline.schedule or ""], place, delays, blueprint.splits_backward
-    )
-    key = "F forward, B backward" + ", W weight gradient" * blueprint.splits_backward
+    rows = timetable(SCHEDULES[job.pipeline.schedule or ""], place, delays, plan.splits_backward)
+    key = "F forward, B backward" + ", W weight gradient" * plan.splits_backward
     key += ", small letters for later chunks" * (place.chunks > 1)
     yield f"worker {role.worker}, by {'minibatch' if whole else 'micro-batch'} ({key}, | update):"
     yield from draw(rows, whole)

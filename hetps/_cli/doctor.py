@@ -12,15 +12,15 @@ from typing import Literal
 import numpy as np
 
 from hetps import __version__
-from hetps._api.cores import usable_cores
-from hetps._cli.launch import find_mpiexec, python_on_ranks
-from hetps._collectives.communicator import Communicator, init
-from hetps._collectives.shared import has_extension
+from hetps._comm.backends.shared_memory import has_extension
+from hetps._comm.communicator import Communicator, init
+from hetps._comm.transport.routes import TransferPath, bind
+from hetps._comm.transport.world import allows_threads, is_first_rank, launcher, library_name
+from hetps._core.devices import Array, to_host, wheels
+from hetps._core.errors import HetpsError, count
+from hetps._core.threads import usable_cores
 from hetps._data import idx
-from hetps._devices import Array, to_host, wheels
-from hetps._errors import HetpsError, count
-from hetps._transport.routes import Way, bind
-from hetps._transport.world import allows_threads, is_first_rank, launcher, library_name
+from hetps._launch.launcher import find_mpiexec, python_on_ranks
 
 _PROBE_SECONDS = 60
 
@@ -73,11 +73,11 @@ def _try_ranks() -> Iterator[Line]:
     except HetpsError as error:
         yield "FAILED", str(error)
         return
-    hosts, medium = len(set(comm._engine.transport.hosts)), comm._engine.medium
+    hosts, handshake = len(set(comm._dispatcher.transport.hosts)), comm._dispatcher.handshake
     yield "ok", f"{library_name()} runs {count(comm.size, 'rank')} on {count(hosts, 'host')}"
-    way = f", through {medium.description}"
+    way = f", through {handshake.description}"
     yield _verdict("all-reduce", total, comm.size * (comm.size + 1) // 2, way)
-    if hosts == 1 < comm.size and has_extension() and not medium.shares_memory:
+    if hosts == 1 < comm.size and has_extension() and not handshake.shares_memory:
         cause = "HETPS_SHARED_MEMORY is 0, or they cannot open a memfd of rank 0's through /proc"
         yield "note", f"the C extension is not used, since the ranks share no memory: {cause}"
     if not allows_threads():
@@ -87,15 +87,18 @@ def _try_ranks() -> Iterator[Line]:
 
 def _try_gpus(comm: Communicator) -> Iterator[Line]:
     try:
-        device = bind(comm._engine.transport, "cuda")
+        device = bind(comm._dispatcher.transport, "cuda")
     except HetpsError as error:
         yield "note", f"no GPUs: {error}"
         return
-    gpus = comm._engine.use_gpu(device)
-    for rank, seat in enumerate(gpus.routes.seats):
-        yield "ok", f"rank {rank} has {seat and seat.label} on {seat and seat.host}"
+    gpus = comm._dispatcher.use_gpu(device)
+    for rank, placement in enumerate(gpus.routes.seats):
+        yield (
+            "ok",
+            f"rank {rank} has {placement and placement.label} on {placement and placement.host}",
+        )
     for way, text in gpus.routes.describe():
-        yield "note" if way is Way.STAGED else "ok", text
+        yield "note" if way is TransferPath.STAGED else "ok", text
     yield ("ok", f"NCCL {gpus.nccl.version}") if gpus.nccl else ("note", gpus.why_no_nccl)
     for algorithm in ["ring", *["nccl"] * bool(gpus.nccl)]:
         total = comm.all_reduce(device.put(np.ones(1 << 16)), algorithm=algorithm)

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from hetps._errors import InputError, suggest
-from hetps._transport.world import is_first_rank
+from hetps._comm.transport.world import is_first_rank
+from hetps._core.errors import InputError, suggest
 
 TEMPLATES = {
     path.stem: path for path in sorted(Path(__file__).with_name("templates").glob("*.toml"))

@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from hetps._cluster import file as cluster_file
-from hetps._cluster.spec import Cluster
-from hetps._errors import InputError
+from hetps._core.errors import InputError
+from hetps._formats import cluster_file
+from hetps._formats.cluster import Cluster
 
 
 def add_job(parser: argparse.ArgumentParser, several: bool = False) -> None:

@@ -6,17 +6,18 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
 
-from hetps import _slurm, _tables
 from hetps._cli import describe, options, values
-from hetps._errors import InputError, count, listed, suggest
-from hetps._job import file as job_file
+from hetps._comm.transport.world import is_first_rank
+from hetps._core.errors import InputError, count, listed, suggest
+from hetps._core.units import Bytes
+from hetps._formats import toml
+from hetps._launch import slurm
+from hetps._pipeline.schedules.built_in import SCHEDULES
 from hetps._planner import launching
 from hetps._planner.candidate import Candidate
 from hetps._planner.groupings import devices_of
-from hetps._planner.plan import ORIGINS, Plan, Wishes, plan
-from hetps._schedules import SCHEDULES
-from hetps._transport.world import is_first_rank
-from hetps._units import Bytes
+from hetps._planner.plan import ORIGINS, Constraints, SearchResult, plan
+from hetps._train import job_file
 
 _MARK = "# Written by `hetps plan`, which replaces this file if it still has this line.\n"
 _MOST_ROWS = 32
@@ -90,19 +91,19 @@ def run(args: argparse.Namespace) -> int:
     options.check_free(out, _MARK)
     for path, option in ((script, "--emit-sbatch"), (hosts, "--emit-hostfile")):
         if path:
-            options.check_free(path, _slurm.MARK, option)
+            options.check_free(path, slurm.MARK, option)
     if not cluster:
         print("note: without --cluster, the job's own devices are taken to have typical speeds")
     elif assumed := [host.name for host in cluster.host if host.assumed]:
         print(f"note: the link inside {listed(assumed)} is assumed, not measured")
     memory = None if args.memory is None else Bytes(max(1, args.memory))
-    found = plan(job, cluster, Wishes(args.round, args.schedule, args.grouping, memory))
-    wrote = [options.write(out, _MARK + _tables.dumps(_tables.without_defaults(found.job)))]
+    found = plan(job, cluster, Constraints(args.round, args.schedule, args.grouping, memory))
+    wrote = [options.write(out, _MARK + toml.dumps(toml.without_defaults(found.job)))]
     try:
         if hosts:
-            wrote.append(options.write(hosts, f"{_slurm.MARK}\n{launching.host_file(found.job)}"))
+            wrote.append(options.write(hosts, f"{slurm.MARK}\n{launching.host_file(found.job)}"))
         if script:
-            wrote.append(options.write(script, launching.sbatch(found.job, found.site, out)))
+            wrote.append(options.write(script, launching.sbatch(found.job, found.topology, out)))
     finally:
         parts = (part(found) for part in (_verdict, _devices, _runners_up, _frontier))
         print(*map("\n".join, (*parts, wrote)), sep="\n\n", flush=True)
@@ -110,8 +111,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _workers(candidate: Candidate) -> str:
-    depths = Counter(len(fit.seats) for fit in candidate.fits)
-    split = any(seat.helpers for team in candidate.grouping for seat in team)
+    depths = Counter(len(fit.placements) for fit in candidate.fits)
+    split = any(placement.helpers for team in candidate.grouping for placement in team)
     return " + ".join(f"{n} x {depth}" for depth, n in sorted(depths.items())) + ", split" * split
 
 
@@ -119,43 +120,48 @@ def _label(candidate: Candidate) -> str:
     return "simulated" if candidate.simulated else "by formula"
 
 
-def _verdict(found: Plan) -> Iterator[str]:
+def _verdict(found: SearchResult) -> Iterator[str]:
     best, job = found.ranking[0], found.job
     used = Counter(devices_of(best.grouping))
     yield (
         f"plan: {count(len(best.fits), 'worker')} on {used.total()} of "
-        f"{count(len(found.site.devices), 'device')}, grouped by {best.name}; "
+        f"{count(len(found.topology.devices), 'device')}, grouped by {best.name}; "
         f"{count(sum(fit.batch_size for fit in best.fits), 'sample')} a round"
     )
-    yield f"mode {job.sync.mode}, schedule {best.style}; {describe.staleness(job.rule)}"
+    yield f"mode {job.sync.mode}, schedule {best.settings}; {describe.staleness(job.rule)}"
     if hosts := best.servers.hosts:
         sharding = (
             "each with the layers that run on its host" if best.servers.local else "evenly sharded"
         )
         where = f"{count(len(hosts), 'server')} on {listed(list(dict.fromkeys(hosts)))}"
         yield where + f", {sharding}" * (len(hosts) > 1)
-    if idle := Counter(seat.kind for seat in (Counter(found.site.devices) - used).elements()):
+    if idle := Counter(
+        placement.kind for placement in (Counter(found.topology.devices) - used).elements()
+    ):
         kinds = listed([f"{number} x {kind}" for kind, number in idle.items()])
         yield f"left out, since they would not speed it up: {kinds}"
     yield f"predicted speed: {best.speed:,.1f} samples/s ({_label(best)})"
     yield f"bottleneck: {best.estimate.limit}"
 
 
-def _devices(found: Plan) -> Iterator[str]:
+def _devices(found: SearchResult) -> Iterator[str]:
     best, rows = found.ranking[0], []
     for number, fit in enumerate(best.fits):
-        edges, stages = list(pairwise([0, *fit.cuts, len(found.site.anatomy)])), len(fit.seats)
+        edges, stages = (
+            list(pairwise([0, *fit.cuts, len(found.topology.profile)])),
+            len(fit.placements),
+        )
         computing = fit.pipeline.by_stage([load.computing for load in fit.loads])
-        for stage, (seat, need) in enumerate(zip(fit.seats, fit.needs, strict=True)):
-            room = found.site.pace(seat).kind.memory
+        for stage, (placement, need) in enumerate(zip(fit.placements, fit.needs, strict=True)):
+            room = found.topology.device_costs(placement).kind.memory
             busy = computing[stage] / best.estimate.seconds
             layers = ", ".join(f"{first}-{stop - 1}" for first, stop in edges[stage::stages])
             memory = f"{Bytes(need)}" + f" of {room}" * bool(room)
             cells = (
                 number,
                 stage,
-                "+".join(dict.fromkeys(each.host for each in seat.members)),
-                "+".join(each.kind or "" for each in seat.members),
+                "+".join(dict.fromkeys(each.host for each in placement.members)),
+                "+".join(each.kind or "" for each in placement.members),
                 fit.batch_size,
                 layers,
                 f"{min(busy, 1):.0%}",
@@ -171,7 +177,7 @@ def _comparison(candidates: list[Candidate]) -> Iterator[str]:
     heads = ("grouping", "workers x stages", "schedule", "servers", "memory", "ms a round")
     rows = (
         (
-            *(each.name, _workers(each), str(each.style), str(each.servers)),
+            *(each.name, _workers(each), str(each.settings), str(each.servers)),
             *(str(Bytes(each.memory)), f"{1e3 * each.estimate.seconds:,.1f}"),
             f"{each.speed:,.1f} ({_label(each)})",
         )
@@ -180,11 +186,11 @@ def _comparison(candidates: list[Candidate]) -> Iterator[str]:
     return describe.table([(*heads, "samples/s"), *dict.fromkeys(rows)])
 
 
-def _runners_up(found: Plan) -> Iterator[str]:
+def _runners_up(found: SearchResult) -> Iterator[str]:
     yield "the plan and its runners-up (a percent or two does not pay for more staleness or ranks):"
     yield from _comparison(found.ranking)
 
 
-def _frontier(found: Plan) -> Iterator[str]:
+def _frontier(found: SearchResult) -> Iterator[str]:
     yield "the frontier of time against the fullest device's memory (--memory moves along it):"
     yield from _comparison(found.frontier)

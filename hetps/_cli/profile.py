@@ -4,15 +4,15 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-from hetps import _tables
-from hetps._api.prepare import prepare
-from hetps._api.profile import profile
 from hetps._cli import describe, options, values
-from hetps._cli.launch import launch
-from hetps._cluster.spec import Cluster, Wire
-from hetps._job import file as job_file
-from hetps._job.spec import Job
-from hetps._transport.world import launcher
+from hetps._comm.transport.world import launcher
+from hetps._formats import toml
+from hetps._formats.cluster import Cluster, LinkSpeed
+from hetps._formats.job import Job
+from hetps._launch.launcher import launch
+from hetps._planner.profiler.run import profile
+from hetps._train import job_file
+from hetps._train.prepare import prepare
 
 _MARK = "# Measured by `hetps profile`, which replaces this file if it still has this line.\n"
 _NOTE = "# A kind's times leave out its slowdown. Each list has a figure for each batch size.\n"
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         return launch(prepare(load())[0].job.ranks, args.words)
     if cluster := profile(load, args.batch_sizes):
         note = _NOTE + f"# Assumed: {_ASSUMED}.\n" * any(host.assumed for host in cluster.host)
-        text = _MARK + note + _tables.dumps(_tables.without_defaults(cluster))
+        text = _MARK + note + toml.dumps(toml.without_defaults(cluster))
         print(*_summary(cluster), options.write(args.out, text), sep="\n")
         print(f"next: hetps plan {args.job} --cluster {args.out}")
     return 0
@@ -64,7 +64,7 @@ def _summary(cluster: Cluster) -> Iterator[str]:
         rows.append((kind.name, str(devices), str(kind.memory), speed))
     yield from describe.table(rows)
 
-    def words(wire: Wire | None, assumed: bool = False) -> str:
+    def words(wire: LinkSpeed | None, assumed: bool = False) -> str:
         if not wire:
             return "not measured"
         return f"{wire.bandwidth}, {wire.latency} ({'assumed' if assumed else 'measured'})"

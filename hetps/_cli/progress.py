@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from hetps._cli import terminal
-from hetps._runtime.blueprint import Blueprint
-from hetps._runtime.desk import Progress
+from hetps._train.plan.execution import ExecutionPlan
+from hetps._train.run_io import Progress
 
 _BAR_SECONDS, _MOST_BAR_COLUMNS = 0.1, 40
 _ERASE_LINE = "\r\x1b[K"
@@ -16,13 +16,11 @@ _FIRST_LINE_SECONDS, _MOST_LINE_SECONDS = 0.5, 30.0
 Show = Callable[[Progress], None]
 
 
-def status(progress: Progress, blueprint: Blueprint, waited: float) -> tuple[float, str]:
+def status(progress: Progress, plan: ExecutionPlan, waited: float) -> tuple[float, str]:
     """The share that is done, and the figures. `waited` is by the wall clock, as the rest is."""
-    before, whole = map(
-        blueprint.dealer.samples_through, (min(blueprint.leg.start), blueprint.minibatches)
-    )
+    before, whole = map(plan.sampler.samples_through, (min(plan.attempt.start), plan.minibatches))
     done = progress.samples / whole
-    if limit := blueprint.job.train.max_seconds:
+    if limit := plan.job.train.max_seconds:
         done = min(1.0, max(done, progress.seconds / limit))
     left = timedelta(
         seconds=round(min(waited * (1 - done) / max(done - before / whole, 1e-9), 1e9))
@@ -34,20 +32,20 @@ def status(progress: Progress, blueprint: Blueprint, waited: float) -> tuple[flo
 
 
 @contextmanager
-def display(blueprint: Blueprint) -> Iterator[Show]:
-    with (_bar if terminal.columns() else _lines)(blueprint) as show:
-        before = blueprint.dealer.samples_through(min(blueprint.leg.start))
+def display(plan: ExecutionPlan) -> Iterator[Show]:
+    with (_bar if terminal.columns() else _lines)(plan) as show:
+        before = plan.sampler.samples_through(min(plan.attempt.start))
         yield lambda progress: show(progress) if progress.samples > before else None
 
 
 @contextmanager
-def _lines(blueprint: Blueprint) -> Iterator[Show]:
+def _lines(plan: ExecutionPlan) -> Iterator[Show]:
     due, start = 0.0, time.monotonic()
 
     def show(progress: Progress) -> None:
         nonlocal due
         if (waited := time.monotonic() - start) >= due:
-            print(status(progress, blueprint, waited)[1], flush=True)
+            print(status(progress, plan, waited)[1], flush=True)
             # Often at first, and seldom later, so that a week's log stays readable.
             pause = min(max(waited / 4, _FIRST_LINE_SECONDS), _MOST_LINE_SECONDS)
             due = waited + pause
@@ -56,13 +54,13 @@ def _lines(blueprint: Blueprint) -> Iterator[Show]:
 
 
 @contextmanager
-def _bar(blueprint: Blueprint) -> Iterator[Show]:
+def _bar(plan: ExecutionPlan) -> Iterator[Show]:
     due, start = 0.0, time.monotonic()
 
     def show(progress: Progress) -> None:
         nonlocal due
         if (waited := time.monotonic() - start) >= due:
-            done, figures = status(progress, blueprint, waited)
+            done, figures = status(progress, plan, waited)
             room = (terminal.columns() or 80) - 1
             width = min(_MOST_BAR_COLUMNS, room - len(figures) - 3)
             bar = f"[{'=' * round(done * width):<{width}}] " if width > 0 else ""

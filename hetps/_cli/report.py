@@ -4,14 +4,14 @@ import argparse
 import json
 from pathlib import Path
 
-from hetps._api import folder as run_folder
 from hetps._bench import reading
-from hetps._bench.results import Results
+from hetps._bench.results import BenchmarkResults
 from hetps._cli import options
-from hetps._errors import InputError
-from hetps._experiments import sweep
-from hetps._job import file as job_file
-from hetps._transport.world import is_first_rank
+from hetps._comm.transport.world import is_first_rank
+from hetps._core.errors import InputError
+from hetps._sweep import sweep
+from hetps._train import folder as run_folder
+from hetps._train import job_file
 
 
 def add(parser: argparse.ArgumentParser) -> None:
@@ -35,11 +35,11 @@ def run(args: argparse.Namespace) -> int:
     if not is_first_rank():
         return 0
     # Matplotlib is slow to import.
-    from hetps._experiments.results import Results as SweepResults
     from hetps._report import page
+    from hetps._sweep.results import SweepResults
 
     parts: list[str] = []
-    results: dict[str, Results] = {}
+    results: dict[str, BenchmarkResults] = {}
     for path in args.paths:
         if (path / sweep.FILE_NAME).is_file():
             parts += SweepResults(sweep.Sweep.open(path)).parts()

@@ -8,23 +8,24 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from hetps import _slurm, _tables
-from hetps._api.prepare import prepare
-from hetps._api.ranks import START_UP_SECONDS
-from hetps._api.simulate import rehearse, simulate
-from hetps._api.train import train
 from hetps._cli import describe, options, values
-from hetps._cli.launch import supervise
-from hetps._cluster.spec import Cluster
-from hetps._errors import HetpsError, InputError, count
-from hetps._experiments import grid
-from hetps._experiments.grid import Variant
-from hetps._experiments.sweep import Manifest, Runner, Sweep
-from hetps._job.spec import Job
-from hetps._runtime.desk import no_display
-from hetps._transport.channel import meet
-from hetps._transport.mpi import MpiTransport
-from hetps._transport.world import is_first_rank, join_job, launcher
+from hetps._comm.transport.channel import meet
+from hetps._comm.transport.mpi import MpiTransport
+from hetps._comm.transport.world import is_first_rank, join_job, launcher
+from hetps._core.errors import HetpsError, InputError, count
+from hetps._formats import toml
+from hetps._formats.cluster import Cluster
+from hetps._formats.job import Job
+from hetps._launch import slurm
+from hetps._launch.launcher import supervise
+from hetps._launch.ranks import START_UP_SECONDS
+from hetps._launch.run import train
+from hetps._sweep import grid
+from hetps._sweep.grid import Variant
+from hetps._sweep.sweep import Runner, Sweep, SweepManifest
+from hetps._train.prepare import prepare
+from hetps._train.run_io import no_display
+from hetps._train.simulate import prepare_simulation, simulate
 
 
 def add(parser: argparse.ArgumentParser) -> None:
@@ -84,15 +85,13 @@ def _sweep(args: argparse.Namespace, runner: Runner | None) -> int:
     if args.index is not None and args.index >= len(variants):
         raise InputError(f"--index {args.index}: the runs are 0 to {len(variants) - 1}.")
     _check(args, jobs, cluster)
-    manifest = Manifest(
+    manifest = SweepManifest(
         how="timing-only"
         if args.timing_only
         else "simulated"
         if options.simulates(args)
         else "real",
-        cluster=hashlib.sha256(
-            _tables.dumps(_tables.without_defaults(cluster)).encode()
-        ).hexdigest()
+        cluster=hashlib.sha256(toml.dumps(toml.without_defaults(cluster)).encode()).hexdigest()
         if cluster
         else None,
         target=args.target or jobs[0].train.target_accuracy,
@@ -136,7 +135,9 @@ def _check(args: argparse.Namespace, jobs: Sequence[Job], cluster: Cluster | Non
     errors = []
     for job in jobs:
         try:
-            rehearse(job, cluster, args.timing_only) if options.simulates(args) else prepare(job)
+            prepare_simulation(job, cluster, args.timing_only) if options.simulates(
+                args
+            ) else prepare(job)
             return
         except InputError as error:
             errors.append(error)
@@ -154,7 +155,7 @@ def _runner(args: argparse.Namespace, cluster: Cluster | None) -> Runner:
             raise HetpsError(text.partition("hetps: ")[2][:4000].strip() or f"see {log}")
 
     if options.simulates(args):
-        return lambda job, out: simulate(rehearse(job, cluster, args.timing_only), out)
+        return lambda job, out: simulate(prepare_simulation(job, cluster, args.timing_only), out)
     return launched
 
 
@@ -186,10 +187,10 @@ def _given_ranks() -> Iterator[Runner | None]:
 
 
 def _conclude(sweep: Sweep) -> None:
-    from hetps._experiments.results import FILE_NAME, Results  # Matplotlib is slow to import.
     from hetps._report.comparison import table
+    from hetps._sweep.results import FILE_NAME, SweepResults  # Matplotlib is slow to import.
 
-    (results := Results(sweep)).write()
+    (results := SweepResults(sweep)).write()
     if is_first_rank():
         print(*describe.table(table(results.groups, results.target)), sep="\n")
         print(f"wrote {sweep.folder / FILE_NAME} and {sweep.folder / 'report.html'}", flush=True)
@@ -199,18 +200,18 @@ def _array(args: argparse.Namespace, folder: Path, variants: Sequence[Variant]) 
     """Each task asks for the largest run's ranks, and starts as many as its own needs."""
     jobs = [job for _, job in variants if isinstance(job, Job)]
     real = not options.simulates(args)
-    wishes = [
+    constraints = [
         f"--array=0-{len(variants) - 1}",
         f"--ntasks={max(j.ranks for j in jobs) if real else 1}",
     ]
     if real and any(job.uses_gpus for job in jobs):
         # By node: GPUs that are given by task are hidden from the others, which IPC and NCCL need.
         ranks, gpus = map(max, zip(*map(_most_on_a_host, jobs), strict=True))
-        wishes += [f"--ntasks-per-node={ranks}", f"--gpus-per-node={gpus}"]
+        constraints += [f"--ntasks-per-node={ranks}", f"--gpus-per-node={gpus}"]
     words = [word for word in args.words if word != "--emit-sbatch"]
-    command = f'{_slurm.command(*words)} --index "$SLURM_ARRAY_TASK_ID"'
+    command = f'{slurm.command(*words)} --index "$SLURM_ARRAY_TASK_ID"'
     command += ' --launcher "srun${HETPS_MPI:+ --mpi=$HETPS_MPI}"' * (real and not args.launcher)
-    return _slurm.script(folder.name, wishes, [f"cd {shlex.quote(str(Path.cwd()))}", command])
+    return slurm.script(folder.name, constraints, [f"cd {shlex.quote(str(Path.cwd()))}", command])
 
 
 def _most_on_a_host(job: Job) -> tuple[int, int]:

@@ -6,7 +6,7 @@ A rank's own output says nothing: MPICH always gives it a pipe, and Open MPI alw
 import os
 from pathlib import Path
 
-from hetps._transport.world import launcher
+from hetps._comm.transport.world import launcher
 
 _LAUNCHERS = ("mpiexec", "mpirun", "prterun", "orterun")
 

@@ -11,21 +11,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hetps._api import folder
-from hetps._api.data_checks import check_test_data
-from hetps._api.origin import Origin
-from hetps._api.prepare import prepare
-from hetps._api.simulate import rehearse, simulate
-from hetps._api.train import train
 from hetps._cli import describe, options, progress, values
-from hetps._cli.launch import supervise
-from hetps._errors import HetpsError, InputError, warn
-from hetps._job import file as job_file
-from hetps._job.spec import Job
-from hetps._runtime.blueprint import Blueprint
-from hetps._runtime.checkpoints import WEIGHTS
-from hetps._transport import lifeline
-from hetps._transport.world import is_first_rank, launcher
+from hetps._comm.transport import supervisor
+from hetps._comm.transport.world import is_first_rank, launcher
+from hetps._core.errors import HetpsError, InputError, warn
+from hetps._formats.job import Job
+from hetps._launch.launcher import supervise
+from hetps._launch.run import train
+from hetps._train import folder, job_file
+from hetps._train.checkpoint.store import WEIGHTS
+from hetps._train.data_checks import check_test_data
+from hetps._train.origin import Origin
+from hetps._train.plan.execution import ExecutionPlan
+from hetps._train.prepare import prepare
+from hetps._train.simulate import prepare_simulation, simulate
 
 
 def add(parser: argparse.ArgumentParser) -> None:
@@ -83,10 +82,10 @@ def run(args: argparse.Namespace) -> int:
         # Rank 0 does the costly check itself, and alone knows whether a checkpoint replaces init.
         model = replace(job.model, check=False, init=None if args.resume else job.model.init)
         return _launch(prepare(replace(job, model=model))[0].job.ranks, args, out)
-    blueprint, dataset = prepare(job, options.cluster(args), args.timing_only)
-    check_test_data(blueprint, dataset)
+    plan, dataset = prepare(job, options.cluster(args), args.timing_only)
+    check_test_data(plan, dataset)
     parts = (describe.overview, describe.schedule, describe.ranks)
-    print(*("\n".join(part(blueprint)) for part in parts), sep="\n\n")
+    print(*("\n".join(part(plan)) for part in parts), sep="\n\n")
     return 0
 
 
@@ -106,7 +105,9 @@ def _check_options(args: argparse.Namespace) -> None:
         raise InputError("--cluster is for --simulate; a real run uses the ranks that it is given.")
     if args.resume and args.timing_only:
         raise InputError("a timing-only run has no checkpoints; remove --resume.")
-    if args.restarts and (options.simulates(args) or (launcher() and not lifeline.is_supervised())):
+    if args.restarts and (
+        options.simulates(args) or (launcher() and not supervisor.is_supervised())
+    ):
         raise InputError(
             "--restarts is for ranks that hetps starts itself. Under mpirun or srun, run the "
             "command again with --resume instead."
@@ -115,9 +116,11 @@ def _check_options(args: argparse.Namespace) -> None:
 
 def _simulate(args: argparse.Namespace, job: Job, out: Path, origin: Origin) -> dict[str, Any]:
     with folder.RunFolder(out, args.resume, origin.encode(out)) as held:
-        rehearsal = rehearse(job, options.cluster(args), args.timing_only, held.inspect())
-        summary = simulate(rehearsal, held, _display)
-        held.write_report(rehearsal.blueprint, summary)
+        simulated_run = prepare_simulation(
+            job, options.cluster(args), args.timing_only, held.inspect()
+        )
+        summary = simulate(simulated_run, held, _display)
+        held.write_report(simulated_run.plan, summary)
     return summary
 
 
@@ -148,7 +151,7 @@ def _conclude(summary: dict[str, Any] | None, out: Path) -> int:
 
 
 @contextmanager
-def _display(blueprint: Blueprint) -> Iterator[progress.Show]:
-    print(*describe.overview(blueprint), sep="\n", flush=True)
-    with progress.display(blueprint) as show:
+def _display(plan: ExecutionPlan) -> Iterator[progress.Show]:
+    print(*describe.overview(plan), sep="\n", flush=True)
+    with progress.display(plan) as show:
         yield show

@@ -9,19 +9,19 @@ from typing import IO, Any, Literal, NamedTuple, cast
 
 import numpy as np
 
+from hetps._core.devices import Array
+from hetps._core.errors import InputError, listed
+from hetps._core.text import reading, unpacked
+from hetps._core.units import Bytes
 from hetps._data import files
-from hetps._data.labels import Classes
+from hetps._data.labels import LabelEncoder
 from hetps._data.samples import Samples, checked
-from hetps._devices import Array
-from hetps._errors import InputError, listed
-from hetps._text import reading, unpacked
-from hetps._units import Bytes
 
 _MAX_HEADER_BYTES = 4096
 _MAX_GZIPPED_NPZ = 256 << 20
 
 
-class _Header(NamedTuple):
+class _NpyHeader(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     order: Literal["C", "F"]
@@ -32,11 +32,11 @@ def digits() -> tuple[Samples, Samples]:
     with bundled.open("rb") as file, np.load(file) as arrays:
         x, y = arrays["pixels"] / 16, arrays["labels"]
     test = np.arange(len(y)) % 5 == 4
-    train, tested = (checked(x[rows], y[rows], "digits", Classes()) for rows in (~test, test))
+    train, tested = (checked(x[rows], y[rows], "digits", LabelEncoder()) for rows in (~test, test))
     return train, tested
 
 
-def npz(path: Path, classes: Classes | None) -> Samples:
+def npz(path: Path, classes: LabelEncoder | None) -> Samples:
     advice = "Write it with numpy.savez(file, x=samples, y=labels)."
     if path.name.lower().endswith((".npy", ".npy.gz")):
         advice = "For .npy files, name the folder that holds x.npy and y.npy."
@@ -56,7 +56,7 @@ def npz(path: Path, classes: Classes | None) -> Samples:
     return checked(arrays[0], arrays[1], str(path), classes)
 
 
-def mapped(folder: Path, classes: Classes | None) -> Samples:
+def mapped(folder: Path, classes: LabelEncoder | None) -> Samples:
     advice, arrays = "Write it with numpy.save.", []
     for name, stays_on_disk in (("x.npy", True), ("y.npy", not classes)):
         path = files.find(folder, name) or folder / name
@@ -79,7 +79,7 @@ def _map(file: io.BufferedIOBase) -> Array:
     return np.memmap(cast(IO[bytes], file), dtype, "r", start, shape, order)
 
 
-def _header(file: io.BufferedIOBase) -> _Header:
+def _header(file: io.BufferedIOBase) -> _NpyHeader:
     """Leaves the file at the first element."""
     npy, start = np.lib.format, io.BytesIO(file.read(_MAX_HEADER_BYTES))
     old = npy.read_magic(start) == (1, 0)
@@ -90,4 +90,4 @@ def _header(file: io.BufferedIOBase) -> _Header:
             "astype(str) or astype(float)"
         )
     file.seek(start.tell())
-    return _Header(shape, dtype, "F" if fortran else "C")
+    return _NpyHeader(shape, dtype, "F" if fortran else "C")

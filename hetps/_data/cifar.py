@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
+from hetps._core.errors import InputError
+from hetps._core.text import read_bytes
 from hetps._data import files
-from hetps._data.labels import Classes
+from hetps._data.labels import LabelEncoder
 from hetps._data.samples import Samples, checked
-from hetps._errors import InputError
-from hetps._text import read_bytes
 
 _IMAGE = (3, 32, 32)
 _MAX_BYTES = 512 << 20  # The largest real file has 147 MiB.
@@ -40,6 +40,6 @@ def read(name: str, path: str | None) -> tuple[Samples, Samples]:
 
     def split(stems: list[str]) -> Samples:
         records = np.frombuffer(bytearray().join(map(part, stems)), record)
-        return checked(records["image"], records["labels"][:, -1], str(folder), Classes())
+        return checked(records["image"], records["labels"][:, -1], str(folder), LabelEncoder())
 
     return split(train), split([test])

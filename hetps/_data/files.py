@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from hetps._devices import Array
-from hetps._errors import InputError
-from hetps._processes import host_memory
-from hetps._text import read_up_to, reading, spelling
-from hetps._units import Bytes
+from hetps._core.devices import Array
+from hetps._core.errors import InputError
+from hetps._core.processes import host_memory
+from hetps._core.text import read_up_to, reading, spelling
+from hetps._core.units import Bytes
 
 
 def is_folder(path: Path) -> bool:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from hetps._core.devices import Array
 from hetps._data.images import ImageFolder
+from hetps._data.map_style import MapStyleDataset
 from hetps._data.samples import Samples, Source
-from hetps._data.users import UsersDataset
-from hetps._devices import Array
 
 # Of larger data, this much is read, evenly spread. A job that is being pre-empted cannot wait.
 _MOST_BYTES, _MOST_FILES, _MOST_ITEMS = 1 << 30, 1024, 128
@@ -25,7 +25,7 @@ def fingerprint(source: Source) -> dict[str, int]:
         paths = source.paths[_spread(len(source), _MOST_FILES)]
         images = _checksum(Path(os.fsdecode(path)).read_bytes() for path in paths)
         return {"inputs": images, "targets": _of_array(source.y)}
-    if isinstance(source, UsersDataset):
+    if isinstance(source, MapStyleDataset):
         first, again = _of_items(source), _of_items(source)
         return dict(first.items() & again.items())
     return {}

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from hetps._core.devices import Array
+from hetps._core.errors import InputError
+from hetps._core.text import reading, unpacked
 from hetps._data import files
-from hetps._devices import Array
-from hetps._errors import InputError
-from hetps._text import reading, unpacked
 
 DEBIAN_FOLDER = Path("/usr/share/datasets")
 

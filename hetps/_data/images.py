@@ -7,12 +7,12 @@ from typing import IO, cast
 
 import numpy as np
 
+from hetps._core.devices import Array
+from hetps._core.errors import InputError
+from hetps._core.text import reading, unpacked
 from hetps._data import files
-from hetps._data.labels import Classes
+from hetps._data.labels import LabelEncoder
 from hetps._data.samples import Batch
-from hetps._devices import Array
-from hetps._errors import InputError
-from hetps._text import reading, unpacked
 
 # Also those that Pillow may lack a decoder for: to skip them would lose samples silently.
 _SUFFIXES = (
@@ -23,7 +23,7 @@ _SPLITS = {"train", "test", "val", "valid", "validation"}
 
 
 class ImageFolder:
-    def __init__(self, folder: Path, side: int, classes: Classes) -> None:
+    def __init__(self, folder: Path, side: int, classes: LabelEncoder) -> None:
         """Images come as RGB squares of `side`."""
         self.source, self._side = str(folder), side
         found = {name: _images(folder / name) for name in files.names(folder) if _shown(name)}

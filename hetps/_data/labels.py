@@ -5,14 +5,14 @@ from collections import Counter
 
 import numpy as np
 
-from hetps._devices import Array
-from hetps._errors import InputError, listed
-from hetps._text import decode
+from hetps._core.devices import Array
+from hetps._core.errors import InputError, listed
+from hetps._core.text import decode
 
 _MISSING = ("", "nan")
 
 
-class Classes:
+class LabelEncoder:
     """The first labels that it meets, those for training, fix what any later ones mean."""
 
     def __init__(self) -> None:

@@ -10,18 +10,18 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 
-from hetps._data.feed import Feed
+from hetps._core.devices import Array
+from hetps._core.errors import HetpsError
+from hetps._core.processes import STOP_SIGNALS, end_with_parent
+from hetps._data.dataset import DataSplit
 from hetps._data.samples import Batch
-from hetps._devices import Array
-from hetps._errors import HetpsError
-from hetps._processes import STOP_SIGNALS, end_with_parent
 
-_inherited: list[Feed] = []
+_inherited: list[DataSplit] = []
 
 
 class Loader:
     def __init__(
-        self, feed: Feed, rows: Callable[[int], Array], minibatches: range, processes: int
+        self, feed: DataSplit, rows: Callable[[int], Array], minibatches: range, processes: int
     ) -> None:
         """`rows` gives the samples of each of the `minibatches`."""
         self._feed, self._rows, self._last = feed, rows, minibatches.stop - 1
@@ -65,7 +65,7 @@ def _naming_a_death() -> Iterator[None]:
         ) from None
 
 
-def _adopt(feed: Feed) -> None:
+def _adopt(feed: DataSplit) -> None:
     # A launcher signals the whole process group, and the rank needs data until it has come to rest.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

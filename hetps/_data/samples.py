@@ -5,9 +5,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from hetps._data.labels import Classes
-from hetps._devices import Array
-from hetps._errors import InputError
+from hetps._core.devices import Array
+from hetps._core.errors import InputError
+from hetps._data.labels import LabelEncoder
 
 
 class Batch(NamedTuple):
@@ -48,7 +48,7 @@ def in_memory(source: Source) -> Array | None:
     return source.x if isinstance(source, Samples) and not isinstance(source.x, np.memmap) else None
 
 
-def checked(x: Array, y: Array, source: str, classes: Classes | None) -> Samples:
+def checked(x: Array, y: Array, source: str, classes: LabelEncoder | None) -> Samples:
     """Without `classes`, the targets stay as they are. A file on disk is not read through."""
     if x.dtype.kind not in "biuf" or x.ndim == 0 or 0 in x.shape[1:]:
         raise InputError(

@@ -4,8 +4,8 @@ from functools import cached_property
 
 import numpy as np
 
+from hetps._core.devices import Array
 from hetps._data.samples import Batch
-from hetps._devices import Array
 
 _DISTINCT = 64
 

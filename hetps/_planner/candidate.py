@@ -8,12 +8,12 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from hetps._cluster.seating import on_seats
-from hetps._cluster.site import Seat, Site
-from hetps._job.spec import Job, Plan, Worker
+from hetps._costmodel.placement import on_placements
+from hetps._costmodel.topology import Placement, Topology
+from hetps._formats.job import Job, PlanConfig, WorkerConfig
 from hetps._planner.fitting import Fit
 from hetps._planner.groupings import Grouping, devices_of
-from hetps._planner.styles import Style
+from hetps._planner.settings import PipelineSettings
 from hetps._planner.traffic import Estimate, Servers
 
 SEARCH = "search"
@@ -23,7 +23,7 @@ SEARCH = "search"
 class Candidate:
     origin: str
     """NP, ED, HD or SEARCH."""
-    style: Style
+    settings: PipelineSettings
     fits: Sequence[Fit]
     servers: Servers
     estimate: Estimate
@@ -37,7 +37,7 @@ class Candidate:
 
     @property
     def grouping(self) -> Grouping:
-        return tuple(fit.seats for fit in self.fits)
+        return tuple(fit.placements for fit in self.fits)
 
     @property
     def speed(self) -> float:
@@ -54,36 +54,39 @@ class Candidate:
         ranks = len(devices_of(self.grouping)) + len(self.servers.hosts)
         return self.speed / (1 + 0.004 * self.staleness + 0.01 * math.log2(ranks))
 
-    def job(self, job: Job, site: Site) -> Job:
-        taken: Counter[Seat] = Counter()
+    def job(self, job: Job, topology: Topology) -> Job:
+        taken: Counter[Placement] = Counter()
 
-        def device(seat: Seat) -> str:
+        def device(placement: Placement) -> str:
             """With its number, where nothing else would tell a host's GPUs apart."""
-            kind, here = site.pace(seat).kind, site.hosts[seat.host].devices
-            gpus = [name for name in here if site.kinds[name].device == "cuda"]
+            kind, here = (
+                topology.device_costs(placement).kind,
+                topology.hosts[placement.host].devices,
+            )
+            gpus = [name for name in here if topology.kinds[name].device == "cuda"]
             if kind.device == "cpu" or kind.hardware or len(set(gpus)) == 1:
                 return kind.device
-            taken[seat] += 1
-            return (
-                f"cuda:{[n for n, name in enumerate(gpus) if name == kind.name][taken[seat] - 1]}"
-            )
+            taken[placement] += 1
+            return f"cuda:{[n for n, name in enumerate(gpus) if name == kind.name][taken[placement] - 1]}"
 
-        def worker(fit: Fit) -> Worker:
-            names = (tuple(map(device, s.members)) if s.helpers else device(s) for s in fit.seats)
-            table = on_seats(
-                Worker(tuple(names), cuts=fit.cuts, batch_size=fit.batch_size), fit.seats
+        def worker(fit: Fit) -> WorkerConfig:
+            names = (
+                tuple(map(device, s.members)) if s.helpers else device(s) for s in fit.placements
+            )
+            table = on_placements(
+                WorkerConfig(tuple(names), cuts=fit.cuts, batch_size=fit.batch_size), fit.placements
             )
             return fit.pipeline.with_splits(table, fit.cuts)
 
         workers = map(worker, self.fits)
-        kinds = (site.pace(seat).kind for seat in devices_of(self.grouping))
+        kinds = (topology.device_costs(placement).kind for placement in devices_of(self.grouping))
         hosts, local = self.servers
         optimizer = job.optimizer
         has_momentum = optimizer.momentum or optimizer.name != "sgd"
         if optimizer.lookahead is None and has_momentum and job.rule.global_threshold != 0:
             optimizer = replace(optimizer, lookahead=True)
         return replace(
-            self.style.apply(job),
+            self.settings.apply(job),
             optimizer=optimizer,
             sync=replace(
                 job.sync,
@@ -91,7 +94,7 @@ class Candidate:
                 hosts=hosts or None,
                 sharding="local" if local else "even",
             ),
-            plan=Plan(
+            plan=PlanConfig(
                 float(f"{self.speed:.4g}"), {k.name: k.hardware for k in kinds if k.hardware}
             ),
             worker=tuple(replace(w, count=len([*alike])) for w, alike in groupby(workers)),

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hetps._cluster.demand import Demand
-from hetps._cluster.pipeline import Load, Pipeline
-from hetps._cluster.site import Seat, Site
-from hetps._costs import Effort
-from hetps._partition import MOST_PLACES
+from hetps._costmodel.partitioner import MOST_PLACES
+from hetps._costmodel.pipeline import ChunkCost, PipelineCostModel
+from hetps._costmodel.topology import Placement, Topology
+from hetps._costmodel.workload import StageWorkload
+from hetps._model.costs import OpCost
 from hetps._planner.groupings import Grouping, Team
 
 _MOST_ORDERS = 120
@@ -22,10 +22,10 @@ _IDLE_SHARES = {"gpipe": 1, "1f1b": 1, "interleaved": 1 / 2, "zero-bubble": 1 / 
 class Fit(NamedTuple):
     """One worker."""
 
-    seats: Team
+    placements: Team
     batch_size: int
     cuts: tuple[int, ...]
-    loads: list[Load]
+    loads: list[ChunkCost]
     needs: list[float]
     """Bytes, for each device."""
     short: float
@@ -34,66 +34,70 @@ class Fit(NamedTuple):
     """Seconds from one minibatch to the next, if no other worker holds it up."""
     latency: float
     """Seconds from a minibatch's start to its update."""
-    pipeline: Pipeline
+    pipeline: PipelineCostModel
     """Its own, or one on other hosts that are alike."""
     on_cores: list[float]
     """For each part, the seconds of a minibatch that take a core."""
 
 
 class Fitter:
-    def __init__(self, site: Site, chunks: int) -> None:
-        self._site, self._chunks = site, chunks
+    def __init__(self, topology: Topology, chunks: int) -> None:
+        self._topology, self._chunks = topology, chunks
         self._known: dict[object, tuple[tuple[int, ...], Fit] | None] = {}
         self._classes = {
-            name: name if site.has_links(name) else repr((host.inside, host.network, host.cores))
-            for name, host in site.hosts.items()
+            name: name
+            if topology.has_links(name)
+            else repr((host.inside, host.network, host.cores))
+            for name, host in topology.hosts.items()
         }
         self._speeds: dict[object, float] = {}
         self.work = 0.0
         """Stands for the time taken so far. A search that goes by it repeats exactly."""
 
-    def speed(self, seat: Seat, samples: int = 32) -> float:
+    def speed(self, placement: Placement, samples: int = 32) -> float:
         """Samples a second through the whole model, if it fitted."""
-        if seat.helpers:
-            return sum(map(self.speed, seat.members))
-        if (key := seat[1:3]) not in self._speeds:
-            whole = Effort(("forward", "backward"), range(len(self._site.anatomy)), samples)
-            seconds = seat.slowdown * self._site.pace(seat).seconds(whole)
+        if placement.helpers:
+            return sum(map(self.speed, placement.members))
+        if (key := placement[1:3]) not in self._speeds:
+            whole = OpCost(("forward", "backward"), range(len(self._topology.profile)), samples)
+            seconds = placement.slowdown * self._topology.device_costs(placement).seconds(whole)
             self._speeds[key] = samples / max(seconds, 1e-12)
         return self._speeds[key]
 
     def shape(self, team: Team) -> tuple[Team, tuple[object, ...]]:
         """The team with its roomiest hosts first, and all that tells it from another team."""
 
-        def room(seat: Seat) -> tuple[float, float, str]:
-            memory = self._site.pace(seat).kind.memory or math.inf
-            return -memory, -self.speed(seat), seat.kind or ""
+        def room(placement: Placement) -> tuple[float, float, str]:
+            memory = self._topology.device_costs(placement).kind.memory or math.inf
+            return -memory, -self.speed(placement), placement.kind or ""
 
         by_room = sorted(team, key=room)
-        names = dict.fromkeys(seat.host for stage in by_room for seat in stage.members)
+        names = dict.fromkeys(placement.host for stage in by_room for placement in stage.members)
         hosts = {host: number for number, host in enumerate(names)}
-        ordered = tuple(sorted(by_room, key=lambda seat: hosts[seat.host]))
+        ordered = tuple(sorted(by_room, key=lambda placement: hosts[placement.host]))
         return ordered, tuple(
             tuple((hosts[s.host], self._classes[s.host], s.kind) for s in stage.members)
             for stage in ordered
         )
 
     def fit_all(
-        self, grouping: Grouping, demand: Demand, samples: int, thorough: bool = False
+        self, grouping: Grouping, workload: StageWorkload, samples: int, thorough: bool = False
     ) -> list[Fit] | None:
         """Shares a round's `samples` so that the workers take equally long, within their memory."""
         speeds = [sum(map(self.speed, team)) for team in grouping]
         caps, tries = [samples] * len(grouping), []
         for _ in range(5 if thorough else 3):
             sizes = shares(samples, speeds, caps)
-            fits = [self.fit(*each, demand, thorough) for each in zip(grouping, sizes, strict=True)]
+            fits = [
+                self.fit(*each, workload, thorough) for each in zip(grouping, sizes, strict=True)
+            ]
             if None in fits:
                 return None
             tries.append(found := [fit for fit in fits if fit])
             periods = [fit.period for fit in found]
             speeds = [fit.batch_size / fit.period for fit in found]
             caps = [
-                self._cap(fit, demand) if fit.short else cap
+                self._cap(fit, workload) if fit.short else cap
                 for fit, cap in zip(found, caps, strict=True)
             ]
             even = max(periods) < (1.005 if thorough else 1.05) * samples / sum(speeds)
@@ -101,33 +105,39 @@ class Fitter:
                 break
         return min(tries, key=lambda t: (sum(f.short for f in t), max(f.period for f in t)))
 
-    def pipeline(self, seats: Sequence[Seat], batch_size: int, demand: Demand) -> Pipeline:
-        chunks = self._chunks if demand.schedule == "interleaved" and len(seats) > 1 else 1
-        return Pipeline(self._site, seats, demand, batch_size, chunks)
+    def pipeline(
+        self, placements: Sequence[Placement], batch_size: int, workload: StageWorkload
+    ) -> PipelineCostModel:
+        chunks = self._chunks if workload.schedule == "interleaved" and len(placements) > 1 else 1
+        return PipelineCostModel(self._topology, placements, workload, batch_size, chunks)
 
-    def fit(self, team: Team, batch_size: int, demand: Demand, thorough: bool) -> Fit | None:
+    def fit(
+        self, team: Team, batch_size: int, workload: StageWorkload, thorough: bool
+    ) -> Fit | None:
         team, shape = self.shape(team)
-        if (key := (shape, batch_size, demand, thorough)) not in self._known:
+        if (key := (shape, batch_size, workload, thorough)) not in self._known:
             orders = list(_orders(team)) if thorough else [tuple(range(len(team)))]
-            options = {o: self.pipeline([team[n] for n in o], batch_size, demand) for o in orders}
+            options = {o: self.pipeline([team[n] for n in o], batch_size, workload) for o in orders}
             order = min(orders, key=lambda o: options[o].slowest()) if orders[1:] else orders[0]
             pipeline = options[order]
             cuts = pipeline.cuts()
             cuts = pipeline.leanest_cuts() if cuts is None else cuts
             self._known[key] = None if cuts is None else (order, _assess(pipeline, cuts))
-            self.work += _SPLIT_WORK * len(self._site.anatomy) * sum(bool(s.helpers) for s in team)
-            places = min(len(self._site.anatomy), 2 * MOST_PLACES)
+            self.work += (
+                _SPLIT_WORK * len(self._topology.profile) * sum(bool(s.helpers) for s in team)
+            )
+            places = min(len(self._topology.profile), 2 * MOST_PLACES)
             self.work += (len(orders) + 1) * pipeline.parts * (1 + places**2 / 5e3)
         if not (known := self._known[key]):
             return None
-        return known[1]._replace(seats=tuple(team[n] for n in known[0]))
+        return known[1]._replace(placements=tuple(team[n] for n in known[0]))
 
-    def _cap(self, fit: Fit, demand: Demand) -> int:
+    def _cap(self, fit: Fit, workload: StageWorkload) -> int:
         """The largest batch that these cuts have room for. Memory grows about linearly with it."""
-        smallest = self.pipeline(fit.seats, 1, demand)
+        smallest = self.pipeline(fit.placements, 1, workload)
         least, rooms = np.array(smallest.needs(fit.cuts)), np.array(smallest.rooms)
         share = ((rooms - least) / np.maximum(fit.needs - least, 1)).min()
-        pieces = demand.microbatches
+        pieces = workload.microbatches
         return 0 if share < 0 else pieces * int(1 + share * (-(-fit.batch_size // pieces) - 1))
 
 
@@ -143,24 +153,24 @@ def _orders(team: Team) -> Iterator[tuple[int, ...]]:
     yield from (tuple(places), tuple(reversed(places)))
 
 
-def _assess(pipeline: Pipeline, cuts: tuple[int, ...]) -> Fit:
-    loads, stages, demand = pipeline.loads(cuts), len(pipeline.seats), pipeline.demand
+def _assess(pipeline: PipelineCostModel, cuts: tuple[int, ...]) -> Fit:
+    loads, stages, workload = pipeline.loads(cuts), len(pipeline.placements), pipeline.workload
     busiest = max(pipeline.by_stage([load.computing for load in loads]))
     trip = sum(load.computing + load.receiving for load in loads)
     # So many minibatches, or micro-batches, are on their way round at once.
-    abreast = {"hetpipe": demand.in_flight, "gpipe": math.inf}.get(demand.schedule, len(loads))
+    abreast = {"hetpipe": workload.in_flight, "gpipe": math.inf}.get(workload.schedule, len(loads))
     period, latency = max(busiest, trip / abreast), trip
-    if demand.schedule != "hetpipe" and demand.schedule != "pipedream":
-        idle = (trip - period) / min(demand.microbatches, pipeline.batch_size)
+    if workload.schedule != "hetpipe" and workload.schedule != "pipedream":
+        idle = (trip - period) / min(workload.microbatches, pipeline.batch_size)
         latency = period + idle * (
-            _IDLE_SHARES.get(demand.schedule, 1) if demand.microbatches >= stages else 1
+            _IDLE_SHARES.get(workload.schedule, 1) if workload.microbatches >= stages else 1
         )
-        period = period if demand.schedule == "2bw" else latency
+        period = period if workload.schedule == "2bw" else latency
     needs = pipeline.by_stage([load.memory for load in loads])
     short = sum(max(0, need - room) for need, room in zip(needs, pipeline.rooms, strict=True))
     on_cores = [pipeline.on_cores(part, load.computing) for part, load in enumerate(loads)]
     return Fit(
-        pipeline.seats,
+        pipeline.placements,
         pipeline.batch_size,
         cuts,
         loads,

@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from itertools import groupby
 from pathlib import Path
 
-from hetps import _slurm
-from hetps._cluster.site import Site
-from hetps._cluster.spec import Kind
-from hetps._errors import InputError
-from hetps._job.spec import Job
+from hetps._core.errors import InputError
+from hetps._costmodel.topology import Topology
+from hetps._formats.cluster import DeviceKind
+from hetps._formats.job import Job
+from hetps._launch import slurm
 
 # SIGUSR1 comes two minutes before the time limit.
 _REQUEUE = ("--requeue", "--signal=USR1@120", "--open-mode=append")
@@ -23,17 +23,17 @@ def host_file(job: Job) -> str:
     return "".join(f"{host}\n" * ranks for host, ranks in Counter(job.hosts).items())
 
 
-def sbatch(job: Job, site: Site, path: Path) -> str:
+def sbatch(job: Job, topology: Topology, path: Path) -> str:
     """A heterogeneous job, with a component for each sort of host."""
     kinds = defaultdict(list)
     for worker in job.workers:
         for host, kind in zip(worker.each("hosts"), worker.each("kinds"), strict=True):
-            kinds[host].append(site.kinds[kind])
+            kinds[host].append(topology.kinds[kind])
 
-    _check_distinct(kinds, site)
+    _check_distinct(kinds, topology)
 
-    def wishes(name: str, ranks: int) -> tuple[str, ...]:
-        host = site.hosts[name]
+    def constraints(name: str, ranks: int) -> tuple[str, ...]:
+        host = topology.hosts[name]
         gpus = Counter(kind.gres or "gpu" for kind in kinds[name] if kind.device == "cuda")
         options = {
             "ntasks-per-node": ranks,
@@ -43,14 +43,14 @@ def sbatch(job: Job, site: Site, path: Path) -> str:
         }
         return tuple(f"--{option}={value}" for option, value in options.items() if value)
 
-    wanted = [wishes(*host) for host in Counter(job.hosts).items()]
+    wanted = [constraints(*host) for host in Counter(job.hosts).items()]
     components = [
         [f"--nodes={len([*alike])}", *options]
         for options, alike in groupby(sorted(wanted, key=wanted.index))
     ]
     options = [option for each in components for option in ("hetjob", *each, *_REQUEUE)][1:]
     groups = f" --het-group=0-{len(components) - 1}" * (len(components) > 1)
-    train = _slurm.command("train", path.absolute(), "--resume")
+    train = slurm.command("train", path.absolute(), "--resume")
     commands = [
         f"run={shlex.quote(f'runs/{path.stem}-')}$SLURM_JOB_ID before=",
         "for word; do",
@@ -64,7 +64,7 @@ def sbatch(job: Job, site: Site, path: Path) -> str:
         "earlier=$(stamp)",
         "# On SIGTERM, wait for the checkpoint. Slurm itself requeues a job that it pre-empts.",
         "ended=; trap ended=1 TERM",
-        f'{_slurm.SRUN}{groups} {train} --out "$run" "$@" && exit',
+        f'{slurm.SRUN}{groups} {train} --out "$run" "$@" && exit',
         "status=$?",
         'if [[ $ended || ! -f $summary || $(stamp) == "$earlier" ]]; then exit "$status"; fi',
         "# Without a new checkpoint, the next attempt would get no further.",
@@ -74,15 +74,15 @@ def sbatch(job: Job, site: Site, path: Path) -> str:
         "fi",
         'exit "$status"',
     ]
-    return _slurm.script(path.stem, options, commands)
+    return slurm.script(path.stem, options, commands)
 
 
-def _check_distinct(kinds: dict[str, list[Kind]], site: Site) -> None:
+def _check_distinct(kinds: dict[str, list[DeviceKind]], topology: Topology) -> None:
     """Unless all are the same hardware, Slurm must be told which the plan means."""
-    if len({kind.hardware or (kind.device, kind.flops) for kind in site.kinds.values()}) == 1:
+    if len({kind.hardware or (kind.device, kind.flops) for kind in topology.kinds.values()}) == 1:
         return
     for name, here in kinds.items():
-        host = site.hosts[name]
+        host = topology.hosts[name]
         for kind in (kind for kind in here if not (kind.gres or host.constraint or host.partition)):
             raise InputError(
                 f"Slurm could not tell {kind.name} from the other kinds, so there is no script. In "

@@ -6,18 +6,18 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from hetps._api.prepare import load
-from hetps._cluster.site import Site, nominal
-from hetps._cluster.spec import Cluster
-from hetps._errors import InputError, count
-from hetps._job.complete import check_combination
-from hetps._job.spec import Job
+from hetps._core.errors import InputError, count
+from hetps._core.units import Bytes
+from hetps._costmodel.topology import Topology, nominal
+from hetps._formats.cluster import Cluster
+from hetps._formats.job import Job
 from hetps._planner.candidate import SEARCH, Candidate
 from hetps._planner.refine import refine
 from hetps._planner.search import MERIT, Search
-from hetps._planner.styles import Style, schedules_for
-from hetps._planner.trial import Trial
-from hetps._units import Bytes
+from hetps._planner.settings import PipelineSettings, schedules_for
+from hetps._planner.simulation import CandidateSimulation
+from hetps._train.defaults import check_combination
+from hetps._train.prepare import load
 
 ORIGINS = ("NP", "ED", "HD", SEARCH)
 
@@ -26,7 +26,7 @@ _MESSAGES = 25_000  # For all simulations, times the root of the number of devic
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Constraints:
     samples: int | None = None
     """In a round. By default, as many for each device as the job has."""
     schedules: Sequence[str] = ()
@@ -36,40 +36,44 @@ class Wishes:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SearchResult:
     job: Job
-    site: Site
+    topology: Topology
     ranking: list[Candidate]
     """The plan, and then its runners-up."""
     frontier: list[Candidate]
     """Each is the fastest within its memory, by formula."""
 
 
-def plan(job: Job, cluster: Cluster | None, wishes: Wishes) -> Plan:
+def plan(job: Job, cluster: Cluster | None, constraints: Constraints) -> SearchResult:
     job, model, dataset = load(job, timing_only=True)
-    site = Site(_limited(cluster or nominal(job), wishes.memory or job.memory.room), model.anatomy)
+    topology = Topology(
+        _limited(cluster or nominal(job), constraints.memory or job.memory.room), model.profile
+    )
     stages = sum(worker.ranks for worker in job.workers)
     own = sum(worker.batch_size or 0 for worker in job.workers)
-    samples = wishes.samples or max(own, own * len(site.devices) // stages)
-    for schedule in wishes.schedules:
+    samples = constraints.samples or max(own, own * len(topology.devices) // stages)
+    for schedule in constraints.schedules:
         check_combination(
-            Style(schedule, 1, stages).apply(
+            PipelineSettings(schedule, 1, stages).apply(
                 replace(job, worker=tuple(replace(w, cuts=None) for w in job.worker))
             )
         )
-    schedules = wishes.schedules or schedules_for(job)
+    schedules = constraints.schedules or schedules_for(job)
     if any(len(reach) > 1 for reach in model.reach.values()):
         schedules = [each for each in schedules if each != "pipedream"] or ["2bw"]
-    search = Search(job, site, samples, schedules)
-    search.run(wishes.origins)
+    search = Search(job, topology, samples, schedules)
+    search.run(constraints.origins)
     if not search.found:
-        raise InputError(_why_none(search, job, site, samples, wishes))
+        raise InputError(_why_none(search, job, topology, samples, constraints))
 
-    allowance = _MESSAGES * max(16, len(site.devices)) ** 0.5
+    allowance = _MESSAGES * max(16, len(topology.devices)) ** 0.5
 
     def simulate(candidate: Candidate, leeway: float = 1) -> Candidate:
         nonlocal allowance
-        if (trial := Trial(candidate, job, model, site)).messages > leeway * allowance:
+        if (
+            trial := CandidateSimulation(candidate, job, model, topology)
+        ).messages > leeway * allowance:
             return candidate
         allowance -= trial.messages
         return trial.run(dataset)
@@ -77,14 +81,14 @@ def plan(job: Job, cluster: Cluster | None, wishes: Wishes) -> Plan:
     # The favourite may take the whole allowance, and more.
     first, *others = map(search.polish, _finalists(search.found))
     ranking = [simulate(first, leeway=2), *map(simulate, others)]
-    if SEARCH in wishes.origins and ranking[0].simulated:
+    if SEARCH in constraints.origins and ranking[0].simulated:
         best = max((each for each in ranking if each.simulated), key=MERIT)
-        allowance = _MESSAGES * max(16, len(site.devices)) ** 0.5 / 2
+        allowance = _MESSAGES * max(16, len(topology.devices)) ** 0.5 / 2
         ranking += refine(best, search, simulate, job.train.seed)
     # A formula is more hopeful than the simulator, so it does not compete with it.
     favourite = ranking[0].simulated
     ranking.sort(key=lambda each: (each.simulated and favourite, each.merit), reverse=True)
-    return Plan(ranking[0].job(job, site), site, ranking, _frontier(search.found))
+    return SearchResult(ranking[0].job(job, topology), topology, ranking, _frontier(search.found))
 
 
 def _limited(cluster: Cluster, memory: Bytes | None) -> Cluster:
@@ -108,7 +112,7 @@ def _finalists(found: list[Candidate]) -> list[Candidate]:
         return list(best.values())
 
     by_grouping = firsts(close, (tuple(map(frozenset, c.grouping)) for c in close))
-    by_schedule = firsts(close, ((c.style.schedule, bool(c.servers.hosts)) for c in close))
+    by_schedule = firsts(close, ((c.settings.schedule, bool(c.servers.hosts)) for c in close))
     by_name = firsts(ranked, (c.name for c in ranked))
     varied = chain(ranked[:2], by_grouping[:3], by_schedule[:3], ranked[:4], by_grouping[:6])
     return list(dict.fromkeys([*list(dict.fromkeys(varied))[: _FINALISTS - 4], *by_name]))
@@ -125,19 +129,29 @@ def _frontier(found: list[Candidate]) -> list[Candidate]:
     return frontier
 
 
-def _why_none(search: Search, job: Job, site: Site, samples: int, wishes: Wishes) -> str:
+def _why_none(
+    search: Search, job: Job, topology: Topology, samples: int, constraints: Constraints
+) -> str:
     if not search.closest:
         return (
-            f"no {' or '.join(wishes.origins)} grouping suits these devices, "
-            f"{count(len(site.anatomy), 'layer')} and {count(samples, 'sample')} a round. ED needs "
+            f"no {' or '.join(constraints.origins)} grouping suits these devices, "
+            f"{count(len(topology.profile), 'layer')} and {count(samples, 'sample')} a round. ED needs "
             "two kinds of device, and HD three; leave out --grouping, or raise --round."
         )
-    style, fits = search.closest
-    needs = [(need, seat) for fit in fits for need, seat in zip(fit.needs, fit.seats, strict=True)]
-    need, seat = max(needs, key=lambda each: each[0] - (site.pace(each[1]).kind.memory or 1e30))
-    weights = site.anatomy.columns["weights"]
-    remedies = ["devices with more memory" + ", or a higher --memory" * bool(wishes.memory)]
-    if len(fits[0].seats) < len(weights) and weights.max() < weights.sum() / len(fits[0].seats):
+    settings, fits = search.closest
+    needs = [
+        (need, placement)
+        for fit in fits
+        for need, placement in zip(fit.needs, fit.placements, strict=True)
+    ]
+    need, placement = max(
+        needs, key=lambda each: each[0] - (topology.device_costs(each[1]).kind.memory or 1e30)
+    )
+    weights = topology.profile.columns["weights"]
+    remedies = ["devices with more memory" + ", or a higher --memory" * bool(constraints.memory)]
+    if len(fits[0].placements) < len(weights) and weights.max() < weights.sum() / len(
+        fits[0].placements
+    ):
         remedies.append("more devices, to cut the model finer")
     remedies.append("training without a plan: memory.budget also swaps, and recomputes in segments")
     if samples > 1:
@@ -150,8 +164,8 @@ def _why_none(search: Search, job: Job, site: Site, samples: int, wishes: Wishes
         remedies.append('model.dtype = "float32", which halves it all')
     return (
         f"the model fits nowhere: {Bytes(sum(fit.short for fit in fits))} of memory is short. The "
-        f"closest job ({count(len(needs), 'device')}; {style}) needs {Bytes(need)} on a "
-        f"{seat.kind}, which has {site.pace(seat).kind.memory}. The weights take "
+        f"closest job ({count(len(needs), 'device')}; {settings}) needs {Bytes(need)} on a "
+        f"{placement.kind}, which has {topology.device_costs(placement).kind.memory}. The weights take "
         f"{Bytes(weights.sum())}, and the largest layer's {Bytes(weights.max())}. What would help:"
         + "".join(f"\n  - {remedy}" for remedy in remedies)
     )

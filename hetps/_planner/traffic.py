@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hetps._cluster.demand import step_traffic
-from hetps._cluster.pace import bandwidth_or_default
-from hetps._cluster.site import Site
-from hetps._cluster.spec import OVERHEAD
-from hetps._costs import ADD
-from hetps._devices import Array
-from hetps._job.spec import Job
+from hetps._core.devices import Array
+from hetps._costmodel.device import bandwidth_or_default
+from hetps._costmodel.topology import Topology
+from hetps._costmodel.workload import step_traffic
+from hetps._formats.cluster import OVERHEAD
+from hetps._formats.job import Job
+from hetps._model.costs import ADD
 from hetps._planner.fitting import Fit
 
 
@@ -34,29 +34,34 @@ class Estimate(NamedTuple):
 class Traffic:
     """Bytes between hosts are kept as a matrix, by source and destination."""
 
-    def __init__(self, site: Site) -> None:
-        self._site, self._names = site, list(site.hosts)
+    def __init__(self, topology: Topology) -> None:
+        self._topology, self._names = topology, list(topology.hosts)
         self._numbers = {name: number for number, name in enumerate(self._names)}
-        wires = [[site.wire(a, b) for b in self._names] for a in self._names]
+        wires = [[topology.wire(a, b) for b in self._names] for a in self._names]
         self._pairs = np.array([[wire.bandwidth for wire in row] for row in wires])
         self._latencies = np.array([[wire.latency for wire in row] for row in wires])
-        hosts = site.hosts.values()
+        hosts = topology.hosts.values()
         self._cards = np.array([h.network.bandwidth if h.network else np.inf for h in hosts])
         self._memories = np.array([bandwidth_or_default(h.memory_bandwidth) for h in hosts])
         self._cores = np.array([host.cores or np.inf for host in hosts])
-        self._weights = site.anatomy.columns["weights"]
+        self._weights = topology.profile.columns["weights"]
 
     def placements(self, job: Job, fits: Sequence[Fit]) -> Iterator[Servers]:
         if job.sync.mode in ("bsp", "groups"):
             yield Servers()
         if job.sync.mode == "groups":
             return
-        seats = [seat.host for fit in fits for stage in fit.seats for seat in stage.members]
-        used = tuple(dict.fromkeys(seats))
+        placements = [
+            placement.host
+            for fit in fits
+            for stage in fit.placements
+            for placement in stage.members
+        ]
+        used = tuple(dict.fromkeys(placements))
         spare = tuple(name for name in self._names if name not in used)
 
         def merit(host: str) -> tuple[float, int]:
-            return self._cards[self._numbers[host]], seats.count(host)
+            return self._cards[self._numbers[host]], placements.count(host)
 
         options = [(max(used, key=merit),), used, used * 2]
         options += [(max(spare, key=merit),), spare] if spare else []
@@ -69,8 +74,8 @@ class Traffic:
         slowest = max(range(len(fits)), key=lambda n: fits[n].period)
         passing, on_cores = self._activations(fits), np.zeros(len(self._names))
         for fit in fits:
-            for seat, seconds in zip(cycle(fit.seats), fit.on_cores):
-                on_cores[self._numbers[seat.host]] += seconds
+            for placement, seconds in zip(cycle(fit.placements), fit.on_cores):
+                on_cores[self._numbers[placement.host]] += seconds
         for servers in self.placements(job, fits):
             if servers.hosts:
                 moved, serving, wait = self._through_servers(job, servers, homes)
@@ -101,14 +106,14 @@ class Traffic:
     def _homes(self, fit: Fit) -> Array:
         """The host of each layer."""
         lengths = np.diff([0, *fit.cuts, len(self._weights)])
-        hosts = [self._numbers[seat.host] for seat in fit.seats]
+        hosts = [self._numbers[placement.host] for placement in fit.placements]
         return np.repeat(hosts * (len(lengths) // len(hosts)), lengths)
 
     def _activations(self, fits: Sequence[Fit]) -> Array:
         moved = np.zeros_like(self._pairs)
         for fit in fits:
-            crossing = self._site.anatomy.crossing(fit.batch_size)
-            hosts = [self._numbers[seat.host] for seat in fit.seats] * len(fit.loads)
+            crossing = self._topology.profile.crossing(fit.batch_size)
+            hosts = [self._numbers[placement.host] for placement in fit.placements] * len(fit.loads)
             for cut, pair in zip(fit.cuts, pairwise(hosts), strict=False):
                 moved[pair] += crossing[cut]
         both_ways: Array = moved + moved.T

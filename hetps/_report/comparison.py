@@ -15,7 +15,7 @@ _MOST_DRAWN = 48
 Status = Literal["done", "diverged", "failed", "pending"]
 
 
-class Trial(NamedTuple):
+class RunResult(NamedTuple):
     name: str
     status: Status
     message: str
@@ -26,9 +26,9 @@ class Trial(NamedTuple):
     curve: Points
 
 
-class Group(NamedTuple):
+class RunGroup(NamedTuple):
     label: str
-    trials: Sequence[Trial]
+    trials: Sequence[RunResult]
 
     def values(self, figure: str) -> list[float]:
         return [value for trial in self.trials if (value := getattr(trial, figure)) is not None]
@@ -43,10 +43,10 @@ def _figures(target: float | None) -> dict[str, str]:
     return figures | learning if target else figures
 
 
-def table(groups: Sequence[Group], target: float | None) -> list[tuple[str, ...]]:
+def table(groups: Sequence[RunGroup], target: float | None) -> list[tuple[str, ...]]:
     """With a heading. Each figure is the mean over the seeds, and then their range."""
 
-    def cell(group: Group, figure: str) -> str:
+    def cell(group: RunGroup, figure: str) -> str:
         def shown(value: float) -> str:
             if figure == "test_accuracy":
                 return f"{value:.1%}"
@@ -69,11 +69,13 @@ def table(groups: Sequence[Group], target: float | None) -> list[tuple[str, ...]
     return [("setting", "runs", *figures.values()), *rows]
 
 
-def _tally(trials: Sequence[Trial]) -> str:
+def _tally(trials: Sequence[RunResult]) -> str:
     return ", ".join(f"{n} {status}" for status, n in Counter(t.status for t in trials).items())
 
 
-def parts(name: str, groups: Sequence[Group], target: float | None, timing: str) -> Iterator[str]:
+def parts(
+    name: str, groups: Sequence[RunGroup], target: float | None, timing: str
+) -> Iterator[str]:
     trials = [trial for group in groups for trial in group.trials]
     yield heading(f"Sweep {name}", {"runs": _tally(trials), "times are": timing or "-"})
     yield "<p>Means over the seeds, with their ranges. Waiting is a stage's for weights.</p><table>"

@@ -9,10 +9,10 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from hetps import _tables
-from hetps._bench.results import Results
-from hetps._errors import count
-from hetps._job.spec import Job
+from hetps._bench.results import BenchmarkResults
+from hetps._core.errors import count
+from hetps._formats import toml
+from hetps._formats.job import Job
 from hetps._report import plots, series
 
 _STYLE = """
@@ -85,10 +85,10 @@ def run_parts(folder: Path, job: Job, summary: dict[str, Any]) -> Iterator[str]:
             "What training added to each rank's device, measured. Dashes are the predicted peaks.",
             plots.memory(timeline, summary["memory_predicted"], job.memory.room),
         )
-    yield f"<h2>The job</h2><pre>{escape(_tables.dumps(job))}</pre>"
+    yield f"<h2>The job</h2><pre>{escape(toml.dumps(job))}</pre>"
 
 
-def benchmark_parts(files: dict[str, Results]) -> Iterator[str]:
+def benchmark_parts(files: dict[str, BenchmarkResults]) -> Iterator[str]:
     """One figure for each collective, with every file and implementation that timed it."""
     for collective in dict.fromkeys(results.collective for results in files.values()):
         alike = {name: each for name, each in files.items() if each.collective == collective}

@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from hetps import _trace
-from hetps._bench.results import Results
+from hetps._bench.results import BenchmarkResults
+from hetps._core.text import legible
+from hetps._formats import trace
 from hetps._report.series import Curves, Points, Timeline
-from hetps._staleness import Staleness
-from hetps._text import legible
+from hetps._sync.staleness import Staleness
 
 _WIDTH = 11.0
 _LEGEND_WORKERS = 8
@@ -22,12 +22,12 @@ _COLOURS = {
     "backward": "#e08a1e",
     "weight gradient": "#b5651d",
     "update": "#3a9d5d",
-    _trace.SERVE: "#7b5cb8",
-    _trace.WAIT_FOR_WEIGHTS: "#f2b8b5",
-    _trace.WAIT_FOR_PIPELINE: "#e6e8eb",
-    _trace.WAIT_FOR_DATA: "#f3dd8c",
-    _trace.EVALUATION: "#b9dde0",
-    _trace.CHECKPOINT: "#c9c2e8",
+    trace.SERVE: "#7b5cb8",
+    trace.WAIT_FOR_WEIGHTS: "#f2b8b5",
+    trace.WAIT_FOR_PIPELINE: "#e6e8eb",
+    trace.WAIT_FOR_DATA: "#f3dd8c",
+    trace.EVALUATION: "#b9dde0",
+    trace.CHECKPOINT: "#c9c2e8",
 }
 _REST = "messages, or idle"
 
@@ -112,7 +112,7 @@ def memory(timeline: Timeline, predicted: list[int], budget: float | None) -> Fi
     return figure
 
 
-def benchmark(files: dict[str, Results]) -> Figure:
+def benchmark(files: dict[str, BenchmarkResults]) -> Figure:
     figure, (latency, bandwidth) = _figure(4.0, columns=2)
     for source, results in files.items():
         prefix = f"{source}: " if len(files) > 1 else ""

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from hetps import _record, _trace
-from hetps._runtime import metrics
-from hetps._staleness import lacking
+from hetps._formats import trace
+from hetps._sync import record
+from hetps._sync.staleness import lacking
+from hetps._train import metrics
 
 _POINTS = 400
 _TIMELINE_EVENTS = 20_000
@@ -51,8 +52,8 @@ def staleness(folder: Path, rounds: int) -> tuple[dict[int, Points], dict[int, P
     """Local and global: per worker, the worst staleness in each stretch of minibatches."""
     stride = -(-rounds // _POINTS)
     worst: list[defaultdict[int, dict[float, float]]] = [defaultdict(dict), defaultdict(dict)]
-    for use in _record.read(folder):
-        if isinstance(use, _record.Use) and use.during == "forward" and use.worker < _MOST_WORKERS:
+    for use in record.read(folder):
+        if isinstance(use, record.Use) and use.during == "forward" and use.worker < _MOST_WORKERS:
             stretch = (use.minibatch - 1) // stride * stride + 1
             for kind, lag in zip(worst, lacking(use.minibatch, use.worker, use.sees), strict=True):
                 kind[use.worker][stretch] = max(lag, kind[use.worker].get(stretch, 0))
@@ -67,7 +68,7 @@ class Timeline:
     """Per rank, the time spent on each kind of event over the whole run."""
     window: tuple[float, float]
     """In microseconds."""
-    events: list[_trace.Event]
+    events: list[trace.Event]
     memory: list[tuple[int, str, Points]]
     """Where it was measured: the rank, its role, and its MiB against seconds."""
 
@@ -79,10 +80,10 @@ def timeline(folder: Path, minibatches: range) -> Timeline:
     """
     start, stop = math.inf, 0.0
     seconds: dict[str, defaultdict[str, float]] = {}
-    recent: defaultdict[str, deque[_trace.Event]] = defaultdict(lambda: deque(maxlen=_POINTS))
+    recent: defaultdict[str, deque[trace.Event]] = defaultdict(lambda: deque(maxlen=_POINTS))
     memory: defaultdict[str, Points] = defaultdict(list)
     ranks: dict[str, int] = {}
-    for role, event in _trace.read(folder):
+    for role, event in trace.read(folder):
         if event.ph == "M":
             seconds.setdefault(role, defaultdict(float))
             ranks[role] = event.pid
@@ -103,7 +104,7 @@ def timeline(folder: Path, minibatches: range) -> Timeline:
     rows = {role: row for row, role in enumerate(roles)}
     shown = (
         replace(event, pid=rows[role])
-        for role, event in _trace.read(folder)
+        for role, event in trace.read(folder)
         if event.dur and event.ts < stop and event.ts + event.dur > start and role in rows
     )
     return Timeline(

@@ -9,8 +9,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import hetps
-from hetps._collectives import registry
-from hetps._collectives.collective import COLLECTIVES
+from hetps._comm.algorithms import registry
+from hetps._comm.algorithms.collective import COLLECTIVES
 
 from arrays import assert_same, call, outcome
 

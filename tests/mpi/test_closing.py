@@ -29,7 +29,7 @@ def mappings():
 def test_with_frees_a_communicator_after_its_nonblocking_calls(comm):
     before, threads = mappings(), set(threading.enumerate())
     with comm.split(0) as part:
-        handle, of_mpi = part.nonblocking.all_reduce(np.ones(3)), part._engine.transport.comm
+        handle, of_mpi = part.nonblocking.all_reduce(np.ones(3)), part._dispatcher.transport.comm
         (thread,) = set(threading.enumerate()) - threads
     thread.join(30)
     assert not thread.is_alive()
@@ -49,7 +49,7 @@ def test_with_frees_a_communicator_after_its_nonblocking_calls(comm):
 
 def test_a_communicator_is_freed_once_every_rank_has_dropped_it(comm):
     before, part = mappings(), comm.split(0)
-    of_mpi = part._engine.transport.comm
+    of_mpi = part._dispatcher.transport.comm
     if comm.rank == 0:
         part.send(np.arange(500_000), 1)
     if comm.rank != 1:
@@ -77,7 +77,7 @@ def test_a_message_that_nobody_received_reaches_no_later_communicator(comm, clos
 
 def test_a_communicator_that_timed_out_is_freed_too(make_comm, comm):
     part = make_comm()
-    of_mpi, part._engine.transport.timeout = part._engine.transport.comm, 0.05
+    of_mpi, part._dispatcher.transport.timeout = part._dispatcher.transport.comm, 0.05
     if comm.rank == 0:
         with pytest.raises(hetps.PeerTimeoutError):
             part.all_reduce(np.ones(500))
@@ -124,7 +124,7 @@ def test_closed_parameter_servers_keep_no_arrays():
 
 def test_a_parameter_server_that_was_never_closed_is_freed_too():
     ps = hetps.ParameterServer({"w": np.ones(9)})
-    of_mpi, alive = ps._engine.transport.comm, weakref.ref(ps)
+    of_mpi, alive = ps._dispatcher.transport.comm, weakref.ref(ps)
     del ps
     assert alive() is None
     hetps.init().split(None)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from mpi4py import MPI
 
 import hetps
-from hetps._collectives import registry
-from hetps._collectives.collective import COLLECTIVES
+from hetps._comm.algorithms import registry
+from hetps._comm.algorithms.collective import COLLECTIVES
 
 from arrays import CASES, LAYOUTS, assert_same, call, inputs, outcome
 

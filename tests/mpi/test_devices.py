@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from mpi4py import MPI
 
 import hetps
-from hetps._collectives import registry, slices
-from hetps._collectives.collective import COLLECTIVES
-from hetps._devices import HOST, gpu, on_gpu, to_host
-from hetps._devices.cuda import count_gpus
-from hetps._transport.routes import Way, mpi_is_cuda_aware
+from hetps._comm.algorithms import registry
+from hetps._comm.algorithms.collective import COLLECTIVES
+from hetps._comm.backends import plans as slices
+from hetps._comm.transport.routes import TransferPath, mpi_is_cuda_aware
+from hetps._core.devices import HOST, gpu, on_gpu, to_host
+from hetps._core.devices.cuda import count_gpus
 
 import gpus
 from arrays import CASES, assert_same, call, inputs, outcome
@@ -58,8 +59,8 @@ def setting(way, index=WORLD.rank, **variables):
             patch.setattr(socket, "gethostname", lambda: f"host{WORLD.rank % 2}")
         comm = hetps.Communicator(WORLD, timeout=60)
         comm.all_reduce(device.put(np.ones(1)))
-        if way == "nccl" and gpus.REAL and not comm._engine.gpus.nccl:
-            pytest.skip(comm._engine.gpus.why_no_nccl)
+        if way == "nccl" and gpus.REAL and not comm._dispatcher.gpus.nccl:
+            pytest.skip(comm._dispatcher.gpus.why_no_nccl)
         yield comm, device
 
 
@@ -185,16 +186,18 @@ def test_the_kernels_round_and_wrap_as_numpy_does(dtype, op):
         check(result, comm.all_reduce(x, op, algorithm="tree"), device)
 
 
-@pytest.mark.parametrize(("way", "expected"), [("ipc", Way.IPC), ("staged", Way.STAGED)])
+@pytest.mark.parametrize(
+    ("way", "expected"), [("ipc", TransferPath.IPC), ("staged", TransferPath.STAGED)]
+)
 def test_the_way_between_two_ranks_is_the_one_meant(way, expected):
     with setting(way) as (comm, _):
-        assert list(comm._engine.gpus.routes.pairs()) == [expected]
+        assert list(comm._dispatcher.gpus.routes.pairs()) == [expected]
 
 
 @gpus.needs_standin
 def test_without_peer_access_buffers_are_staged():
     with setting("ipc", STANDIN_NO_PEER_ACCESS="1") as (comm, device):
-        assert list(comm._engine.gpus.routes.pairs()) == [Way.STAGED]
+        assert list(comm._dispatcher.gpus.routes.pairs()) == [TransferPath.STAGED]
         check(comm.all_reduce(device.put(np.ones(9))), np.full(9, float(comm.size)), device)
 
 
@@ -233,8 +236,8 @@ def test_an_old_nccl_takes_ranks_on_one_gpu_only_if_they_seem_to_be_on_different
     for host, usable in (("one", False), (f"rank{WORLD.rank}", True)):
         variables = {"STANDIN_NCCL": "22809", "NCCL_HOSTID": host}
         with setting("nccl", index=0, **variables) as (comm, _):
-            assert bool(comm._engine.gpus.nccl) == usable
-            assert ("NCCL 2.28.9 refuses" in comm._engine.gpus.why_no_nccl) != usable
+            assert bool(comm._dispatcher.gpus.nccl) == usable
+            assert ("NCCL 2.28.9 refuses" in comm._dispatcher.gpus.why_no_nccl) != usable
 
 
 @gpus.needs_standin
@@ -260,7 +263,7 @@ def test_nccl_runs_every_collective_even_and_uneven(name):
 
 def test_auto_takes_nccl_only_where_its_results_are_exact(monkeypatch):
     with setting("nccl") as (comm, device):
-        nccl, used = comm._engine.gpus.nccl, []
+        nccl, used = comm._dispatcher.gpus.nccl, []
         run = nccl.run
         monkeypatch.setattr(
             nccl, "run", lambda *args: used.append(args[0].dtype.name) or run(*args)
@@ -354,7 +357,7 @@ def test_nccl_and_ipc_are_closed_by_all_ranks_together(closes):
         opened, part = device.cupy.cuda.runtime._opened, comm.split(0)
         before = len(opened)
         part.all_reduce(device.put(np.ones(3)))
-        of_nccl = weakref.ref(part._engine.gpus.nccl._comm)
+        of_nccl = weakref.ref(part._dispatcher.gpus.nccl._comm)
         if comm.rank == 0 and not closes:
             del part
             gc.collect()

@@ -91,7 +91,7 @@ def test_dropped_communicators_are_given_back_to_mpi():
 def test_a_timeout_names_the_absent_rank_its_host_and_the_call(make_comm, call):
     comm = make_comm()
     comm.all_reduce(np.ones(9))
-    comm._engine.transport.timeout = 0.5
+    comm._dispatcher.transport.timeout = 0.5
     arguments = {"all_reduce": [np.ones(9)], "barrier": [], "recv": [1]}[call]
     MPI.COMM_WORLD.Barrier()
     if comm.rank != 1:

@@ -8,12 +8,12 @@ from pathlib import Path
 from hetps._bench.reading import known_collective
 from hetps._bench.workload import NAMES
 from hetps._cli.bench import cases, collective, links, tune
-from hetps._cli.launch import launch
 from hetps._cli.values import rate, size, whole_number
-from hetps._collectives.communicator import init
-from hetps._errors import InputError, suggest
-from hetps._transport.routes import bind
-from hetps._transport.world import end_job, is_first_rank, launcher
+from hetps._comm.communicator import init
+from hetps._comm.transport.routes import bind
+from hetps._comm.transport.world import end_job, is_first_rank, launcher
+from hetps._core.errors import InputError, suggest
+from hetps._launch.launcher import launch
 
 _SUBJECTS = (*NAMES, "links")
 
@@ -83,10 +83,10 @@ def run(args: argparse.Namespace) -> int:
         _check_writable(args.json)
         return launch(ranks, args.words)
     comm = init(timeout=args.timeout)
-    comm._engine.together(lambda: _check_writable(args.json) if is_first_rank() else None)
-    device = bind(comm._engine.transport, args.device)
+    comm._dispatcher.together(lambda: _check_writable(args.json) if is_first_rank() else None)
+    device = bind(comm._dispatcher.transport, args.device)
     if args.device == "cuda":
-        comm._engine.use_gpu(device)
+        comm._dispatcher.use_gpu(device)
     with device.current():
         try:
             mode.run(args, comm, device)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from hetps._bench.measure import OP_NAMES, TYPE_NAMES
 from hetps._bench.workload import Case, count_for, lacks
-from hetps._collectives.collective import COLLECTIVES
-from hetps._collectives.reductions import reduction
-from hetps._devices import HOST, Device, dtype_named
-from hetps._errors import HetpsError, InputError
+from hetps._comm.algorithms.collective import COLLECTIVES
+from hetps._comm.algorithms.reductions import reduction
+from hetps._core.devices import HOST, Device, dtype_named
+from hetps._core.errors import HetpsError, InputError
 
 _DTYPES = (
     "int8",

@@ -8,16 +8,16 @@ from operator import itemgetter
 
 from hetps._bench import table
 from hetps._bench.limit import measure_limit
-from hetps._bench.measure import Binder, Settings, measure
-from hetps._bench.results import Results
+from hetps._bench.measure import Binder, TimingSettings, measure
+from hetps._bench.results import BenchmarkResults
 from hetps._bench.workload import PEERS, bind_hetps
 from hetps._cli.bench.cases import cases
 from hetps._cli.bench.output import facts, means, save, say
-from hetps._collectives import registry
-from hetps._collectives.collective import COLLECTIVES
-from hetps._collectives.communicator import Communicator
-from hetps._devices import Device
-from hetps._errors import HetpsError, InputError, suggest
+from hetps._comm.algorithms import registry
+from hetps._comm.algorithms.collective import COLLECTIVES
+from hetps._comm.communicator import Communicator
+from hetps._core.devices import Device
+from hetps._core.errors import HetpsError, InputError, suggest
 
 _AVERAGES: list[Callable[[list[float]], float]] = [itemgetter(0), statistics.fmean, min, max]
 
@@ -36,10 +36,10 @@ def _implementations(args: argparse.Namespace) -> list[str]:
 
 def _missing(names: list[str], comm: Communicator) -> dict[str, str]:
     """Those of `names` that cannot run on these ranks, each with the reason."""
-    gpus, reasons = comm._engine.gpus, {}
+    gpus, reasons = comm._dispatcher.gpus, {}
     if gpus and not gpus.nccl:
         reasons["nccl"] = gpus.why_no_nccl
-    if gpus and not all(seat and seat.aware for seat in gpus.routes.seats):
+    if gpus and not all(placement and placement.aware for placement in gpus.routes.seats):
         reasons["mpi"] = (
             "this MPI does not say that it takes GPU buffers; if it does take them, set "
             "HETPS_CUDA_AWARE_MPI=1"
@@ -66,8 +66,10 @@ def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
         for name in names
     }
     iterations = (args.iters or 20) * args.agg_iters if args.agg_iters > 1 else args.iters
-    settings = Settings(iterations, args.warmup_iters, bool(args.check), _AVERAGES[args.average])
-    results = Results(
+    settings = TimingSettings(
+        iterations, args.warmup_iters, bool(args.check), _AVERAGES[args.average]
+    )
+    results = BenchmarkResults(
         collective=args.collective,
         ranks=comm.size,
         transport=means(comm),

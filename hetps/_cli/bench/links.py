@@ -4,9 +4,9 @@ import argparse
 
 from hetps._bench.links import blame, slow_links, survey
 from hetps._cli.bench.output import facts, means, save, say
-from hetps._collectives.communicator import Communicator
-from hetps._devices import Device
-from hetps._errors import HetpsError, InputError, count
+from hetps._comm.communicator import Communicator
+from hetps._core.devices import Device
+from hetps._core.errors import HetpsError, InputError, count
 
 
 def check(args: argparse.Namespace, ranks: int) -> None:

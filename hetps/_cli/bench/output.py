@@ -9,8 +9,8 @@ import msgspec
 
 from hetps import __version__
 from hetps._bench import results
-from hetps._collectives.communicator import Communicator
-from hetps._transport.world import is_first_rank, library_name
+from hetps._comm.communicator import Communicator
+from hetps._comm.transport.world import is_first_rank, library_name
 
 
 def say(*lines: str) -> None:
@@ -22,19 +22,21 @@ def facts(comm: Communicator) -> dict[str, Any]:
     versions = {"hetps": __version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("numpy", "mpi4py")}
     devices = ["cpu"] * comm.size
-    if gpus := comm._engine.gpus:
-        devices = [seat.label for seat in gpus.routes.seats if seat]
+    if gpus := comm._dispatcher.gpus:
+        devices = [placement.label for placement in gpus.routes.seats if placement]
         versions["cupy"] = gpus.device.cupy.__version__
         versions |= {"nccl": gpus.nccl.version} if gpus.nccl else {}
-    hosts = comm._engine.transport.hosts
+    hosts = comm._dispatcher.transport.hosts
     return {"hosts": hosts, "devices": devices, "mpi": library_name(), "versions": versions}
 
 
 def means(comm: Communicator) -> str:
-    gpus = comm._engine.gpus
+    gpus = comm._dispatcher.gpus
     ways = gpus.routes.pairs() if gpus else ()
-    return " and ".join(way.value for way in ways) or comm._engine.medium.description
+    return " and ".join(way.value for way in ways) or comm._dispatcher.handshake.description
 
 
 def save(comm: Communicator, path: Path | None, found: msgspec.Struct) -> None:
-    comm._engine.together(lambda: results.write(path, found) if path and is_first_rank() else None)
+    comm._dispatcher.together(
+        lambda: results.write(path, found) if path and is_first_rank() else None
+    )

@@ -5,11 +5,11 @@ import argparse
 from hetps._bench.tune import bands, race
 from hetps._cli.bench.cases import cases
 from hetps._cli.bench.output import say
-from hetps._collectives import choice
-from hetps._collectives.collective import COLLECTIVES
-from hetps._collectives.communicator import Communicator
-from hetps._devices import Device
-from hetps._errors import InputError
+from hetps._comm import tuning
+from hetps._comm.algorithms.collective import COLLECTIVES
+from hetps._comm.communicator import Communicator
+from hetps._core.devices import Device
+from hetps._core.errors import InputError
 
 
 def _names(args: argparse.Namespace) -> list[str]:
@@ -30,10 +30,10 @@ def check(args: argparse.Namespace, ranks: int) -> None:
 
 
 def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
-    engine, table = comm._engine, {}
+    dispatcher, table = comm._dispatcher, {}
     # An earlier tuning must not bias this one.
-    engine.choosers[False] = choice.Chooser(engine.medium, {})
-    key = engine.tuning_key(gpu=bool(engine.gpus))
+    dispatcher.choosers[False] = tuning.Chooser(dispatcher.handshake, {})
+    key = dispatcher.tuning_key(gpu=bool(dispatcher.gpus))
     say(f"# Tuning for {key}; measured, in microseconds, fastest first")
     for name in _names(args):
         measured = {}
@@ -43,5 +43,5 @@ def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
             say(f"{name:<15}{case.size:>10}  {', '.join(ranked)}")
         table[name] = bands(measured)
         say(f"# {name}: " + ", ".join(f"{b.algorithm} from {b.from_bytes} B" for b in table[name]))
-    engine.together(lambda: choice.save(key, table) if comm.rank == 0 else None)
-    say(f"# Saved in {choice.tuning_path()}")
+    dispatcher.together(lambda: tuning.save(key, table) if comm.rank == 0 else None)
+    say(f"# Saved in {tuning.tuning_path()}")

@@ -1,0 +1,220 @@
+"""The algorithms, each a pure function from a team to one rank's plan."""
+
+from functools import partial
+
+from hetps._comm.algorithms.collective import Team
+from hetps._comm.algorithms.patterns import (
+    Chunks,
+    backwards,
+    chain,
+    doubling,
+    ring,
+    sends_first,
+    star,
+    tree,
+)
+from hetps._comm.algorithms.plan import Algorithm, Plan, Step, Verb
+
+
+def _by_host(team: Team) -> list[list[int]]:
+    """The ranks of each host, with the root and its host first."""
+    groups: dict[int, list[int]] = {}
+    order = team.order or range(team.size)
+    first = order.index(team.root)
+    for rank in (*order[first:], *order[:first]):
+        groups.setdefault(team.hosts[rank], []).append(rank)
+    return list(groups.values())
+
+
+def _circle(team: Team) -> list[int]:
+    """All ranks from the root on, in an order that enters each host once."""
+    return [rank for group in _by_host(team) for rank in group]
+
+
+def _neighbours(team: Team) -> list[int]:
+    return next(group for group in _by_host(team) if team.rank in group)
+
+
+def _own(rank: int) -> Chunks:
+    return [rank]
+
+
+def _only(chunk: int, rank: int) -> Chunks:
+    return [chunk]
+
+
+_everything = partial(_only, 0)  # Of an array that is one chunk.
+
+
+def ring_all_reduce(team: Team) -> Plan:
+    """Each chunk goes round once to be reduced, and once more to be handed out.
+
+    A rank sends 2(n-1)/n of the array however many ranks there are, which is the least possible.
+    """
+    return Plan(team.size, [*ring_reduce_scatter(team).steps, *ring_all_gather(team).steps])
+
+
+def ring_all_gather(team: Team) -> Plan:
+    return Plan(team.size, ring(team.rank, _circle(team), _own))
+
+
+def ring_reduce_scatter(team: Team) -> Plan:
+    # Backwards round the reversed circle, so that data flows the same way as in the all-gather.
+    return Plan(team.size, backwards(ring(team.rank, _circle(team)[::-1], _own)))
+
+
+def ring_broadcast(team: Team) -> Plan:
+    return Plan(1, chain(team.rank, _circle(team), [0]))
+
+
+def tree_broadcast(team: Team) -> Plan:
+    return Plan(1, tree(team.rank, _circle(team), _everything))
+
+
+def server_broadcast(team: Team) -> Plan:
+    return Plan(1, star(team.rank, team.root, range(team.size), _everything))
+
+
+def tree_scatter(team: Team) -> Plan:
+    return Plan(team.size, tree(team.rank, _circle(team), _own))
+
+
+def server_scatter(team: Team) -> Plan:
+    return Plan(team.size, star(team.rank, team.root, range(team.size), _own))
+
+
+def doubling_all_gather(team: Team) -> Plan:
+    return Plan(team.size, doubling(team.rank, _circle(team), _own))
+
+
+def doubling_all_reduce(team: Team) -> Plan:
+    """Pairs swap their whole sums, log2(n) times. Ranks beyond a power of two use a proxy."""
+    me, power = team.rank, 1 << (team.size.bit_length() - 1)
+    proxy = star(me, me % power, range(me % power, team.size, power), _everything)
+    swaps = [
+        step
+        for bit in range(power.bit_length() - 1 if me < power else 0)
+        for step in (Step("send", 0, me ^ 1 << bit), Step("reduce", 0, me ^ 1 << bit))
+    ]
+    return Plan(1, [*backwards(proxy), *swaps, *proxy])
+
+
+def pairwise_all_to_all(team: Team) -> Plan:
+    """In hop k everyone sends to the rank k ahead, so that no rank is swamped."""
+    me, size, steps = team.rank, team.size, []
+    for hop in range(1, size):
+        to, source = (me + hop) % size, (me - hop) % size
+        steps += [Step("send", me * size + to, to), Step("receive", source * size + me, source)]
+    return Plan(size * size, steps)
+
+
+def two_level_all_reduce(team: Team, by_tree: bool = False) -> Plan:
+    """Reduces within each host, then between hosts, so that a host's link carries the least.
+
+    The array is cut into as many rails as the smallest host has ranks. Each rail has one rank on
+    every host, which shares out the work and, where there are several, the network cards.
+    """
+    me, groups, here = team.rank, _by_host(team), _neighbours(team)
+    rails, hosts = min(map(len, groups)), len(groups)
+    width = 1 if by_tree else hosts
+    inside = [
+        step
+        for chunk in range(rails * width)
+        for step in star(me, here[chunk // width], here, partial(_only, chunk))
+    ]
+    rail = here.index(me)
+    members = [group[rail] for group in groups] if rail < rails else []
+
+    def owned(rank: int) -> Chunks:
+        return [rail * width + members.index(rank) % width]
+
+    spread = partial(tree if by_tree else ring, me)
+    collect = backwards(spread(members if by_tree else members[::-1], owned))
+    between = [*collect, *spread(members, owned)]
+    return Plan(rails * width, [*sends_first(backwards(inside)), *between, *sends_first(inside)])
+
+
+def two_level_broadcast(team: Team, by_tree: bool = False) -> Plan:
+    me, leaders, here = team.rank, [group[0] for group in _by_host(team)], _neighbours(team)
+    between = tree(me, leaders, _everything) if by_tree else chain(me, leaders, [0])
+    return Plan(1, [*between, *tree(me, here, _everything)])
+
+
+def two_level_all_gather(team: Team) -> Plan:
+    me, here = team.rank, _neighbours(team)
+    groups = {group[0]: group for group in _by_host(team)}
+    steps = [
+        *backwards(star(me, here[0], here, _own), "receive"),
+        *ring(me, list(groups), groups.__getitem__),
+    ]
+    for chunk in range(team.size):
+        steps += chain(me, [rank for rank in here if rank != chunk or rank == here[0]], [chunk])
+    return Plan(team.size, steps)
+
+
+def _backwards(spread: Algorithm, arrival: Verb = "reduce") -> Algorithm:
+    """A broadcast becomes a reduce, an all-gather a reduce-scatter, and a scatter a gather."""
+
+    def collect(team: Team) -> Plan:
+        plan = spread(team)
+        return Plan(plan.chunks, backwards(plan.steps, arrival))
+
+    return collect
+
+
+def _there_and_back(spread: Algorithm) -> Algorithm:
+    """An all-reduce from a broadcast or an all-gather."""
+
+    def all_reduce(team: Team) -> Plan:
+        plan = spread(team)
+        return Plan(plan.chunks, [*backwards(plan.steps), *plan.steps])
+
+    return all_reduce
+
+
+def _whole(algorithm: Algorithm) -> Algorithm:
+    def unsliced(team: Team) -> Plan:
+        plan = algorithm(team)
+        return Plan(plan.chunks, plan.steps, pipelined=False)
+
+    return unsliced
+
+
+_BROADCASTS: dict[str, Algorithm] = {
+    "ring": ring_broadcast,
+    "tree": tree_broadcast,
+    "server": server_broadcast,
+    "two-level": two_level_broadcast,
+    "two-level-tree": partial(two_level_broadcast, by_tree=True),
+}
+_SCATTERS: dict[str, Algorithm] = {"server": server_scatter, "tree": tree_scatter}
+
+ALGORITHMS: dict[str, dict[str, Algorithm]] = {
+    "all_reduce": {
+        "ring": ring_all_reduce,
+        "tree": _there_and_back(tree_broadcast),
+        "server": _there_and_back(server_broadcast),
+        "doubling": doubling_all_reduce,
+        "halving-doubling": _there_and_back(doubling_all_gather),
+        "two-level": two_level_all_reduce,
+        "two-level-tree": partial(two_level_all_reduce, by_tree=True),
+    },
+    "reduce": {name: _backwards(spread) for name, spread in _BROADCASTS.items()},
+    "reduce_scatter": {
+        "ring": ring_reduce_scatter,
+        "halving": _backwards(doubling_all_gather),
+        "two-level": _backwards(two_level_all_gather),
+    },
+    "broadcast": _BROADCASTS,
+    "scatter": _SCATTERS,
+    "gather": {name: _backwards(spread, "receive") for name, spread in _SCATTERS.items()},
+    "all_gather": {
+        "ring": ring_all_gather,
+        "doubling": doubling_all_gather,
+        "two-level": two_level_all_gather,
+    },
+    "all_to_all": {"pairwise": pairwise_all_to_all},
+}
+for _named in ALGORITHMS.values():
+    if "ring" in _named:
+        _named["ring-whole"] = _whole(_named["ring"])

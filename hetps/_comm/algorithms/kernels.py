@@ -1,0 +1,77 @@
+"""The reductions on a GPU. All take flat, contiguous arrays, and queue on the current stream."""
+
+import functools
+from collections.abc import Iterator
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from hetps._core.devices import Array, dtype_name
+from hetps._core.devices.cuda import load_cupy
+
+OPTIONS = ("--std=c++17", "--fmad=false")  # A fused multiply and add would round differently.
+
+_THREADS, _MOST_BLOCKS, _BYTES_PER_THREAD = 256, 1 << 16, 16
+_INTEGERS = {
+    "bool": "bool",
+    "int8": "signed char",
+    "uint8": "unsigned char",
+    "int16": "short",
+    "uint16": "unsigned short",
+    "int32": "int",
+    "uint32": "unsigned int",
+    "int64": "long long",
+    "uint64": "unsigned long long",
+}
+_FLOATS = {"float32": "float", "float64": "double"}
+_COMPLEX = {"complex64": "Complex<float>", "complex128": "Complex<double>"}
+_NARROW = {"float16": "__half", "bfloat16": "__nv_bfloat16"}
+_TYPES = _INTEGERS | _FLOATS | _COMPLEX | _NARROW
+
+
+def _definitions() -> Iterator[str]:
+    for ops, types in (
+        (("add", "multiply"), _INTEGERS | _FLOATS | _COMPLEX),
+        (("minimum", "maximum"), _INTEGERS | _FLOATS),
+        (("bitwise_or", "bitwise_and", "bitwise_xor"), _INTEGERS),
+    ):
+        yield from (f"COMBINE({op}_{name}, {op}, {types[name]})" for op in ops for name in types)
+    # Between each dtype and those in which it may be combined, and onto itself for a mean.
+    pairs = [(name, "bool") for name in _TYPES] + [(name, "float32") for name in _NARROW]
+    pairs += [(name, name) for name in _FLOATS | _COMPLEX]
+    for a, b in sorted({*pairs, *(pair[::-1] for pair in pairs)}):
+        yield f"CONVERT({a}_to_{b}, {_TYPES[b]}, {_TYPES[a]})"
+
+
+def source() -> str:
+    return "\n".join([(resources.files(__package__) / "kernels.cu").read_text(), *_definitions()])
+
+
+@functools.cache
+def _module() -> Any:
+    return load_cupy().RawModule(code=source(), options=OPTIONS)
+
+
+@functools.cache
+def _kernel(name: str, device: int) -> Any:
+    return _module().get_function(name)
+
+
+def _launch(name: str, out: Any, *arguments: object) -> None:
+    if out.size:
+        blocks = min(-(-out.nbytes // (_THREADS * _BYTES_PER_THREAD)), _MOST_BLOCKS)
+        _kernel(name, out.device.id)((blocks,), (_THREADS,), (out, *arguments, np.uint64(out.size)))
+
+
+def combine(ufunc: np.ufunc, a: Array, b: Array, out: Array) -> None:
+    op = ufunc.__name__.replace("logical", "bitwise")  # Logical ops work on booleans.
+    _launch(f"{op}_{dtype_name(out.dtype)}", out, a, b)
+
+
+def convert(values: Array, out: Array, divisor: int = 1) -> None:
+    if values.dtype == out.dtype and divisor == 1:
+        out[...] = values
+    else:
+        name = f"{dtype_name(values.dtype)}_to_{dtype_name(out.dtype)}"
+        _launch(name, out, values, np.int32(divisor))

@@ -1,0 +1,157 @@
+"""The one loop that runs every plan.
+
+Long chunks are cut into slices, and the plan runs once per slice. A few slices are under way at
+once, each in its own lane, so that one lane's message is on the wire while another's is reduced:
+
+    lane 0   send ---- reduce  send ---- | send ----
+    lane 1      send ---- reduce  send ---- | send --
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hetps._comm.algorithms.plan import Plan, Step
+from hetps._comm.algorithms.task import Task
+from hetps._comm.backends import plans as slices
+from hetps._comm.transport.base import Topic, Transport
+from hetps._comm.transport.loop import Future, wait_all
+from hetps._core.devices import Array, Device, device_of, overlap
+
+LANES = 3
+SLICE_BYTES = 512 << 10
+
+_POOLED_BYTES = range(64 << 10, slices.LONGEST + 1)
+
+
+async def execute(
+    plan: Plan,
+    task: Task,
+    transport: Transport,
+    x: Array,
+    out: Array,
+    ranks: Sequence[int] | None = None,
+    conversation: int = 0,
+    slice_bytes: int = SLICE_BYTES,
+) -> None:
+    """Runs `plan` from flat `x` into `out`, which are apart or have the same chunks in one place.
+
+    `ranks` are the team's in `transport`. Plans that run between the same ranks at the same time
+    need different `conversation`s.
+    """
+    lengths = task.cut_into(plan.chunks)
+    inputs = {c: x[span] for c, span in task.spans(task.collective.has, lengths).items()}
+    results = {c: out[span] for c, span in task.spans(task.collective.wants, lengths).items()}
+    in_place = inputs.keys() & results.keys() if overlap(x, out) else set()
+    dtype = task.reduction.dtype if task.reduction else task.dtype
+    longest, device = max(lengths), device_of(out)
+    width = max(1, slice_bytes // dtype.itemsize if plan.pipelined else longest)
+    starts = range(0, longest, width)
+
+    async def run_lane(lane: int) -> None:
+        tag = Topic.PLAN.tag(conversation * LANES + lane)
+        for start in starts[lane::LANES]:
+            cut = slice(start, start + width)
+            homes = {chunk: result[cut] for chunk, result in results.items()}
+            values = {c: homes[c] if c in in_place else whole[cut] for c, whole in inputs.items()}
+            sizes = [len(range(length)[cut]) for length in lengths]
+            await _Slice(task, dtype, device, transport, tag, sizes, values, homes).run(plan, ranks)
+
+    if len(starts) == 1:
+        await run_lane(0)
+    else:
+        await transport.loop.gather(run_lane(lane) for lane in range(min(LANES, len(starts))))
+
+
+class _Slice:
+    """A chunk's value is read from x until it is first written, which saves copying x to out.
+
+    New values go to their home in out. While a send is still reading that, a reduction goes to a
+    spare buffer instead, so that two ranks can swap.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        dtype: np.dtype[Any],
+        device: Device,
+        transport: Transport,
+        tag: int,
+        sizes: list[int],
+        values: dict[int, Array],
+        homes: dict[int, Array],
+    ) -> None:
+        self._task, self._dtype, self._transport, self._tag = task, dtype, transport, tag
+        self._sizes, self._values, self._homes = sizes, values, homes
+        self._device = device
+        self._sends: list[Future[None]] = []
+        self._reading_home: dict[int, list[Future[None]]] = {}
+
+    async def run(self, plan: Plan, ranks: Sequence[int] | None) -> None:
+        for step, spent in zip(plan.steps, _last_uses(plan), strict=True):
+            peer = ranks[step.peer] if ranks else step.peer
+            if step.verb == "send":
+                self._send(step.chunks, peer)
+            else:
+                if step.verb == "receive":
+                    await wait_all(self._reading_home.get(step.chunks[0], ()))
+                buffer = self._buffer_for(step)
+                await self._transport.receive(buffer, peer, self._tag)
+                self._take(step, buffer)
+            for chunk in spent:
+                if chunk not in self._homes:
+                    del self._values[chunk]
+        await wait_all(self._sends)
+        for chunk, home in self._homes.items():
+            if self._task.reduction:
+                self._task.reduction.finish(self._value(chunk), self._task.team.size, home)
+            elif self._values[chunk] is not home:
+                home[...] = self._values[chunk]
+
+    def _send(self, chunks: Sequence[int], peer: int) -> None:
+        values = [self._value(chunk) for chunk in chunks]
+        message = values[0] if len(values) == 1 else np.concatenate(values, dtype=self._dtype)
+        self._sends.append(sent := self._transport.send(message, peer, self._tag))
+        if message is self._homes.get(chunks[0]):
+            self._reading_home.setdefault(chunks[0], []).append(sent)
+
+    def _buffer_for(self, step: Step) -> Array:
+        chunk, *others = step.chunks
+        home = None if others else self._free_home(chunk)
+        if home is not None and (step.verb == "receive" or home is not self._values[chunk]):
+            return home
+        size = sum(self._sizes[chunk] for chunk in step.chunks)
+        if size * self._dtype.itemsize not in _POOLED_BYTES:
+            return self._device.empty(size, self._dtype)
+        return self._device.lease(1 << (size - 1).bit_length(), self._dtype)[:size]
+
+    def _take(self, step: Step, buffer: Array) -> None:
+        start = 0
+        for chunk in step.chunks:
+            stop = start + self._sizes[chunk]
+            value = buffer if len(step.chunks) == 1 else buffer[start:stop]
+            if step.verb == "reduce" and (reduction := self._task.reduction):
+                # The lower rank's value first, so that two ranks that swap get the same bits.
+                a, b = (value, self._value(chunk))[:: 1 if step.peer < self._task.team.rank else -1]
+                home = self._free_home(chunk)
+                value = reduction.combine(a, b, out=value if home is None else home)
+            self._values[chunk], start = value, stop
+
+    def _value(self, chunk: int) -> Array:
+        value, reduction = self._values[chunk], self._task.reduction
+        return reduction.widen(value) if reduction else value
+
+    def _free_home(self, chunk: int) -> Array | None:
+        home = self._homes.get(chunk)
+        if home is None or home.dtype != self._dtype:
+            return None
+        return home if all(sent.done for sent in self._reading_home.get(chunk, ())) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _last_uses(plan: Plan) -> list[list[int]]:
+    """For each step, the chunks that no later step names."""
+    last = {chunk: n for n, step in enumerate(plan.steps) for chunk in step.chunks}
+    return [[c for c in step.chunks if last[c] == n] for n, step in enumerate(plan.steps)]

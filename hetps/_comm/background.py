@@ -1,0 +1,53 @@
+"""The thread on which a communicator's non-blocking calls run."""
+
+import threading
+from collections.abc import Callable
+from concurrent import futures
+from typing import TypeVar
+
+from hetps._comm.transport.world import allows_threads
+from hetps._core.devices.cuda import current_streams
+from hetps._core.errors import HetpsError
+
+T = TypeVar("T")
+
+
+class Background:
+    """Runs actions one after another. Where MPI allows no threads, each runs as it is started."""
+
+    def __init__(self) -> None:
+        self._pool = futures.ThreadPoolExecutor(max_workers=1, thread_name_prefix="hetps")
+        self._thread: threading.Thread | None = None
+        self._last_finished: threading.Event | None = None
+
+    def start(self, action: Callable[[], T]) -> futures.Future[T]:
+        if not allows_threads():
+            result: futures.Future[T] = futures.Future()
+            try:
+                result.set_result(action())
+            except HetpsError as error:
+                result.set_exception(error)
+            return result
+        # An event and not the future, which would keep the result alive.
+        on_callers_streams, finished = current_streams(), threading.Event()
+
+        def run() -> T:
+            self._thread = threading.current_thread()
+            try:
+                with on_callers_streams():
+                    return action()
+            finally:
+                finished.set()
+
+        result = self._pool.submit(run)
+        self._last_finished = finished
+        return result
+
+    def wait(self) -> bool:
+        """Waits for all actions. Within one of them, it returns False at once."""
+        if self._thread and threading.current_thread() is self._thread:
+            return False
+        if self._last_finished:
+            self._last_finished.wait()
+            self._last_finished = None
+        return True

@@ -1,0 +1,180 @@
+"""What a rank passed to a collective, and what the ranks' calls come to together.
+
+A call opens with a 64-bit digest of its arguments. Equal digests mean that every rank made the
+same call. Otherwise the ranks exchange the calls themselves, which may still fit together: a rank
+may have passed None, or another length.
+"""
+
+import functools
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hetps._comm.algorithms.collective import COLLECTIVES, Distribution, Team
+from hetps._comm.algorithms.reductions import reduction
+from hetps._comm.algorithms.task import Task
+from hetps._core.devices import dtype_named
+from hetps._core.errors import HetpsError, MismatchError
+from hetps._core.ranges import split_evenly
+
+Shape = tuple[int, ...]
+
+_MULTIPLIER = 0x9E3779B97F4A7C15
+_RANKS_LISTED = 8
+
+
+class ArraySpec(NamedTuple):
+    dtype: str
+    shape: Shape
+    gpu: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.dtype} with shape {self.shape}" + " on a GPU" * self.gpu
+
+
+class Call(NamedTuple):
+    name: str
+    """A collective's name; for any other call, all there is to say about it."""
+    op: str | None = None
+    root: int = 0
+    algorithm: str = "auto"
+    axes: tuple[int, int] = (0, 0)
+    x: ArraySpec | None = None
+    out: ArraySpec | None = None
+    tensor: bool = False
+    problem: str | None = None
+    """What is wrong with the arguments, whatever the other ranks passed."""
+
+    def __str__(self) -> str:
+        if self.problem:
+            return f"{self.name} with bad arguments: {self.problem}"
+        if not (collective := COLLECTIVES.get(self.name)):
+            return self.name
+        settings = [f"op={self.op!r}"] * collective.reduces + [
+            f"root={self.root}"
+        ] * collective.rooted
+        if collective.has is Distribution.ROW:
+            settings.append(f"split_axis={self.axes[0]}, concat_axis={self.axes[1]}")
+        return f"{self.name}({', '.join([*settings, f'algorithm={self.algorithm!r}'])}) of {self.x}"
+
+
+def seed(call: Call) -> int:
+    """The digest of all but the root and the shape."""
+    facts = (call.name, call.op, call.algorithm, call.axes, call.x and call.x._replace(shape=()))
+    return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest())
+
+
+@functools.lru_cache(maxsize=1024)
+def digest(call: Call) -> int:
+    """native/module.c does the same from the seed on."""
+    mixed = seed(call)
+    for number in (call.root, *(call.x.shape if call.x else ())):
+        mixed = (mixed + number + 1) * _MULTIPLIER % 2**64
+        mixed ^= mixed >> 32
+    return mixed
+
+
+class Agreement(NamedTuple):
+    task: Task
+    result: ArraySpec | None
+    """What this rank gets."""
+
+
+def guess(call: Call, ranks: int) -> Call | None:
+    """The call that all ranks made, if this one is typical. None if it gives nothing to go by."""
+    x = call.x or call.out
+    if call.problem or x is None:
+        return None
+    if call.x is None and call.name == "scatter":
+        x = x._replace(shape=(x.shape[0] * ranks, *x.shape[1:])) if x.shape else None
+    return x and call._replace(x=x, out=None, tensor=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def agree_on(call: Call, team: Team) -> Agreement:
+    """What it comes to if every rank makes `call`."""
+    return agree([call] * team.size, team)
+
+
+def agree(calls: Sequence[Call], team: Team) -> Agreement:
+    """What the ranks' calls come to. Every rank raises the same error if they do not fit."""
+    first = calls[team.root]
+    if len({call.problem for call in calls}) == 1 and first.problem:
+        raise HetpsError(first.problem)
+    if first.x is None or any(not _fits(call, first) for call in calls):
+        raise mismatch(calls)
+    collective, dtype = COLLECTIVES[first.name], dtype_named(first.x.dtype)
+    shapes = [(call.x or first.x).shape for call in calls]
+    lengths, results = _geometry(first, shapes)
+    for rank, (call, shape) in enumerate(zip(calls, results, strict=True)):
+        if call.out and shape is not None and call.out != first.x._replace(shape=shape):
+            raise HetpsError(
+                f"on rank {rank}, out is {call.out}, but the result is "
+                f"{first.x._replace(shape=shape)}; pass an out like the result, or none"
+            )
+    how = reduction(first.op, dtype) if first.op else None
+    mine = results[team.rank]
+    result = None if mine is None else first.x._replace(shape=mine)
+    return Agreement(Task(collective, team, dtype, tuple(lengths), how, first.x.gpu), result)
+
+
+def _fits(call: Call, first: Call) -> bool:
+    if call.problem or call[:4] != first[:4] or not first.x:
+        return False
+    if call.x is None:
+        return True
+    # Lengths may differ along the axis on which the ranks' arrays are joined.
+    joined = (
+        call.axes[1] if COLLECTIVES[call.name].has in (Distribution.OWN, Distribution.ROW) else None
+    )
+    ours, theirs = (
+        [n for axis, n in enumerate(x.shape) if axis != joined] for x in (call.x, first.x)
+    )
+    alike = (call.x.dtype, call.x.gpu, call.axes) == (first.x.dtype, first.x.gpu, first.axes)
+    return alike and ours == theirs
+
+
+def _geometry(call: Call, shapes: list[Shape]) -> tuple[list[int], list[Shape | None]]:
+    """The length of each chunk, and the shape of each rank's result."""
+    collective, ranks, (split, joined) = COLLECTIVES[call.name], len(shapes), call.axes
+    if collective.has is Distribution.ROW:
+        pieces = [_split(shape, split, ranks) for shape in shapes]
+        chunks = [piece for row in pieces for piece in row]
+        results = [_join(column, joined) for column in zip(*pieces, strict=True)]
+    elif collective.has is Distribution.OWN:
+        chunks, results = shapes, [_join(shapes, 0)] * ranks
+    elif collective.wants is Distribution.OWN:
+        chunks = results = _split(shapes[0], 0, ranks)
+    else:
+        chunks, results = shapes[:1], shapes
+    to_all = collective.wants is not Distribution.ALL_ON_ROOT
+    wanted = [shape if to_all or rank == call.root else None for rank, shape in enumerate(results)]
+    return [math.prod(shape) for shape in chunks], wanted
+
+
+def _resized(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
+def _split(shape: Shape, axis: int, pieces: int) -> list[Shape]:
+    return [_resized(shape, axis, s.stop - s.start) for s in split_evenly(shape[axis], pieces)]
+
+
+def _join(shapes: Sequence[Shape], axis: int) -> Shape:
+    return _resized(shapes[0], axis, sum(shape[axis] for shape in shapes))
+
+
+def mismatch(calls: Sequence[Call]) -> MismatchError:
+    callers = defaultdict(list)
+    for rank, call in enumerate(calls):
+        callers[str(call)].append(str(rank))
+    lines = ["the ranks disagree; every rank must make the same call:"]
+    for words, ranks in callers.items():
+        more = f" and {len(ranks) - _RANKS_LISTED} more" if len(ranks) > _RANKS_LISTED else ""
+        noun = "rank" if len(ranks) == 1 else "ranks"
+        lines.append(f"  {noun} {', '.join(ranks[:_RANKS_LISTED])}{more}: {words}")
+    if len({call.x.gpu for call in calls if call.x}) > 1:
+        lines.append("Put every rank's array on a GPU, or every rank's on the host.")
+    return MismatchError("\n".join(lines))

@@ -1,0 +1,362 @@
+"""Carries one collective call from the user's arguments to its result."""
+
+import contextvars
+import secrets
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from functools import cached_property
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import msgspec
+import numpy as np
+
+from hetps._comm import tuning as choice
+from hetps._comm.algorithms import registry
+from hetps._comm.algorithms.collective import KINDS, Distribution, Team
+from hetps._comm.algorithms.plan import Plan
+from hetps._comm.algorithms.task import Task
+from hetps._comm.backends import mpi as library
+from hetps._comm.backends import plans as slices
+from hetps._comm.backends.executor import execute
+from hetps._comm.backends.gpus import GpuContext
+from hetps._comm.backends.shared_memory import best_handshake
+from hetps._comm.background import Background
+from hetps._comm.call import Agreement, ArraySpec, Call, agree, agree_on, digest, guess, mismatch
+from hetps._comm.operands import Operands, describe, like, plain_operands
+from hetps._comm.transport.channel import share, together
+from hetps._comm.transport.mpi import MpiTransport
+from hetps._core.devices import HOST, Array, Device, Gpu, as_tensor, device_of, gpu, is_tensor, view
+from hetps._core.errors import HetpsError, PeerTimeoutError
+
+T = TypeVar("T")
+
+# No call has these digests. The first says that a rank cannot tell what the others are doing.
+_UNSURE, _SETTLED = 0, 1
+_NOTE_BYTES = 240
+_REMEMBERED = 1024
+_NON_BLOCKING = Call("a non-blocking call")
+
+
+class _Prepared(NamedTuple):
+    """All of a call but its arrays."""
+
+    opening: int
+    task: Task
+    result: ArraySpec | None
+    algorithm: str
+    plan: Plan | None
+
+
+class Dispatcher:
+    def __init__(self, transport: MpiTransport) -> None:
+        self.transport = transport
+        self.point_to_point = transport.for_another_thread()
+        """For `send` and `recv`, which go on while a non-blocking call uses `transport`."""
+        self.handshake = transport.loop.run(best_handshake(transport))
+        self._fastest = self.handshake.speed_up(
+            self._repeat, lambda k, e: self.fail(KINDS[k].name, e)
+        )
+        self.shortcut = self._fastest
+        self.background = Background()
+        numbers = {host: number for number, host in enumerate(dict.fromkeys(transport.hosts))}
+        self.team = Team(
+            transport.rank, transport.size, 0, tuple(map(numbers.__getitem__, transport.hosts))
+        )
+        self.unusable: str | None = None
+        """Why no more calls can be made."""
+        self._cut_short = False
+        self.gpus: GpuContext | None = None
+        self.choosers = {False: choice.Chooser(self.handshake, self._rank_0s_tuning(gpu=False))}
+        """By whether the buffers are on GPUs."""
+        self._remembered: dict[tuple[object, ...], _Prepared] = {}
+        # Overflow gives infinity without a word, as it does in C and in MPI.
+        self._quietly = contextvars.Context().run
+        self._quietly(np.seterr, all="ignore")
+        self.identity = self.share("Communicator", secrets.token_hex(16), str)[0]
+        """The same on all ranks, and no other engine's."""
+
+    def close(self) -> None:
+        """Frees all that it holds. Every rank calls it, for its engines in the same order."""
+        self.retire()
+        if self.gpus:
+            self.gpus.close_ipc()
+        self.transport.close(self.point_to_point)  # Which also shows that all ranks are here.
+        self.close_nccl()
+        self.gpus, self.choosers, self._remembered = None, {}, {}
+
+    def close_nccl(self) -> None:
+        if self.gpus and self.gpus.nccl:
+            self.gpus.nccl.close(abort=self._cut_short)
+
+    def flush(self) -> None:
+        """Leaves no message under way, as MPI requires before it ends."""
+        for transport in (self.transport, self.point_to_point):
+            if self._cut_short:
+                transport.abandon()
+            else:
+                transport.loop.run(transport.flush())
+
+    def retire(self) -> None:
+        """Refuses further calls, and frees what this rank can free without the others."""
+        self.unusable = self.unusable or "this communicator was closed; make a new one"
+        self.shortcut = self._fastest = self.call
+        self.background = Background()  # The old one's thread ends once nothing refers to it.
+        self.handshake.release()
+
+    def start(self, name: str, action: Callable[[], T]) -> Future[T]:
+        """Makes the calls in `action` without blocking, after those that were started before."""
+
+        def run() -> T:
+            # Ranks that mix the two forms may be making different calls that look alike.
+            self.insist(_NON_BLOCKING, name)
+            return action()
+
+        # Swapped, so that a program without non-blocking calls never pays for the check.
+        self.shortcut = self._after_background
+        return self.background.start(run)
+
+    def _after_background(self, *arguments: Any) -> Any:
+        if self.background.wait():
+            self.shortcut = self._fastest
+        return self._fastest(*arguments)
+
+    def _repeat(
+        self, kind: int, x: Any, op: Any, root: Any, out: Any, algorithm: Any, opened: bool = False
+    ) -> Any:
+        """`call`, but quick for plain arrays like those of an earlier call."""
+        known = None
+        if type(x) is np.ndarray and type(root) is int and not opened:
+            try:  # noqa: SIM105  (suppress would cost a tenth of the call)
+                known = self._remembered.get((kind, op, root, algorithm, x.dtype, x.shape))
+            except TypeError:
+                pass
+        elif is_tensor(x) and KINDS[kind].has is not Distribution.ALL_ON_ROOT:
+            # A root's tensor is left as it is, so that ranks that passed None learn of it.
+            return self._unwrap(kind, x, op, root, out, algorithm)
+        if known and (arrays := plain_operands(known.task, known.result, x, out)):
+            target, flat_x, flat_out = arrays
+            name = KINDS[kind].name
+            if self.guard(name, self._quietly, self._perform, known, flat_x, flat_out):
+                return target
+            opened = True
+        return self.call(kind, x, op, root, out, algorithm, opened)
+
+    def _unwrap(self, kind: int, x: Any, op: Any, root: Any, out: Any, algorithm: Any) -> Any:
+        try:
+            source, target = view(x), view(out, for_writing=True) if is_tensor(out) else out
+        except HetpsError:
+            return self.call(kind, x, op, root, out, algorithm)
+        result = self.shortcut(kind, source, op, root, target, algorithm)
+        return None if result is None else as_tensor(result) if out is None else out
+
+    def call(
+        self,
+        kind: int,
+        x: Any,
+        op: Any,
+        root: Any,
+        out: Any,
+        algorithm: Any,
+        opened: bool = False,
+        axes: Any = (0, 0),
+    ) -> Any:
+        """`opened` says that `shortcut` has already found that the ranks' digests differ."""
+        self.take_turn()
+        collective = KINDS[kind]
+        call, source, target = describe(collective, self.team, x, op, root, out, algorithm, axes)
+        device = next((device_of(array) for array in (source, target) if array is not None), None)
+        if self.gpus and device not in (None, HOST, self.gpus.device):
+            problem = f"this communicator works on {self.gpus.device.name}; move the array there"
+            call = Call(call.name, problem=problem)
+        team, name = self.team._replace(root=call.root), collective.name
+        # Setting up for GPUs takes all ranks, so they must first know that they agree.
+        typical = None if opened or not (self.gpus or device is HOST) else guess(call, team.size)
+        expected = agree_on(typical, team) if typical else None
+        done, calls, prepared = False, None, None
+        if typical and expected and call.out in (None, expected.result):
+            prepared = self._try_to_prepare(digest(typical), call, expected)
+        if typical and prepared:
+            if call.axes == (0, 0) and not prepared.task.gpu:
+                self._remember(kind, typical, prepared)
+            done, result, call = self._carry_out(prepared, call, source, target)
+        elif not opened:
+            self.guard(name, self.handshake.meet, _UNSURE)
+        while not done:
+            calls = self.share(name, call, Call)
+            if len({each.root for each in calls}) > 1:
+                raise mismatch(calls)
+            agreed = agree(calls, team)
+            if agreed.task.gpu:
+                self.use_gpu(device)
+            prepared = self._prepare(_SETTLED, call, agreed)
+            done, result, call = self._carry_out(prepared, call, source, target)
+        if result is None or out is not None:
+            return None if result is None else out
+        return as_tensor(result) if x is None and calls and calls[root].tensor else like(x, result)
+
+    def insist(self, call: Call, name: str) -> None:
+        """Raises on every rank unless all made this call, and without a problem."""
+        self.take_turn()
+        opening = _UNSURE if call.problem else digest(call)
+        if self.guard(name, self.handshake.meet, opening) and not call.problem:
+            return
+        calls = self.share(name, call, Call)
+        if call.problem and all(each.problem == call.problem for each in calls):
+            raise HetpsError(call.problem)
+        raise mismatch(calls)
+
+    def share(self, name: str, value: T, kind: Any) -> list[T]:
+        """Every rank's `value`. All ranks must know by now that they are here."""
+        self.take_turn()
+        encoded = msgspec.msgpack.encode(value)
+        notes = self._all_gather(name, len(encoded).to_bytes(8) + encoded, _NOTE_BYTES)
+        ends = [8 + int.from_bytes(note[:8]) for note in notes]
+        if max(ends) > _NOTE_BYTES:
+            notes = self._all_gather(name, len(encoded).to_bytes(8) + encoded, max(ends))
+        return [
+            msgspec.msgpack.decode(n[8:end], type=kind) for n, end in zip(notes, ends, strict=True)
+        ]
+
+    def together(self, action: Callable[[], T]) -> T:
+        self.take_turn()
+        return together(self.transport, action)
+
+    def take_turn(self) -> None:
+        """Waits for the non-blocking calls that came before this one."""
+        self.background.wait()
+        if self.unusable:
+            raise HetpsError(self.unusable)
+
+    def run(self, name: str, coroutine: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        return self.guard(name, lambda: self.transport.loop.run(coroutine()))
+
+    def guard(self, name: str, action: Callable[..., T], *arguments: object) -> T:
+        """Runs what talks to other ranks. Cut short, it leaves them out of step for good."""
+        if self.unusable:
+            raise HetpsError(self.unusable)
+        try:
+            return action(*arguments)
+        except BaseException as error:
+            self.fail(name, error)
+
+    def fail(self, name: str, error: BaseException) -> NoReturn:
+        self.unusable = (
+            f"this communicator cannot be used since its {name} was cut short; "
+            "end the job, or make a new hetps.Communicator on every rank"
+        )
+        self._cut_short = True
+        self.shortcut = self._fastest = self.call
+        if isinstance(error, PeerTimeoutError):
+            raise PeerTimeoutError(f"in {name}, {error}") from None
+        if isinstance(error, MemoryError):
+            raise HetpsError(f"in {name}, {_no_memory(error)}") from None
+        raise error
+
+    def use_gpu(self, device: Device | None) -> GpuContext:
+        """Call on every rank. A rank without a `device` takes its current one."""
+        if not self.gpus:
+            mine = self.together(lambda: device if isinstance(device, Gpu) else gpu())
+            tuning = self._rank_0s_tuning(gpu=True)
+            with mine.current():
+                self.gpus = self.guard("the set-up for GPUs", GpuContext, self.transport, mine)
+            self.choosers[True] = choice.Chooser(self.handshake, tuning, self.gpus)
+        return self.gpus
+
+    def tuning_key(self, gpu: bool) -> str:
+        return choice.cluster_key(
+            self.transport.hosts, "GPUs" if gpu else self.handshake.description
+        )
+
+    def _try_to_prepare(self, opening: int, call: Call, agreed: Agreement) -> _Prepared | None:
+        """The other ranks may be making another call, and must not be left waiting."""
+        try:
+            return self._prepare(opening, call, agreed)
+        except HetpsError:
+            return None
+
+    def _prepare(self, opening: int, call: Call, agreed: Agreement) -> _Prepared:
+        task, plan = agreed.task, None
+        algorithm = self.choosers[task.gpu].choose(task, call.algorithm)
+        if algorithm not in (registry.DIRECT, registry.MPI, registry.NCCL):
+            team = task.team
+            if task.gpu and self.gpus:
+                team = team._replace(order=self.gpus.order)
+                self.gpus.announce_fall_backs(from_nccl=call.algorithm == "auto")
+            plan = registry.plan_for(task.collective, algorithm, team)
+        return _Prepared(opening, task, agreed.result, algorithm, plan)
+
+    def _carry_out(
+        self, prepared: _Prepared, call: Call, source: Array | None, target: Array | None
+    ) -> tuple[bool, Array | None, Call]:
+        """Whether the ranks agreed; the result; and what this rank has to say if they did not."""
+        task = prepared.task
+        home = self.gpus.device if task.gpu and self.gpus else HOST
+        device = HOST if prepared.algorithm in (registry.DIRECT, registry.MPI) else home
+        with home.current():
+            try:
+                if prepared.result and target is None:
+                    target = home.empty(prepared.result.shape, task.dtype)
+                operands = Operands(task, call.axes, source, target, device)
+            except MemoryError as error:
+                self.guard(call.name, self.handshake.meet, _UNSURE)
+                return False, None, Call(call.name, problem=_no_memory(error))
+            arrays = (operands.x, operands.out)
+            if done := self.guard(call.name, self._quietly, self._perform, prepared, *arrays):
+                operands.write_back()
+                home.finish()
+        return done, target, call
+
+    def _perform(self, prepared: _Prepared, x: Array, out: Array) -> bool:
+        opening, task, _, algorithm, plan = prepared
+        if algorithm == registry.DIRECT:
+            return self.handshake.direct(opening, task, x, out)
+        if not self.handshake.meet(opening):
+            return False
+        gpus = self.gpus if task.gpu else None
+        if plan and gpus:
+            self.transport.loop.run(
+                execute(plan, task, gpus.transport, x, out, slice_bytes=slices.ON_GPUS)
+            )
+        elif plan:
+            short = task.longest * task.dtype.itemsize <= slices.SHORTEST
+            width = slices.LONGEST if short else self._slice_bytes
+            self.transport.loop.run(execute(plan, task, self.transport, x, out, slice_bytes=width))
+        elif algorithm == registry.NCCL and gpus and gpus.nccl:
+            gpus.nccl.run(task, x, out)
+        else:
+            library.run(self.transport.comm, task, x, out)
+        return True
+
+    @cached_property
+    def _slice_bytes(self) -> int:
+        return self.transport.loop.run(slices.fitting_slice(self.transport))
+
+    def _all_gather(self, name: str, message: bytes, width: int) -> list[bytes]:
+        mine = np.frombuffer(message[:width].ljust(width), np.uint8)
+        rows = np.empty((self.team.size, width), np.uint8)
+        task = agree_on(Call("all_gather", x=ArraySpec("uint8", (width,))), self.team).task
+        self.guard(name, self.handshake.direct, _SETTLED, task, mine, rows.reshape(-1))
+        return [row.tobytes() for row in rows]
+
+    def _remember(self, kind: int, call: Call, prepared: _Prepared) -> None:
+        task = prepared.task
+        if len(self._remembered) >= _REMEMBERED:
+            self._remembered.clear()
+        assert call.x
+        key = (kind, call.op, call.root, call.algorithm, task.dtype, call.x.shape)
+        self._remembered[key] = prepared
+        if (
+            call.algorithm == "auto"
+            and (most := self.choosers[False].direct_up_to(task.collective)) >= 0
+        ):
+            self.handshake.learn(call, task, most)
+
+    def _rank_0s_tuning(self, gpu: bool) -> choice.Table:
+        """Other hosts may have another file, or none, and all ranks must choose alike."""
+        key = self.tuning_key(gpu)
+        table = self.together(lambda: choice.load(key) if self.team.rank == 0 else {})
+        return self.transport.loop.run(share(self.transport, table, choice.Table))[0]
+
+
+def _no_memory(error: MemoryError) -> str:
+    return f"there is too little memory ({error}); free some, or work in place with out="

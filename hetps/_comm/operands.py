@@ -1,0 +1,193 @@
+"""Checks a rank's own arguments, and brings any array into the flat form that algorithms take."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from hetps._comm.algorithms import registry
+from hetps._comm.algorithms.collective import Collective, Distribution, Team
+from hetps._comm.algorithms.reductions import reduction
+from hetps._comm.algorithms.task import Task
+from hetps._comm.call import ArraySpec, Call
+from hetps._core.devices import (
+    HOST,
+    Array,
+    Device,
+    address,
+    as_tensor,
+    device_of,
+    dtype_name,
+    is_tensor,
+    on_gpu,
+    overlap,
+    overlaps_itself,
+    to_host,
+    view,
+)
+from hetps._core.errors import HetpsError, suggest
+from hetps._core.ranges import split_evenly
+
+
+def checked_rank(rank: object, size: int) -> int:
+    if not isinstance(rank, int | numbers.Integral) or not 0 <= int(rank) < size:
+        raise HetpsError(f"there is no rank {rank!r}; the ranks are 0 to {size - 1}")
+    return int(rank)
+
+
+def builtin(value: Any) -> Any:
+    """NumPy's scalars and subclasses of `str` as Python's own, which all ranks spell alike."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def writable_view(out: Any) -> Array:
+    target = view(out, for_writing=True)
+    locked = isinstance(out, np.generic) or not (on_gpu(target) or target.flags.writeable)
+    if locked or overlaps_itself(target):
+        raise HetpsError(
+            "out is read-only or broadcast, or its elements share memory; pass an array that can "
+            "be written to"
+        )
+    return target
+
+
+def form_of(array: Array) -> ArraySpec:
+    return ArraySpec(dtype_name(array.dtype), array.shape, on_gpu(array))
+
+
+def view_out(out: Any, form: ArraySpec) -> Array:
+    target = writable_view(out)
+    if form_of(target) != form:
+        raise HetpsError(
+            f"out is {form_of(target)}, but the result is {form}; pass an out like the result"
+        )
+    return target
+
+
+def describe(
+    collective: Collective,
+    team: Team,
+    x: Any,
+    op: Any,
+    root: Any,
+    out: Any,
+    algorithm: Any,
+    axes: Any,
+) -> tuple[Call, Array | None, Array | None]:
+    """The call, with views of x and out. Bad arguments are not raised: the others must hear."""
+    op, algorithm = builtin(op), builtin(algorithm)
+    try:
+        root = checked_rank(root, team.size)
+        if algorithm != "auto" and algorithm not in (known := registry.names(collective, gpu=True)):
+            advice = suggest(algorithm, ["auto", *known])
+            raise HetpsError(f"{collective.name} has no algorithm {algorithm!r}. {advice}")
+        bystander = team.rank != root
+        needs_no_x = bystander and collective.has is Distribution.ALL_ON_ROOT
+        gets_nothing = bystander and collective.wants is Distribution.ALL_ON_ROOT
+        source = None if x is None and needs_no_x else view(x)
+        target = None if out is None or gets_nothing else writable_view(out)
+        if len({device_of(array) for array in (source, target) if array is not None}) > 1:
+            raise HetpsError("x and out are on different devices; pass an out on x's, or none")
+        if source is not None:
+            if collective.reduces:
+                reduction(op, source.dtype)
+            if collective.chunks(team.size):
+                axes = tuple(_checked_axis(axis, source) for axis in axes)
+    except HetpsError as problem:
+        return Call(collective.name, problem=str(problem)), None, None
+    x_form, out_form = (None if array is None else form_of(array) for array in (source, target))
+    return (
+        Call(collective.name, op, root, algorithm, axes, x_form, out_form, is_tensor(x)),
+        source,
+        target,
+    )
+
+
+def _checked_axis(axis: object, x: Array) -> int:
+    if not isinstance(axis, int | numbers.Integral) or not -x.ndim <= int(axis) < x.ndim:
+        advice = "" if x.ndim else "; give it one with reshape(1)"
+        raise HetpsError(f"an array of shape {x.shape} has no axis {axis!r}{advice}")
+    return int(axis) % x.ndim
+
+
+class Operands:
+    """`x` and `out` as flat, contiguous arrays, copied only where their form requires it."""
+
+    def __init__(
+        self,
+        task: Task,
+        axes: tuple[int, int],
+        source: Array | None,
+        target: Array | None,
+        device: Device,
+    ) -> None:
+        """`device` is where the algorithm runs: that of the arrays, or the host."""
+        nothing = device.empty(0, task.dtype)
+        if source is None or not task.collective.has.of(task.team, 1):
+            source = nothing
+        source = to_host(source) if device is HOST else source
+        self._target = nothing if target is None else target
+        if axes != (0, 0):
+            # Pieces travel with the axis to join them on first, so that they line up on arrival.
+            self._target = np.moveaxis(self._target, axes[1], 0)
+            cuts = split_evenly(source.shape[axes[0]], task.team.size)
+            pieces = [source[(*[slice(None)] * axes[0], cut)] for cut in cuts]
+            source = np.concatenate(
+                [np.moveaxis(piece, axes[1], 0).reshape(-1) for piece in pieces], dtype=task.dtype
+            )
+        self._direct = _is_plain(self._target) and device_of(self._target) is device
+        self.x = (source if _is_plain(source) else source.copy()).reshape(-1)
+        self.out = (
+            self._target.reshape(-1)
+            if self._direct
+            else device.empty(self._target.size, task.dtype)
+        )
+        if overlap(self.x, self.out) and not self._in_place(task):
+            self.x = self.x.copy()
+
+    def _in_place(self, task: Task) -> bool:
+        """Whether this rank's own chunks lie in the same place in both, and no others overlap."""
+        given, gotten = task.routes[task.team.rank]
+        ours, theirs = self.x[given], self.out[gotten]
+        same = ours.size > 0 and address(ours) == address(theirs)
+        return same and task.collective.has is not Distribution.ROW
+
+    def write_back(self) -> None:
+        if not self._direct:
+            self._target[...] = device_of(self._target).put(self.out).reshape(self._target.shape)
+
+
+def plain_operands(
+    task: Task, result: ArraySpec | None, x: Array, out: Any
+) -> tuple[Array | None, Array, Array] | None:
+    """The result, and `x` and `out` made flat. None if they need the care of `Operands`."""
+    if not _is_plain(x):
+        return None
+    flat = x.ravel()
+    if result is None:
+        return None, flat, flat[:0]
+    if out is None:
+        out = np.empty(result.shape, task.dtype)
+    elif (
+        type(out) is not np.ndarray
+        or (out.shape, out.dtype) != (result.shape, task.dtype)
+        or not out.flags.carray
+        or (task.collective.chunks(1) if out is x else np.may_share_memory(x, out))
+    ):
+        return None
+    gives = task.collective.has is not Distribution.ALL_ON_ROOT or task.team.rank == task.team.root
+    return out, flat if gives else flat[:0], out.ravel()
+
+
+def _is_plain(array: Array) -> bool:
+    flags = array.flags
+    return flags.c_contiguous and (on_gpu(array) or flags.aligned)
+
+
+def like(original: object, result: Array) -> Any:
+    """`result` as the kind of array that the user passed."""
+    if is_tensor(original):
+        return as_tensor(result)
+    return result[()] if isinstance(original, np.generic) else result

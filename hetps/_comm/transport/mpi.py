@@ -1,0 +1,297 @@
+"""The transport of a real run: non-blocking MPI, the wall clock, and a deadline on every wait."""
+
+import copy
+import math
+import os
+import socket
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from hetps._comm.transport import departures
+from hetps._comm.transport.base import (
+    NAP_SECONDS,
+    SPIN_SECONDS,
+    YIELD_SECONDS,
+    Topic,
+    Transport,
+    pieces,
+)
+from hetps._comm.transport.channel import share
+from hetps._comm.transport.loop import Future, Loop, wait_all
+from hetps._comm.transport.world import load_mpi
+from hetps._core.devices import Array, as_bytes, device_of, on_gpu, to_host
+from hetps._core.errors import HetpsError, PeerTimeoutError
+from hetps._model.costs import OpCost
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+T = TypeVar("T")
+_Ends = deque[tuple[Array, Future[None]]]
+
+# What a rank sent before it left has this long to arrive.
+_GRACE_SECONDS = 3.0
+
+# The most oversleep that later emulated steps make up for.
+_MAX_CREDIT_SECONDS = 2e-3
+
+
+@dataclass(slots=True)
+class _Transfer:
+    future: Future[None]
+    peer: int
+    sending: bool
+    pieces_left: int
+
+
+class MpiTransport(Transport):
+    """Works on a private duplicate of `comm`, so that no message of the user's can match."""
+
+    def __init__(self, comm: "MPI.Intracomm", timeout: float) -> None:
+        self._mpi = load_mpi()
+        self.rank, self.size = comm.Get_rank(), comm.Get_size()
+        self.timeout = timeout
+        self.hosts: list[str] = []
+        """Each rank's host."""
+        self._start_idle()
+        self.comm = self.duplicate(comm)
+        self.hosts = self.loop.run(share(self, socket.gethostname(), str))
+
+    def _start_idle(self) -> None:
+        self.loop = Loop(time.perf_counter, self._advance)
+        self._requests: list[MPI.Request] = []
+        self._transfers: list[_Transfer] = []
+        self._unmatched: defaultdict[int, tuple[_Ends, _Ends]] = defaultdict(
+            lambda: (deque(), deque())
+        )
+        self._exchanging: tuple[list[MPI.Request], list[MPI.Request]] = ([], [])
+        """The sends and the receives of the latest `exchange`."""
+        self._watched: list[tuple[Callable[[], bool], Future[None]]] = []
+        self._overslept = 0.0
+        self.waiting_since: float | None = None
+        """The start of a wait that has grown long."""
+        self._polling: float | None = None
+        """Within an emulated step, the CPU time of moving messages. That is not slowed down."""
+        self.suspects: Callable[[], Iterable[int]] = self.awaited
+        """Whom to blame for a long wait. A role that listens to everyone may know better."""
+
+    def for_another_thread(self) -> "MpiTransport":
+        """A transport with its own loop on the same MPI communicator. It must use other topics."""
+        other = copy.copy(self)
+        other._start_idle()
+        return other
+
+    def duplicate(self, comm: "MPI.Intracomm") -> "MPI.Intracomm":
+        with self._making_a_communicator():
+            made, duplicating = comm.Idup()
+            self.wait(duplicating.Test, lambda: ())
+        return made
+
+    def split(self, color: int) -> "MPI.Intracomm":
+        """MPI's call has no deadline, so all ranks must be known to be here."""
+        with self._making_a_communicator():
+            return cast("MPI.Intracomm", self.comm.Split(color, self.rank))
+
+    @contextmanager
+    def _making_a_communicator(self) -> Iterator[None]:
+        try:
+            yield
+        except self._mpi.Exception as error:
+            raise HetpsError(
+                f"MPI could not make another communicator ({str(error).splitlines()[-1]}); "
+                "close() those that are no longer needed"
+            ) from None
+
+    def send(self, buffer: Array, dest: int, tag: int) -> Future[None]:
+        return self._start(self.comm.Isend, buffer, dest, tag, sending=True)
+
+    def receive(self, buffer: Array, source: int, tag: int) -> Future[None]:
+        return self._start(self.comm.Irecv, buffer, source, tag, sending=False)
+
+    def _start(
+        self, begin: Callable[..., Any], buffer: Array, peer: int, tag: int, sending: bool
+    ) -> Future[None]:
+        if peer == self.rank:
+            return self._to_self(as_bytes(buffer), tag, sending)
+        parts = pieces(as_bytes(buffer))
+        transfer = _Transfer(Future(), peer, sending, len(parts))
+        for piece in parts:
+            self._requests.append(begin((piece, self._mpi.BYTE), peer, tag))
+            self._transfers.append(transfer)
+        return transfer.future
+
+    def _to_self(self, memory: Array, tag: int, sending: bool) -> Future[None]:
+        """MPICH would move it 8 KiB to a poll, and so crawl once the rank naps between polls."""
+        future: Future[None] = Future()
+        sends, receives = self._unmatched[tag]
+        (sends if sending else receives).append((memory, future))
+        if sends and receives:
+            (message, sent), (room, received) = sends.popleft(), receives.popleft()
+            device = device_of(room)
+            room[: len(message)] = device.put(message if on_gpu(room) else to_host(message))
+            device.finish()
+            sent.set(None)
+            received.set(None)
+        return future
+
+    def exchange(
+        self,
+        peers: Sequence[int],
+        messages: Sequence[memoryview],
+        rooms: Sequence[memoryview],
+        tag: int,
+    ) -> None:
+        """A short message to and from each peer. The loop would cost more than they do."""
+        comm, byte, test = self.comm, self._mpi.BYTE, self._mpi.Request.Testall
+        sends, receives = [], []
+        for peer, message, room in zip(peers, messages, rooms, strict=True):
+            sends.append(comm.Isend((message, byte), peer, tag))
+            receives.append(comm.Irecv((room, byte), peer, tag))
+        self._exchanging, requests = (sends, receives), sends + receives
+        if not test(requests):
+            self.wait(
+                lambda: test(requests),
+                lambda: [p for p, each in zip(peers, receives, strict=True) if not each.Test()],
+            )
+
+    def when(self, condition: Callable[[], bool]) -> Future[None]:
+        future: Future[None] = Future()
+        self._watched.append((condition, future))
+        return future
+
+    def poll(self) -> bool:
+        if self._polling is None:
+            return self._poll()
+        start = time.thread_time()
+        moved = self._poll()
+        self._polling += time.thread_time() - start
+        return moved
+
+    def _poll(self) -> bool:
+        finished = self._mpi.Request.Testsome(self._requests) or ()
+        for index in sorted(finished, reverse=True):
+            del self._requests[index]
+            transfer = self._transfers.pop(index)
+            transfer.pieces_left -= 1
+            if not transfer.pieces_left:
+                transfer.future.set(None)
+        if not self._watched:
+            return bool(finished)
+        met = [future for condition, future in self._watched if condition()]
+        for future in met:
+            future.set(None)
+        self._watched = [watch for watch in self._watched if not watch[1].done]
+        return bool(finished or met)
+
+    async def compute(self, work: Callable[[], T], op_cost: OpCost, slowdown: float = 1.0) -> T:
+        if slowdown == 1:
+            result = work()
+            await self.loop.sleep_until(0)
+            return result
+        # CPU time leaves out the wait for a shared core, which the emulated step then absorbs.
+        start, cpu_start, self._polling = time.perf_counter(), time.thread_time(), 0.0
+        result = work()
+        computed, self._polling = time.thread_time() - cpu_start - self._polling, None
+        end = start + slowdown * computed - self._overslept
+        await self.loop.sleep_until(end)
+        self._overslept = min(time.perf_counter() - end, _MAX_CREDIT_SECONDS)
+        return result
+
+    async def flush(self) -> None:
+        """Waits until all that was sent has left."""
+        await wait_all([transfer.future for transfer in self._transfers if transfer.sending])
+
+    def abandon(self) -> None:
+        """Withdraws the receives still posted, which MPI would complain of when it ends."""
+        for request, transfer in zip(self._requests, self._transfers, strict=True):
+            if not transfer.sending:
+                request.Cancel()
+        for request in filter(None, self._exchanging[1]):
+            request.Cancel()
+            request.Test()
+        self._watched.clear()
+        self.poll()
+
+    def close(self, *sharing: "MpiTransport") -> None:
+        """Frees the MPI communicator. Call on every rank, with the other transports that use it.
+
+        Messages that nobody received are discarded first. MPI would leave their senders waiting,
+        and could deliver them to a later communicator that gets the same context.
+        """
+        mpi, last, status = self._mpi, Topic.CLOSING.tag(), self._mpi.Status()
+        sending = set(range(self.size)) - {self.rank}
+        requests = [self.comm.Isend(b"", peer, last) for peer in sending]
+        for each in (self, *sharing):
+            each.abandon()
+            requests += [*each._requests, *each._exchanging[0], *each._exchanging[1]]
+
+        def drained() -> bool:
+            while message := self.comm.Improbe(status=status):
+                requests.append(message.Irecv(bytearray(status.Get_count())))
+                if status.tag == last:
+                    sending.remove(status.source)
+            return mpi.Request.Testall(requests) and not sending
+
+        self.wait(drained, lambda: sending)
+        self.comm.Free()
+        for each in (self, *sharing):
+            each._start_idle()  # Lets go of the buffers.
+
+    def wait_for(self, absent: Callable[[], list[int]]) -> None:
+        """Waits until no rank is `absent` from something outside MPI, such as shared memory."""
+
+        def arrived() -> bool:
+            # An absent rank may be stuck on a send of ours or the user's that needs MPI to run.
+            self.comm.Iprobe()
+            return not absent()
+
+        self.wait(arrived, absent)
+
+    def _advance(self, until: float) -> None:
+        if until == math.inf:
+            self.wait(self.poll, self.suspects)
+            return
+        while not self.poll() and (left := until - time.perf_counter()) > 0:
+            time.sleep(min(left, NAP_SECONDS))
+
+    def awaited(self) -> set[int]:
+        sources = {transfer.peer for transfer in self._transfers if not transfer.sending}
+        peers = sources or {transfer.peer for transfer in self._transfers}
+        return peers - {self.rank} or peers
+
+    def wait(self, finished: Callable[[], bool], awaited: Callable[[], Iterable[int]]) -> None:
+        """Polls `finished`. If that takes too long, the error names the `awaited` ranks."""
+        start, next_roll_call = time.perf_counter(), _GRACE_SECONDS
+        while not finished():
+            waited = time.perf_counter() - start
+            if waited > self.timeout:
+                raise PeerTimeoutError(
+                    f"rank {self.rank} waited {self.timeout:g} s for {self._names(awaited())}. "
+                    "Look for what holds them up, or raise the timeout if they are only slow."
+                )
+            if waited > next_roll_call:
+                next_roll_call += 1
+                if (ranks := list(awaited())) and (gone := departures.among(self.comm, ranks)):
+                    raise PeerTimeoutError(
+                        f"rank {self.rank} is waiting for {self._names(gone)}, whose program has "
+                        "ended. Every rank must make the same calls before it exits."
+                    )
+            if waited > YIELD_SECONDS:
+                self.waiting_since = start
+                time.sleep(NAP_SECONDS)
+            elif waited > SPIN_SECONDS:
+                os.sched_yield()
+        self.waiting_since = None
+
+    def _names(self, ranks: Iterable[int]) -> str:
+        names = (
+            f"rank {n} on {self.hosts[n]}" if self.hosts else f"rank {n}" for n in sorted(ranks)
+        )
+        nobody = (
+            "its GPU or its data" if self._watched else "the other ranks to create the communicator"
+        )
+        return ", ".join(names) or nobody

@@ -1,0 +1,158 @@
+"""Which GPU each rank has, and how GPU buffers travel between each pair of ranks."""
+
+import ctypes
+import os
+import secrets
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum
+
+import msgspec
+import numpy as np
+
+from hetps._comm.transport.base import PIECE_BYTES
+from hetps._comm.transport.channel import share, together
+from hetps._comm.transport.mpi import MpiTransport
+from hetps._comm.transport.world import load_mpi
+from hetps._core.devices import HOST, Array, Device, Gpu, gpu, to_host
+from hetps._core.devices.cuda import count_gpus
+from hetps._core.errors import InputError
+
+SLOTS = 8
+
+
+class TransferPath(Enum):
+    IPC = "CUDA IPC"
+    MPI = "CUDA-aware MPI"
+    STAGED = "pinned host memory"
+
+
+class GpuInfo(msgspec.Struct, frozen=True):
+    """A rank's GPU, as other ranks know it."""
+
+    host: str
+    identity: str
+    bus: str
+    label: str
+    aware: bool
+
+
+@dataclass
+class Routes:
+    seats: list[GpuInfo | None]
+    """None for a rank without a GPU."""
+    reaches: list[list[int]]
+    """For each rank, those whose mailbox it could open and read."""
+    mailboxes: dict[int, Array] = field(default_factory=dict)
+    """By rank: a row of bytes for each slot, in that rank's GPU."""
+
+    def way(self, rank: int, peer: int) -> TransferPath:
+        """How `rank` moves its end. Only IPC needs the other end to do the same."""
+        if peer in self.reaches[rank] and rank in self.reaches[peer]:
+            return TransferPath.IPC
+        return (
+            TransferPath.MPI if (seat := self.seats[rank]) and seat.aware else TransferPath.STAGED
+        )
+
+    def pairs(self) -> dict[TransferPath, list[tuple[int, int]]]:
+        found = defaultdict(list)
+        for rank in (rank for rank, seat in enumerate(self.seats) if seat):
+            for peer, seat in enumerate(self.seats):
+                if peer > rank or not seat:
+                    found[self.way(rank, peer)].append((rank, peer))
+        return found
+
+    def describe(self) -> Iterator[tuple[TransferPath, str]]:
+        for way, pairs in self.pairs().items():
+            listed = ", ".join(f"{a}-{b}" for a, b in pairs[:8]) + ", ..." * (len(pairs) > 8)
+            text = f"GPU buffers go through {way.value} between ranks {listed}"
+            if way is TransferPath.STAGED:
+                text += (
+                    ", which CUDA IPC does not join; the MPI does not say that it is CUDA-aware "
+                    "(if it is, set HETPS_CUDA_AWARE_MPI=1)"
+                )
+            yield way, text
+
+    def fall_backs(self) -> list[str]:
+        return [text for way, text in self.describe() if way is TransferPath.STAGED]
+
+
+def bind(transport: MpiTransport, name: str) -> Device:
+    """The device "cpu", "cuda:N" or "cuda", of which a host's ranks take the GPUs in turn."""
+    hosts, me = transport.hosts, transport.rank
+    names = transport.loop.run(share(transport, name, str))
+
+    def find() -> Device:
+        if name == "cpu":
+            return HOST
+        turn = sum(hosts[rank] == hosts[me] and names[rank] != "cpu" for rank in range(me))
+        return gpu(turn % count_gpus() if name == "cuda" else int(name.partition(":")[2]))
+
+    return together(transport, find)
+
+
+def mpi_is_cuda_aware() -> bool:
+    if (told := os.environ.get("HETPS_CUDA_AWARE_MPI")) is not None:
+        if told not in ("0", "1"):
+            raise InputError(f"HETPS_CUDA_AWARE_MPI must be 0 or 1, not {told!r}.")
+        return told == "1"
+    query = getattr(ctypes.CDLL(load_mpi().__file__), "MPIX_Query_cuda_support", None)
+    return bool(query and query())
+
+
+def survey(transport: MpiTransport, device: Device) -> Routes:
+    """Call on every rank. IPC counts as working only where a secret has been read through it."""
+    run, me = transport.loop.run, transport.rank
+    mine = together(transport, lambda: _seat(transport.hosts[me], device))
+    routes = Routes(run(share(transport, mine, GpuInfo | None)), [])
+    neighbours = [
+        rank
+        for rank, seat in enumerate(routes.seats)
+        if mine and seat and seat.host == mine.host and rank != me
+    ]
+    offer = None
+    if isinstance(device, Gpu) and neighbours and os.environ.get("HETPS_CUDA_IPC") != "0":
+        with suppress(RuntimeError, MemoryError):
+            routes.mailboxes[me], offer = _offer(device)
+    offers = run(share(transport, offer, tuple[bytes, bytes] | None))
+    for rank in neighbours if offer else ():
+        if isinstance(device, Gpu) and (theirs := offers[rank]):
+            with suppress(RuntimeError):
+                routes.mailboxes[rank] = _open(device, *theirs)
+    routes.reaches = run(share(transport, sorted(routes.mailboxes.keys() - {me}), list[int]))
+    return routes
+
+
+def _seat(host: str, device: Device) -> GpuInfo | None:
+    if not isinstance(device, Gpu):
+        return None
+    label = f"{device.name} ({device.model})"
+    return GpuInfo(host, device.identity, device.bus, label, mpi_is_cuda_aware())
+
+
+def _slots(device: Gpu, memory: object) -> Array:
+    start = device.cupy.cuda.MemoryPointer(memory, 0)
+    slots: Array = device.cupy.ndarray((SLOTS, PIECE_BYTES), np.uint8, start)
+    return slots
+
+
+def _offer(device: Gpu) -> tuple[Array, tuple[bytes, bytes]]:
+    # A handle stands for a whole allocation, so this must not be a part of CuPy's pool.
+    memory, secret = device.cupy.cuda.Memory(SLOTS * PIECE_BYTES), secrets.token_bytes(16)
+    mailbox = _slots(device, memory)
+    mailbox[0, : len(secret)] = device.put(np.frombuffer(secret, np.uint8))
+    device.finish()
+    return mailbox, (device.cupy.cuda.runtime.ipcGetMemHandle(memory.ptr), secret)
+
+
+def _open(device: Gpu, handle: bytes, secret: bytes) -> Array:
+    cuda = device.cupy.cuda
+    start = cuda.runtime.ipcOpenMemHandle(handle)
+    mailbox = _slots(device, cuda.UnownedMemory(start, SLOTS * PIECE_BYTES, None, device.index))
+    weakref.finalize(mailbox, cuda.runtime.ipcCloseMemHandle, start).atexit = False
+    if to_host(mailbox[0, : len(secret)]).tobytes() != secret:
+        raise RuntimeError("the handle leads to other memory")
+    return mailbox

@@ -1,0 +1,174 @@
+"""A CUDA device, through CuPy."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hetps._core.devices.host import HOST, META, Array, Device, ScalarFuture, address, on_gpu
+from hetps._core.devices.meta import MetaArray
+from hetps._core.devices.wheels import advice
+from hetps._core.errors import InputError, count
+
+_OLDEST_CUPY = 14
+_SUCCESS, _NOT_READY = 0, 600  # Of cudaError_t.
+
+
+@functools.cache
+def load_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        reason = " ".join(str(error).replace("=", "").split())[:200]
+        raise InputError(f"GPUs need CuPy ({reason}); {advice()}.") from None
+    if int(cupy.__version__.split(".")[0]) < _OLDEST_CUPY:
+        raise InputError(f"CuPy {cupy.__version__} is older than {_OLDEST_CUPY}; {advice()}.")
+    return cupy
+
+
+def count_gpus() -> int:
+    """At least one, or the reason why there is none."""
+    runtime = load_cupy().cuda.runtime
+    try:
+        if found := runtime.getDeviceCount():
+            return int(found)
+        reason = "it counts none"
+    except runtime.CUDARuntimeError as error:
+        reason = str(error)
+    driver, built = runtime.driverGetVersion(), runtime.runtimeGetVersion()
+    if not driver:
+        raise InputError(
+            "there is no NVIDIA driver here. Run on a host with a GPU; in a container, pass "
+            "--gpus all (Docker) or --nv (Apptainer)."
+        )
+    if driver // 1000 < built // 1000:
+        raise InputError(
+            f"this CuPy is for CUDA {built // 1000}, but the driver has CUDA {driver // 1000}; "
+            f"upgrade the driver, or remove CuPy and install hetps[cuda{driver // 1000}], with any "
+            "PyTorch built for that version too."
+        )
+    raise InputError(f"CUDA finds no GPU ({reason}). {_visible()}")
+
+
+def _visible() -> str:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    setting = "" if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}. "
+    return f"{setting}Check nvidia-smi, and the GPUs that the job asked its scheduler for."
+
+
+class Gpu(Device):
+    def __init__(self, index: int) -> None:
+        self.cupy, self.index, self.name = load_cupy(), index, f"cuda:{index}"
+        properties = self.cupy.cuda.runtime.getDeviceProperties(index)
+        self.model: str = properties["name"].decode()
+        self.memory: int = properties["totalGlobalMem"]
+        self.bus: str = self.cupy.cuda.runtime.deviceGetPCIBusId(index)
+        # An index means nothing to another process. CuPy cuts a UUID short at a zero byte.
+        self.identity = f"{properties['uuid'].hex()} {self.bus}"
+
+    def current(self) -> AbstractContextManager[object]:
+        return cast(AbstractContextManager[object], self.cupy.cuda.Device(self.index))
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        with self.current():
+            return cast(Array, self.cupy.empty(shape, dtype))
+
+    def lease(self, size: int, dtype: DTypeLike) -> Array:
+        return self.empty(size, dtype)  # CuPy has its own pool.
+
+    def put(self, array: Array) -> Array:
+        with self.current():
+            return cast(Array, self.cupy.asarray(array))
+
+    def read(self, number: Array) -> ScalarFuture:
+        room = self.pinned(number.nbytes).view(number.dtype)
+        copied = self.copy(room, number, self.cupy.cuda.get_current_stream())
+
+        def wait(source: Array = number) -> float:  # Which lives for as long as this does.
+            copied.synchronize()
+            return float(room[0])
+
+        return ScalarFuture(lambda: self.reached(copied), wait)
+
+    def finish(self) -> None:
+        with self.current():
+            self.cupy.cuda.get_current_stream().synchronize()
+
+    def used(self) -> int:
+        torch = sys.modules.get("torch")
+        theirs = (
+            torch.cuda.memory_allocated(self.index) if torch and torch.cuda.is_initialized() else 0
+        )
+        with self.current():
+            return int(self.cupy.get_default_memory_pool().used_bytes() + theirs)
+
+    def pinned(self, nbytes: int) -> Array:
+        """Host memory that a GPU can copy to and from while the host does something else."""
+        return np.frombuffer(self.cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
+
+    def side_stream(self) -> Any:
+        return self.cupy.cuda.Stream(non_blocking=True)
+
+    def mark(self, stream: Any = None) -> Any:
+        """An event that is reached when the work now on `stream`, or on the current one, ends."""
+        event = self.cupy.cuda.Event(disable_timing=True)
+        event.record(stream)
+        return event
+
+    def reached(self, event: Any) -> bool:
+        """Polls an event, and raises the device's error if it has one. CuPy's `done` would not."""
+        runtime = self.cupy.cuda.runtime
+        status: int = runtime.eventQuery(event.ptr)
+        if status not in (_SUCCESS, _NOT_READY):
+            raise runtime.CUDARuntimeError(status)
+        return status == _SUCCESS
+
+    def copy(self, target: Array, source: Array, stream: Any) -> Any:
+        """Starts a copy between any two contiguous arrays. Keep both until the event is done."""
+        runtime = self.cupy.cuda.runtime
+        runtime.memcpyAsync(
+            address(target), address(source), source.nbytes, runtime.memcpyDefault, stream.ptr
+        )
+        return self.mark(stream)
+
+
+def gpu(index: int | None = None) -> Gpu:
+    """That GPU, or this thread's current one."""
+    visible = count_gpus()
+    if index is not None and index >= visible:
+        raise InputError(f"there is no cuda:{index}, only {count(visible, 'GPU')}. {_visible()}")
+    return _gpu(load_cupy().cuda.runtime.getDevice() if index is None else index)
+
+
+_gpu = functools.cache(Gpu)
+
+
+def device_of(array: Array) -> Device:
+    if on_gpu(array):
+        return _gpu(cast(Any, array).device.id)
+    return META if isinstance(array, MetaArray) else HOST
+
+
+def current_streams() -> Callable[[], AbstractContextManager[None]]:
+    """Lets another thread work on this thread's GPU and streams, and so after what is on them."""
+    cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
+    scopes: list[Any] = []
+    if torch and torch.cuda.is_initialized():
+        scopes.append(torch.cuda.stream(torch.cuda.current_stream()))
+    if cupy:
+        with suppress(cupy.cuda.runtime.CUDARuntimeError):  # There may be no GPU at all.
+            scopes += [cupy.cuda.Device(), cupy.cuda.get_current_stream()]
+
+    @contextmanager
+    def enter() -> Iterator[None]:
+        with ExitStack() as stack:
+            for scope in scopes:
+                stack.enter_context(scope)
+            yield
+
+    return enter

@@ -1,0 +1,117 @@
+"""What a device offers, and how the host does it."""
+
+import mmap
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from hetps._core.devices.meta import MetaArray
+
+Array = NDArray[Any]
+"""Or CuPy's, which has no type stubs."""
+
+_CACHE_LINE = 64
+_STRIP_BYTES = 128 << 10
+
+
+class ScalarFuture(NamedTuple):
+    """A number on its way to the host."""
+
+    arrived: Callable[[], bool]
+    wait: Callable[[], float]
+
+
+class Device:
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[Array]] = defaultdict(list)
+
+    def current(self) -> AbstractContextManager[object]:
+        """Work that is started within this goes to this device."""
+        return nullcontext()
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        return np.empty(shape, dtype)
+
+    def lease(self, size: int, dtype: DTypeLike) -> Array:
+        """A flat buffer from a pool, so that a steady run touches no fresh pages.
+
+        It returns by itself once the last tape, send or view has let go of it, so it can never
+        be reused too early.
+        """
+        nbytes = size * np.dtype(dtype).itemsize
+        free = self._free[nbytes]
+        try:
+            storage = free.pop()
+        except IndexError:
+            storage = _aligned(nbytes)
+        # Behind a memoryview, NumPy makes later views refer to the lease, not to the storage.
+        lease = np.frombuffer(storage.data, dtype)
+        weakref.finalize(lease, free.append, storage).atexit = False
+        return lease
+
+    def put(self, array: Array) -> Array:
+        """An array of the host's, or of this device's, on this device. It may be the same one."""
+        return array
+
+    def read(self, number: Array) -> ScalarFuture:
+        return ScalarFuture(lambda: True, lambda: float(number))
+
+    def finish(self) -> None:
+        """Waits for the work on the current stream."""
+
+    def used(self) -> int:
+        """The bytes that this process has resident, without mapped files. 0 if none can tell."""
+        try:
+            with open("/proc/self/statm", "rb", buffering=0) as file:  # noqa: PTH123
+                _, resident, mapped, *_ = file.read().split()
+        except OSError:
+            return 0
+        return (int(resident) - int(mapped)) * mmap.PAGESIZE
+
+
+class _MetaDevice(Device):
+    """Where ghosts are."""
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+        return cast(Array, MetaArray(shape, dtype))
+
+    def lease(self, size: int, dtype: DTypeLike) -> Array:
+        return self.empty(size, dtype)
+
+
+HOST, META = Device(), _MetaDevice()
+_NOT_ON_A_GPU = (np.ndarray, np.generic, MetaArray)
+
+
+def on_gpu(array: Array) -> bool:
+    return not isinstance(array, _NOT_ON_A_GPU)
+
+
+def cache_blocks(flat: Array) -> list[slice]:
+    """Parts that stay in the CPU's cache, so that several passes over each cost one in memory."""
+    if not isinstance(flat, np.ndarray):
+        return [slice(None)]
+    width = _STRIP_BYTES // flat.itemsize
+    return [slice(start, start + width) for start in range(0, len(flat), width)]
+
+
+def to_host(array: Array) -> Array:
+    """The array itself, or a copy that is complete on return."""
+    return cast(Any, array).get() if on_gpu(array) else array
+
+
+def address(array: Array) -> int:
+    return int(cast(Any, array).data.ptr if on_gpu(array) else array.ctypes.data)
+
+
+def _aligned(nbytes: int) -> Array:
+    padded = np.empty(nbytes + _CACHE_LINE, np.uint8)
+    start = -padded.ctypes.data % _CACHE_LINE
+    return padded[start : start + nbytes]

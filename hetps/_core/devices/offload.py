@@ -1,0 +1,169 @@
+"""Where arrays wait while their device needs the room: in pinned host memory, or in a file."""
+
+import os
+import re
+import tempfile
+import time
+import weakref
+from abc import ABC, abstractmethod
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hetps._core.devices.arrays import as_bytes
+from hetps._core.devices.cuda import Gpu
+from hetps._core.devices.host import Array, Device
+from hetps._core.errors import HetpsError
+
+AHEAD = 2
+"""How many arrays may be on their way out, or on their way back, at once."""
+
+Fetch = Callable[[], Callable[[], Array]]
+"""Starts bringing an array back, and returns what waits for it."""
+
+_PROBES, _PROBE_BYTES = 32, 256 << 10  # Small, since memory is short.
+
+
+class OffloadStore(ABC):
+    hidden: float
+    """The share of a transfer's time that computing can hide."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._under_way: deque[Callable[[], object]] = deque()
+
+    @abstractmethod
+    def evict(self, flat: Array) -> Fetch:
+        """Returns at once, unless the store has fallen behind. `flat` must not change."""
+
+    def settle(self, leave: int = 0) -> None:
+        while len(self._under_way) > leave:
+            self._under_way.popleft()()
+
+    def seconds_per_byte(self) -> float:
+        """Out and back, as far as it cannot be hidden. Measured now."""
+        probe = self._device.put(np.ones(_PROBE_BYTES, np.uint8))
+        start, fetches = time.perf_counter(), [self.evict(probe) for _ in range(_PROBES)]
+        self._flush()
+        for fetch in fetches:
+            fetch()()
+        self.settle()
+        return (1 - self.hidden) * (time.perf_counter() - start) / (_PROBES * _PROBE_BYTES)
+
+    def _flush(self) -> None:
+        self.settle()
+
+
+class FileStore(OffloadStore):
+    """Its file has no name, so it goes with the process, however that ends."""
+
+    hidden = 0.0  # The copies take a core that could have computed.
+
+    def __init__(self, device: Device, folder: str | None) -> None:
+        super().__init__(device)
+        self._folder = folder = folder or default_folder()
+        with _on_disk(folder):
+            self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        self._thread = ThreadPoolExecutor(1)  # One, so that reads and writes keep their order.
+        self._free: defaultdict[int, list[int]] = defaultdict(list)
+        self._end = 0
+
+    def evict(self, flat: Array) -> Fetch:
+        self.settle(AHEAD - 1)
+        size, dtype, room = flat.size, flat.dtype, 1 << (flat.nbytes - 1).bit_length()
+        if not self._free[room]:
+            self._free[room].append(self._end)
+            self._end += room
+        offset = self._free[room].pop()
+        written = self._thread.submit(self._move, os.pwritev, flat, offset)
+        self._under_way.append(written.result)
+
+        def fetch() -> Callable[[], Array]:
+            back = self._device.empty(size, dtype)
+            read = self._thread.submit(self._move, os.preadv, back, offset)
+            return lambda: (written.result(), read.result(), back)[-1]
+
+        weakref.finalize(fetch, self._free[room].append, offset).atexit = False
+        return fetch
+
+    def _move(self, call: Callable[..., int], flat: Array, offset: int) -> None:
+        left = as_bytes(flat)
+        with _on_disk(self._folder):
+            while len(left) and (moved := call(self._file.fileno(), [left], offset)):
+                left, offset = left[moved:], offset + moved
+
+    def _flush(self) -> None:
+        """To the disk itself, which sets the pace once memory is short."""
+        self.settle()
+        with _on_disk(self._folder):
+            os.fsync(self._file.fileno())
+
+
+class PinnedStore(OffloadStore):
+    hidden = 0.9
+
+    def __init__(self, gpu: Gpu) -> None:
+        super().__init__(gpu)
+        self._gpu, self._stream = gpu, gpu.side_stream()
+
+    def evict(self, flat: Array) -> Fetch:
+        size, dtype, room = flat.size, flat.dtype, self._gpu.pinned(flat.nbytes)
+        self._copy(room, flat)
+
+        def fetch() -> Callable[[], Array]:
+            copied = self._copy(back := self._gpu.empty(size, dtype), room)
+            return lambda: (self._gpu.cupy.cuda.get_current_stream().wait_event(copied), back)[1]
+
+        return fetch
+
+    def _copy(self, target: Array, source: Array) -> Any:
+        self.settle(AHEAD - 1)
+        self._stream.wait_event(self._gpu.mark())
+        copied = self._gpu.copy(target, source, self._stream)
+        self._under_way.append(lambda: (copied.synchronize(), target, source))  # Keeps both alive.
+        return copied
+
+
+def store_for(device: Device, folder: str | None) -> OffloadStore:
+    return PinnedStore(device) if isinstance(device, Gpu) else FileStore(device, folder)
+
+
+class FileBackedDevice(Device):
+    """Host arrays that lie in files, so that the system can drop their pages."""
+
+    def __init__(self, folder: str | None) -> None:
+        super().__init__()
+        self._folder = folder or default_folder()
+
+    def lease(self, size: int, dtype: DTypeLike) -> Array:
+        with _on_disk(self._folder), tempfile.TemporaryFile(dir=self._folder) as file:
+            # Reserved now, or a full disk would be a SIGBUS later.
+            os.posix_fallocate(file.fileno(), 0, max(1, size * np.dtype(dtype).itemsize))
+            return np.asarray(np.memmap(file, dtype, "r+", shape=size))
+
+
+def default_folder() -> str:
+    """The temporary folder, unless that is itself in memory."""
+    folder = Path(tempfile.gettempdir())
+    with suppress(OSError):
+        mounts = dict(re.findall(r"^\S+ (\S+) (\S+)", Path("/proc/mounts").read_text(), re.M))
+        if next(mounts[str(p)] for p in (folder, *folder.parents) if str(p) in mounts) == "tmpfs":
+            return "/var/tmp"
+    return str(folder)
+
+
+@contextmanager
+def _on_disk(folder: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HetpsError(
+            f"cannot swap to {folder}: {error.strerror}. Make room there, or set "
+            "memory.swap_folder to another disk, or memory.swap = false."
+        ) from None

@@ -1,0 +1,82 @@
+"""Reads files as people really save them: gzipped or not, in any common encoding and line ends."""
+
+import codecs
+import gzip
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from io import BufferedIOBase
+from pathlib import Path
+
+from hetps._core.errors import HetpsError, InputError
+
+GZIP = b"\x1f\x8b"
+
+_PART_BYTES = 1 << 20
+
+
+@contextmanager
+def reading(what: object, advice: str) -> Iterator[None]:
+    """For calls into decoders, which meet a damaged file with almost any type of exception."""
+    try:
+        yield
+    except HetpsError:
+        raise
+    except Exception as error:
+        reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        reason = " ".join(reason[:300].split()).rstrip(".")
+        raise InputError(f"cannot read {what}: {reason}. {advice}") from None
+
+
+@contextmanager
+def unpacked(path: Path) -> Iterator[BufferedIOBase]:
+    with path.open("rb") as file:
+        # By content, not by name: browsers unpack a download and keep its name.
+        yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP) else file
+
+
+def read_up_to(file: BufferedIOBase, nbytes: int) -> bytearray:
+    """In parts, so that memory follows what the file holds and not what is asked for."""
+    held = bytearray()
+    while part := file.read(min(_PART_BYTES, nbytes - len(held))):
+        held += part
+    return held
+
+
+def read_bytes(path: Path, max_bytes: int, advice: str) -> bytearray:
+    with reading(path, advice), unpacked(path) as file:
+        raw = read_up_to(file, max_bytes + 1)
+    if len(raw) > max_bytes:
+        raise InputError(f"{path} holds over {max_bytes >> 20} MiB. {advice}")
+    return raw
+
+
+def read_text(path: Path, max_bytes: int, advice: str) -> str:
+    return decode(read_bytes(path, max_bytes, advice)).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode(raw: bytes | bytearray) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", errors="replace")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def legible(text: str) -> str:
+    """Escapes line ends, control codes and a file name's stray bytes, for tables and plots."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def spelling(word: str, names: Iterable[str]) -> str:
+    """The one of `names` that is `word` in some letter case, or else `word`.
+
+    Raises if there are several, since any choice would be a guess.
+    """
+    found = [name for name in names if name.lower() == word.lower()]
+    if found[1:]:
+        raise InputError(
+            f"{found[0]!r} and {found[1]!r} are one name, since letter case does not count; "
+            "keep one."
+        )
+    return found[0] if found else word

@@ -1,0 +1,89 @@
+"""Each worker's cuts: those that its job gives, checked, or else the best for its devices."""
+
+import dataclasses
+from collections.abc import Sequence
+from itertools import pairwise
+
+from msgspec.structs import replace
+
+from hetps._core.errors import InputError, count, suggest
+from hetps._costmodel.job import JobCostModel
+from hetps._costmodel.splits import with_splits
+from hetps._formats.job import Job, WorkerConfig
+from hetps._model.interface import Model
+
+
+def with_cuts(job: Job, model: Model, budget: JobCostModel) -> tuple[WorkerConfig, ...]:
+    """The [[worker]] tables, with layer indices as cuts, and with their splits."""
+    known: dict[object, tuple[int, ...] | None] = {}
+
+    def best(worker: WorkerConfig) -> tuple[int, ...] | None:
+        plain = budget.pipeline(worker)
+        if (
+            key := (plain.placements, worker.batch_size, repr((worker.shares, worker.splits)))
+        ) not in known:
+            # Where a budget is tight, activations can be saved, and weights cannot.
+            lean = budget.pipeline(worker, dataclasses.replace(budget.workload, recompute=True))
+            known[key] = plain.cuts() or lean.cuts() or lean.lightest_cuts()
+        return known[key]
+
+    def cuts(number: int, worker: WorkerConfig) -> tuple[int, ...]:
+        chunks, layers = job.chunks(worker), len(model.layers)
+        has = f"worker[{number}] has {worker.stages} stages" + f" of {chunks} chunks" * (chunks > 1)
+        if worker.stages * chunks > layers:
+            raise InputError(
+                f"{has}, but the model has only {count(layers, 'layer')}; give it fewer devices, "
+                "or use a deeper model."
+            )
+        if worker.cuts is not None or worker.stages == 1:
+            return tuple(_layer_index(cut, number, model) for cut in worker.cuts or ())
+        if not (found := best(worker)):
+            why = (
+                "can be split as it asks"
+                if worker.ranks > worker.stages
+                else "pass on plain tensors"
+            )
+            raise InputError(
+                f"{has}, but too few of the model's layers {why}; give it fewer devices, or "
+                "cuts, to learn which layer is in the way."
+            )
+        return found
+
+    def completed(number: int, worker: WorkerConfig) -> WorkerConfig:
+        worker = replace(worker, cuts=_checked(cuts(number, worker), number, job, model))
+        if worker.ranks == worker.stages:
+            return worker
+        return with_splits(worker, number, model, budget.pipeline(worker))
+
+    return tuple(completed(*each) for each in enumerate(job.worker))
+
+
+def _checked(cuts: Sequence[int], number: int, job: Job, model: Model) -> tuple[int, ...]:
+    layers = len(model.layers)
+    if any(first >= stop for first, stop in pairwise([0, *cuts, layers])):
+        raise InputError(
+            f"worker[{number}].cuts is {list(job.worker[number].cuts or ())}, but cuts must rise, "
+            f"and lie from 1 to {layers - 1} for a model of {count(layers, 'layer')}."
+        )
+    for name, reach in model.reach.items() if job.pipeline.schedule == "pipedream" else ():
+        if any(cut in reach[1:] for cut in cuts):
+            raise InputError(
+                f'"pipedream" runs each stage on weights of another age, so {name} cannot be tied '
+                f'across the stages of worker[{number}]; use "2bw" or "hetpipe".'
+            )
+    return tuple(cuts)
+
+
+def _layer_index(cut: int | str, number: int, model: Model) -> int:
+    if isinstance(cut, int):
+        return cut
+    for index, layer in enumerate(model.layers):
+        if f"{layer.name}.".startswith(f"{cut}."):
+            return index
+    paths = (layer.name.split(".") for layer in model.layers if layer.name)
+    depth = cut.count(".") + 1
+    names = list(dict.fromkeys(".".join(path[:depth]) for path in paths))
+    raise InputError(
+        f"worker[{number}].cuts: the model cannot be cut at {cut!r}, which is no submodule that "
+        f"runs, or lies within a child of a Sequential. {suggest(cut, names)}"
+    )

@@ -1,0 +1,153 @@
+"""From a job's [data] to minibatches as the model takes them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from hetps._core.devices import Array
+from hetps._core.errors import InputError
+from hetps._data import arrays, cifar, files, idx
+from hetps._data.fingerprint import fingerprint
+from hetps._data.images import ImageFolder
+from hetps._data.labels import LabelEncoder
+from hetps._data.map_style import MapStyleDataset
+from hetps._data.samples import Batch, Source, checked, in_memory
+from hetps._data.synthetic import Synthetic
+from hetps._formats import references
+from hetps._formats.job import DataConfig, Job
+
+_AUGMENT_STREAM = 2
+
+
+@dataclass(frozen=True)
+class DataSplit:
+    samples: Source
+    settings: DataConfig
+    dtype: str
+    seed: int
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    @property
+    def loaders(self) -> int:
+        """By default one, if a minibatch takes longer to make than to fetch from a process."""
+        if self.settings.loaders is not None:
+            return self.settings.loaders
+        at_hand = isinstance(self.samples, Synthetic) or in_memory(self.samples) is not None
+        return int(not at_hand or bool(self.settings.crop or self.settings.flip))
+
+    def batch(self, rows: Array, minibatch: int = 0) -> Batch:
+        """Minibatch 0 is for evaluating, and is neither shifted nor flipped."""
+        seed = (self.seed, _AUGMENT_STREAM, minibatch)
+        (first, *others), targets = self.samples.fetch(rows, seed)
+        if self.settings.crop or self.settings.flip:
+            first = self._augmented(first, rows, seed if minibatch else None)
+        inputs = (self._normalised(self._numbers(first)), *map(self._numbers, others))
+        return Batch(inputs, self._numbers(targets, pixels=False))
+
+    def _numbers(self, array: Array, pixels: bool = True) -> Array:
+        if array.dtype == np.uint8 and pixels:
+            return np.divide(array, 255, dtype=self.dtype, order="C")
+        kinds = {"f": self.dtype, "b": "bool"}
+        return array.astype(kinds.get(array.dtype.kind, "int64"), order="C", copy=False)
+
+    def _normalised(self, x: Array) -> Array:
+        for key, apply in (("mean", np.subtract), ("std", np.divide)):
+            if (given := getattr(self.settings, key)) is not None:
+                values = np.array(given, self.dtype).reshape(-1, *[1] * (x.ndim - 2))
+                if x.ndim < 2 or len(values) not in (1, x.shape[1]):
+                    raise InputError(
+                        f"data.{key} has {len(values)} values for samples of shape {x.shape[1:]}; "
+                        "give one, or one for each channel."
+                    )
+                x = apply(x, values, dtype=self.dtype)
+        return x
+
+    def _augmented(self, x: Array, rows: Array, seed: tuple[int, ...] | None) -> Array:
+        if x.ndim != 4:
+            raise InputError(
+                f"data.crop and data.flip need images of channels x height x width, not samples "
+                f"of shape {x.shape[1:]}; remove them."
+            )
+        margin = self.settings.crop
+        if not isinstance(self.samples, ImageFolder):  # Which leaves a margin of real pixels.
+            x = np.pad(x, [(0, 0), (0, 0), (margin, margin), (margin, margin)])
+        (height, width), views = (side - 2 * margin for side in x.shape[2:]), []
+        for image, row in zip(x, rows.tolist(), strict=True):
+            top, left, mirrored = margin, margin, 0
+            if seed:  # Keyed by the sample, so that the deal to the workers changes nothing.
+                draws = [2 * margin + 1, 2 * margin + 1, 1 + self.settings.flip]
+                top, left, mirrored = np.random.default_rng([*seed, row]).integers(draws).tolist()
+            window = image[:, top : top + height, left : left + width]
+            views.append(window[:, :, ::-1] if mirrored else window)
+        return np.stack(views)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: DataSplit
+    test: DataSplit | None
+    classes: Sequence[str] = ()
+    """Their names, where the labels are names."""
+
+    @cached_property
+    def fingerprint(self) -> dict[str, int]:
+        """By what each checksum is of, such as "training inputs"."""
+        splits = (("training", self.train), ("test", self.test))
+        return {
+            f"{name} {part}": checksum
+            for name, split in splits
+            for part, checksum in (fingerprint(split.samples) if split else {}).items()
+        }
+
+
+def load_dataset(job: Job) -> Dataset:
+    numbering = LabelEncoder()
+    train, *tests = (
+        DataSplit(source, job.data, job.model.wide, job.train.seed)
+        for source in sources(job.data, job.model.loss is None, numbering)
+    )
+    return Dataset(train, next(iter(tests), None), numbering.names)
+
+
+def sources(
+    data: DataConfig, classes: bool = True, numbering: LabelEncoder | None = None
+) -> tuple[Source, ...]:
+    """The training samples, and then any test samples."""
+    if data.dataset:
+        return _users(data)
+    if data.name == "digits":
+        return arrays.digits()
+    if data.shape:
+        return (Synthetic(data.shape, data.samples or 1, data.classes or 1),)
+    if data.name in ("cifar-10", "cifar-100"):
+        return cifar.read(data.name, data.path)
+    if data.name:
+        folder = idx.find(data.name, data.path)
+        splits = (idx.read_split(folder, split) for split in ("train", "t10k"))
+        return tuple(checked(*split, LabelEncoder()) for split in splits)
+    found: list[Source] = []
+    numbering = numbering or LabelEncoder()
+    for path in map(Path, filter(None, (data.train, data.test))):
+        if not files.is_folder(path):
+            found.append(arrays.npz(path, numbering if classes else None))
+        elif files.find(path, "x.npy") or files.find(path, "y.npy"):
+            found.append(arrays.mapped(path, numbering if classes else None))
+        else:
+            found.append(ImageFolder(path, data.image_size + 2 * data.crop, numbering))
+    return tuple(found)
+
+
+def _users(data: DataConfig) -> tuple[Source, ...]:
+    made = references.load(data.dataset or "", "data.dataset")()
+    collate = references.load(data.collate, "data.collate") if data.collate else None
+    splits = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    return tuple(
+        MapStyleDataset(split, collate, f"the {name} dataset")
+        for split, name in zip(splits, ("training", "test"), strict=True)
+        if split is not None or name == "training"
+    )

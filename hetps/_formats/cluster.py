@@ -1,0 +1,94 @@
+"""The keys of a cluster file."""
+
+from collections.abc import Collection, Iterable
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from hetps._core.errors import InputError, suggest
+from hetps._core.units import Bytes, Flops, Rate, Seconds
+from hetps._formats.job import MAX_RANKS, Slowdown
+from hetps._formats.toml import Table
+
+FORMAT = 1
+OVERHEAD = Seconds(200e-6)
+"""The Python around each action, its messages included."""
+
+Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,254}\Z")]
+_Few = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+_Series = Annotated[tuple[Annotated[float, Meta(ge=0, le=1e18)], ...], Meta(min_length=1)]
+_SlurmWords = Annotated[str, Meta(pattern=r"^[\w:.,&|*()\[\]-]+\Z")]
+
+
+class LayerProfile(Table, frozen=True):
+    """Each list has one figure for each batch size."""
+
+    label: str
+    forward_ms: _Series
+    backward_ms: _Series
+    to_inputs_ms: _Series
+    to_weights_ms: _Series
+    kept_bytes: _Series
+
+
+class Profile(Table, frozen=True):
+    model: str
+    fingerprint: str
+    batch_sizes: Annotated[tuple[Annotated[int, Meta(ge=1, le=2**40)], ...], Meta(min_length=1)]
+    stage: LayerProfile
+    """What a stage costs besides its layers."""
+    layer: tuple[LayerProfile, ...]
+
+
+class DeviceKind(Table, frozen=True):
+    name: Name
+    device: Literal["cpu", "cuda"]
+    flops: Flops | None = None
+    efficiency: Annotated[float, Meta(ge=1e-6, le=1)] = 0.5
+    memory: Bytes | None = None
+    memory_bandwidth: Rate | None = None
+    overhead: Seconds = OVERHEAD
+    slowdown: Slowdown = 1.0
+    hardware: str | None = None
+    gres: _SlurmWords | None = None
+    profile: Profile | None = None
+
+
+class LinkSpeed(Table, frozen=True):
+    bandwidth: Rate
+    """In each direction."""
+    latency: Seconds
+
+
+class HostLink(LinkSpeed, frozen=True):
+    between: tuple[str, str]
+
+
+class Host(Table, frozen=True):
+    name: Name
+    count: _Few = 1
+    devices: tuple[str, ...] = ()
+    memory_bandwidth: Rate | None = None
+    """Of its processor, on which servers add."""
+    cores: _Few | None = None
+    """Which its servers and CPU devices share."""
+    constraint: _SlurmWords | None = None
+    partition: _SlurmWords | None = None
+    inside: LinkSpeed | None = None
+    network: LinkSpeed | None = None
+    assumed: tuple[Literal["inside"], ...] = ()
+    """The keys that `hetps profile` could not measure, and filled in."""
+
+
+class Cluster(Table, frozen=True, kw_only=True):
+    format: _Few = FORMAT
+    noise: Annotated[float, Meta(ge=0, le=10)] = 0.0
+    kind: Annotated[tuple[DeviceKind, ...], Meta(min_length=1)]
+    host: Annotated[tuple[Host, ...], Meta(min_length=1)]
+    link: tuple[HostLink, ...] = ()
+
+
+def check_known(names: Iterable[str], known: Collection[str], complaint: str) -> None:
+    """For the names by which a file refers to kinds and hosts."""
+    for name in (name for name in names if name not in known):
+        raise InputError(f"{complaint} {name!r}. {suggest(name, known)}")

@@ -1,0 +1,285 @@
+"""The keys of a job file. None stands for a default that depends on other keys."""
+
+from collections.abc import Iterable
+from itertools import cycle, islice, repeat
+from typing import Annotated, Any, Literal, TypeVar
+
+from msgspec import Meta, field
+
+from hetps._core.units import Bytes
+from hetps._formats.toml import Table
+from hetps._sync.mixing import GroupSettings
+from hetps._sync.staleness import Staleness
+
+T = TypeVar("T")
+
+FORMAT = 1
+MAX_RANKS = 65_536
+_PATIENCE = 4  # Groups for each worker; it lets the others run about 8 steps ahead of a straggler.
+
+_Positive = Annotated[int, Meta(ge=1, le=2**40)]
+_Natural = Annotated[int, Meta(ge=0, le=2**40)]
+_Few = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+_Amount = Annotated[float, Meta(ge=0, le=1e30)]
+_Seconds = Annotated[float, Meta(gt=0)]
+_Fraction = Annotated[float, Meta(ge=0, lt=1)]
+_Real = Annotated[float, Meta(ge=-1e30, le=1e30)]
+_Scale = Annotated[float, Meta(gt=0, le=1e30)]
+_Names = Annotated[tuple[str, ...], Meta(min_length=1)]
+_Places = Annotated[tuple[str | _Names, ...], Meta(min_length=1)]
+_Type = Literal["I", "II", "III"]
+Slowdown = Annotated[float, Meta(ge=1, le=1e6)]
+
+
+class ModelConfig(Table, frozen=True):
+    name: Literal["mlp", "vgg", "resnet"] | None = None
+    sizes: Annotated[tuple[_Positive, ...], Meta(min_length=2, max_length=4096)] | None = None
+    depth: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    width: _Few | None = None
+    classes: _Positive | None = None
+    batch_norm: bool | None = None
+    dropout: _Fraction | None = None
+    torch: str | None = None
+    loss: str | None = None
+    init: str | None = None
+    dtype: Literal["float32", "float64", "bfloat16", "float16"] = "float32"
+    check: bool = True
+
+    @property
+    def half_dtype(self) -> str | None:
+        """The dtype of activations and their messages, if it is not that of the weights."""
+        return self.dtype if self.dtype.endswith("16") else None
+
+    @property
+    def wide(self) -> str:
+        """Of the weights and the arithmetic."""
+        return "float32" if self.half_dtype else self.dtype
+
+
+class DataConfig(Table, frozen=True):
+    name: (
+        Literal["digits", "fashion-mnist", "mnist", "cifar-10", "cifar-100", "synthetic"] | None
+    ) = None
+    shape: Annotated[tuple[_Positive, ...], Meta(min_length=1, max_length=8)] | None = None
+    samples: Annotated[int, Meta(ge=1, le=10**8)] | None = None
+    classes: _Positive | None = None
+    path: str | None = None
+    train: str | None = None
+    test: str | None = None
+    dataset: str | None = None
+    collate: str | None = None
+    shuffle: bool = True
+    mean: _Real | tuple[_Real, ...] | None = None
+    std: _Scale | tuple[_Scale, ...] | None = None
+    crop: Annotated[int, Meta(ge=0, le=4096)] = 0
+    flip: bool = False
+    image_size: Annotated[int, Meta(ge=1, le=16_384)] = 224
+    loaders: Annotated[int, Meta(ge=0, le=256)] | None = None
+
+
+class TrainConfig(Table, frozen=True):
+    epochs: _Positive | None = None
+    steps: _Positive | None = None
+    batch_size: _Positive = 64
+    seed: Annotated[int, Meta(ge=0)] = 0
+    eval_every: _Positive | None = None
+    target_accuracy: Annotated[float, Meta(gt=0, le=1)] | None = None
+    max_seconds: _Seconds | None = None
+    timeout: _Seconds = 300.0
+    stall_timeout: _Seconds = 4 * 3600.0
+
+
+class OptimizerConfig(Table, frozen=True):
+    name: Literal["sgd", "adam", "adamw"] = "sgd"
+    lr: _Amount | None = None
+    momentum: _Fraction = 0.0
+    weight_decay: _Amount | None = None
+    betas: tuple[_Fraction, _Fraction] = (0.9, 0.999)
+    eps: _Scale = 1e-8
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: _Natural = 0
+    clip_norm: _Scale | None = None
+    damping: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    lookahead: bool | None = None
+    """None is off, but lets `hetps plan` turn it on."""
+    custom: str | None = None
+
+
+class SyncConfig(Table, frozen=True):
+    mode: Literal["wsp", "ssp", "asp", "bsp", "groups"] | None = None
+    D: _Natural = 0
+    servers: Annotated[int, Meta(ge=0, le=MAX_RANKS)] | None = None
+    pull: Literal["eager", "lazy"] = "eager"
+    combine: Literal["mean", "sum"] = "mean"
+    deterministic: bool = False
+    device: str = "cpu"
+    policy: str | None = None
+    group_size: Annotated[int, Meta(ge=2, le=MAX_RANKS)] = 2
+    hosts: _Names | None = None
+    sharding: Literal["even", "local"] = "even"
+
+
+class PipelineConfig(Table, frozen=True):
+    schedule: (
+        Literal["hetpipe", "gpipe", "1f1b", "interleaved", "zero-bubble", "pipedream", "2bw"] | None
+    ) = None
+    Nm: _Few | None = None
+    microbatches: _Few | None = None
+    chunks: _Few = 2
+
+
+class CheckpointConfig(Table, frozen=True):
+    every_steps: _Positive | None = None
+    every_minutes: _Seconds | None = None
+    keep: _Positive = 3
+    allow_changed_data: bool = False
+
+    @property
+    def periodic(self) -> bool:
+        return bool(self.every_steps or self.every_minutes)
+
+
+class MemoryConfig(Table, frozen=True):
+    budget: str | None = None
+    recompute: bool | Literal["stage", "sqrt"] | None = None
+    swap: bool | None = None
+    swap_folder: str | None = None
+
+    @property
+    def room(self) -> Bytes | None:
+        return Bytes.parse(self.budget) if self.budget is not None else None
+
+    @property
+    def saves(self) -> bool:
+        return bool(self.budget or self.recompute or self.swap)
+
+
+class PlanConfig(Table, frozen=True):
+    samples_per_second: _Scale | None = None
+    hardware: dict[str, str] = field(default_factory=dict)
+    """For a kind of device, words that its own name must have."""
+
+
+class WorkerConfig(Table, frozen=True):
+    """In a list with an entry for each stage, a split stage's entry has one for each device."""
+
+    devices: _Places
+    hosts: _Places | None = None
+    kinds: _Places | None = None
+    count: _Few = 1
+    cuts: tuple[int | str, ...] | None = None
+    shares: tuple[_Scale | tuple[_Scale, ...], ...] | None = None
+    splits: _Type | dict[str, _Type] | None = None
+    batch_size: _Positive | None = None
+    slowdown: Slowdown | tuple[Slowdown | tuple[Slowdown, ...], ...] = 1.0
+    jitter: Annotated[float, Meta(ge=0, le=10)] = 0.0
+    stall: Slowdown = 5.0
+    stall_chance: Annotated[float, Meta(ge=0, le=1)] = 0.0
+
+    @property
+    def stages(self) -> int:
+        return len(self.devices)
+
+    @property
+    def widths(self) -> list[int]:
+        """How many devices each stage has."""
+        return [1 if isinstance(stage, str) else len(stage) for stage in self.devices]
+
+    @property
+    def ranks(self) -> int:
+        return sum(self.widths)
+
+    def each(self, key: str) -> list[Any]:
+        """A key's value for each rank."""
+        value = getattr(self, key)
+        stages = zip(
+            value if isinstance(value, tuple) else repeat(value), self.widths, strict=False
+        )
+        return [
+            x for own, width in stages for x in (own if isinstance(own, tuple) else [own] * width)
+        ]
+
+    def by_stage(self, by_rank: Iterable[T]) -> list[tuple[T, ...]]:
+        left = iter(by_rank)
+        return [tuple(islice(left, width)) for width in self.widths]
+
+    def nested(self, by_rank: Iterable[Any]) -> tuple[Any, ...]:
+        """The inverse of `each`."""
+        return tuple(own if own[1:] else own[0] for own in self.by_stage(by_rank))
+
+
+class Job(Table, frozen=True, kw_only=True):
+    format: _Positive = FORMAT
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    sync: SyncConfig = SyncConfig()
+    pipeline: PipelineConfig = PipelineConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    memory: MemoryConfig = MemoryConfig()
+    plan: PlanConfig = field(default_factory=PlanConfig)
+    worker: Annotated[tuple[WorkerConfig, ...], Meta(min_length=1)]
+
+    @property
+    def workers(self) -> list[WorkerConfig]:
+        """One entry per virtual worker, where `worker` has one per table."""
+        return [table for table in self.worker for _ in range(table.count)]
+
+    @property
+    def ranks(self) -> int:
+        return sum(table.count * table.ranks for table in self.worker) + (self.sync.servers or 0)
+
+    @property
+    def hosts(self) -> list[str] | None:
+        """Each rank's host, by the job's own names for them. Servers take theirs in turn."""
+        stages = [host for worker in self.workers if worker.hosts for host in worker.each("hosts")]
+        serving = cycle(self.sync.hosts or dict.fromkeys(stages))
+        return [*stages, *islice(serving, self.sync.servers or 0)] if stages else None
+
+    @property
+    def uses_gpus(self) -> bool:
+        names = [name for table in self.worker for name in table.each("devices")]
+        names += [self.sync.device] * bool(self.sync.servers)
+        return not all(name.endswith("cpu") for name in names)
+
+    @property
+    def emulated(self) -> bool:
+        return any(t.jitter or t.stall_chance or max(t.each("slowdown")) > 1 for t in self.worker)
+
+    @property
+    def has_splits(self) -> bool:
+        return any(table.ranks > table.stages for table in self.worker)
+
+    @property
+    def microbatches(self) -> int:
+        """How many pieces a minibatch is really cut into."""
+        whole = self.pipeline.schedule in ("hetpipe", "pipedream")
+        return 1 if whole else self.pipeline.microbatches or 1
+
+    def chunks(self, worker: WorkerConfig) -> int:
+        """How many parts of the model each of a worker's stages runs."""
+        interleaves = self.pipeline.schedule == "interleaved" and worker.stages > 1
+        return self.pipeline.chunks if interleaves else 1
+
+    def delay(self, stage: int, stages: int) -> int:
+        delays = {"hetpipe": self.pipeline.Nm or 1, "pipedream": stages - stage, "2bw": 2}
+        return delays.get(self.pipeline.schedule or "", 1)
+
+    @property
+    def grouping(self) -> GroupSettings | None:
+        patience = _PATIENCE * len(self.workers)
+        return GroupSettings(self.sync.group_size, patience) if self.sync.mode == "groups" else None
+
+    @property
+    def rule(self) -> Staleness:
+        """With the longest delay of any stage."""
+        mode, in_flight = self.sync.mode, self.pipeline.Nm or 1
+        return Staleness(
+            delay=self.delay(0, max(table.stages for table in self.worker)),
+            wave=in_flight if mode == "wsp" else 1,
+            bound=None if mode in ("asp", "groups") else 0 if mode == "bsp" else self.sync.D,
+            exact=self.sync.deterministic,
+            combined=mode == "bsp",
+            stashed=self.pipeline.schedule in ("pipedream", "2bw"),
+        )

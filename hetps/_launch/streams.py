@@ -1,0 +1,77 @@
+"""Output that outlives its reader. After `| head` has gone, a command goes on without it."""
+
+import os
+import select
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+from typing import IO, Any, TextIO, cast
+
+from hetps._cli import terminal
+from hetps._comm.transport.world import launcher
+
+
+@contextmanager
+def tolerating_closed_pipes() -> Iterator[None]:
+    out, errors = _Stream(sys.stdout, 1), _Stream(sys.stderr, 2)
+    with redirect_stdout(cast(TextIO, out)), redirect_stderr(cast(TextIO, errors)):
+        try:
+            yield
+        finally:
+            out.flush()
+
+
+class _Stream:
+    """Discards what is written to it once nobody reads it."""
+
+    def __init__(self, stream: TextIO, descriptor: int) -> None:
+        self._stream = stream
+        # A launcher that writes to a closed pipe dies of it, and takes its ranks along.
+        self._launchers = terminal.launcher_file(descriptor) if launcher() else None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._writing():
+            self._stream.write(text)
+        return len(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.write(line)
+
+    def flush(self) -> None:
+        with self._writing():
+            self._stream.flush()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        if self._launchers and _is_closed_pipe(self._launchers):
+            self._discard()
+        try:
+            yield
+        except BrokenPipeError:
+            self._discard()
+
+    def _discard(self) -> None:
+        self._launchers = None
+        with Path(os.devnull).open("wb") as null:
+            os.dup2(null.fileno(), self._stream.fileno())
+
+
+def _is_closed_pipe(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_fifo():
+            with os.fdopen(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "wb") as pipe:
+                (poller := select.poll()).register(pipe, select.POLLERR)
+                return bool(poller.poll(0))
+    return False
+
+
+def relay(pipe: IO[bytes], descriptor: int) -> None:
+    """Copies what is waiting in a child's pipe to this process's output, if that has a reader."""
+    os.set_blocking(pipe.fileno(), False)
+    with suppress(BrokenPipeError), open(descriptor, "wb", closefd=False) as output:
+        output.write(pipe.read() or b"")

@@ -1,0 +1,378 @@
+"""The built-in layers, with the arithmetic and the names of PyTorch's, on NumPy or CuPy."""
+
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from hetps._core.devices import Array, device_of
+from hetps._model.interface import Emit, PassContext, Weights
+from hetps._model.tensor_parallel.types import Fork, Graph, Product
+
+Shape = tuple[int, ...]
+
+MOST_UNFOLDED = 1 << 24
+"""A convolution takes as many samples at a time as unfold into this many values."""
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    shape: Shape
+    start: float | Literal["he"]
+    trained: bool = True
+    integer: bool = False
+
+
+class Module:
+    """One array in, one out. The base class is the identity."""
+
+    label = "Identity"
+    tensors: Sequence[TensorSpec] = ()
+    keeps_input = keeps_output = False
+    """For the backward pass."""
+    operations = keeps_more = unfolded = 0
+    """For one sample in a forward pass. The last two count elements."""
+    branches: Sequence[Sequence["Module"]] = ()
+
+    def __init__(self, name: str, shape: Shape) -> None:
+        """`shape` is that of one sample coming in, and `self.shape` of one going out."""
+        self.name, self.shape = name, shape
+
+    def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
+        return x, None
+
+    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
+        return error
+
+    def backward_to_weights(self, saved: Any, error: Array, emit: Emit) -> None:
+        """For the first layer, whose input needs no gradient."""
+        self.backward(saved, error, emit)
+
+    def graph(self, entering: Shape, itemsize: int) -> Graph:
+        """What in it can be split."""
+        if not self.operations:
+            return ()
+        x, y, weights = (
+            itemsize * math.prod(s) for s in (entering, self.shape, self.tensors[0].shape)
+        )
+        return (Product(self.name, entering[0], self.shape[0], x, y, weights, self.operations),)
+
+
+class Linear(Module):
+    """It flattens its input."""
+
+    keeps_input = True
+
+    def __init__(self, name: str, shape: Shape, outputs: int) -> None:
+        super().__init__(name, (outputs,))
+        self.label = f"Linear({math.prod(shape)}, {outputs})"
+        self.operations = 2 * math.prod(shape) * outputs
+        self._weight, self._bias = f"{name}.weight", f"{name}.bias"
+        self.tensors = (
+            TensorSpec(self._weight, (outputs, math.prod(shape)), "he"),
+            TensorSpec(self._bias, (outputs,), 0),
+        )
+
+    def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
+        flat, weight = x.reshape(len(x), -1), weights[self._weight]
+        y = flat @ weight.T
+        y += weights[self._bias]
+        return y, (flat, weight, x.shape)
+
+    def backward_to_weights(self, saved: Any, error: Array, emit: Emit) -> None:
+        def fill(gradients: Weights) -> None:
+            np.matmul(error.T, saved[0], out=gradients[self._weight])
+            error.sum(axis=0, out=gradients[self._bias])
+
+        emit(fill)
+
+    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
+        self.backward_to_weights(saved, error, emit)
+        result: Array = (error @ saved[1]).reshape(saved[2])
+        return result
+
+
+class ReLU(Module):
+    label, keeps_output = "ReLU", True
+
+    def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
+        y = np.maximum(x, 0)
+        return y, y
+
+    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
+        result: Array = error * (saved > 0)
+        return result
+
+
+class Dropout(Module):
+    label = "Dropout"
+
+    def __init__(self, name: str, shape: Shape, share: float) -> None:
+        super().__init__(name, shape)
+        self._share, self.keeps_more = share, math.prod(shape) if share else 0
+
+    def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
+        if context.stream is None or not self._share:
+            return x, 1
+        # Drawn on the host, so that every device gets the same mask.
+        random = np.random.default_rng([*context.stream, zlib.crc32(self.name.encode())])
+        kept = (random.random(x.shape, np.float32) >= self._share).astype(x.dtype)
+        mask = device_of(x).put(kept / (1 - self._share))
+        return x * mask, mask
+
+    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
+        result: Array = error * saved
+        return result
+
+
+class _Windowed(Module):
+    """Works on images with the channels first in memory, where a convolution is one product."""
+
+    def __init__(self, name: str, shape: Shape, size: int, stride: int, padding: int) -> None:
+        self._size, self._stride, self._padding = size, stride, padding
+        super().__init__(name, (shape[0], *map(self._length, shape[1:])))
+        self.keeps_input = not padding
+        if padding:
+            self.keeps_more = shape[0] * math.prod(side + 2 * padding for side in shape[1:])
+
+    def _length(self, side: int) -> int:
+        return (side + 2 * self._padding - self._size) // self._stride + 1
+
+    def _canvas(self, like: Array, shape: Shape, value: float) -> tuple[Array, Array]:
+        """A padded array for images of `shape`, and the images' part of it."""
+        (samples, channels, height, width), pad = shape, self._padding
+        padded = (channels, samples, height + 2 * pad, width + 2 * pad)
+        canvas = device_of(like).empty(padded, like.dtype)
+        canvas.fill(value)
+        return canvas, _swapped(canvas[:, :, pad : pad + height, pad : pad + width])
+
+    def _padded(self, x: Array, value: float) -> Array:
+        if not self._padding:
+            return _swapped(x)
+        canvas, inside = self._canvas(x, x.shape, value)
+        inside[...] = x
+        return canvas
+
+    def _taps(self, canvas: Array) -> Iterator[Array]:
+        """For each place in the window, the pixels that it falls on."""
+        size, step = self._size, self._stride
+        height, width = (side - size + 1 for side in canvas.shape[2:])
+        for row in range(size):
+            for column in range(size):
+                yield canvas[:, :, row : row + height : step, column : column + width : step]
+
+
+class Conv2d(_Windowed):
+    def __init__(
+        self,
+        name: str,
+        shape: Shape,
+        channels: int,
+        size: int,
+        stride: int = 1,
+        bias: bool = False,
+        padding: int | None = None,
+    ) -> None:
+        super().__init__(name, shape, size, stride, size // 2 if padding is None else padding)
+        self.shape, self.unfolded = (channels, *self.shape[1:]), size * size * math.prod(self.shape)
+        self.operations = 2 * channels * self.unfolded
+        self.label = f"Conv2d({shape[0]}, {channels}, {size})"
+        self._weight, self._bias = f"{name}.weight", f"{name}.bias" if bias else None
+        self.tensors = [TensorSpec(self._weight, (channels, shape[0], size, size), "he")]
+        self.tensors += [TensorSpec(self._bias, (channels,), 0)] if self._bias else []
+
+    def _columns(self, canvas: Array) -> Array:
+        taps = list(self._taps(canvas))
+        shape = (len(canvas), len(taps), *taps[0].shape[1:])
+        columns = device_of(canvas).empty(shape, canvas.dtype)
+        for number, tap in enumerate(taps):
+            columns[:, number] = tap
+        return columns.reshape(len(canvas) * len(taps), -1)
+
+    def _groups(self, samples: int) -> list[slice]:
+        size = max(1, MOST_UNFOLDED // self.unfolded)
+        return [slice(start, start + size) for start in range(0, samples, size)]
+
+    def _rows(self, error: Array) -> Array:
+        return _swapped(error).reshape(error.shape[1], -1)
+
+    def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
+        canvas, weight = self._padded(x, 0), weights[self._weight]
+        weight = weight.reshape(len(weight), -1)
+        parts = [weight @ self._columns(canvas[:, group]) for group in self._groups(len(x))]
+        y = np.concatenate(parts, axis=1) if parts[1:] else parts[0]
+        if self._bias:
+            y += weights[self._bias].reshape(-1, 1)
+        # The columns are made again for the gradient: they are nine times the size of the input.
+        images = y.reshape(len(y), len(x), *map(self._length, x.shape[2:]))
+        return _swapped(images), (canvas, weight, x.shape)
+
+    def backward_to_weights(self, saved: Any, error: Array, emit: Emit) -> None:
+        def fill(gradients: Weights) -> None:
+            target = gradients[self._weight].reshape(error.shape[1], -1)
+            for group in self._groups(len(error)):
+                rows, columns = self._rows(error[group]), self._columns(saved[0][:, group])
+                if group.start:
+                    target += rows @ columns.T
+                else:
+                    np.matmul(rows, columns.T, out=target)
+            if self._bias:
+                self._rows(error).sum(axis=1, out=gradients[self._bias])
+
+        emit(fill)
+
+    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
+        self.backward_to_weights(saved, error, emit)
+        _, weight, shape = saved
+        canvas, inside = self._canvas(error, shape, 0)
+        for group in self._groups(len(error)):
+            columns = weight.T @ self._rows(part := error[group])
+            columns = columns.reshape(shape[1], -1, len(part), *error.shape[2:])
+            for number, tap in enumerate(self._taps(canvas[:, group])):
+                tap += columns[:, number]
+        return inside
+
+
+class MaxPool2d(_Windowed):
+    label, keeps_output = "MaxPool2d", True
+
+    def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
+        canvas = self._padded(x, -math.inf)
+        first, *others = self._taps(canvas)
+        y = first.copy()
+        for tap in others:
+            np.maximum(y, tap, out=y)
+        return _swapped(y), (canvas, y, x.shape)
+
+    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
+        padded, y, shape = saved
+        (canvas, inside), left = self._canvas(error, shape, 0), _swapped(error).copy()
+        # Of equal values the first gets all of the error.
+        for tap, target in zip(self._taps(padded), self._taps(canvas), strict=True):
+            taken = left * (tap == y)
+            target += taken
+            left -= taken
+        return inside
+
+
+class GlobalAveragePool(Module):
+    label = "AdaptiveAvgPool2d"
+
+    def __init__(self, name: str, shape: Shape) -> None:
+        super().__init__(name, shape[:1])
+
+    def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
+        return x.sum(axis=(2, 3)) / math.prod(x.shape[2:]), x.shape
+
+    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
+        result = device_of(error).empty(saved, error.dtype)
+        result[...] = error.reshape(*error.shape, 1, 1) / math.prod(saved[2:])
+        return result
+
+
+class BatchNorm2d(Module):
+    label = "BatchNorm2d"
+    EPSILON, _MOMENTUM = 1e-5, 0.1
+
+    def __init__(self, name: str, shape: Shape) -> None:
+        super().__init__(name, shape)
+        self.keeps_more = math.prod(shape)
+        self.tensors = (
+            TensorSpec(f"{name}.weight", shape[:1], 1),
+            TensorSpec(f"{name}.bias", shape[:1], 0),
+            TensorSpec(f"{name}.running_mean", shape[:1], 0, trained=False),
+            TensorSpec(f"{name}.running_var", shape[:1], 1, trained=False),
+            TensorSpec(f"{name}.num_batches_tracked", (), 0, trained=False, integer=True),
+        )
+
+    def track(self, weights: Weights, mean: Array, variance: Array, count: int) -> None:
+        running_mean, running_var, tracked = (weights[tensor.name] for tensor in self.tensors[2:])
+        running_mean += self._MOMENTUM * (mean - running_mean)
+        running_var += self._MOMENTUM * (variance * (count / max(1, count - 1)) - running_var)
+        tracked += 1
+
+    def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
+        *columns, _ = (weights[tensor.name] for tensor in self.tensors)
+        scale, shift, running_mean, running_var = (column.reshape(-1, 1) for column in columns)
+        rows = _swapped(x).reshape(x.shape[1], -1)
+        count = rows.shape[1]
+        if context.stream is None:
+            centred, variance = rows - running_mean, running_var
+        else:
+            mean = rows.sum(axis=1, keepdims=True) / count
+            centred = rows - mean
+            variance = (centred * centred).sum(axis=1, keepdims=True) / count
+            self.track(weights, mean[:, 0], variance[:, 0], count)
+        inverse = 1 / np.sqrt(variance + self.EPSILON)
+        centred *= inverse
+        y = centred * scale
+        y += shift
+        return _swapped(y.reshape(_swapped(x).shape)), (centred, scale * inverse)
+
+    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
+        normal, gain = saved
+        rows, count = _swapped(error).reshape(normal.shape), normal.shape[1]
+        sums = [(rows * normal).sum(axis=1, keepdims=True), rows.sum(axis=1, keepdims=True)]
+
+        def fill(gradients: Weights) -> None:
+            for tensor, total in zip(self.tensors, sums, strict=False):
+                gradients[tensor.name][...] = total[:, 0]
+
+        emit(fill)
+        result = normal * (sums[0] / -count)
+        result += rows
+        result -= sums[1] / count
+        result *= gain
+        return _swapped(result.reshape(_swapped(error).shape))
+
+
+class Residual(Module):
+    """ReLU of the sum of two branches."""
+
+    label, keeps_output = "Residual", True
+
+    def __init__(self, name: str, body: Sequence[Module], shortcut: Sequence[Module]) -> None:
+        super().__init__(name, body[-1].shape)
+        self.branches = (body, shortcut)
+        self.tensors = [tensor for module in (*body, *shortcut) for tensor in module.tensors]
+
+    def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
+        ends, tape = [], []
+        for branch in self.branches:
+            y = x
+            for module in branch:
+                y, saved = module.forward(weights, y, context)
+                tape.append(saved)
+            ends.append(y)
+        y = np.maximum(ends[0] + ends[1], 0)
+        return y, (y, tape)
+
+    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
+        y, tape = saved
+        error, starts = error * (y > 0), []
+        for branch in reversed(self.branches):
+            part = error
+            for module in reversed(branch):
+                part = module.backward(tape.pop(), part, emit)
+            starts.append(part)
+        result: Array = starts[0] + starts[1]
+        return result
+
+    def graph(self, entering: Shape, itemsize: int) -> Graph:
+        def of(branch: Sequence[Module]) -> Graph:
+            shapes = (entering, *(module.shape for module in branch))
+            return tuple(
+                n
+                for m, shape in zip(branch, shapes, strict=False)
+                for n in m.graph(shape, itemsize)
+            )
+
+        return (Fork(of(self.branches[0]), of(self.branches[1]), math.prod(self.shape) * itemsize),)
+
+
+def _swapped(images: Array) -> Array:
+    return images.swapaxes(0, 1)

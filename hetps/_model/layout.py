@@ -1,0 +1,167 @@
+"""Where each parameter lives, by name and element range and whatever the ranks are.
+
+    parameters   | 0.weight      | 0.bias | 2.weight   | 2.bias | 4.weight | 4.bias |
+    worker 0     | stage 0                | stage 1                                 |
+    worker 1     | stage 0                                      | stage 1           |
+    blocks       | 0                      | 1                   | 2                 |
+    servers      | 0                               | 1                              |
+    segments     | 0                      | 1      | 2          | 3                 |
+
+A block is whole parameters that no worker cuts apart: one flat buffer, with one version.
+A segment is the part of a block that one server holds. A weight that a stage splits among its
+devices is several parameters here: its tiles.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise, product
+from typing import Any
+
+import numpy as np
+
+from hetps._core.devices import Array, Device, device_of
+from hetps._core.ranges import split_evenly
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Shard(Parameter):
+    """A rectangle of a weight, seen as a matrix, that no worker splits further."""
+
+    whole: str
+    corner: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class ShardedParameter:
+    """Tiles that make up a rectangle."""
+
+    shape: tuple[int, ...]
+    shards: Sequence[Shard]
+
+    def only(self, shards: Sequence[Shard]) -> "ShardedParameter":
+        shards = sorted(shards, key=lambda each: each.corner)
+        ends = zip(shards[0].corner, shards[-1].corner, shards[-1].shape, strict=True)
+        shape = tuple(last + size - first for first, last, size in ends)
+        return self if len(shards) == len(self.shards) else ShardedParameter(shape, shards)
+
+    def parts(self, whole: Array) -> dict[str, Array]:
+        matrix, (top, left) = whole.reshape(len(whole), -1), self.shards[0].corner
+        return {
+            each.name: matrix[each.corner[0] - top :, each.corner[1] - left :][
+                : each.shape[0], : each.shape[1]
+            ]
+            for each in self.shards
+        }
+
+    def join(self, shards: Mapping[str, Array], device: Device | None = None) -> Array:
+        first = shards[self.shards[0].name]
+        whole = (
+            (device or device_of(first))
+            .lease(math.prod(self.shape), first.dtype)
+            .reshape(self.shape)
+        )
+        for name, part in self.parts(whole).items():
+            part[...] = shards[name]
+        return whole
+
+
+def shard(weight: Parameter, spans: Iterable[tuple[int, slice]]) -> ShardedParameter:
+    """Cut at the end of each span, along its axis."""
+    edges = [{0, weight.shape[0]}, {0, weight.size // weight.shape[0]}]
+    for axis, span in spans:
+        edges[axis].add(span.stop)
+    shards = [
+        Shard(f"{weight.name}[{a}:{b},{c}:{d}]", (b - a, d - c), weight.dtype, weight.name, (a, c))
+        for (a, b), (c, d) in product(*(pairwise(sorted(each)) for each in edges))
+    ]
+    return ShardedParameter(weight.shape, shards)
+
+
+@dataclass(frozen=True)
+class Block:
+    index: int
+    parameters: tuple[Parameter, ...]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.parameters[0].dtype
+
+    @cached_property
+    def size(self) -> int:
+        return sum(parameter.size for parameter in self.parameters)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @cached_property
+    def wholes(self) -> set[str]:
+        """The model's own names for its parameters, which may be tiles."""
+        return {each.whole if isinstance(each, Shard) else each.name for each in self.parameters}
+
+    @cached_property
+    def spans(self) -> list[tuple[Parameter, slice]]:
+        """Each parameter, and where it lies in the flat buffer."""
+        edges = pairwise(accumulate((p.size for p in self.parameters), initial=0))
+        return [(p, slice(*edge)) for p, edge in zip(self.parameters, edges, strict=True)]
+
+    def views(self, flat: Array) -> dict[str, Array]:
+        return {p.name: flat[span].reshape(p.shape) for p, span in self.spans}
+
+    def flatten(self, arrays: Mapping[str, Array], out: Array | None = None) -> Array:
+        flat = np.empty(self.size, self.dtype) if out is None else out
+        for name, part in self.views(flat).items():
+            part[...] = arrays[name]
+        return flat
+
+
+@dataclass(frozen=True)
+class Segment:
+    rank: int
+    span: slice
+    """Of the block's flat buffer."""
+
+
+def make_blocks(parameters: Sequence[Parameter]) -> list[Block]:
+    """One for each dtype, however the dtypes are mixed. Every block costs messages of its own."""
+    alike: dict[np.dtype[Any], list[Parameter]] = {}
+    for parameter in parameters:
+        alike.setdefault(parameter.dtype, []).append(parameter)
+    return [Block(number, tuple(members)) for number, members in enumerate(alike.values())]
+
+
+def shard_evenly(blocks: Sequence[Block], servers: Sequence[int]) -> list[list[Segment]]:
+    """Each block's segments, when the ranks in `servers` hold equal runs of the elements."""
+    shards = split_evenly(sum(block.size for block in blocks), len(servers))
+    segments, offset = [], 0
+    for block in blocks:
+        spans = [slice(max(s.start - offset, 0), min(s.stop - offset, block.size)) for s in shards]
+        held = [Segment(r, s) for r, s in zip(servers, spans, strict=True) if s.start < s.stop]
+        segments.append(held or [Segment(servers[0], slice(0, 0))])
+        offset += block.size
+    return segments
+
+
+def named(blocks: Iterable[Block], flats: Iterable[Array]) -> dict[str, Array]:
+    """Views of the blocks' buffers, by parameter name."""
+    arrays: dict[str, Array] = {}
+    for block, flat in zip(blocks, flats, strict=True):
+        arrays.update(block.views(flat))
+    return arrays

@@ -1,0 +1,39 @@
+"""What crosses a cut: contiguous arrays, and in 16-bit training narrow ones."""
+
+from typing import Any
+
+import numpy as np
+
+from hetps._core.devices import Array
+from hetps._model.interface import Activations, Emit, Gradients, PassContext, Stage, Weights
+from hetps._model.memory.offload import narrowed
+
+
+class StageBoundary:
+    def __init__(self, stage: Stage, half_dtype: np.dtype[Any] | None, is_last: bool) -> None:
+        """The last stage's outputs go to the loss, not over a cut."""
+        self._stage, self._half_dtype, self._is_last = stage, half_dtype, is_last
+
+    def forward(
+        self, weights: Weights, inputs: Activations, context: PassContext
+    ) -> tuple[Activations, Any]:
+        inputs = Activations(self._entering(inputs.arrays), inputs.outline)
+        outputs, tape = self._stage.forward(weights, inputs, context)
+        half_dtype = None if self._is_last else self._half_dtype
+        return Activations(_leaving(outputs.arrays, half_dtype), outputs.outline), tape
+
+    def backward(self, tape: Any, errors: Gradients, emit: Emit, context: PassContext) -> Gradients:
+        found = self._stage.backward(tape, self._entering(errors), emit, context)
+        return _leaving(found, self._half_dtype)
+
+    def _entering(self, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
+        """Samples and the loss's errors are rounded too, as if they had crossed a cut."""
+        if not self._half_dtype:
+            return arrays
+        small = (narrowed(array, self._half_dtype) for array in arrays)
+        return tuple(a.astype(np.float32) if a.dtype == self._half_dtype else a for a in small)
+
+
+def _leaving(arrays: tuple[Array, ...], half_dtype: np.dtype[Any] | None) -> tuple[Array, ...]:
+    small = (narrowed(array, half_dtype) for array in arrays)
+    return tuple(array if array.flags.c_contiguous else array.copy() for array in small)

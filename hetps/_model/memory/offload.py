@@ -1,0 +1,134 @@
+"""Keeps what a stage saves for its backward pass in 16 bits, or off its device, or both."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hetps._core.devices import Array, address
+from hetps._core.devices.offload import AHEAD, OffloadStore
+from hetps._model.interface import (
+    Activations,
+    Emit,
+    Gradients,
+    Kept,
+    PassContext,
+    Stage,
+    Weights,
+    discard,
+)
+
+
+class _Slot:
+    """One buffer. It knows the one saved before it, which the backward pass will want next."""
+
+    def __init__(self, flat: Array, store: OffloadStore | None, earlier: "_Slot | None") -> None:
+        self._fetch = store.evict(flat) if store else None
+        self._wait: Callable[[], Array] | None = None if store else lambda: flat
+        self._earlier = earlier if store else None
+
+    def prefetch(self, slots: int) -> None:
+        if self._fetch and not self._wait:
+            self._wait = self._fetch()
+        if self._earlier and slots > 1:
+            self._earlier.prefetch(slots - 1)
+
+    def get(self) -> Array:
+        self.prefetch(1 + AHEAD)
+        assert self._wait
+        return self._wait()
+
+
+class ActivationOffload:
+    """Of one forward pass. A buffer that two neighbouring layers save is kept once."""
+
+    def __init__(
+        self, weights: Weights, half_dtype: np.dtype[Any] | None, store: OffloadStore | None
+    ) -> None:
+        self._weights = {address(values) for values in weights.values()}
+        self._half_dtype, self._store = half_dtype, store
+        # These hold the buffers too, so that no other can come to have the same address.
+        self._now: dict[object, tuple[Array, _Slot]] = {}
+        self._before: dict[object, tuple[Array, _Slot]] = {}
+        self._last: _Slot | None = None
+        self.nbytes = [0]
+        """What each layer has added."""
+
+    def keep(self, array: Array) -> Kept:
+        if not array.size or not array.ndim or address(array) in self._weights:
+            return lambda: array
+        # It comes back with the same strides, so that it is summed in the same order.
+        swaps, dense = _in_memory_order(array)
+        if not dense.flags.c_contiguous:
+            self.nbytes[-1] += array.nbytes * all(array.strides)
+            return lambda: array
+        shape, dtype, key = dense.shape, array.dtype, (address(array), array.nbytes, array.dtype)
+        self._now[key] = self._now.get(key) or self._before.get(key) or (array, self._slot(dense))
+        slot = self._now[key][1]
+
+        def restored() -> Array:
+            values = slot.get().astype(dtype, copy=False).reshape(shape)
+            for axes in reversed(swaps):
+                values = values.swapaxes(*axes)
+            return values
+
+        return restored
+
+    def _slot(self, dense: Array) -> _Slot:
+        flat = narrowed(dense.reshape(-1), self._half_dtype)
+        self.nbytes[-1] += flat.nbytes
+        self._last = _Slot(flat, self._store, self._last)
+        return self._last
+
+    def watching(self, context: PassContext) -> PassContext:
+        def next_layer() -> None:
+            self._before, self._now = self._now, {}
+            self.nbytes.append(0)
+            context.poll()
+
+        return replace(context, keep=self.keep, poll=next_layer)
+
+    def end(self) -> None:
+        self._before, self._now, self._last = {}, {}, None
+
+
+def narrowed(array: Array, half_dtype: np.dtype[Any] | None) -> Array:
+    return array.astype(half_dtype) if half_dtype and array.dtype == np.float32 else array
+
+
+def _in_memory_order(array: Array) -> tuple[list[tuple[int, int]], Array]:
+    swaps = []
+    for axis in range(0 if array.flags.c_contiguous else array.ndim):
+        swaps.append((axis, max(range(axis, array.ndim), key=array.strides.__getitem__)))
+        array = array.swapaxes(*swaps[-1])
+    return swaps, array
+
+
+class OffloadedStage:
+    def __init__(
+        self, stage: Stage, half_dtype: np.dtype[Any] | None, store: OffloadStore | None
+    ) -> None:
+        self._stage, self._half_dtype, self._store = stage, half_dtype, store
+
+    def forward(
+        self, weights: Weights, inputs: Activations, context: PassContext
+    ) -> tuple[Activations, Any]:
+        if context.keep is discard:
+            return self._stage.forward(weights, inputs, context)
+        stash = ActivationOffload(weights, self._half_dtype, self._store)
+        result = self._stage.forward(weights, inputs, stash.watching(context))
+        stash.end()
+        return result
+
+    def backward(self, tape: Any, errors: Gradients, emit: Emit, context: PassContext) -> Gradients:
+        return self._stage.backward(tape, errors, emit, context)
+
+
+def kept_bytes(
+    stage: Stage, weights: Weights, inputs: Activations, half_dtype: np.dtype[Any] | None = None
+) -> list[int]:
+    """Runs a forward pass, and counts what each layer saves."""
+    stash = ActivationOffload(weights, half_dtype, None)
+    stage.forward(weights, inputs, stash.watching(PassContext(())))
+    return stash.nbytes[:-1]

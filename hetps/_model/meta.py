@@ -1,0 +1,89 @@
+"""A model's sizes without its arithmetic, for simulations that only keep time."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from hetps._core.devices import META, Array
+from hetps._model.costs import LayerCost
+from hetps._model.interface import (
+    Activations,
+    Emit,
+    EquivalentLayer,
+    EvaluationSums,
+    Gradients,
+    Loss,
+    Model,
+    PassContext,
+    Stage,
+    Weights,
+)
+from hetps._model.layout import Parameter
+
+
+class MetaModel(Model):
+    """Each layer has one flat parameter, and passes on one array of the right number of bytes."""
+
+    computes = False
+
+    def __init__(self, model: Model, merged: bool = True) -> None:
+        """A split stage needs its weights as they are, not `merged`."""
+        self.dtype, self.example, self.reach = model.dtype, model.example, model.reach
+        self._original, self.fewest_samples = model, model.fewest_samples
+
+        def merge(name: str, parts: Sequence[Parameter]) -> tuple[Parameter, ...]:
+            size = sum(part.nbytes for part in parts) // self.dtype.itemsize
+            return (Parameter(name, (size,), self.dtype),) if size else ()
+
+        self.layers = [
+            replace(
+                layer,
+                parameters=merge(f"layer {index}", layer.parameters)
+                if merged
+                else layer.parameters,
+                state=merge(f"state {index}", layer.state),
+            )
+            for index, layer in enumerate(model.layers)
+        ]
+
+    def sizes(self) -> Sequence[LayerCost]:
+        return self._original.profile.sizes
+
+    def _equivalents(self) -> Sequence[EquivalentLayer | None]:
+        return self._original.equivalents
+
+    def initial(self, parameter: Parameter) -> Array:
+        return META.empty(parameter.shape, parameter.dtype)
+
+    def stage(self, layers: range, split: bool = False) -> Stage:
+        return _MetaStage(self.profile.sizes[layers.stop - 1])
+
+    def loss(
+        self, outputs: Activations, targets: Array, divisor: float, scale: float = 1.0
+    ) -> Loss:
+        return Loss(META.empty((), self.dtype), outputs.arrays, len(targets))
+
+    def score(self, weights: Weights, inputs: Sequence[Array], targets: Array) -> EvaluationSums:
+        return EvaluationSums(math.nan, len(targets), None, len(targets))
+
+    def check(self, inputs: Sequence[Array], targets: Array, source: str) -> None:
+        self._original.check(inputs, targets, source)
+
+
+class _MetaStage:
+    def __init__(self, last: LayerCost) -> None:
+        self._last = last
+
+    def forward(
+        self, weights: Weights, inputs: Activations, context: PassContext
+    ) -> tuple[Activations, Any]:
+        samples = len(inputs.arrays[0])
+        each = math.ceil(self._last.leaving + self._last.carried / samples)
+        return Activations((META.empty((samples, each), np.uint8),)), inputs.arrays
+
+    def backward(self, tape: Any, errors: Gradients, emit: Emit, context: PassContext) -> Gradients:
+        emit(lambda gradients: [gradients[name] for name in gradients])
+        return tuple(tape)

@@ -1,0 +1,127 @@
+"""Making, copying and calling the user's module, as a plain training script would."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from hetps._core.devices import Array, as_tensor
+from hetps._core.errors import InputError
+from hetps._core.seeding import seed_everything
+from hetps._formats import references
+from hetps._formats.job import ModelConfig
+
+
+def build(settings: ModelConfig, seed: int, example: Sequence[Array]) -> nn.Module:
+    """On the CPU, with its real floats in the job's dtype, and ready to train."""
+    reference = settings.torch or ""
+    function: Callable[[], Any] = references.load(reference, "model.torch")
+    seed_everything(seed)
+    torch.manual_seed(seed % 2**64)
+    if not isinstance(module := function(), nn.Module):
+        code = getattr(function, "__code__", None)
+        where = f" ({code.co_filename}, line {code.co_firstlineno})" if code else ""
+        raise InputError(
+            f"model.torch: {reference.rpartition(':')[2]}(){where} returned "
+            f"{type(module).__name__}; it must return a torch.nn.Module."
+        )
+    _refuse_gradient_hooks(module)
+    module = module.cpu().double() if settings.wide == "float64" else module.cpu().float()
+    if not module.training:  # As `from_pretrained` leaves it. Otherwise the modes are meant.
+        module.train()
+    if any(map(nn.parameter.is_lazy, tensors_of(module).values())):
+        with evaluating(module), taking(example, "the training data"):
+            call(module, example)
+    dense_tensors_of(module)
+    return module
+
+
+def copied(module: nn.Module) -> nn.Module:
+    _refuse_gradient_hooks(module)
+    # Pruning and weight norm leave computed tensors on a layer, which deepcopy refuses.
+    values = (value for part in module.modules() for value in vars(part).values())
+    computed = (each for each in values if isinstance(each, torch.Tensor) and each.grad_fn)
+    try:
+        return copy.deepcopy(module, {id(each): each.detach().clone() for each in computed})
+    except (TypeError, RuntimeError) as error:
+        raise InputError(
+            f"the model cannot be copied. {references.explain(error)}\nGive a function that makes "
+            "a new one at each call."
+        ) from None
+
+
+def _refuse_gradient_hooks(module: nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise InputError(
+                f"model.torch: {name} has a hook on its gradient, but hetps sums gradients outside "
+                "autograd, where no hook sees them. Apply a mask in forward, as "
+                "torch.nn.utils.prune does, or clip with optimizer.clip_norm."
+            )
+
+
+def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Every parameter and buffer, under the first of its names."""
+    return dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+
+
+def dense_tensors_of(module: nn.Module) -> list[torch.Tensor]:
+    """But for those that a lazy layer has yet to make. Refuses tensors of any other kind."""
+    made = {n: each for n, each in tensors_of(module).items() if not nn.parameter.is_lazy(each)}
+    for name, tensor in made.items():
+        if tensor.layout != torch.strided or tensor.is_quantized:
+            raise InputError(
+                f"model.torch: {name} is sparse or quantized, and hetps sends and saves only dense "
+                "tensors. Keep its indices and values as buffers, and join them in forward."
+            )
+    return [*made.values()]
+
+
+def is_sequential(module: nn.Module) -> bool:
+    return type(module).forward is nn.Sequential.forward
+
+
+def call(module: nn.Module, inputs: Sequence[Array]) -> Any:
+    """On copies, since a layer may work in place."""
+    tensors = tuple(as_tensor(array).clone() for array in inputs)
+    return module(tensors) if is_sequential(module) and len(tensors) > 1 else module(*tensors)
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Afterwards each submodule has the mode that it had."""
+    modes = [(part, part.training) for part in module.modules()]
+    try:
+        with torch.no_grad():
+            module.eval()
+            yield
+    finally:
+        module.train()  # For modules that override it, such as to unmerge an adapter.
+        for part, mode in modes:
+            part.training = mode
+
+
+@contextmanager
+def taking(inputs: Sequence[Array], source: str) -> Iterator[None]:
+    """Blames the samples for a failure of the forward pass."""
+    try:
+        yield
+    except (RuntimeError, IndexError) as error:
+        shapes = ", ".join(f"{array.dtype} {array.shape[1:]}" for array in inputs)
+        raise InputError(
+            f"the model cannot take {source}, with samples of {shapes}. {references.explain(error)}"
+        ) from None
+
+
+def graph_of(tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
+    """The nodes of the autograd graph behind them."""
+    pending, seen = [each.grad_fn for each in tensors], set[Any]([None])
+    while pending:
+        if (node := pending.pop()) not in seen and node:
+            seen.add(node)
+            pending += [source for source, _ in node.next_functions]
+            yield node

@@ -1,0 +1,172 @@
+"""A module as units: the children of a Sequential, or else the pieces of its traced graph."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
+from torch.utils._pytree import tree_unflatten
+
+from hetps._core.errors import InputError
+from hetps._model.pytorch.export import arguments_on, export, subgraph_on
+from hetps._model.pytorch.module import is_sequential, tensors_of
+
+OUTPUT, DEVICE = "%output", "%device"
+
+Named = dict[str, Any]
+"""Weights and state by their own names, and all other values by names that start with %."""
+Slot = tuple[str, dict[str, Any], str]
+"""A tensor's name, and the dict and key under which a module looks for it."""
+
+
+def input_name(number: int) -> str:
+    return f"%input{number}"
+
+
+@dataclass
+class Unit:
+    name: str
+    label: str
+    reads: list[str]
+    writes: list[str]
+    run: Callable[[Named], None]
+    slots: list[Slot] = field(default_factory=list)
+    module: torch.nn.Module | None = None
+    """For a child of a Sequential."""
+
+
+@dataclass
+class PartitionedModule:
+    units: list[Unit]
+    tensors: dict[str, torch.Tensor]
+    """Every parameter, buffer and constant, under the first of its names."""
+    slots: list[Slot]
+    shape_output: Callable[[Any], Any] = lambda output: output
+
+
+def needs_tracing(module: torch.nn.Module) -> bool:
+    """Unless calling it is no more than calling its children in turn."""
+    own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    return bool(own or hooked) or not is_sequential(module)
+
+
+def disassemble(module: torch.nn.Module, example: Sequence[torch.Tensor]) -> PartitionedModule:
+    tensors = tensors_of(module)
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    program = PartitionedModule([], tensors, _slots(module, names))
+    if needs_tracing(module):
+        _trace(program, module, names, example)
+    else:
+        program.units = list(_children(module, names, len(example)))
+    return program
+
+
+def _slots(module: torch.nn.Module, names: dict[int, str]) -> list[Slot]:
+    return [
+        (names[id(tensor)], held, key)
+        for part in module.modules()
+        for held in (part._parameters, part._buffers)
+        for key, tensor in held.items()
+        if tensor is not None
+    ]
+
+
+def _laid_out(value: Any, child: torch.nn.Module) -> Any:
+    """On the CPU, these layers are much faster on images with the channels last in memory.
+
+    Any other gets them as usual: it may call `view`, or draw random numbers in memory's order.
+    """
+    kind = type(child)
+    if not isinstance(value, torch.Tensor) or value.ndim != 4 or not value.is_cpu:
+        return value
+    if kind in (torch.nn.Conv2d, torch.nn.MaxPool2d) and not child._forward_hooks:
+        return value.to(memory_format=torch.channels_last)
+    return value if kind is torch.nn.ReLU else value.contiguous()
+
+
+def _children(module: torch.nn.Module, names: dict[int, str], inputs: int) -> Iterator[Unit]:
+    def call(child: Any, sources: list[str], target: str, values: Named) -> None:
+        given = tuple(_laid_out(values[source], child) for source in sources)
+        values[target] = child(given[0] if len(given) == 1 else given)
+
+    # Not named_children, which lists a module that is used twice only once.
+    children = [(name, child) for name, child in module._modules.items() if child is not None]
+    sources = [input_name(number) for number in range(inputs)]
+    for number, (name, child) in enumerate(children, 1):
+        target, slots = OUTPUT if number == len(children) else f"%{number}", _slots(child, names)
+        reads, run = sources + [slot[0] for slot in slots], partial(call, child, sources, target)
+        yield Unit(name, type(child).__name__, reads, [target], run, slots, child)
+        sources = [target]
+
+
+def _trace(
+    program: PartitionedModule,
+    module: torch.nn.Module,
+    names: dict[int, str],
+    example: Sequence[Any],
+) -> None:
+    exported = export(module, example)
+    nodes = list(exported.graph.nodes)
+    named: dict[Node, str] = {node: f"%{node.name}" for node in nodes} | {nodes[-1]: OUTPUT}
+    every = dict(module.named_parameters(remove_duplicate=False))
+    every |= dict(module.named_buffers(remove_duplicate=False))  # type: ignore[arg-type]
+    inputs: list[Node] = []
+    for node, role in zip(nodes, exported.graph_signature.input_specs, strict=False):
+        if role.kind is InputKind.USER_INPUT:
+            named[node] = input_name(len(inputs))
+            inputs.append(node)
+        elif role.target in every:
+            named[node] = names[id(every[role.target])]
+        else:
+            named[node] = role.target
+            program.tensors[role.target] = exported.constants[role.target].detach()
+
+    graph, layout = exported.graph_module, exported.call_spec.out_spec
+    steps = [node for node in nodes if node.op != "placeholder"]
+    for node in (node for node in steps if node.op == "get_attr"):
+        node.meta["on"] = cache(partial(subgraph_on, graph.get_submodule(node.target)))
+    for (name, label), group in itertools.groupby(_with_homes(steps), lambda pair: pair[0]):
+        part = [node for _, node in group]
+        writes = [named[node] for node in part]
+        reads = [named[source] for node in part for source in node.all_input_nodes]
+        checked = [] if program.units else inputs
+        reads = [read for read in reads + [named[node] for node in checked] if read not in writes]
+        program.units.append(Unit(name, label, reads, writes, partial(_run, part, named, checked)))
+    program.shape_output = lambda flat: tree_unflatten(flat, layout)
+
+
+def _with_homes(nodes: list[Node]) -> Iterator[tuple[tuple[str, str], Node]]:
+    """The path and the class of the innermost module that each node is in."""
+    home = ("", "")
+    for node in nodes:
+        if node.op == "call_function" and (stack := node.meta.get("nn_module_stack")):
+            path, kind = list(stack.values())[-1]
+            home = (path, str(kind).rpartition(".")[2])
+        yield home, node
+
+
+def _run(nodes: list[Node], named: dict[Node, str], inputs: list[Node], values: Named) -> None:
+    def find(node: Node) -> Any:
+        return values[named[node]]
+
+    for node in inputs:
+        traced, given = node.meta["val"].shape, tuple(find(node).shape)
+        if any(isinstance(a, int) and a != b for a, b in zip(traced, given, strict=False)):
+            fixed = ", ".join(str(n) if isinstance(n, int) else "any" for n in traced)
+            raise InputError(
+                f"traced, the model takes only the shape ({fixed}), not {given}. Pad the samples, "
+                "or wrap the model in a Sequential, which needs no tracing."
+            )
+    for node in nodes:
+        arguments: Any = torch.fx.node.map_arg(arguments_on(node, values[DEVICE]), find)
+        if callable(node.target):
+            values[named[node]] = node.target(*arguments[0], **arguments[1])
+        elif node.op == "get_attr":
+            values[named[node]] = node.meta["on"](values[DEVICE])
+        else:
+            values[named[node]] = list(arguments[0][0])

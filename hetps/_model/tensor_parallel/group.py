@@ -1,0 +1,126 @@
+"""The devices that share a stage, and the collectives between their layers.
+
+A stage's passes are plain functions, which cannot await. So a split pass runs in a greenlet, and
+hands each collective to the stage loop. Recomputing and swapping can then wrap it like any other.
+"""
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from greenlet import getcurrent, greenlet
+
+from hetps._comm.algorithms.collective import COLLECTIVES, Team
+from hetps._comm.algorithms.reductions import reduction
+from hetps._comm.algorithms.registry import plan_for
+from hetps._comm.algorithms.task import Task
+from hetps._comm.backends.executor import execute
+from hetps._comm.transport.base import Transport
+from hetps._core.devices import Array, device_of
+from hetps._model.tensor_parallel.types import TensorLayout, portions
+
+T = TypeVar("T")
+
+Region = tuple[slice, slice]
+"""Samples and channels."""
+
+
+async def in_turns(
+    work: Callable[[], T], compute: Callable[[Callable[[], Any]], Awaitable[Any]]
+) -> T:
+    """Runs `work`. Each stretch between two of its collectives goes through `compute`."""
+    runner = greenlet(work)
+    while True:
+        result = await compute(runner.switch)
+        if runner.dead:
+            return result  # type: ignore[no-any-return]
+        await result
+
+
+class TensorParallelGroup:
+    def __init__(self, transport: Transport, ranks: Sequence[int], shares: Sequence[float]) -> None:
+        self._transport, self._ranks, self.shares = transport, ranks, shares
+        self.me = ranks.index(transport.rank)
+        self._team = Team(self.me, len(ranks), 0, (0,) * len(ranks))
+        self.samples = 0
+        """Of the micro-batch at hand."""
+
+    def region(self, layout: TensorLayout, channels: int, member: int | None = None) -> Region:
+        member = self.me if member is None else member
+        rows = slice(0, 0 if layout is TensorLayout.LEADER and member else self.samples)
+        if layout is TensorLayout.BATCH:
+            rows = portions(self.samples, self.shares)[member]
+        if layout is TensorLayout.CHANNELS:
+            return rows, portions(channels, self.shares)[member]
+        return rows, slice(0, channels)
+
+    def change(
+        self, x: Array, source: TensorLayout, target: TensorLayout, shape: Sequence[int]
+    ) -> Array:
+        """`shape` is that of one whole sample. Only what a device lacks travels."""
+        channels, *rest = shape
+        if source is target:
+            return x
+        if source is TensorLayout.WHOLE:
+            return x[self.region(target, channels)].copy()
+        has, wants = (
+            [self.region(layout, channels, member) for member in range(self._team.size)]
+            for layout in (source, target)
+        )
+        common = [[_overlap(theirs, wanted) for wanted in wants] for theirs in has]
+        lengths = [math.prod((*_extent(each), *rest)) for row in common for each in row]
+        outgoing = [x[_within(part, has[self.me])].reshape(-1) for part in common[self.me]]
+        result = device_of(x).empty((*_extent(wants[self.me]), *rest), x.dtype)
+        incoming, start = device_of(x).empty(result.size, x.dtype), 0
+        self._run("all_to_all", "pairwise", np.concatenate(outgoing), incoming, lengths)
+        for row in common:
+            part = result[_within(row[self.me], wants[self.me])]
+            part[...] = incoming[start : (start := start + part.size)].reshape(part.shape)
+        return result
+
+    def sum(self, x: Array) -> Array:
+        """The same bits on every device. It may overwrite `x`."""
+        flat = x.reshape(-1)
+        self._run("all_reduce", "ring", flat, flat, [flat.size])
+        return flat.reshape(x.shape)
+
+    def broadcast(self, flat: Array) -> None:
+        self._run("broadcast", "tree", flat, flat, [flat.size])
+
+    def reduce(self, flat: Array) -> None:
+        self._run("reduce", "tree", flat, flat, [flat.size])
+
+    def _run(self, name: str, algorithm: str, x: Array, out: Array, lengths: list[int]) -> None:
+        collective, loop = COLLECTIVES[name], getcurrent().parent
+        how = reduction("sum", x.dtype) if collective.reduces else None
+        task = Task(collective, self._team, x.dtype, tuple(lengths), how)
+        assert loop, "a split pass runs `in_turns`"
+        loop.switch(
+            execute(
+                plan_for(collective, algorithm, self._team),
+                task,
+                self._transport,
+                x,
+                out,
+                self._ranks,
+            )
+        )
+
+
+def _overlap(one: Region, other: Region) -> Region:
+    def common(a: slice, b: slice) -> slice:
+        return slice(start := max(a.start, b.start), max(start, min(a.stop, b.stop)))
+
+    return common(one[0], other[0]), common(one[1], other[1])
+
+
+def _within(part: Region, whole: Region) -> Region:
+    def moved(a: slice, b: slice) -> slice:
+        return slice(a.start - b.start, a.stop - b.start)
+
+    return moved(part[0], whole[0]), moved(part[1], whole[1])
+
+
+def _extent(region: Region) -> tuple[int, ...]:
+    return tuple(each.stop - each.start for each in region)

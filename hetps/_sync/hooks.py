@@ -1,0 +1,121 @@
+"""Where a researcher's own optimizer, or own policy for D, enters the server."""
+
+import json
+import numbers
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote, unquote
+
+import numpy as np
+
+from hetps._core.devices import Array, Device, to_host
+from hetps._core.errors import InputError
+from hetps._formats import references
+
+CUSTOM, POLICY = "optimizer.custom", "sync.policy"
+_STATE_METHODS = ("state_dict", "load_state_dict")
+
+
+@dataclass(frozen=True)
+class Update:
+    """A push that a server is about to add. The arrays are one flat shard: change none of them."""
+
+    step: Any
+    """What the worker would have added. Under plain SGD, that is -lr times its gradients."""
+    weights: Any
+    """As they are now."""
+    stale_weights: Any
+    """Those on which the worker ran its last minibatch."""
+    staleness: int
+    """How many updates, of all workers, `weights` hold and `stale_weights` lack."""
+    worker: int
+    minibatch: int
+    lr: float
+    """That minibatch's learning rate, times its share of the round."""
+
+
+Policy = Callable[[tuple[int, ...]], int]
+"""From each worker's clock, in waves, to D."""
+
+
+class Hook:
+    """A user's function. Each shard makes its own, so that it can keep state.
+
+    As in PyTorch, that state is saved through `state_dict()` and `load_state_dict(state)`.
+    """
+
+    def __init__(self, reference: str, key: str) -> None:
+        self.key, self.function = key, references.load(reference, key)()
+        if not callable(self.function):
+            raise InputError(f"{key} must return a function, not {type(self.function).__name__}.")
+        self.saves_state = all(hasattr(self.function, name) for name in _STATE_METHODS)
+        # With the class in each name, another hook in a resumed job starts afresh.
+        self._prefix = f"{key} {type(self.function).__name__} "
+
+    def state(self) -> dict[str, Array]:
+        """As arrays on the host. Any other value becomes the bytes of its JSON."""
+        arrays = {}
+        for name, value in (self.function.state_dict() if self.saves_state else {}).items():
+            kind, array = self._encoded(name, value)
+            arrays[f"{self._prefix}{kind} {quote(name, safe='')}"] = array
+        return arrays
+
+    def _encoded(self, name: object, value: Any) -> tuple[str, Array]:
+        if isinstance(name, str):
+            if getattr(getattr(value, "dtype", None), "kind", "") in tuple("biuf"):
+                kind = "scalar" if isinstance(value, np.generic) else "array"
+                return kind, np.array(to_host(value), order="C")
+            with suppress(TypeError, ValueError):
+                if json.loads(text := json.dumps(value)) == value or value != value:
+                    return "json", np.frombuffer(text.encode(), np.uint8)
+        raise InputError(
+            f"{self.key}: state_dict() has {name!r}, a {type(value).__name__}, which cannot be "
+            "saved. Give each array, number or list of numbers a name of its own, as a string."
+        )
+
+    def load(self, arrays: Mapping[str, Array], device: Device) -> None:
+        """The inverse of `state`. Other hooks' arrays are passed over."""
+        decode: dict[str, Callable[[Array], Any]] = {
+            "array": lambda array: device.put(array.copy()),
+            "scalar": lambda array: array[()],
+            "json": lambda array: json.loads(array.tobytes()),
+        }
+        own = {key: key.split(" ")[-2:] for key in arrays if key.startswith(self._prefix)}
+        if own and self.saves_state:
+            self.function.load_state_dict(
+                {unquote(name): decode[kind](arrays[key]) for key, (kind, name) in own.items()}
+            )
+
+
+class Corrector:
+    """Calls `optimizer.custom`."""
+
+    def __init__(self, hook: Hook, rate: Callable[[int, int], float]) -> None:
+        self._function, self._rate = hook.function, rate
+
+    def __call__(
+        self,
+        arrays: tuple[Array, Array, Array],
+        ours: list[int],
+        theirs: tuple[int, ...],
+        worker: int,
+        last: int,
+    ) -> Array:
+        """`arrays` are the step and the two weights, which hold the updates `ours` and `theirs`."""
+        staleness = sum(max(0, now - then) for now, then in zip(ours, theirs, strict=True))
+        step = self._function(Update(*arrays, staleness, worker, last, self._rate(worker, last)))
+        if getattr(step, "shape", None) != arrays[0].shape:
+            raise InputError("optimizer.custom's function must return an array like update.step.")
+        result: Array = step.astype(arrays[0].dtype, copy=False)
+        return result
+
+
+def checked_bound(bound: object, most: int) -> int:
+    if not isinstance(bound, numbers.Integral) or not 0 <= int(bound) <= most:
+        raise InputError(
+            f"sync.policy chose D = {bound!r}, but may choose a whole number from 0 to sync.D, "
+            f"which is {most}."
+        )
+    return int(bound)

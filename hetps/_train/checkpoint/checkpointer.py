@@ -1,0 +1,83 @@
+"""Gathers the ranks' belongings and writes them as a checkpoint, while training goes on."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from hetps._comm.transport.base import Transport
+from hetps._comm.transport.loop import Future
+from hetps._core.devices import Array
+from hetps._core.errors import warn
+from hetps._train.checkpoint.state_dict import HOOK, OPTIMIZER, Counters, LocalStateDict
+from hetps._train.checkpoint.store import WEIGHTS, CheckpointManifest, CheckpointStore, worker_file
+from hetps._train.checkpoint.train_state import allocator, spare_room
+from hetps._train.plan.execution import ExecutionPlan
+
+
+class AsyncCheckpointer:
+    """It takes in one worker at a time, so it never holds more than one's."""
+
+    def __init__(self, plan: ExecutionPlan, transport: Transport, store: CheckpointStore) -> None:
+        self._plan, self._transport, self._store = plan, transport, store
+        self._room = spare_room(plan)
+        self._writing: Future[None] | None = None
+        self._failure: OSError | None = None
+        self.saved = plan.attempt.after.step if plan.attempt.after else None
+        """The step of the latest checkpoint."""
+
+    async def idle(self) -> None:
+        if self._writing:
+            await self._writing
+
+    def begin(self, manifest: CheckpointManifest, weights: Mapping[str, Array]) -> None:
+        """When it is idle, and every rank has been told to save."""
+        self._writing = self._transport.loop.spawn(self._write(manifest, weights))
+
+    async def _write(self, manifest: CheckpointManifest, weights: Mapping[str, Array]) -> None:
+        plan, store, self._failure = self._plan, self._store, None
+        await self._on_disk(partial(store.add_file, manifest, WEIGHTS, weights))
+        shared, manifest.counters = LocalStateDict(), [Counters()] * len(plan.workers)
+        for rank in plan.servers:
+            await self._take(rank, shared, shared)
+        for worker in reversed(range(len(plan.workers))):
+            # Worker 0 comes last, since `bsp`'s one optimizer is filed as its own.
+            own = LocalStateDict() if worker else shared
+            for rank in (n for n, role in enumerate(plan.stages) if role.worker == worker):
+                await self._take(rank, own, shared)
+            manifest.counters[worker] = own.counters
+            name, arrays = worker_file(worker), own.by_name(plan, self._room)
+            await self._on_disk(partial(store.add_file, manifest, name, arrays))
+        await self._on_disk(partial(store.commit, manifest, plan.job.checkpoint.keep))
+        if not self._failure:
+            self.saved = manifest.step
+            return
+        store.discard_draft()
+        warn(
+            f"cannot write {store.path(manifest.step)}: {self._failure.strerror}. Earlier "
+            "checkpoints are untouched; mend the disk before the next one is due"
+        )
+
+    async def _take(self, rank: int, own: LocalStateDict, shared: LocalStateDict) -> None:
+        plan, allocate = self._plan, allocator(self._room)
+        part = await LocalStateDict.receive(self._transport, rank, allocate)
+        own.counters = own.counters.joined(part.counters)
+        own.state |= part.state
+        for index, slots in part.blocks.items():
+            block, span = plan.blocks[index], plan.stepped_by(rank, index)
+            sharded = (HOOK, OPTIMIZER) if plan.rule.combined else (HOOK,)
+            for slot, values in slots.items():
+                if span and slot.startswith(sharded):
+                    shared.add_segment(block, span, slot, values, allocate)
+                else:
+                    own.blocks[index][slot] = values
+
+    async def _on_disk(self, work: Callable[[], None]) -> None:
+        """On a thread, since rank 0 is a stage too. After a failure nothing more is tried."""
+        if self._failure:
+            return
+        with ThreadPoolExecutor(1) as thread:
+            await self._transport.when((outcome := thread.submit(work)).done)
+        try:
+            outcome.result()
+        except OSError as error:
+            self._failure = error

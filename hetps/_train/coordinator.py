@@ -1,0 +1,286 @@
+"""Rank 0's second job: writing the run's files, evaluating, saving, and ending the run.
+
+For an evaluation the chief pauses every stage where it stands. Nothing is drained, so the
+staleness is that of a run without evaluations, and the pause can be left out of the time.
+For a checkpoint it names a wave's end ahead, where the workers rest until they have made copies.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+import msgspec
+import numpy as np
+
+from hetps._comm.transport.base import Topic
+from hetps._comm.transport.channel import Channel
+from hetps._comm.transport.loop import Queue, Signal
+from hetps._core.devices import Array, to_host
+from hetps._data.dataset import Dataset
+from hetps._formats import toml, trace
+from hetps._model.layout import named
+from hetps._sync.context import SyncContext
+from hetps._sync.links import assemble
+from hetps._sync.messages import Publication
+from hetps._sync.record import Ending
+from hetps._sync.staleness import FOREVER
+from hetps._train.checkpoint.checkpointer import AsyncCheckpointer
+from hetps._train.checkpoint.store import CheckpointManifest
+from hetps._train.checkpoint.train_state import spare_room
+from hetps._train.commands import Command, Pause, Run, Save, Stop
+from hetps._train.evaluation import OnDemand, Score, evaluate, on_device
+from hetps._train.metrics import Metrics, MetricsState
+from hetps._train.plan.execution import ExecutionPlan
+from hetps._train.rank_log import LogBatch, LossReport, PeakUsage, RankLog, collect
+from hetps._train.run_io import Outcome, Progress, Reason, RunIO
+from hetps._train.stop_points import StopPoints
+
+_MINIBATCH = attrgetter("minibatch")
+
+
+@dataclass(frozen=True)
+class _Published:
+    weights: dict[str, Array]
+    sees: tuple[int, ...]
+    at_rest: bool
+
+
+class Coordinator:
+    def __init__(
+        self,
+        plan: ExecutionPlan,
+        sync: SyncContext,
+        log: RankLog,
+        dataset: Dataset,
+        run_io: RunIO,
+    ) -> None:
+        self._plan, self._sync, self._log = plan, sync, log
+        self._dataset, self._run_io, self._settings = dataset, run_io, plan.job.train
+        earlier = run_io.resumed.manifest if run_io.resumed else None
+        self._metrics = Metrics(
+            run_io.files.metrics, plan, earlier.tally if earlier else MetricsState()
+        )
+        self._paused_seconds = earlier.paused if earlier else 0.0
+        self._seconds_to_target = (
+            earlier.seconds_to_target
+            if earlier and earlier.target == self._settings.target_accuracy
+            else None
+        )
+        self._news: Queue[_Published | None] = Queue()
+        """Published weights, or None when there is a new reason to come to rest."""
+        self._positions: dict[int, int] = {}
+        self._state: dict[str, Array] = {}
+        """Worker 0's, at the latest pause."""
+        self._held: dict[int, PeakUsage] = {}
+        self._spent: dict[int, dict[str, float]] = {}
+        self._memory, self._room = [0] * plan.job.ranks, spare_room(plan)
+        self._drains: list[list[int]] = []
+        self._reported = Signal()
+        self._evaluated = min(plan.attempt.start)
+        self._score: Score | None = None
+        self._at_target = self._evaluating = False
+        self._cut_short: Reason | None = None
+        self._first_bad_loss: LossReport | None = None
+        self._checkpointer = run_io.store and AsyncCheckpointer(plan, sync.transport, run_io.store)
+        self._limits = StopPoints(plan, bool(run_io.store), log.seconds())
+        self._limits.open(self._next_evaluation())
+
+    def activity(self) -> str | None:
+        return "evaluating" if self._evaluating else None
+
+    async def run(self) -> Outcome:
+        """Returns when every rank has sent its last batch."""
+        loop, started = self._sync.transport.loop, self._seconds()
+        collecting = loop.spawn(collect(self._sync.transport, self._take))
+        loop.spawn(self._fetch())
+        while True:
+            self._tell([Run(limit) for limit in self._limits.by_worker])
+            news = await self._next_news()
+            seconds = self._seconds()
+            if news is None:
+                await self._pause(trace.CHECKPOINT)
+                self._limits.narrow(self._positions)
+            elif reason := await self._take_stock(news, seconds):
+                break
+            else:
+                loop.spawn(self._fetch())
+        self._tell_all(Stop())
+        await collecting
+        self._metrics.finish(self._score)
+        return Outcome(
+            reason,
+            self._model(news),
+            self._ending(news),
+            self._metrics.samples,
+            seconds,
+            max(seconds - started, 1e-9),
+            self._run_io.timing,
+            self._score,
+            self._seconds_to_target,
+            self._first_bad_loss,
+            [self._held[rank] for rank in sorted(self._held)],
+            [self._spent[rank] for rank in sorted(self._spent)],
+            self._memory,
+            self._checkpointer.saved if self._checkpointer else None,
+        )
+
+    async def _next_news(self) -> _Published | None:
+        while True:
+            news = await self._news.get()
+            if not news or news.at_rest or min(news.sees) < min(self._limits.by_worker):
+                return news
+            # The same round is about to come again, at rest.
+            self._sync.transport.loop.spawn(self._fetch())
+
+    async def _take_stock(self, news: _Published, seconds: float) -> Reason | None:
+        """Evaluates and saves as is due. Gives the reason to end the run here, if there is one."""
+        due = not news.at_rest or self._at_target or min(news.sees) >= self._next_evaluation()
+        await self._pause(trace.EVALUATION if due else trace.CHECKPOINT)
+        if due:
+            self._evaluate(news, seconds)
+            self._metrics.score(self._evaluated, self._score)
+        if not news.at_rest:
+            # Updates in flight will change the weights, so they are judged again at rest.
+            if self._at_target:
+                self._limits.narrow(self._positions)
+            return None
+        if (reason := self._reason_to_end(news)) != "diverged":
+            await self._save(news, reason)
+        if not reason:
+            # Only schedules with exact delays need the drains, to excuse what follows one.
+            if self._plan.rule.stashed and not self._plan.rule.fixed:
+                self._drains.append(list(news.sees))
+            self._limits.open(self._next_evaluation())
+            return None
+        if self._checkpointer:  # First, since a scheduler may not wait for the evaluation.
+            await self._checkpointer.idle()
+        if not due:
+            self._evaluate(news, seconds)
+        return reason
+
+    def _reason_to_end(self, news: _Published) -> Reason | None:
+        weights = news.weights if self._plan.model.computes else {}
+        if self._first_bad_loss or not all(np.isfinite(w).all() for w in weights.values()):
+            return "diverged"
+        if min(news.sees) == self._plan.minibatches:
+            return "completed"
+        return "target_accuracy" if self._at_target else self._cut_short
+
+    def _evaluate(self, news: _Published, seconds: float) -> None:
+        self._evaluating, start = True, self._log.seconds()
+        if test := self._dataset.test:
+            size = max(worker.batch_size or 1 for worker in self._plan.workers)
+            state = {name: values.copy() for name, values in self._state.items()}
+            device, lazily = self._sync.device, bool(self._plan.job.memory.budget)
+            weights = (OnDemand if lazily else on_device)(news.weights | state, device)
+            size = -(-size // self._plan.job.microbatches) if lazily else size
+            self._score = evaluate(self._plan.model, weights, test, device, size)
+        self._evaluated, target = min(news.sees), self._settings.target_accuracy
+        self._at_target = bool(target and self._score and (self._score.accuracy or 0) >= target)
+        if self._at_target and self._seconds_to_target is None:
+            self._seconds_to_target = seconds
+        self._evaluating = False
+        self._paused_seconds += self._log.seconds() - start
+
+    def _next_evaluation(self) -> int:
+        every = self._sync.publish_every or FOREVER
+        return self._plan.rule.wave_end((self._evaluated // every + 1) * every)
+
+    async def _save(self, news: _Published, ending: Reason | None) -> None:
+        plan, limits, checkpointer = self._plan, self._limits, self._checkpointer
+        wanted = limits.checkpoint_due(news.sees) or (ending and limits.periodic)
+        if not checkpointer or not (wanted or ending == "interrupted"):
+            return
+        await checkpointer.idle()
+        within_a_wave = plan.rule.fixed and news.sees[0] % plan.rule.wave
+        if not within_a_wave and min(news.sees) != checkpointer.saved:
+            self._positions.clear()
+            self._tell_all(Save())
+            await self._reported.until(lambda: len(self._positions) == plan.job.ranks)
+            manifest = CheckpointManifest(
+                milestone=plan.milestone(news.sees),
+                ending=msgspec.structs.replace(self._ending(news), job=toml.dumps(plan.job)),
+                samples=plan.attempt.samples,
+                data=self._dataset.fingerprint,
+                classes=list(self._dataset.classes),
+                clock=self._log.seconds(),
+                paused=self._paused_seconds,
+                timing=self._run_io.timing,
+                target=self._settings.target_accuracy,
+                seconds_to_target=self._seconds_to_target,
+                tally=self._metrics.tally(),
+                lengths=self._run_io.files.lengths(),
+            )
+            checkpointer.begin(manifest, self._model(news))
+        limits.saved(news.sees, self._log.seconds())
+
+    def _model(self, news: _Published) -> dict[str, Array]:
+        whole = {name: to_host(values) for name, values in (news.weights | self._state).items()}
+        return self._plan.model.for_saving(whole)
+
+    def _ending(self, news: _Published) -> Ending:
+        timing_only = not self._plan.model.computes
+        return Ending(list(news.sees), None, self._run_io.threads, list(self._drains), timing_only)
+
+    async def _pause(self, why: str) -> None:
+        self._positions.clear()
+        self._tell([Pause(why)] * len(self._plan.workers))
+        await self._reported.until(lambda: len(self._positions) == len(self._plan.stages))
+        for rank, role in enumerate(self._plan.stages):
+            if role.worker == 0 and self._plan.state_of(role):
+                channel: Channel[list[str]] = Channel(
+                    self._sync.transport, rank, Topic.STATE, incoming=list[str]
+                )
+                self._state |= zip(*await channel.receive(self._sync.device.empty), strict=True)
+
+    def _tell(self, by_worker: Sequence[Command]) -> None:
+        for rank, role in enumerate(self._plan.stages):
+            Channel(self._sync.transport, rank, Topic.CONTROL).send(by_worker[role.worker])
+
+    def _tell_all(self, command: Save | Stop) -> None:
+        for rank in range(self._plan.job.ranks):
+            Channel(self._sync.transport, rank, Topic.CONTROL).send(command)
+
+    async def _fetch(self) -> None:
+        blocks, segments = self._plan.blocks, self._plan.segments
+        sync = replace(self._sync, device=self._room)
+        parts = await self._sync.transport.loop.gather(
+            assemble(sync, block, segments[block.index], Topic.PUBLICATION, Publication)
+            for block in blocks
+        )
+        header, weights = parts[0][0], named(blocks, (values for _, values in parts))
+        weights = self._plan.unsharded(weights, self._room)
+        self._news.put(_Published(weights, header.sees, header.at_rest))
+
+    def _take(self, rank: int, batch: LogBatch) -> None:
+        self._run_io.files.trace.write(batch.trace)
+        self._run_io.files.record.write(batch.record)
+        for loss in batch.losses:
+            self._metrics.add(loss, self._paused_seconds)
+            if not math.isfinite(loss.total or 0):
+                if not self._first_bad_loss:
+                    self._news.put(None)
+                self._first_bad_loss = min(self._first_bad_loss or loss, loss, key=_MINIBATCH)
+        self._metrics.write_before(min(self._next_evaluation(), *self._limits.by_worker))
+        if batch.held:
+            self._held[rank] = batch.held
+        self._memory[rank] = batch.memory
+        if batch.spent is not None:
+            self._spent[rank] = batch.spent
+        if batch.position is not None:
+            self._positions[rank] = batch.position
+            self._reported.notify()
+        out_of_time = self._seconds() > (self._settings.max_seconds or math.inf)
+        if not self._cut_short and (out_of_time or batch.interrupted):
+            self._cut_short = "max_seconds" if out_of_time else "interrupted"
+            self._news.put(None)
+        if self._limits.must_ask(self._log.seconds(), self._metrics.samples):
+            self._news.put(None)
+        accuracy = self._score.accuracy if self._score else None
+        self._run_io.show(
+            Progress(self._metrics.samples, self._seconds(), self._metrics.loss, accuracy)
+        )
+
+    def _seconds(self) -> float:
+        return self._log.seconds() - self._paused_seconds

@@ -1,0 +1,274 @@
+"""Fills in the defaults that depend on other keys, and refuses jobs that make no sense.
+
+Completing a complete job changes nothing, so a run's job.toml runs again as it is.
+"""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from hetps._core.errors import InputError, count
+from hetps._formats.job import (
+    MAX_RANKS,
+    DataConfig,
+    Job,
+    MemoryConfig,
+    ModelConfig,
+    OptimizerConfig,
+    PipelineConfig,
+    SyncConfig,
+    TrainConfig,
+    WorkerConfig,
+)
+from hetps._formats.references import locate
+
+_MOST_SYNTHETIC_VALUES = 1 << 24
+_MODEL_KEYS = {
+    "sizes": ["mlp"],
+    "depth": ["vgg", "resnet"],
+    "width": ["vgg", "resnet"],
+    "classes": ["vgg", "resnet"],
+    "batch_norm": ["vgg"],
+    "dropout": ["vgg"],
+    "loss": ["torch"],
+}
+_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mlp": {"name": "mlp"},
+    "vgg": {"depth": 19, "batch_norm": False, "dropout": 0.5},
+    "resnet": {"depth": 18},
+}
+
+
+def complete(job: Job, folder: Path) -> Job:
+    """`folder` is where relative paths start."""
+    sync, pipeline = _sync_and_pipeline(job)
+    job = replace(
+        job,
+        model=_model(job.model, folder),
+        data=_data(job.data, folder),
+        train=_train(job.train),
+        optimizer=_optimizer(job.optimizer, folder),
+        sync=replace(sync, policy=locate(sync.policy, "sync.policy", folder)),
+        pipeline=pipeline,
+        memory=_memory(job.memory, folder),
+        worker=tuple(_worker(table, n, job.train) for n, table in enumerate(job.worker)),
+    )
+    if job.checkpoint.every_steps and job.checkpoint.every_minutes:
+        raise InputError("[checkpoint] has both every_steps and every_minutes; keep one.")
+    if job.ranks > MAX_RANKS:
+        raise InputError(f"the job takes {job.ranks:,} ranks; the most is {MAX_RANKS:,}.")
+    check_combination(job)
+    return job
+
+
+def check_combination(job: Job) -> None:
+    for number, worker in enumerate(job.worker):
+        chunks = job.chunks(worker)
+        if worker.cuts is not None and len(worker.cuts) != chunks * worker.stages - 1:
+            parts = count(worker.stages, "stage") + f" of {chunks} chunks" * (chunks > 1)
+            raise InputError(
+                f"worker[{number}] has {parts}, so it takes "
+                f"{count(chunks * worker.stages - 1, 'cut')}, not {len(worker.cuts)}: the index "
+                "or the name of the first layer of each later part."
+            )
+    if len({worker.hosts is None for worker in job.worker}) > 1:
+        raise InputError("some [[worker]] tables have hosts and some do not; give them to all.")
+    if not job.worker[0].hosts and (job.sync.hosts or job.sync.sharding == "local"):
+        raise InputError(
+            'sync.hosts and sync.sharding = "local" place servers beside the stages, so each '
+            "[[worker]] needs hosts too."
+        )
+    if reason := _refusal(job):
+        raise InputError(f"{reason}.")
+
+
+def _refusal(job: Job) -> str | None:
+    sync, schedule = job.sync, job.pipeline.schedule
+    stages = max(worker.stages for worker in job.worker)
+    if sync.mode == "groups" and sync.servers:
+        return '"groups" has no server; remove sync.servers'
+    if sync.mode == "groups" and (sync.deterministic or sync.pull == "lazy"):
+        return (
+            '"groups" joins whoever is ready, and pulls nothing, so it cannot be deterministic or '
+            'lazy; remove that, or use "ssp"'
+        )
+    if schedule == "pipedream" and job.optimizer.clip_norm:
+        return (
+            '"pipedream" updates each stage as soon as its backward pass ends, before the global '
+            'norm is known; remove optimizer.clip_norm, or use "2bw"'
+        )
+    if schedule == "pipedream" and job.model.dtype == "float16":
+        return (
+            '"pipedream" updates each stage before it is known whether another overflowed, so it '
+            'cannot scale the loss for float16; use "bfloat16", or "2bw"'
+        )
+    if schedule == "2bw" and job.microbatches < stages:
+        return (
+            '"2bw" needs as many micro-batches as stages, or it would need a third version; set '
+            f"pipeline.microbatches to {stages} or more"
+        )
+    if job.optimizer.custom and sync.mode in ("bsp", "groups"):
+        return 'optimizer.custom corrects stale pushes at a server; use "wsp", "ssp" or "asp"'
+    if sync.policy and sync.mode not in ("wsp", "ssp"):
+        return 'sync.policy varies D; use "wsp" or "ssp"'
+    if sync.policy and sync.deterministic:
+        return "sync.policy follows the timing, so the run cannot be deterministic; remove one"
+    return None
+
+
+def _device(name: str, where: str) -> str:
+    match = re.fullmatch(r"([\w.-]+/)?(cpu|cuda(?::[0-9]{1,4})?)", name.strip(), re.IGNORECASE)
+    if not match:
+        raise InputError(
+            f'{where} cannot be {name!r}. Write "cpu", "cuda", "cuda:1" or "HOST/cuda:1".'
+        )
+    return (match[1] or "") + match[2].lower()
+
+
+def _resolve(path: str | None, folder: Path) -> str | None:
+    if path is None:
+        return None
+    try:
+        return str((folder / Path(path).expanduser()).resolve())
+    except (ValueError, RuntimeError, OSError) as error:
+        raise InputError(f"{path!r} is not a usable path: {error}") from None
+
+
+def _model(model: ModelConfig, folder: Path) -> ModelConfig:
+    kind = "torch" if model.torch else model.name or ("mlp" if model.sizes else None)
+    if model.torch and (model.name or model.sizes):
+        raise InputError("[model] has both torch and name or sizes; keep one kind of model.")
+    if kind is None or (kind == "mlp" and not model.sizes):
+        raise InputError(
+            '[model] needs name = "mlp" with sizes = [inputs, ..., classes], name = "vgg" or '
+            '"resnet", or torch = "module:function".'
+        )
+    for key, kinds in _MODEL_KEYS.items():
+        if getattr(model, key) is not None and kind not in kinds:
+            raise InputError(f"model.{key} is for {' and '.join(kinds)}, not {kind}; remove it.")
+    defaults = {
+        key: value
+        for key, value in _MODEL_DEFAULTS.get(kind, {}).items()
+        if getattr(model, key) is None
+    }
+    return replace(
+        model,
+        torch=locate(model.torch, "model.torch", folder),
+        loss=locate(model.loss, "model.loss", folder),
+        init=_resolve(model.init, folder),
+        **defaults,
+    )
+
+
+def _data(data: DataConfig, folder: Path) -> DataConfig:
+    kinds = [data.name, data.train, data.dataset]
+    if kinds.count(None) != 2 or (data.test and not data.train):
+        raise InputError(
+            '[data] needs either a name such as "digits", or train = "file.npz" or a folder, '
+            'with an optional test, or dataset = "module:function"; not both.'
+        )
+    synthetic = data.name == "synthetic"
+    if synthetic and not data.shape:
+        raise InputError(
+            'data.name = "synthetic" needs the shape of a sample, as in shape = [784].'
+        )
+    if not synthetic and (data.shape or data.samples or data.classes):
+        raise InputError('data.shape, samples and classes are for name = "synthetic"; remove them.')
+    if math.prod(data.shape or ()) > _MOST_SYNTHETIC_VALUES:
+        raise InputError(f"data.shape has over {_MOST_SYNTHETIC_VALUES:,} values; make it smaller.")
+    if synthetic:
+        data = replace(data, samples=data.samples or 50_000, classes=data.classes or 10)
+    if data.path and data.name in (None, "digits", "synthetic"):
+        raise InputError('data.path is the folder of a named set such as "mnist"; remove it.')
+    if data.collate and not data.dataset:
+        raise InputError("data.collate is for data.dataset; remove it.")
+    paths = {key: _resolve(getattr(data, key), folder) for key in ("path", "train", "test")}
+    paths |= {
+        key: locate(getattr(data, key), f"data.{key}", folder) for key in ("dataset", "collate")
+    }
+    return replace(data, **paths)
+
+
+def _memory(memory: MemoryConfig, folder: Path) -> MemoryConfig:
+    try:
+        _ = memory.room
+    except ValueError as error:
+        raise InputError(f"memory.budget: {error}") from None
+    return replace(memory, swap_folder=_resolve(memory.swap_folder, folder))
+
+
+def _train(train: TrainConfig) -> TrainConfig:
+    if train.epochs and train.steps:
+        raise InputError("[train] has both epochs and steps; keep one.")
+    return train if train.steps else replace(train, epochs=train.epochs or 5)
+
+
+def _optimizer(optimizer: OptimizerConfig, folder: Path) -> OptimizerConfig:
+    if optimizer.name != "sgd" and optimizer.momentum:
+        raise InputError(
+            f"optimizer.momentum is for sgd; remove it, and give {optimizer.name} betas instead."
+        )
+    lr, decay = {"sgd": (0.05, 0.0), "adam": (1e-3, 0.0), "adamw": (1e-3, 0.01)}[optimizer.name]
+    return replace(
+        optimizer,
+        custom=locate(optimizer.custom, "optimizer.custom", folder),
+        lr=lr if optimizer.lr is None else optimizer.lr,
+        weight_decay=decay if optimizer.weight_decay is None else optimizer.weight_decay,
+    )
+
+
+def _sync_and_pipeline(job: Job) -> tuple[SyncConfig, PipelineConfig]:
+    sync, pipeline = job.sync, job.pipeline
+    stages = max(table.stages for table in job.worker)
+    # Where only one of the two is given, the other is its published partner.
+    mode = sync.mode or ("wsp" if pipeline.schedule in (None, "hetpipe") else "bsp")
+    schedule = pipeline.schedule or ("hetpipe" if mode == "wsp" or pipeline.Nm else "1f1b")
+    servers = int(mode not in ("bsp", "groups")) if sync.servers is None else sync.servers
+    if mode not in ("bsp", "groups") and not servers:
+        raise InputError(
+            f'mode "{mode}" needs a parameter server; set sync.servers to 1 or more, '
+            'or use "bsp", which can all-reduce.'
+        )
+    if mode == "asp" and (sync.deterministic or sync.pull == "lazy"):
+        option = "deterministic = true" if sync.deterministic else 'pull = "lazy"'
+        raise InputError(
+            f'mode "asp" has no bound, so with {option} the workers would never see each '
+            'other\'s updates; remove that, or use "ssp".'
+        )
+    return replace(
+        sync, mode=mode, servers=servers, device=_device(sync.device, "sync.device")
+    ), replace(
+        pipeline,
+        schedule=schedule,
+        Nm=pipeline.Nm or (1 if mode == "bsp" else stages),
+        microbatches=pipeline.microbatches or (max(4, stages) if stages > 1 else 1),
+    )
+
+
+def _worker(worker: WorkerConfig, number: int, train: TrainConfig) -> WorkerConfig:
+    has = f"worker[{number}] has {count(worker.stages, 'stage')}"
+    for key in ("slowdown", "hosts", "kinds", "shares"):
+        if not isinstance(given := getattr(worker, key), tuple):
+            continue
+        if len(given) != worker.stages:
+            raise InputError(
+                f"{has}, so its {key} must be {'one number or ' * (key == 'slowdown')}"
+                "one per stage."
+            )
+        for stage, (own, width) in enumerate(zip(given, worker.widths, strict=True)):
+            if isinstance(own, tuple) and len(own) != width:
+                raise InputError(
+                    f"worker[{number}].{key} has {len(own)} for stage {stage}, which has "
+                    f"{count(width, 'device')}; give one for each, or one for all."
+                )
+    if worker.ranks == worker.stages and (worker.shares or worker.splits):
+        raise InputError(
+            f"worker[{number}].shares and splits are for a stage of several devices, such as "
+            'devices = [["cpu", "cpu"]]; remove them.'
+        )
+    names = enumerate(worker.each("devices"))
+    devices = worker.nested(_device(name, f"worker[{number}].devices[{n}]") for n, name in names)
+    return replace(worker, devices=devices, batch_size=worker.batch_size or train.batch_size)

@@ -1,0 +1,201 @@
+"""Checks a job against its model and its data, before any rank trains."""
+
+import os
+from collections.abc import Mapping
+from itertools import zip_longest
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from hetps._core.errors import InputError
+from hetps._core.processes import host_memory
+from hetps._costmodel.placement import placed
+from hetps._costmodel.topology import Topology
+from hetps._data.dataset import Dataset, DataSplit, load_dataset
+from hetps._data.samples import Batch, in_memory
+from hetps._formats.cluster import Cluster
+from hetps._formats.job import Job
+from hetps._model.build import build_model, check_init
+from hetps._model.interface import Model
+from hetps._model.loss import IGNORED
+from hetps._model.meta import MetaModel
+from hetps._train import job_file
+from hetps._train.checkpoint.store import Checkpoint
+from hetps._train.plan.attempt import ResumePoint
+from hetps._train.plan.execution import ExecutionPlan
+from hetps._train.verify import check_minibatches, verify
+
+_TRIAL_SAMPLES = 3  # Tracing takes a length of 0 or 1 for a constant.
+
+
+class PlanSummary(NamedTuple):
+    """All that a rank without the data needs to know. It travels with the `example`."""
+
+    job: Job
+    samples: int
+    classes: int | None
+    ignores_labels: bool
+    after: ResumePoint | None
+    fingerprint: list[float]
+    """Of the weights that rank 0's model was built with."""
+
+    @classmethod
+    def of(cls, plan: ExecutionPlan) -> "PlanSummary":
+        model, attempt = plan.model, plan.attempt
+        labels = (model.classes, model.ignores_labels)
+        return cls(plan.job, attempt.samples, *labels, attempt.after, _fingerprint(plan))
+
+    def plan(self, example: Batch) -> ExecutionPlan:
+        model = build_model(self.job.model, self.job.train.seed, *example)
+        model.classes, model.ignores_labels = self.classes, self.ignores_labels
+        plan = ExecutionPlan(self.job, model, self.samples, after=self.after)
+        own = _fingerprint(plan)
+        if len(own) != len(self.fingerprint) or not np.allclose(own, self.fingerprint, rtol=1e-3):
+            raise InputError(
+                "model.torch makes other weights than on rank 0. Make the model within the "
+                "function, where the random generators are seeded, or name weights in model.init."
+            )
+        return plan
+
+
+def prepare(
+    job: Job,
+    cluster: Cluster | None = None,
+    timing_only: bool = False,
+    resumed: Checkpoint | None = None,
+) -> tuple[ExecutionPlan, Dataset]:
+    """With a `cluster`, the job is seated there, and cut for its devices."""
+    job, model, dataset = load(job, timing_only, reads_init=not resumed)
+    topology = Topology(cluster, model.profile) if cluster else None
+    job, samples = placed(job, topology) if topology else job, len(dataset.train)
+    if resumed:
+        _check_resumable(job, model, samples, resumed)
+        if not job.checkpoint.allow_changed_data:
+            _check_same_data(dataset, resumed)
+    shape = MetaModel(model, merged=not job.has_splits) if timing_only else model
+    plan = ExecutionPlan(
+        job, shape, samples, topology, resumed.manifest.milestone if resumed else None
+    )
+    if not timing_only:
+        check_minibatches(plan)
+        if job.model.check:
+            verify(plan, dataset.train)
+    if job.train.target_accuracy and dataset.test is None:
+        raise InputError("train.target_accuracy needs test data; set data.test, or remove it.")
+    tested = dataset.test if job.train.target_accuracy and job.model.loss else None
+    if tested and model.score(model.scratch_weights(), *trial(tested)).right is None:
+        raise InputError("train.target_accuracy needs one class for each sample; remove it.")
+    _ = plan.memory
+    if (swap := job.memory.swap_folder) and not os.access(swap + "/.", os.W_OK):
+        raise InputError(f"memory.swap_folder: {swap} is no folder to write to; name another.")
+    for hook in plan.hooks().values():
+        hook.state()
+    return plan, dataset
+
+
+def load(
+    job: Job, timing_only: bool = False, reads_init: bool = True
+) -> tuple[Job, Model, Dataset]:
+    """The model and the data, checked against each other, and the job with its classes."""
+    dataset = load_dataset(job)
+    labels = dataset.train.samples.y
+    if job.model.name in ("vgg", "resnet") and job.model.classes is None:
+        if labels is None:
+            raise InputError("with data.dataset, a built-in model needs model.classes.")
+        job = replace(job, model=replace(job.model, classes=max(2, int(labels.max()) + 1)))
+    model = build_model(job.model, job.train.seed, *trial(dataset.train))
+    if not timing_only and not job.memory.budget:
+        _check_memory(model)
+    if job.model.init and reads_init:
+        check_init(model, job.model.init)
+    for split in filter(None, (dataset.train, dataset.test)):
+        _check_range(model, split)
+        model.check(*trial(split), split.samples.source)
+        _check_labels(model, split)
+    if model.classes and labels is not None:
+        model.ignores_labels = bool(labels.min() == IGNORED)
+    return job, model, dataset
+
+
+def trial(split: DataSplit) -> Batch:
+    with np.errstate(over="ignore"):
+        return split.batch(np.arange(_TRIAL_SAMPLES) % len(split))
+
+
+def _fingerprint(plan: ExecutionPlan) -> list[float]:
+    """Not a checksum: other processors may round the same random numbers differently."""
+    model, loaded = plan.model, plan.init or plan.attempt.after
+    built = [p for p in (*model.parameters, *model.state) if not loaded or p.name in model.unsaved]
+    starts = (model.initial(each).flat[:16] for each in built if model.holds_weights)
+    return [float(np.abs(each[np.isfinite(each)]).sum(dtype=float)) for each in starts]
+
+
+def _check_resumable(job: Job, model: Model, samples: int, checkpoint: Checkpoint) -> None:
+    earlier = job_file.loads(checkpoint.manifest.ending.job or "")
+
+    def facts(job: Job, samples: int, shapes: Mapping[str, object]) -> dict[str, object]:
+        return {
+            "the number of training samples": samples,
+            "train.seed": job.train.seed,
+            "data.shuffle": job.data.shuffle,
+            "optimizer.name": job.optimizer.name,
+            "the weights' dtype": job.model.wide,
+        } | {f"the shape of {name}": shape for name, shape in shapes.items()}
+
+    shapes = model.for_saving({each.name: each.shape for each in (*model.parameters, *model.state)})
+    now = facts(job, samples, shapes)
+    then = facts(earlier, checkpoint.manifest.samples, checkpoint.shapes())
+    for key in (key for key in now | then if now.get(key) != then.get(key)):
+        raise InputError(
+            f"cannot resume from {checkpoint.path}: {key} was {then.get(key)}, and is now "
+            f"{now.get(key)}. Change it back, or train into another folder."
+        )
+
+
+def _check_same_data(dataset: Dataset, checkpoint: Checkpoint) -> None:
+    then, classes = checkpoint.manifest.data, checkpoint.manifest.classes
+    if classes is not None and classes != list(dataset.classes):
+        pairs = enumerate(zip_longest(classes, dataset.classes))
+        number, (old, new) = next((n, pair) for n, pair in pairs if pair[0] != pair[1])
+        change = f"class {number} was {old!r}, and is now {new!r}"
+    elif parts := [key for key in then if dataset.fingerprint.get(key, then[key]) != then[key]]:
+        split = dataset.test if dataset.test and parts[0].startswith("test") else dataset.train
+        change = f"the {parts[0]} in {split.samples.source} have changed since"
+    else:
+        return
+    raise InputError(
+        f"cannot resume from {checkpoint.path}: {change}. Restore the data; or, to go on with it "
+        "as it is now, add --set checkpoint.allow_changed_data=true."
+    )
+
+
+def _check_range(model: Model, split: DataSplit) -> None:
+    if (x := in_memory(samples := split.samples)) is not None:
+        largest = max(abs(float(x.min())), abs(float(x.max())))
+        if largest > float(np.finfo(model.dtype).max):
+            raise InputError(
+                f"{samples.source} holds {largest:g}, which {model.dtype} cannot; scale the data."
+            )
+
+
+def _check_labels(model: Model, split: DataSplit) -> None:
+    if model.classes and (labels := split.samples.y) is not None:
+        lowest, highest = int(labels.min(initial=0, where=labels != IGNORED)), int(labels.max())
+        if lowest < 0 or highest >= model.classes:
+            raise InputError(
+                f"{split.samples.source} has the label {lowest if lowest < 0 else highest}, but "
+                f"the model's classes are 0 to {model.classes - 1}; number the labels from 0, or "
+                "give the model's last layer one output per class."
+            )
+
+
+def _check_memory(model: Model) -> None:
+    """Rank 0 holds the whole model, to evaluate and to save it."""
+    needed = sum(parameter.nbytes for parameter in model.parameters)
+    there = host_memory()
+    if needed > there:
+        raise InputError(
+            f"the model's weights take {needed / 2**30:,.0f} GiB, and this host has "
+            f"{there / 2**30:,.0f} GiB; choose a smaller model, or set memory.budget."
+        )
