@@ -165,7 +165,7 @@ def test_json_files_are_valid_where_the_test_loss_is_nan(own_data, capsys, monke
     assert run("job").failures() == {}
 
 
-@pytest.mark.parametrize("seated", [False, True])
+@pytest.mark.parametrize("placed", [False, True])
 def test_a_dry_run_takes_calls_in_proportion_to_the_workers(placed, capsys):
     def calls(workers):
         tables = [worker(hosts=[f"h{n}"]) for n in range(workers)]

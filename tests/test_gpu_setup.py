@@ -12,10 +12,10 @@ from importlib import metadata
 
 import numpy as np
 import pytest
+from hetps._devices import wheels
 from packaging.requirements import Requirement
 
 from hetps._cli import doctor
-from hetps._core.devices import wheels
 
 import gpus
 from support import ROOT
@@ -102,13 +102,11 @@ def test_the_stand_in_hides_nothing_that_was_on_pythonpath(tmp_path, monkeypatch
 
 
 def test_the_offline_environment_sees_the_machines_packages_and_cuda(tmp_path, monkeypatch):
-    topology = OFFLINE["site"]
+    site = OFFLINE["site"]
     (machine := tmp_path / "machine").mkdir()
     (machine / "nvidia").mkdir()
     (machine / "nvidia/libnccl.so.2").touch()
-    monkeypatch.setattr(
-        topology, "getsitepackages", [[str(machine), *topology.getsitepackages()]].pop
-    )
+    monkeypatch.setattr(site, "getsitepackages", [[str(machine), *site.getsitepackages()]].pop)
     script = (
         "import numpy, os, site; "
         "print(numpy.__file__, *os.listdir(site.getsitepackages()[0] + '/nvidia'))"

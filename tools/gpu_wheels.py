@@ -11,6 +11,7 @@ adds only the wheels that it lacks. Both need nothing but Python and pip.
 import argparse
 import configparser
 import shutil
+import site
 import subprocess
 import sys
 import sysconfig
@@ -18,8 +19,6 @@ import tempfile
 import tomllib
 import venv
 from pathlib import Path
-
-import topology
 
 ROOT = Path(__file__).resolve().parent.parent
 WHEELS = ROOT / ".whl"
@@ -78,9 +77,7 @@ def overlay(folder):
     if folder.exists() and not (folder / "pyvenv.cfg").exists():
         sys.exit(f"gpu-check: {folder} is not a virtual environment; name a new folder.")
     # venv's own option would show the base interpreter's packages, not this environment's.
-    homes = [topology.getusersitepackages()] * bool(
-        topology.ENABLE_USER_SITE
-    ) + topology.getsitepackages()
+    homes = [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages()
     venv.create(folder, clear=True, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     lines = (f"import site; site.addsitedir({home!r})\n" for home in homes)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from hetps._cli import terminal
+from hetps._launch import terminal
 from hetps._train.plan.execution import ExecutionPlan
 from hetps._train.run_io import Progress
 

@@ -8,8 +8,8 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 from pathlib import Path
 from typing import IO, Any, TextIO, cast
 
-from hetps._cli import terminal
 from hetps._comm.transport.world import launcher
+from hetps._launch import terminal
 
 
 @contextmanager
