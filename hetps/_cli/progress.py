@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
+from hetps._core import log
 from hetps._launch import terminal
 from hetps._train.plan.execution import ExecutionPlan
 from hetps._train.run_io import Progress
@@ -45,7 +46,7 @@ def _lines(plan: ExecutionPlan) -> Iterator[Show]:
     def show(progress: Progress) -> None:
         nonlocal due
         if (waited := time.monotonic() - start) >= due:
-            print(status(progress, plan, waited)[1], flush=True)
+            log.progress.info(status(progress, plan, waited)[1])
             # Often at first, and seldom later, so that a week's log stays readable.
             pause = min(max(waited / 4, _FIRST_LINE_SECONDS), _MOST_LINE_SECONDS)
             due = waited + pause

@@ -1,8 +1,9 @@
 """The exception types, and the phrases that their messages share."""
 
 import difflib
-import sys
 from collections.abc import Iterable, Sequence
+
+from hetps._core.log import logger
 
 
 class HetpsError(Exception):
@@ -28,8 +29,8 @@ class InputError(HetpsError):
 
 
 def warn(message: str) -> None:
-    """For trouble that a run survives."""
-    print(f"hetps: warning: {message}.", file=sys.stderr, flush=True)
+    """Logs a problem that the run survives. Give `message` without a full stop."""
+    logger.warning(message)
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
