@@ -1,1 +1,1 @@
-"""Whole tasks: prepare a job, run it, audit it, and serve a user's own loop."""
+"""The public entry points for training from Python: `train` and `ParameterServer`."""

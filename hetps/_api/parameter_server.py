@@ -49,19 +49,37 @@ _NEEDS = {
 
 
 class ParameterServer:
-    """Keeps global weights on the last `servers` ranks, and holds the others to a staleness bound.
+    """A parameter server with bounded staleness, for a training loop of your own.
 
-    Construct it on every rank, with a dict of arrays or tensors; rank 0's values are the start.
-    Workers push once per wave of `Nm` updates, and run at most `D` waves ahead of the slowest;
-    `D=None` sets no bound. With `record`, `hetps audit` can check that folder afterwards.
+    The last `servers` ranks hold the global weights, and call `serve`. The other ranks are
+    workers, which call `pull` and `push` at each step and `close` at the end. A worker sends the
+    sum of its updates once per wave, which is `Nm` consecutive pushes. Its `pull` waits while it
+    is more than `D` waves ahead of the slowest worker.
 
-    `buffers` names the entries of `params` that are assigned and not trained, such as batch norm's
-    statistics. Each worker keeps its own, and worker 0's are in the final result.
+    Construct it on every rank, with the same names, shapes, dtypes and settings. Its calls wait
+    for as long as the timeout of `hetps.init`.
+
+    Args:
+        params: A dict from names to arrays or tensors, such as a `state_dict`. Rank 0's values
+            are the starting weights. Results have the same kind, device and dtype, but 16-bit
+            floats are summed in float32.
+        D: The staleness bound, in waves. `None` sets no bound, which is asynchronous training.
+        Nm: The number of pushes in a wave. 1 gives plain stale synchronous parallel (SSP).
+        servers: The number of server ranks. Each holds an equal share of the elements.
+        record: A new folder in which the first server writes a record for `hetps audit`.
+        buffers: The names in `params` whose values are assigned and not trained, such as batch
+            norm's statistics. Each worker keeps its own, and worker 0's are in the result.
+
+    Raises:
+        MismatchError: The ranks passed different names, shapes, dtypes or settings.
+        PeerTimeoutError: A rank did not arrive in time.
+        HetpsError: An argument is invalid, or no rank is left to be a worker.
     """
 
     worker: int | None
-    """This rank's number among the workers, or None on a server."""
+    """This rank's index among the workers, from 0, or `None` on a server."""
     workers: int
+    """The number of workers."""
 
     def __init__(
         self,
@@ -123,14 +141,26 @@ class ParameterServer:
 
     @property
     def clock(self) -> int:
-        """How many waves this worker has sent."""
+        """The number of waves that this worker has sent."""
         sent = self._rule.wave_end(self._pushes) if self._over else self._pushes
         return sent // self._rule.wave
 
     def pull(self, out: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """Weights with all of this worker's updates, and enough of the others' for the bound.
+        """Returns the weights for this worker's next step, once the staleness bound is met.
 
-        The buffers are those that this worker pushed last.
+        They contain all of this worker's own updates, and at least as many of the other workers'
+        as the bound requires. Fresh weights are fetched at the start of each wave, and within a
+        wave only if the bound forces it.
+
+        Args:
+            out: A dict like `params` to write the values into, such as `model.state_dict()`.
+
+        Returns:
+            A dict like `params`. Its buffers are those that this worker pushed last.
+
+        Raises:
+            PeerTimeoutError: The slowest worker or a server did not catch up in time.
+            HetpsError: `out` does not match `params`, or this rank is a server or has closed.
         """
         self._require("pull", worker=True)
         targets = None if out is None else self._matching("out", out, self._likes, view_out)
@@ -152,9 +182,18 @@ class ParameterServer:
         return dict(out)
 
     def push(self, updates: Mapping[str, Any], buffers: Mapping[str, Any] | None = None) -> None:
-        """Adds `updates` to the weights. They are copied, and leave when their wave is complete.
+        """Adds one step's updates to the weights. They are sent when their wave is complete.
 
-        `buffers` has the buffers' new values. It may have the weights too, as a `state_dict` does.
+        Args:
+            updates: For every weight, the array to add to it, such as `-lr * gradient`. The
+                arrays are copied, so they may be reused at once.
+            buffers: The new value of every buffer, if there are any. Weights in this dict are
+                ignored, so a whole `state_dict` may be passed.
+
+        Raises:
+            PeerTimeoutError: A server did not take the updates in time.
+            HetpsError: A name is missing or unknown, an array does not match its parameter, or
+                this rank is a server or has closed.
         """
         self._require("push", worker=True)
         arrays = self._matching("updates", updates, self._trained, _view_update)
@@ -174,14 +213,34 @@ class ParameterServer:
         self._run("push", self._dispatcher.transport.flush())
 
     def close(self) -> dict[str, Any]:
-        """Waits for all workers, and returns the start plus every update."""
+        """Ends this worker's training, and waits for the other workers to end theirs.
+
+        It sends the last wave even if that is short. A worker that has closed holds nobody back,
+        so workers may take different numbers of steps. The server's memory is then freed.
+
+        Returns:
+            A dict like `params`, with the starting weights plus every worker's updates, and with
+            worker 0's last buffers.
+
+        Raises:
+            PeerTimeoutError: Another rank did not finish in time.
+            HetpsError: This rank is a server, or has already closed.
+        """
         self._require("close", worker=True)
         for replica in self._replicas:
             replica.close()
         return self._finish("close", self._leave())
 
     def serve(self) -> dict[str, Any]:
-        """Serves until every worker has closed, and returns what `close` returns."""
+        """Answers the workers until all of them have closed. Call it on each server rank.
+
+        Returns:
+            The final weights, as `close` returns them.
+
+        Raises:
+            PeerTimeoutError: A worker kept the server waiting for too long. The message names it.
+            HetpsError: This rank is a worker, or has already finished serving.
+        """
         self._require("serve", worker=False)
         try:
             return self._finish("serve", self._serve())

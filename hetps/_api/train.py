@@ -34,13 +34,32 @@ def train(
     out: str | os.PathLike[str] | None = None,
     resume: bool = False,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Trains as `hetps train` does. Call it on every rank; all get the weights and the summary.
+    """Trains a PyTorch model as the command `hetps train` does, without a job file.
 
-    `model` is a `torch.nn.Module`, which is left as it is, or a function that makes one. Rank 0's
-    weights are the start. `data` and `test` are map-style datasets of (input, target).
-    `workers` are the job's [[worker]] tables, and `settings` its other keys, as in
-    `{"sync.D": 1, "model.loss": my_loss}`. `out` keeps the run's folder, and `resume` goes on from
-    its latest checkpoint, if it has one.
+    Call it on every rank of an MPI job that has one rank for each device in `workers`, plus one
+    for each parameter server. The default sync mode, `wsp`, has one server, and `bsp` has none.
+    An error in the middle of training ends the whole MPI job.
+
+    Args:
+        model: A `torch.nn.Module`, or a function without arguments that returns one. A module is
+            copied and not modified, and training starts from rank 0's weights.
+        data: The training set, as a map-style dataset of `(input, target)` pairs.
+        test: A test set of the same form, to evaluate on.
+        workers: One dict for each `[[worker]]` table of a job file, such as
+            `{"devices": ["cpu", "cpu"], "count": 2}` for two pipelines of two stages.
+        settings: The job's other keys, such as `{"sync.D": 1, "model.loss": my_loss}`. Where a
+            job file names a function, pass the function itself.
+        out: A new or empty folder in which to keep the run's files. They can be audited, but not
+            replayed. Without it, no files are kept.
+        resume: Whether to continue the run in `out` from its latest checkpoint, if it has one.
+
+    Returns:
+        A pair `(weights, summary)` on every rank. `weights` is the final `state_dict`, and
+        `summary` is a dict with the contents of the run's `summary.json`.
+
+    Raises:
+        HetpsError: The settings, the model or the data are invalid, the number of ranks does not
+            match the job, or the loss became NaN or infinite.
     """
     if resume and out is None:
         raise InputError("resume=True needs the run's folder in out=.")

@@ -1,4 +1,4 @@
-"""The public collectives."""
+"""`Communicator` and `init`: the public interface to the collectives."""
 
 import math
 import numbers
@@ -42,17 +42,33 @@ _BARRIER, _SPLIT, _CLOSE = Call("barrier()"), Call("split()"), Call("close()")
 
 
 class Communicator:
-    """Collectives among the ranks of an mpi4py communicator, all of which must construct it.
+    """Runs collectives among the ranks of an mpi4py communicator.
 
-    `x` is a NumPy or CuPy array or a PyTorch tensor, of any numeric dtype and layout, and is never
-    changed unless `out` names it. The result is of the same kind, and is written to `out` if that
-    is given. `op` is sum, prod, mean, min, max, lor, land, lxor, bor, band or bxor. Arrays are cut
-    along axis 0 as `numpy.array_split` cuts.
+    `hetps.init()` returns the communicator of all ranks. To use other ranks, construct one on
+    every rank of `comm`. All ranks must call its collectives in the same order, and only one
+    thread at a time may use it. It is a context manager that calls `close` at the end of the
+    block, unless the block raises.
 
-    Ranks that disagree on a call all get `MismatchError`. A call that has waited `timeout`
-    seconds raises `PeerTimeoutError`. One thread at a time may use a communicator.
+    The collectives share these conventions:
 
-    `close`, or leaving a `with` block, frees it. So does dropping it on every rank, a little later.
+    - `x` is a NumPy array, a CuPy array or a PyTorch tensor, of any numeric or boolean dtype,
+      shape and strides. The result is the same kind of array, with the same device and dtype.
+    - `out` receives the result and is returned. It must have the result's shape, dtype and
+      device, and it may overlap `x`. No other array is ever modified.
+    - `op` is `"sum"`, `"prod"`, `"mean"`, `"min"`, `"max"`, the logical `"lor"`, `"land"` and
+      `"lxor"`, or the bitwise `"bor"`, `"band"` and `"bxor"`. The mean of integers and bitwise
+      operations on floats are refused. 16-bit floats are accumulated in float32.
+    - `algorithm` is `"auto"`, a built-in name such as `"ring"`, or a name that was given to
+      `register_algorithm`.
+    - An array is split into one piece per rank along axis 0, as `numpy.array_split` splits it.
+
+    Args:
+        comm: An mpi4py intracommunicator that contains this rank.
+        timeout: How many seconds a call may wait for other ranks.
+
+    Raises:
+        HetpsError: `comm` is not such a communicator, or `timeout` is not above 0.
+        PeerTimeoutError: A rank did not arrive in time.
     """
 
     def __init__(self, comm: "MPI.Intracomm", *, timeout: float = DEFAULT_TIMEOUT) -> None:
@@ -68,9 +84,15 @@ class Communicator:
         lifetimes.close_dropped(dispatcher, "Communicator")
 
     def close(self) -> None:
-        """Frees the communicator. Every rank calls it; a second call does nothing.
+        """Frees the communicator's shared memory and its MPI and NCCL communicators.
 
-        Messages that were sent and not received are discarded.
+        Every rank must call it, and a second call does nothing. It waits for this rank's
+        non-blocking calls, and discards messages that nobody received. Closing is optional: a
+        communicator that all its ranks have dropped is closed later.
+
+        Raises:
+            MismatchError: Another rank made a different call.
+            PeerTimeoutError: A rank did not arrive in time.
         """
         self._dispatcher.background.wait()
         if self._dispatcher.unusable:
@@ -90,15 +112,21 @@ class Communicator:
 
     @property
     def nonblocking(self) -> NonBlocking:
-        """The same collectives, returning a `Handle` at once: `comm.nonblocking.all_reduce(x)`."""
+        """The non-blocking form of every collective, as in `comm.nonblocking.all_reduce(x)`.
+
+        Each takes the arguments of the blocking method, and returns a `Handle` at once. All ranks
+        must use the same form of a call. `send`, `recv`, `split` and `close` have no such form.
+        """
         return NonBlocking(self, self._dispatcher)
 
     @property
     def rank(self) -> int:
+        """This process's rank in the communicator, from 0."""
         return self._dispatcher.team.rank
 
     @property
     def size(self) -> int:
+        """The number of ranks in the communicator."""
         return self._dispatcher.team.size
 
     def __repr__(self) -> str:
@@ -106,35 +134,142 @@ class Communicator:
         return f"<hetps.Communicator: rank {self.rank} of {self.size}, {handshake}>"
 
     def all_reduce(self, x: Any, op: str = "sum", out: Any = None, algorithm: str = "auto") -> Any:
-        """Every rank's `x` combined, element by element. All ranks get the same bits."""
+        """Reduces the arrays of all ranks element by element, and gives every rank the result.
+
+        Args:
+            x: This rank's array. Its shape and dtype must be the same on every rank.
+            op: The reduction, such as `"sum"`, `"mean"` or `"max"`.
+            out: An array for the result. Pass `x` itself to reduce in place.
+            algorithm: The name of an algorithm, or `"auto"`.
+
+        Returns:
+            The reduced array, which has the same bits on every rank.
+
+        Raises:
+            MismatchError: The ranks made different calls.
+            PeerTimeoutError: A rank did not arrive in time.
+            HetpsError: An argument is invalid.
+        """
         return self._dispatcher.shortcut(_ALL_REDUCE, x, op, 0, out, algorithm)
 
     def reduce(
         self, x: Any, op: str = "sum", root: int = 0, out: Any = None, algorithm: str = "auto"
     ) -> Any:
-        """Every rank's `x` combined on the root, and None elsewhere."""
+        """Reduces the arrays of all ranks element by element, and gives the root the result.
+
+        Args:
+            x: This rank's array. Its shape and dtype must be the same on every rank.
+            op: The reduction, such as `"sum"`, `"mean"` or `"max"`.
+            root: The rank that gets the result.
+            out: An array for the result. Ranks other than the root ignore it.
+            algorithm: The name of an algorithm, or `"auto"`.
+
+        Returns:
+            The reduced array on the root, and `None` on the other ranks.
+
+        Raises:
+            MismatchError: The ranks made different calls.
+            PeerTimeoutError: A rank did not arrive in time.
+            HetpsError: An argument is invalid.
+        """
         return self._dispatcher.shortcut(_REDUCE, x, op, root, out, algorithm)
 
     def reduce_scatter(
         self, x: Any, op: str = "sum", out: Any = None, algorithm: str = "auto"
     ) -> Any:
-        """This rank's piece of every rank's `x` combined."""
+        """Reduces the arrays of all ranks, and gives each rank one piece of the result.
+
+        Args:
+            x: This rank's array. Its shape and dtype must be the same on every rank.
+            op: The reduction, such as `"sum"`, `"mean"` or `"max"`.
+            out: An array for this rank's piece.
+            algorithm: The name of an algorithm, or `"auto"`.
+
+        Returns:
+            Piece number `rank` of the reduced array, split along axis 0.
+
+        Raises:
+            MismatchError: The ranks made different calls.
+            PeerTimeoutError: A rank did not arrive in time.
+            HetpsError: An argument is invalid.
+        """
         return self._dispatcher.shortcut(_REDUCE_SCATTER, x, op, 0, out, algorithm)
 
     def broadcast(self, x: Any, root: int = 0, out: Any = None, algorithm: str = "auto") -> Any:
-        """The root's `x`. Other ranks may pass None."""
+        """Copies the root's array to every rank.
+
+        Args:
+            x: On the root, the array to send. Other ranks pass `None`, or an array of the same
+                shape and dtype.
+            root: The rank that sends.
+            out: An array for the result. Pass `x` itself to overwrite it, as MPI does.
+            algorithm: The name of an algorithm, or `"auto"`.
+
+        Returns:
+            An array with the root's values.
+
+        Raises:
+            MismatchError: The ranks made different calls.
+            PeerTimeoutError: A rank did not arrive in time.
+            HetpsError: An argument is invalid.
+        """
         return self._dispatcher.shortcut(_BROADCAST, x, None, root, out, algorithm)
 
     def scatter(self, x: Any, root: int = 0, out: Any = None, algorithm: str = "auto") -> Any:
-        """This rank's piece of the root's `x`. Other ranks may pass None."""
+        """Splits the root's array, and gives each rank one piece.
+
+        Args:
+            x: On the root, the array to split. Other ranks pass `None`, or an array of the same
+                shape and dtype.
+            root: The rank that sends.
+            out: An array for this rank's piece.
+            algorithm: The name of an algorithm, or `"auto"`.
+
+        Returns:
+            Piece number `rank` of the root's array, split along axis 0.
+
+        Raises:
+            MismatchError: The ranks made different calls.
+            PeerTimeoutError: A rank did not arrive in time.
+            HetpsError: An argument is invalid.
+        """
         return self._dispatcher.shortcut(_SCATTER, x, None, root, out, algorithm)
 
     def gather(self, x: Any, root: int = 0, out: Any = None, algorithm: str = "auto") -> Any:
-        """All ranks' arrays, of any lengths, joined on the root, and None elsewhere."""
+        """Concatenates the arrays of all ranks on the root.
+
+        Args:
+            x: This rank's array. Only its length along axis 0 may differ between ranks.
+            root: The rank that gets the result.
+            out: An array for the result. Ranks other than the root ignore it.
+            algorithm: The name of an algorithm, or `"auto"`.
+
+        Returns:
+            On the root, the arrays concatenated along axis 0 in rank order. Elsewhere, `None`.
+
+        Raises:
+            MismatchError: The ranks made different calls.
+            PeerTimeoutError: A rank did not arrive in time.
+            HetpsError: An argument is invalid.
+        """
         return self._dispatcher.shortcut(_GATHER, x, None, root, out, algorithm)
 
     def all_gather(self, x: Any, out: Any = None, algorithm: str = "auto") -> Any:
-        """All ranks' arrays, of any lengths, joined."""
+        """Concatenates the arrays of all ranks, and gives every rank the result.
+
+        Args:
+            x: This rank's array. Only its length along axis 0 may differ between ranks.
+            out: An array for the result.
+            algorithm: The name of an algorithm, or `"auto"`.
+
+        Returns:
+            The arrays concatenated along axis 0 in rank order.
+
+        Raises:
+            MismatchError: The ranks made different calls.
+            PeerTimeoutError: A rank did not arrive in time.
+            HetpsError: An argument is invalid.
+        """
         return self._dispatcher.shortcut(_ALL_GATHER, x, None, 0, out, algorithm)
 
     def all_to_all(
@@ -145,7 +280,23 @@ class Communicator:
         out: Any = None,
         algorithm: str = "auto",
     ) -> Any:
-        """Piece `rank` of every rank's `x`, cut on `split_axis` and joined on `concat_axis`."""
+        """Splits every rank's array, and sends piece j of each to rank j.
+
+        Args:
+            x: This rank's array. Only its length along `concat_axis` may differ between ranks.
+            split_axis: The axis along which `x` is split into one piece per rank.
+            concat_axis: The axis along which the pieces that arrive are concatenated.
+            out: An array for the result.
+            algorithm: The name of an algorithm, or `"auto"`.
+
+        Returns:
+            Piece number `rank` of every rank's array, concatenated in rank order.
+
+        Raises:
+            MismatchError: The ranks made different calls.
+            PeerTimeoutError: A rank did not arrive in time.
+            HetpsError: An argument is invalid.
+        """
         if split_axis == 0 == concat_axis:
             return self._dispatcher.shortcut(_ALL_TO_ALL, x, None, 0, out, algorithm)
         return self._dispatcher.call(
@@ -160,7 +311,28 @@ class Communicator:
         algorithm: str = "auto",
         bucket_bytes: int = 1 << 20,
     ) -> Any:
-        """`all_reduce` of each array in a list or dict. Small ones share calls, in buckets."""
+        """All-reduces several arrays, such as a model's gradients, in as few calls as it can.
+
+        Small arrays of one dtype and device are packed into buckets, and each bucket is one call.
+
+        Args:
+            arrays: A list or dict of arrays, with the same keys, shapes and dtypes on every rank.
+            op: The reduction, such as `"sum"`, `"mean"` or `"max"`.
+            out: A list or dict of arrays for the results. Pass `arrays` itself to reduce in
+                place. An array that appears twice, such as a tied weight, is then reduced once,
+                and must be tied on every rank. Outputs may not overlap in any other way.
+            algorithm: The name of an algorithm, or `"auto"`.
+            bucket_bytes: The size of a bucket. An array larger than a sixteenth of this is
+                reduced in a call of its own.
+
+        Returns:
+            The reduced arrays, as a list or a dict like `arrays`.
+
+        Raises:
+            MismatchError: The ranks made different calls.
+            PeerTimeoutError: A rank did not arrive in time.
+            HetpsError: An argument is invalid.
+        """
         return fusion.all_reduce_many(
             self._dispatcher,
             lambda x, into: self.all_reduce(x, op, into, algorithm),
@@ -171,14 +343,36 @@ class Communicator:
         )
 
     def barrier(self, algorithm: str = "auto") -> None:
-        """Returns once every rank has called it."""
+        """Waits until every rank has called it.
+
+        Args:
+            algorithm: Must be `"auto"`, since a barrier has only one algorithm.
+
+        Raises:
+            MismatchError: The ranks made different calls.
+            PeerTimeoutError: A rank did not arrive in time.
+            HetpsError: An argument is invalid.
+        """
         problem = f"a barrier has only the algorithm 'auto', not {algorithm!r}"
         self._dispatcher.insist(
             _BARRIER if algorithm == "auto" else Call("barrier", problem=problem), "barrier"
         )
 
     def split(self, color: int | str | None) -> "Communicator | None":
-        """A communicator of the ranks with the same `color`, in their order. None joins none."""
+        """Divides the ranks into groups, as `MPI_Comm_split` does. Every rank must call it.
+
+        Args:
+            color: Ranks that pass the same integer or string form a group, and keep their order.
+                A rank that passes `None` joins no group.
+
+        Returns:
+            The communicator of this rank's group, or `None` if `color` is `None`.
+
+        Raises:
+            MismatchError: The ranks made different calls.
+            PeerTimeoutError: A rank did not arrive in time.
+            HetpsError: An argument is invalid.
+        """
         color = int(color) if isinstance(color, numbers.Integral | np.bool_) else builtin(color)
         problem = f"color must be a whole number, text or None, not {type(color).__name__}"
         fine = isinstance(color, int | str | None)
@@ -195,16 +389,34 @@ class Communicator:
             part.Free()
 
     def send(self, x: Any, dest: int) -> None:
-        """Sends a copy of `x`, and returns without waiting for the `recv`."""
+        """Sends a copy of an array to one rank, without waiting for that rank's `recv`.
+
+        Args:
+            x: The array or tensor to send. It may be changed as soon as the call returns.
+            dest: The rank that receives it.
+
+        Raises:
+            HetpsError: `x` is not an array, or there is no rank `dest`.
+        """
         channel, array = self._channel(dest), view(x)
         copy = to_host(array) if on_gpu(array) else np.array(array, order="C")
         self._dispatcher.guard("send", channel.send, (is_tensor(x), on_gpu(array)), copy)
         self._dispatcher.point_to_point.poll()
 
     def recv(self, source: int, out: Any = None) -> Any:
-        """The next array or tensor that `source` sent here.
+        """Waits for the next array that one rank sent to this one. Its shape need not be known.
 
-        If `out` does not fit, the error has the array that arrived as its attribute `received`.
+        Args:
+            source: The rank that sends it.
+            out: An array to receive into, with the shape and dtype of the message.
+
+        Returns:
+            `out` if it is given, and otherwise a new array of the kind that was sent.
+
+        Raises:
+            PeerTimeoutError: No message arrived in time.
+            HetpsError: There is no rank `source`, or `out` does not fit the message. In that
+                case the message is not lost: it is the error's attribute `received`.
         """
         channel, target = self._channel(source), None if out is None else writable_view(out)
 
@@ -252,11 +464,23 @@ _world: Communicator | None = None
 
 
 def init(*, timeout: float | None = None) -> Communicator:
-    """Starts MPI, and returns the communicator of all ranks; later calls return the same one.
+    """Starts MPI, and returns the communicator of all ranks. Call it on every rank.
 
-    From here on an uncaught exception on one rank ends the whole job. `timeout` is the seconds
-    that a call may wait for other ranks: half an hour unless it is set. If the communicator has
-    been closed, every rank must call this, and gets a new one.
+    From then on, an uncaught exception on one rank ends the whole job, so that the others do not
+    wait for it.
+
+    Args:
+        timeout: How many seconds a call may wait for other ranks. It is 1,800 at first, and a
+            later call that gives a value changes it.
+
+    Returns:
+        The same communicator on every call. If that one has been closed, every rank must call
+        `init` again, and gets a new one.
+
+    Raises:
+        HetpsError: No MPI library was found, the launcher belongs to a different MPI, or
+            `timeout` is not above 0.
+        PeerTimeoutError: A rank did not arrive in time.
     """
     global _world
     if _world is None:

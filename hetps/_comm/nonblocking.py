@@ -1,4 +1,4 @@
-"""Collectives that run on a thread while the caller works."""
+"""Non-blocking collectives, which run on a background thread while the caller computes."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,21 +14,36 @@ _CALLS = (*COLLECTIVES, "all_reduce_many", "barrier")
 
 
 class Handle(Generic[T]):
-    """A collective that is under way. Leave its arrays alone until it is done."""
+    """A non-blocking collective in progress, as returned by `Communicator.nonblocking`.
+
+    Do not modify the call's input, or use its output, until the call has finished.
+    """
 
     def __init__(self, future: Future[T]) -> None:
         self._future = future
 
     def done(self) -> bool:
+        """Tests whether the call has finished, without waiting.
+
+        Returns:
+            `True` if it has succeeded or failed, so that `wait` will not block.
+        """
         return self._future.done()
 
     def wait(self) -> T:
-        """Returns what the blocking call would have returned, or raises what it would have."""
+        """Waits for the call to finish. It may be called more than once.
+
+        Returns:
+            What the blocking call would have returned.
+
+        Raises:
+            HetpsError: Whatever the blocking call would have raised, such as `MismatchError`.
+        """
         return self._future.result()
 
 
 class NonBlocking:
-    """Has each collective of a communicator, with the same arguments, returning a `Handle`.
+    """Offers each collective of a communicator in a form that returns a `Handle` at once.
 
     Blocking and non-blocking collectives run one after another, in the order of the calls.
     """

@@ -7,19 +7,30 @@ from hetps._core.log import logger
 
 
 class HetpsError(Exception):
-    """Any failure that hetps reports. The message names the cause and the way out."""
+    """The base class of every error that hetps reports.
+
+    The message names the cause, and says what to do about it.
+    """
 
     __module__ = "hetps"
 
 
 class MismatchError(HetpsError):
-    """The ranks disagree on a collective call. Every rank gets it, and may carry on."""
+    """The ranks disagree on a collective: on which one, or on its arguments, dtype or shape.
+
+    Every rank raises it, and the message lists what each rank passed. `out` has not been written
+    to, and the communicator can still be used.
+    """
 
     __module__ = "hetps"
 
 
 class PeerTimeoutError(HetpsError):
-    """Other ranks did not arrive in time. The communicator cannot be used again."""
+    """Another rank did not arrive within the timeout, or has exited.
+
+    The message names that rank, its host and the call. The ranks are now out of step, so the
+    communicator cannot be used again.
+    """
 
     __module__ = "hetps"
 

@@ -20,20 +20,26 @@ _STATE_METHODS = ("state_dict", "load_state_dict")
 
 @dataclass(frozen=True)
 class Update:
-    """A push that a server is about to add. The arrays are one flat shard: change none of them."""
+    """What a job's `optimizer.custom` function is told about a push that a server has received.
+
+    hetps makes these, and the function returns the array to add to the weights. The arrays are
+    one flat shard of the model. Do not modify them.
+    """
 
     step: Any
-    """What the worker would have added. Under plain SGD, that is -lr times its gradients."""
+    """What the worker's optimizer would add. Under plain SGD, `-lr` times its gradients."""
     weights: Any
-    """As they are now."""
+    """The shard's current weights."""
     stale_weights: Any
-    """Those on which the worker ran its last minibatch."""
+    """The weights on which the worker ran the last minibatch of this push."""
     staleness: int
-    """How many updates, of all workers, `weights` hold and `stale_weights` lack."""
+    """How many updates, over all workers, are in `weights` but not in `stale_weights`."""
     worker: int
+    """The index of the worker that pushed, from 0."""
     minibatch: int
+    """The number of the last minibatch in this push, from 1."""
     lr: float
-    """That minibatch's learning rate, times its share of the round."""
+    """That minibatch's learning rate, times its share of the round's samples."""
 
 
 Policy = Callable[[tuple[int, ...]], int]

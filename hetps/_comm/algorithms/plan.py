@@ -9,11 +9,17 @@ Verb = Literal["send", "receive", "reduce"]
 
 
 class Step:
-    """One message, of one chunk or several.
+    """One step of a `Plan`: a message to or from another rank.
 
-    "send" starts sending this rank's values of the chunks, and goes on. "reduce" waits for the
-    peer's values, and combines them with this rank's. "receive" overwrites this rank's with them,
-    so it first waits for its earlier sends of those chunks.
+    Messages between two ranks are matched in order, and both ends must name the same chunks.
+
+    Args:
+        verb: `"send"` starts sending this rank's values of the chunks, and does not wait.
+            `"reduce"` waits for the peer's values, and combines them with this rank's.
+            `"receive"` waits for the peer's values, and overwrites this rank's with them. It
+            first waits for this rank's earlier sends of those chunks.
+        chunks: The index of the chunk that the message carries, or several indices.
+        peer: The rank at the other end.
     """
 
     __slots__ = ("chunks", "peer", "verb")
@@ -27,10 +33,18 @@ class Step:
 
 
 class Plan:
-    """One rank's steps on an array of `chunks` chunks.
+    """One rank's part in a collective algorithm: the steps that it takes, in order.
 
-    It says nothing of sizes. If `pipelined`, long chunks are cut into slices, and the steps run
-    on a few slices at a time, so that sending overlaps reducing and working memory stays small.
+    The array is divided into numbered parts called chunks. A plan names only their indices, so
+    one plan serves every size and dtype. `register_algorithm` checks that it is correct.
+
+    Args:
+        chunks: The number of chunks, which must be the same on every rank. All-reduce, reduce
+            and broadcast may use any number. All-to-all has `size * size`, of which chunk
+            `i * size + j` goes from rank i to rank j. The others have one for each rank.
+        steps: This rank's `Step`s.
+        pipelined: Whether long chunks are cut into slices, a few of which are in flight at a
+            time. That overlaps sending with reducing, and keeps the working memory small.
     """
 
     def __init__(self, chunks: int, steps: Iterable[Step], pipelined: bool = True) -> None:

@@ -19,10 +19,23 @@ _registered: dict[tuple[str, str], Algorithm] = {}
 def register_algorithm(
     collective: str, name: str, algorithm: Algorithm, sizes: Iterable[int] = checker.SIZES
 ) -> None:
-    """Proves `algorithm` right for these numbers of ranks, and offers it as `algorithm=name`.
+    """Checks a collective algorithm of your own, and makes it available as `algorithm=name`.
 
-    `algorithm` takes a team, with `rank`, `size`, `root` and `hosts`, and returns that rank's
-    `Plan`. Register it on every rank. It is proved again for each team that really uses it.
+    Call it on every rank. The check runs the plans on symbols in place of numbers, and is
+    repeated for each communicator that uses the algorithm.
+
+    Args:
+        collective: The collective that it implements, such as `"all_reduce"`.
+        name: A new name of lower-case letters, digits, `-` and `_`, starting with a letter.
+        algorithm: A function that takes a team and returns one rank's `Plan`. The team has the
+            attributes `rank`, `size`, `root` and `hosts`. `hosts[r]` is a number that rank r
+            shares with the other ranks on its host.
+        sizes: The numbers of ranks to check it for.
+
+    Raises:
+        HetpsError: The collective is unknown, or the name is invalid or taken. Or a plan is
+            wrong: it deadlocks, loses an input, counts one twice, or would give the ranks
+            different bits.
     """
     kind = collective_named(collective)
     if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
