@@ -43,7 +43,7 @@ test-mpi: $(VENV)/.test
 
 # The real CuPy and NVRTC, without a GPU. They take 1.2 GB, so `make test` does not fetch them.
 test-cuda-build: $(VENV)/.test $(VENV)/.cuda-build
-	$(BIN)/python -m pytest -q tests/test_cuda_build.py
+	$(BIN)/python -m pytest -q tests/gpu/test_cuda_build.py
 
 gpu-wheels:
 	$(PYTHON) tools/gpu_wheels.py fetch --python $(GPU_PYTHON) --arch $(GPU_ARCH)

@@ -125,7 +125,7 @@ def main():
     table = check.folder / "all_reduce.json"
     step("ring beside NCCL", "-m", "hetps", "bench", *flags, "--json", table, ranks=ranks)
     step("kernel beside a copy", "benchmarks/gpu_kernel.py", args.mebibytes)
-    step("commands", *pytest, "tests/test_gpu.py")
+    step("commands", *pytest, "tests/gpu/test_commands.py")
     # Last, since it is the likeliest to use up its time when ranks share a GPU.
     step("NCCL's collectives", *collectives, "nccl", ranks=min(ranks, 3), as_hosts=found == 1)
     print(f"The results are in {check.folder}")

@@ -18,23 +18,10 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     threadpoolctl.threadpool_limits(1)  # Or the processes' BLAS threads would spin on each other.
 
-LAUNCHING = (
-    "test_bench",
-    "test_cases",
-    "test_faults",
-    "test_cuda_build",
-    "test_gpu",
-    "test_launched",
-    "test_lifetimes",
-    "test_manual",
-    "test_models",
-    "test_runs",
-)
-
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """In a parallel run, one process takes all tests that start ranks: one MPI job at a time."""
     for item in items:
-        if item.path.stem in LAUNCHING:
+        if item.get_closest_marker("launches"):
             item.add_marker(pytest.mark.xdist_group("ranks"))

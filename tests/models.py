@@ -81,7 +81,7 @@ def not_a_module():
     return []
 
 
-def too_half_dtype():
+def too_narrow():
     return nn.Sequential(nn.Linear(4, 3), nn.ReLU())
 
 
@@ -120,7 +120,7 @@ def tiny_resnet():
     return ResNetForImageClassification(ResNetConfig(**sizes, layer_type="basic", num_labels=3))
 
 
-def twin():
+def equivalent():
     return nn.Sequential(
         nn.Linear(5, 7), nn.ReLU(inplace=True), nn.Linear(7, 6), nn.ReLU(), nn.Linear(6, 3)
     )

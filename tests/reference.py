@@ -57,8 +57,8 @@ def stale_sgd(
     lookahead=False,
 ):
     """Each worker has its own momentum. `sees(i, p, name)` says which updates were there."""
-    deal = rounds(len(y), batch_sizes)
-    dealt = [next(deal) for _ in range(steps)]
+    sampler = rounds(len(y), batch_sizes)
+    batches = [next(sampler) for _ in range(steps)]
     updates = [[] for _ in batch_sizes]
     velocities = [dict.fromkeys(start, 0.0) for _ in batch_sizes]
 
@@ -80,8 +80,8 @@ def stale_sgd(
     while (i := next(filter(can_run, range(len(updates))), None)) is not None:
         p = len(updates[i]) + 1
         weights = weights_with(lambda name, i=i, p=p: sees(i, p, name))
-        rows, update = dealt[p - 1][i], dict.fromkeys(start, 0.0)
-        share = len(rows) / sum(map(len, dealt[p - 1])) if combine == "mean" else 1
+        rows, update = batches[p - 1][i], dict.fromkeys(start, 0.0)
+        share = len(rows) / sum(map(len, batches[p - 1])) if combine == "mean" else 1
         for name, g in (
             clipped(gradient(weights, x[rows], y[rows]), clip).items() if len(rows) else ()
         ):
@@ -103,13 +103,13 @@ def stale_sgd(
 
 def delayed_descent(start, x, y, batch_sizes, steps, delay, lr, momentum=0.0, decay=0.0, clip=None):
     """One optimizer on whole rounds. Worker i has a weight as it was `delay(i, name)` steps ago."""
-    history, velocity, deal = [start], dict.fromkeys(start, 0.0), rounds(len(y), batch_sizes)
+    history, velocity, sampler = [start], dict.fromkeys(start, 0.0), rounds(len(y), batch_sizes)
     for p in range(1, steps + 1):
-        dealt, total = next(deal), dict.fromkeys(start, 0.0)
-        for i, rows in enumerate(dealt):
+        batches, total = next(sampler), dict.fromkeys(start, 0.0)
+        for i, rows in enumerate(batches):
             weights = {name: history[max(0, p - delay(i, name))][name] for name in start}
             for name, g in gradient(weights, x[rows], y[rows]).items() if len(rows) else ():
-                total[name] += g * len(rows) / sum(map(len, dealt))
+                total[name] += g * len(rows) / sum(map(len, batches))
         for name, g in clipped(total, clip).items():
             velocity[name] = momentum * velocity[name] + g + decay * history[-1][name]
         history.append({name: history[-1][name] - lr * velocity[name] for name in start})

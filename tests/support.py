@@ -26,6 +26,7 @@ from hetps._train.folder import RunFolder
 from hetps._train.simulate import prepare_simulation, simulate
 
 ROOT = Path(__file__).parent.parent
+FORMATS = ROOT / "tests/formats"
 SIZES = [5, 7, 6, 3]
 
 _random = np.random.default_rng(0)
@@ -172,3 +173,16 @@ def python(*arguments, ranks=None, cwd=None, env=None):
 
 def hetps(*words, **options):
     return python("-m", "hetps", *words, **options)
+
+
+def succeeds(*arguments, ranks):
+    """Runs a program in which every rank prints "right"."""
+    result = python(*arguments, ranks=ranks)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("right") == ranks
+
+
+def launched(folder, workers=None, ranks=None, env=None, **tables):
+    """As `simulated`, but on real ranks. Returns the finished process too."""
+    job = write_job(folder, workers, **tables)
+    return hetps("train", job, "--out", folder / "run", ranks=ranks, env=env), Run(folder / "run")

@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 import hetps
 
-MEDIA = {
+SETUPS = {
     "extension": {},
     "python": {"HETPS_EXTENSION": "0"},
     "hosts": {},
@@ -38,13 +38,13 @@ def pytest_runtest_logreport(report):
         MPI.COMM_WORLD.Abort(1)
 
 
-@pytest.fixture(scope="session", params=MEDIA)
+@pytest.fixture(scope="session", params=SETUPS)
 def make_comm(request):
     def make(ranks=MPI.COMM_WORLD.size):
         """Of the first `ranks` ranks; None on the others."""
         world = MPI.COMM_WORLD
         with pytest.MonkeyPatch.context() as patch:
-            for name, value in MEDIA[request.param].items():
+            for name, value in SETUPS[request.param].items():
                 patch.setenv(name, value)
             if request.param == "hosts":
                 patch.setattr(socket, "gethostname", lambda: f"host{world.rank % 3}")

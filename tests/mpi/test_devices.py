@@ -1,4 +1,4 @@
-"""The collectives' contract, on NumPy and on CuPy by each way that its arrays travel."""
+"""The collectives' contract, on NumPy and on CuPy by each transfer path."""
 
 import contextlib
 import gc
@@ -24,7 +24,7 @@ import gpus
 from arrays import CASES, assert_same, call, inputs, outcome
 
 WORLD = MPI.COMM_WORLD
-WAYS = {
+PATHS = {
     "ipc": {"HETPS_NCCL": "0", "HETPS_CUDA_AWARE_MPI": "0"},
     "staged": {"HETPS_NCCL": "0", "HETPS_CUDA_AWARE_MPI": "0", "HETPS_CUDA_IPC": "0"},
     "aware": {"HETPS_NCCL": "0", "HETPS_CUDA_AWARE_MPI": "1", "HETPS_CUDA_IPC": "0"},
@@ -41,30 +41,30 @@ LAYOUTS = {
 
 
 @contextlib.contextmanager
-def setting(way, index=WORLD.rank, **variables):
+def setting(path, index=WORLD.rank, **variables):
     """A communicator, and this rank's device."""
-    if way == "numpy":
+    if path == "numpy":
         yield hetps.Communicator(WORLD, timeout=60), HOST
         return
     if not gpus.USABLE:
         pytest.skip("needs a GPU, or C++ for the stand-in")
-    if gpus.REAL and way == "aware" and not mpi_is_cuda_aware():
+    if gpus.REAL and path == "aware" and not mpi_is_cuda_aware():
         pytest.skip("needs a CUDA-aware MPI")
     gpus.load_cupy()
     device = gpu(index % count_gpus())
     with pytest.MonkeyPatch.context() as patch, device.current():
-        for name, value in (WAYS[way] | variables).items():
+        for name, value in (PATHS[path] | variables).items():
             patch.setenv(name, value)
-        if way == "two-hosts":
+        if path == "two-hosts":
             patch.setattr(socket, "gethostname", lambda: f"host{WORLD.rank % 2}")
         comm = hetps.Communicator(WORLD, timeout=60)
         comm.all_reduce(device.put(np.ones(1)))
-        if way == "nccl" and gpus.REAL and not comm._dispatcher.gpus.nccl:
+        if path == "nccl" and gpus.REAL and not comm._dispatcher.gpus.nccl:
             pytest.skip(comm._dispatcher.gpus.why_no_nccl)
         yield comm, device
 
 
-@pytest.fixture(scope="class", params=["numpy", *WAYS])
+@pytest.fixture(scope="class", params=["numpy", *PATHS])
 def place(request):
     with setting(request.param) as pair:
         yield pair
@@ -164,9 +164,9 @@ class TestContract:
             check(comm.recv(before, out), np.full((2, 3), float(before)), device)
 
 
-@pytest.mark.parametrize("way", ["ipc", "nccl"])
-def test_every_op_and_dtype_has_a_kernel_that_equals_numpy(way):
-    with setting(way) as (comm, device):
+@pytest.mark.parametrize("path", ["ipc", "nccl"])
+def test_every_op_and_dtype_has_a_kernel_that_equals_numpy(path):
+    with setting(path) as (comm, device):
         for op, dtype in GPU_CASES:
             arrays = inputs([(67 * comm.size,)] * comm.size, dtype)
             result = comm.all_reduce(device.put(arrays[comm.rank]), op)
@@ -187,10 +187,10 @@ def test_the_kernels_round_and_wrap_as_numpy_does(dtype, op):
 
 
 @pytest.mark.parametrize(
-    ("way", "expected"), [("ipc", TransferPath.IPC), ("staged", TransferPath.STAGED)]
+    ("path", "expected"), [("ipc", TransferPath.IPC), ("staged", TransferPath.STAGED)]
 )
-def test_the_way_between_two_ranks_is_the_one_meant(way, expected):
-    with setting(way) as (comm, _):
+def test_the_transfer_path_between_two_ranks_is_the_one_meant(path, expected):
+    with setting(path) as (comm, _):
         assert list(comm._dispatcher.gpus.routes.pairs()) == [expected]
 
 
@@ -202,9 +202,9 @@ def test_without_peer_access_buffers_are_staged():
 
 
 @gpus.needs_standin
-@pytest.mark.parametrize("way", ["ipc", "staged", "aware"])
-def test_the_stand_in_gives_wrong_numbers_when_an_event_is_missing(way, monkeypatch):
-    with setting(way) as (comm, device):
+@pytest.mark.parametrize("path", ["ipc", "staged", "aware"])
+def test_the_stand_in_gives_wrong_numbers_when_an_event_is_missing(path, monkeypatch):
+    with setting(path) as (comm, device):
         mark = device.mark
         # Transfers no longer wait for the current stream, but still for their own copies.
         monkeypatch.setattr(
@@ -215,9 +215,9 @@ def test_the_stand_in_gives_wrong_numbers_when_an_event_is_missing(way, monkeypa
 
 
 @gpus.needs_standin
-@pytest.mark.parametrize("way", ["staged", "nccl"])
-def test_a_device_error_while_an_event_is_polled_is_raised_at_once(way, monkeypatch):
-    with setting(way) as (comm, device), monkeypatch.context() as patch:
+@pytest.mark.parametrize("path", ["staged", "nccl"])
+def test_a_device_error_while_an_event_is_polled_is_raised_at_once(path, monkeypatch):
+    with setting(path) as (comm, device), monkeypatch.context() as patch:
         runtime, x = device.cupy.cuda.runtime, device.put(np.ones(9))
         reading, query, polls = device.read(x[0]), runtime.eventQuery, []
         patch.setattr(runtime, "eventQuery", lambda event: polls.append(event) or query(event))
@@ -323,10 +323,10 @@ def test_cupy_sees_no_overlap_between_imports_that_begin_at_different_addresses(
         assert not np.may_share_memory(whole, tail)
 
 
-@pytest.mark.parametrize("way", ["ipc", "nccl"])
-def test_imports_of_one_array_may_overlap_in_any_way(way):
+@pytest.mark.parametrize("path", ["ipc", "nccl"])
+def test_imports_of_one_array_may_overlap_in_any_way(path):
     """PyTorch's CUDA tensors come in like this, through DLPack."""
-    with setting(way) as (comm, device):
+    with setting(path) as (comm, device):
         rows = 6 * comm.size
         before = inputs([(3 * rows,)] * comm.size, np.float32)
         arrays = [each[rows : 2 * rows] for each in before]
@@ -374,12 +374,12 @@ def test_nccl_and_ipc_are_closed_by_all_ranks_together(closes):
 
 
 @gpus.needs_hardware
-@pytest.mark.parametrize("way", ["ipc", "nccl"])
-def test_cuda_tensors_on_their_own_stream(way):
+@pytest.mark.parametrize("path", ["ipc", "nccl"])
+def test_cuda_tensors_on_their_own_stream(path):
     torch = pytest.importorskip("torch")
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
-    with setting(way) as (comm, device), torch.cuda.stream(torch.cuda.Stream(device.name)):
+    with setting(path) as (comm, device), torch.cuda.stream(torch.cuda.Stream(device.name)):
         for dtype in (torch.float32, torch.bfloat16):
             x = torch.zeros(1 << 22, dtype=dtype, device=device.name)
             for _ in range(8):

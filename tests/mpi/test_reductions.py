@@ -25,9 +25,9 @@ def test_every_16_bit_float_rounds_as_in_numpy(comm, dtype, op):
     every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
     arrays = [np.random.default_rng(rank).permutation(every) for rank in range(comm.size)]
     with np.errstate(all="ignore"):
-        wide = outcome("all_reduce", [array.astype(np.float32) for array in arrays], 0, op)
+        single = outcome("all_reduce", [array.astype(np.float32) for array in arrays], 0, op)
         result = comm.all_reduce(arrays[comm.rank], op, algorithm="direct").astype(np.float32)
-        np.testing.assert_array_equal(result, wide.astype(dtype).astype(np.float32))
+        np.testing.assert_array_equal(result, single.astype(dtype).astype(np.float32))
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
