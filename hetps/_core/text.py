@@ -1,6 +1,5 @@
 """Reads files as people really save them: gzipped or not, in any common encoding and line ends."""
 
-import codecs
 import gzip
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,8 @@ from hetps._core.errors import HetpsError, InputError
 GZIP = b"\x1f\x8b"
 
 _PART_BYTES = 1 << 20
+# Latin-1 takes the five bytes that Windows-1252 leaves undefined, so every input has a match.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 
 
 @contextmanager
@@ -51,16 +52,18 @@ def read_bytes(path: Path, max_bytes: int, advice: str) -> bytearray:
 
 
 def read_text(path: Path, max_bytes: int, advice: str) -> str:
-    return decode(read_bytes(path, max_bytes, advice)).replace("\r\n", "\n").replace("\r", "\n")
+    return as_text(read_bytes(path, max_bytes, advice)).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def decode(raw: bytes | bytearray) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+def as_text(raw: bytes | bytearray) -> str:
+    """Decodes UTF-16 with a byte-order mark, UTF-8, or Windows-1252."""
+    from charset_normalizer import from_bytes
+
+    # With no sample to score, the first encoding that fits wins. Scores misjudge short texts.
+    matches = from_bytes(
+        raw, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    return str(matches[0])
 
 
 def legible(text: str) -> str:

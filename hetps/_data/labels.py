@@ -7,7 +7,7 @@ import numpy as np
 
 from hetps._core.devices import Array
 from hetps._core.errors import InputError, listed
-from hetps._core.text import decode
+from hetps._core.text import as_text
 
 _MISSING = ("", "nan")
 
@@ -103,7 +103,7 @@ def _texts(y: Array, source: str) -> tuple[list[str], Array]:
         codes = distinct.astype(y.dtype.newbyteorder("<"))
         stored = [row.tobytes().decode("utf-32-le", "replace") for row in codes[:, None]]
     else:
-        stored = [*map(decode, distinct.tolist())]
+        stored = [*map(as_text, distinct.tolist())]
     texts = [text.strip("\0\ufeff").strip() for text in stored]
     for number in (number for number, text in enumerate(texts) if text.lower() in _MISSING):
         row = int(np.argmax(which == number))

@@ -1,7 +1,5 @@
 """A map-style dataset of the user's own: `dataset[i]` is an input and a target."""
 
-import random
-import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +8,7 @@ import numpy as np
 
 from hetps._core.devices import Array, is_tensor, view
 from hetps._core.errors import HetpsError, InputError
+from hetps._core.seeding import seed_everything
 from hetps._data.samples import Batch
 
 
@@ -31,7 +30,7 @@ class MapStyleDataset:
     def fetch(self, rows: Array, seed: tuple[int, ...]) -> Batch:
         items = []
         for row in rows.tolist():
-            _seed_everything(hash((*seed, row)) % 2**32)  # So that its augmentations repeat.
+            seed_everything(hash((*seed, row)))  # So that its augmentations repeat.
             items.append(_call(self._dataset.__getitem__, row, f"sample {row} of {self.source}"))
         if self._collate:
             inputs, targets = self._pair(_call(self._collate, items, "data.collate"))
@@ -81,10 +80,3 @@ def _array(value: Any) -> Array:
     if array.dtype.kind not in "biuf":
         raise InputError(f"a sample holds a {type(value).__name__}; give numbers or tensors.")
     return array
-
-
-def _seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)

@@ -20,11 +20,6 @@ from hetps._core.devices import Array
 _PAIRED = "complex128 "
 
 
-def as_real(array: Array) -> Array:
-    """A flat array, with each complex number as two real ones."""
-    return array.view(array.real.dtype) if array.dtype.kind == "c" else array
-
-
 class TensorFile(Mapping[str, Array]):
     """Each array is read when it is asked for."""
 

@@ -11,9 +11,8 @@ from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
-from hetps._core.devices import Array, cache_blocks
+from hetps._core.devices import Array, as_real, cache_blocks
 from hetps._formats.job import OptimizerConfig
-from hetps._formats.tensorfile import as_real
 
 
 def learning_rate(settings: OptimizerConfig, minibatch: int, total: int) -> float:

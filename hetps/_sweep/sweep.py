@@ -19,7 +19,7 @@ import msgspec
 from hetps._core import durable
 from hetps._core.errors import HetpsError, InputError
 from hetps._core.processes import exit_as_error
-from hetps._core.text import decode, read_text, reading
+from hetps._core.text import as_text, read_text, reading
 from hetps._formats import toml
 from hetps._formats.job import Job
 from hetps._sweep.grid import Point, Variant
@@ -95,7 +95,7 @@ class Sweep:
 
     def error(self, point: Point) -> str | None:
         path = self.beside(point, ".error")
-        return decode(path.read_bytes()).strip() if path.exists() else None
+        return as_text(path.read_bytes()).strip() if path.exists() else None
 
     def run(self, point: Point, job: Job, runner: Runner, retry: bool) -> bool:
         """False if there was nothing to do, or another process is doing it."""

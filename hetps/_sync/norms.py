@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 from hetps._comm.transport.base import Topic, Transport
 from hetps._comm.transport.channel import Channel
 from hetps._comm.transport.loop import Future
-from hetps._core.devices import Array
-from hetps._formats.tensorfile import as_real
+from hetps._core.devices import Array, as_real
 
 
 def square(gradient: Array) -> float:

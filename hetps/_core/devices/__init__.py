@@ -5,7 +5,7 @@ code for both. Only making an array and moving one need a `Device`. Work on a GP
 current stream; this package and `_transport` alone know of any other.
 """
 
-from hetps._core.devices.arrays import as_bytes, as_tensor, is_tensor, view
+from hetps._core.devices.arrays import as_bytes, as_real, as_tensor, is_tensor, view
 from hetps._core.devices.cuda import Gpu, device_of, gpu
 from hetps._core.devices.dtypes import accumulator, dtype_name, dtype_named, is_float
 from hetps._core.devices.host import (
@@ -33,6 +33,7 @@ __all__ = [
     "accumulator",
     "address",
     "as_bytes",
+    "as_real",
     "as_tensor",
     "cache_blocks",
     "device_of",

@@ -72,6 +72,11 @@ def as_tensor(array: Array) -> Any:
     return wrap(array)
 
 
+def as_real(array: Array) -> Array:
+    """A view of a flat array in which each complex number is two real ones."""
+    return array.view(array.real.dtype) if array.dtype.kind == "c" else array
+
+
 def as_bytes(array: Array) -> Array:
     """The memory of a C-contiguous array."""
     return array.reshape(-1).view(np.uint8)
