@@ -33,7 +33,7 @@ demo: $(VENV)/.installed
 	@$(BIN)/hetps demo
 
 test: $(VENV)/.torch test-mpi
-	$(BIN)/python -m pytest -q --ignore tests/mpi -n 2 --dist loadgroup
+	$(BIN)/python -m pytest -q -rfEs --ignore tests/mpi -n 2 --dist loadgroup
 
 test-mpi: $(VENV)/.test
 	for ranks in $(RANKS); do \

@@ -4,6 +4,7 @@ import functools
 
 import ml_dtypes
 import numpy as np
+from hypothesis import Phase, settings
 
 from hetps._comm.algorithms.collective import COLLECTIVES
 
@@ -32,8 +33,22 @@ LAYOUTS = {
 
 def inputs(shapes, dtype):
     """One array per rank, of whole numbers, so that every order of reduction gives the same."""
+    shapes = tuple(tuple(np.atleast_1d(shape).tolist()) for shape in shapes)
+    return [numbers.astype(dtype) for numbers in _whole_numbers(shapes)]
+
+
+@functools.lru_cache(8)
+def _whole_numbers(shapes):
     random = np.random.default_rng(1)
-    return [np.asarray(random.integers(-2, 3, shape)).astype(dtype) for shape in shapes]
+    return [np.asarray(random.integers(-2, 3, shape, np.int8)) for shape in shapes]
+
+
+def examples(on_two_ranks, ranks):
+    """Hypothesis's settings for a test that all ranks run. Each draws every example anew.
+
+    There is no shrinking: a rank that tried other examples would lose step with the rest.
+    """
+    return settings(max_examples=-(-2 * on_two_ranks // ranks), phases=[Phase.generate])
 
 
 def outcome(name, arrays, rank, op="sum", root=0, split_axis=0, concat_axis=0):

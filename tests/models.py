@@ -121,9 +121,34 @@ def tiny_resnet():
 
 
 def equivalent():
+    """Of the tiny task's built-in model."""
     return nn.Sequential(
         nn.Linear(5, 7), nn.ReLU(inplace=True), nn.Linear(7, 6), nn.ReLU(), nn.Linear(6, 3)
     )
+
+
+class OwnLinear(nn.Linear):
+    """hetps runs a plain Linear on its built-in layers, but must leave this one to PyTorch."""
+
+    def forward(self, x):
+        return x @ self.weight.T + self.bias
+
+
+def own_layers():
+    first, second, third = OwnLinear(5, 7), OwnLinear(7, 6), OwnLinear(6, 3)
+    return nn.Sequential(first, nn.ReLU(inplace=True), second, nn.ReLU(), third)
+
+
+class Traced(nn.ModuleDict):
+    """The same model again, but no Sequential."""
+
+    def __init__(self):
+        super().__init__(dict(own_layers().named_children()))
+
+    def forward(self, x):
+        for layer in self.values():
+            x = layer(x)
+        return x
 
 
 def noisy():

@@ -175,6 +175,12 @@ def hetps(*words, **options):
     return python("-m", "hetps", *words, **options)
 
 
+def on_startup(folder, source):
+    """The environment in which every Python process first runs `source`."""
+    (script := folder / "startup.py").write_text(source)
+    return {"TEST_STARTUP_SCRIPT": str(script)}
+
+
 def succeeds(*arguments, ranks):
     """Runs a program in which every rank prints "right"."""
     result = python(*arguments, ranks=ranks)

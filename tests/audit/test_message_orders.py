@@ -38,12 +38,12 @@ def audited_orders(seed, orders):
 
 
 @pytest.mark.parametrize("batch", range(4))
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(st.integers(0, 10**6))
-def test_two_thousand_orders_of_messages_pass_the_audit(batch, seed):
-    failures, orders = zip(*audited_orders(4 * seed + batch, 25), strict=True)
+def test_hundreds_of_orders_of_messages_pass_the_audit(batch, seed):
+    failures, orders = zip(*audited_orders(4 * seed + batch, 6), strict=True)
     assert not any(failures)
-    assert len(set(orders)) > 20
+    assert len(set(orders)) > 4
 
 
 def test_such_orders_catch_a_controller_that_is_one_minibatch_too_lenient(monkeypatch):

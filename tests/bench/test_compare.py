@@ -156,6 +156,7 @@ def test_a_file_that_cannot_be_compared_gets_its_line_and_the_reason(compare, co
     assert message in text
 
 
+@pytest.mark.reports
 def test_the_report_draws_each_collective_and_keeps_names_as_text(tmp_path):
     (odd := tmp_path / "<b>$x_$.txt").write_text(NCCL)
     (tmp_path / "osu.txt").write_text(OSU.replace("# Size", "# Implementation: <b>$^$\n# Size"))

@@ -19,6 +19,7 @@ def test_the_demo_says_whether_the_c_extension_is_built(monkeypatch, capsys):
 
 
 @pytest.mark.launches
+@pytest.mark.reports
 def test_the_demo_learns_audits_and_benchmarks(tmp_path):
     result = hetps("demo", cwd=tmp_path)
     assert result.returncode == 0, result.stderr

@@ -26,7 +26,7 @@ def train(folder, workers, env=None, **tables):
 def test_workers_of_gpus_and_cpus_equal_the_serial_loop(tmp_path, server, env):
     workers = [{"devices": ["cuda", "CUDA:0"], "batch_size": 5}, {"devices": ["cpu", "cuda"]}]
     sync = {"D": 1, "deterministic": True, "device": server}
-    result, run = train(tmp_path, workers, env, sync=sync, optimizer={"momentum": 0.5})
+    result, run = train(tmp_path, workers, env, ranks=5, sync=sync, optimizer={"momentum": 0.5})
     assert result.returncode == 0, result.stderr
     assert result.stderr.count("through pinned host memory") == 1
     sees = reference.least_seen(2, 2, 1, workers=2)
@@ -40,7 +40,9 @@ def test_bsp_with_adam_gives_the_numbers_of_cpus(tmp_path):
     for first, second in (("cpu", "cpu"), ("cuda", "cuda")):
         (folder := tmp_path / first).mkdir()
         workers = [{"devices": [first, second]}, {"devices": [first]}]
-        result, run = train(folder, workers, sync={"mode": "bsp"}, optimizer={"name": "adamw"})
+        result, run = train(
+            folder, workers, ranks=3, sync={"mode": "bsp"}, optimizer={"name": "adamw"}
+        )
         assert result.returncode == 0, result.stderr
         runs.append(run)
     assert_close(runs[1].weights, runs[0].weights)
@@ -56,6 +58,7 @@ def test_convolutional_nets_on_gpus_replay_on_the_cpu(tmp_path, model):
     result, run = train(
         tmp_path,
         [{"devices": ["cuda", "cuda"]}],
+        ranks=2,
         model=model | {"width": 2, "sizes": None, "init": None},
         data={"train": "images.npz", "test": "images.npz"},
         train={"steps": 3, "batch_size": 12},
@@ -153,7 +156,7 @@ sys.exit(main(["doctor"]))
 def test_the_benchmark_times_hetps_beside_nccl(tmp_path, name):
     ours = "ring" if name == "all_reduce" else "hetps"
     flags = ["--impl", f"{ours},nccl", "--json", tmp_path / "results.json"]
-    result = hetps("bench", name, *SIZES, *flags, env=SHARING)
+    result = hetps("bench", name, *SIZES, *flags, ranks=2, env=SHARING)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Out of bounds values : 0 OK") == 2
     assert f"{ours}/nccl" in result.stdout
@@ -220,7 +223,7 @@ def test_swapping_to_pinned_memory_in_16_bits_gives_the_numbers_of_keeping(tmp_p
     for swap in (False, True):
         (folder := tmp_path / str(swap)).mkdir()
         keys = {"model": {"dtype": "float16"}, "memory": {"swap": swap}, "sync": {"mode": "bsp"}}
-        result, run = train(folder, [{"devices": ["cuda", "cuda"]}], **keys)
+        result, run = train(folder, [{"devices": ["cuda", "cuda"]}], ranks=2, **keys)
         assert result.returncode == 0, result.stderr
         runs.append(run)
     assert_close(runs[1].weights, runs[0].weights)

@@ -1,8 +1,5 @@
 """Real runs that fail, and what they then say."""
 
-import os
-import sys
-
 import pytest
 
 from support import hetps, launched, python, worker, write_job
@@ -14,7 +11,7 @@ pytestmark = pytest.mark.launches
     ("ranks", "tables", "status", "message"),
     [
         (4, {}, 2, "needs 5 ranks: 4 for the stages of 2 workers, and 1 server"),
-        (5, {"sync": {"DD": 1}}, 2, "unknown key"),
+        (3, {"sync": {"DD": 1}}, 2, "unknown key"),
         (5, {"data": {"train": "nowhere.npz"}}, 2, "cannot read the data file"),
         (5, {"model": {"dtype": "float32"}, "optimizer": {"lr": 1e30}}, 1, "the loss became NaN"),
     ],
@@ -30,14 +27,15 @@ def test_an_error_is_printed_once(tmp_path, ranks, tables, status, message):
 def test_an_exception_in_one_stage_ends_the_job(tmp_path):
     (tmp_path / "faulty.py").write_text(
         "from torch import nn\n"
+        "calls = iter(range(99))\n"
         "class Fault(nn.Module):\n"
         "    def forward(self, x):\n"
-        "        return 1 / 0 if len(x) == 5 else x\n"
+        "        return 1 / 0 if next(calls) == 30 else x\n"
         "def build():\n"
         "    return nn.Sequential(nn.Linear(5, 3), Fault())\n"
     )
     model = {"name": None, "sizes": None, "init": None, "torch": "faulty:build"}
-    result, _ = launched(tmp_path, [worker(2, batch_size=5)], model=model)
+    result, _ = launched(tmp_path, [worker(2)], ranks=2, model=model, sync={"mode": "bsp"})
     assert result.returncode == 1
     assert result.stderr.count("ZeroDivisionError") == 1
     assert "rank 1 on" in result.stderr
@@ -123,15 +121,16 @@ def test_a_bad_label_on_another_rank_leaves_no_folder(tmp_path):
 
 def test_pytorchs_out_of_memory_error_gets_advice(tmp_path):
     pytest.importorskip("torch")
-    (tmp_path / "sitecustomize.py").write_text("""
-import torch
+    script = """
+import sys, torch
+from hetps._cli import main
 from hetps._train.executor import StageExecutor
 def begin(*arguments):
     raise torch.OutOfMemoryError("Tried to allocate 9 GiB")
 StageExecutor.begin = begin
-""")
+sys.exit(main(sys.argv[1:]))
+"""
     job = write_job(tmp_path, [worker()], sync={"mode": "bsp"})
-    path = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    result = hetps("train", job, "--out", tmp_path / "run", ranks=1, env=path)
+    result = python("-c", script, "train", job, "--out", tmp_path / "run", ranks=1)
     assert "out of memory (Tried to allocate 9 GiB). Set memory.budget" in result.stderr
     assert (result.returncode, result.stderr.count("Traceback")) == (1, 0)

@@ -1,6 +1,5 @@
 """Ranks that are killed, frozen, slow or signalled."""
 
-import os
 import re
 import signal
 import subprocess
@@ -10,14 +9,26 @@ from pathlib import Path
 
 import pytest
 
+from hetps._cli import main
 from hetps._launch.launcher import python_on_ranks
 
 import reference
-from support import ROOT, START, Run, X, Y, assert_close, hetps, python, worker, write_job
+from support import (
+    ROOT,
+    START,
+    Run,
+    X,
+    Y,
+    assert_close,
+    hetps,
+    on_startup,
+    python,
+    worker,
+    write_job,
+)
 
 pytestmark = pytest.mark.launches
 
-# Python runs this in every process, the ranks that hetps starts included.
 MISHAP = """
 import os, pathlib, resource, signal, time
 if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "{rank}":
@@ -33,11 +44,10 @@ if os.environ.get("PMI_RANK", os.environ.get("OMPI_COMM_WORLD_RANK")) == "{rank}
 
 
 def train_with(tmp_path, rank, mishap, *words, **tables):
-    (tmp_path / "sitecustomize.py").write_text(MISHAP.format(rank=rank, mishap=mishap))
+    env = on_startup(tmp_path, MISHAP.format(rank=rank, mishap=mishap))
     tables |= {"sync": {"deterministic": True}, "checkpoint": {"every_steps": 4}}
     job = write_job(tmp_path, [worker(2)], **tables)
-    path = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    return hetps("train", job, "--out", tmp_path / "run", *words, env=path), Run(tmp_path / "run")
+    return hetps("train", job, "--out", tmp_path / "run", *words, env=env), Run(tmp_path / "run")
 
 
 def assert_as_if_undisturbed(run, steps=12):
@@ -69,7 +79,7 @@ def test_a_frozen_rank_ends_the_job_with_one_message(tmp_path, rank, waiting):
     assert result.stderr.count("hetps:") == 1
     assert re.search(rf"rank {rank} \(worker 0 stage {rank}\) on \S+ gave no sign", result.stderr)
     assert re.search(waiting, result.stderr)
-    frozen = (tmp_path / "sitecustomize.py.happened").read_text()
+    frozen = (tmp_path / "startup.py.happened").read_text()
     with suppress(OSError):  # It is gone, or else dying.
         assert "stopped" not in Path("/proc", frozen, "status").read_text()
 
@@ -87,8 +97,8 @@ def test_a_full_disk_ends_the_run_with_one_message_and_it_resumes(tmp_path):
     assert result.returncode == 1
     assert result.stderr.count("checkpoints are untouched; make room") == 1
     assert "Traceback" not in result.stderr
-    words = ("train", tmp_path / "job.toml", "--out", run.folder, "--resume", "--simulate")
-    assert hetps(*words).returncode == 0
+    words = ["train", f"{tmp_path}/job.toml", f"--out={run.folder}", "--resume", "--simulate"]
+    assert main(words) == 0
     assert_as_if_undisturbed(run, steps=40)
 
 

@@ -38,7 +38,9 @@ def test_bsp_by_all_reduce_equals_one_process(tmp_path, tables):
 
 def test_a_fast_worker_reaches_the_bound_on_real_ranks(tmp_path):
     tables = [worker(2), worker(2, slowdown=100)]
-    result, run = launched(tmp_path, tables, train={"steps": 30}, sync={"D": 2, "servers": 2})
+    result, run = launched(
+        tmp_path, tables, ranks=6, train={"steps": 30}, sync={"D": 2, "servers": 2}
+    )
     assert result.returncode == 0, result.stderr
     assert worst_staleness(run.history) == (1, 6)
     assert run.summary["timing"] == "emulated"

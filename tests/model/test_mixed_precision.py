@@ -43,7 +43,7 @@ def rounded_descent(half_dtype, steps, scale):
     return {name: values.detach().numpy() for name, values in weights.items()}
 
 
-@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize("own", [None, "equivalent", "own_layers"])
 @pytest.mark.parametrize(("dtype", "scale"), [("bfloat16", 1), ("float16", loss_scaling.START)])
 def test_16_bits_round_as_in_pytorch_and_halve_the_messages(
     tmp_path, monkeypatch, dtype, scale, own
@@ -56,7 +56,7 @@ def test_16_bits_round_as_in_pytorch_and_halve_the_messages(
 
     monkeypatch.setattr(Neighbour, "send", note)
     model = {"dtype": dtype}
-    model |= {"name": None, "sizes": None, "torch": f"{models.__file__}:equivalent"} if own else {}
+    model |= {"name": None, "sizes": None, "torch": f"{models.__file__}:{own}"} if own else {}
     keys = {
         "model": model,
         "pipeline": {"schedule": "1f1b", "microbatches": 1},

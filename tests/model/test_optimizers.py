@@ -62,8 +62,10 @@ def plain_pytorch(make_optimizer, make_scheduler=None, batch_size=11, clip=None)
     return {name: value.numpy() for name, value in equivalent.state_dict().items()}
 
 
-@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "interleaved", "zero-bubble"])
-@pytest.mark.parametrize(("servers", "clip"), [(0, 0.6), (2, 0.6), (0, None)])
+@pytest.mark.parametrize(
+    ("schedule", "servers", "clip"),
+    [("gpipe", 0, 0.6), ("1f1b", 2, 0.6), ("interleaved", 0, None), ("zero-bubble", 0, 0.6)],
+)
 @pytest.mark.parametrize(("settings", "kind"), OPTIMIZERS)
 def test_bsp_equals_torch_optim(tmp_path, settings, kind, servers, clip, schedule):
     run = simulated(

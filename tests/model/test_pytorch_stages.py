@@ -3,16 +3,16 @@
 import runpy
 import textwrap
 
+import pytest
 import torch
 from torch import nn
 
+import models
 import reference
 from support import START, X, Y, assert_close, scratch, simulated, worker
 
-EQUIVALENT = "nn.Linear(5, 7), nn.ReLU(inplace=True), nn.Linear(7, 6), nn.ReLU(), nn.Linear(6, 3)"
 
-
-def torch_model(folder, layers, init=None):
+def torch_model(folder, layers):
     source = f"""
         from torch import nn
         drawn_on_import = nn.Linear(5, 5)
@@ -20,7 +20,7 @@ def torch_model(folder, layers, init=None):
             return nn.Sequential({layers})
     """
     (folder / "users_model.py").write_text(textwrap.dedent(source))
-    return {"name": None, "sizes": None, "torch": "users_model:build", "init": init}
+    return {"name": None, "sizes": None, "torch": "users_model:build", "init": None}
 
 
 def test_the_shapes_may_change_from_one_minibatch_to_the_next(tmp_path):
@@ -56,9 +56,13 @@ def test_the_shapes_may_change_from_one_minibatch_to_the_next(tmp_path):
     )
 
 
-def test_a_sequential_under_wsp_equals_the_serial_loop(tmp_path):
-    model = torch_model(tmp_path, EQUIVALENT, init="start.safetensors")
-    tables = [worker(3, cuts=[1, 2]), worker(2, cuts=[3])]
+@pytest.mark.parametrize("name", ["equivalent", "own_layers", "Traced"])
+def test_a_module_under_wsp_equals_the_serial_loop(tmp_path, name):
+    """The first runs on built-in layers, and the others through autograd."""
+    model = {"name": None, "sizes": None, "torch": f"{models.__file__}:{name}"}
+    tables = [worker(3), worker(2)]
+    if name != "Traced":
+        tables = [worker(3, cuts=[1, 2]), worker(2, cuts=[3])]
     run = simulated(tmp_path, tables, model=model, sync={"D": 1, "deterministic": True})
     sees = reference.least_seen(3, 3, 1, workers=2)
     assert_close(run.weights, reference.stale_sgd(START, X, Y, [4, 4], 12, sees, lr=0.05))

@@ -38,6 +38,11 @@ def pytest_runtest_logreport(report):
         MPI.COMM_WORLD.Abort(1)
 
 
+@pytest.fixture(autouse=True)
+def blank_reports():
+    """These tests make no report, so no rank need import Matplotlib."""
+
+
 @pytest.fixture(scope="session", params=SETUPS)
 def make_comm(request):
     def make(ranks=MPI.COMM_WORLD.size):

@@ -1,24 +1,25 @@
 """Inputs and outputs that share memory: NumPy's result on copies of the inputs, or a refusal."""
 
 import enum
+import functools
 import math
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from mpi4py import MPI
 
 import hetps
 from hetps._comm.algorithms import registry
 from hetps._comm.algorithms.collective import COLLECTIVES
 
-from arrays import assert_same, call, outcome
+from arrays import assert_same, call, examples, outcome
 
-# No shrinking: a rank that tried other examples would lose step with the rest.
-EXAMPLES = settings(max_examples=25, phases=[Phase.generate])
 STEPS = st.sampled_from([1, 1, 1, 2, -1])
 
 
+@functools.cache
 def memory_of(rank, length):
     return np.random.default_rng(rank).integers(-99, 99, length).astype(float)
 
@@ -37,7 +38,7 @@ def waited(comm, blocking):
 
 
 @pytest.mark.parametrize("name", COLLECTIVES)
-@EXAMPLES
+@examples(20, MPI.COMM_WORLD.size)
 @given(data=st.data())
 def test_x_and_out_may_overlap_in_any_way(comm, name, data):
     ranks = range(comm.size)
@@ -66,7 +67,7 @@ def test_x_and_out_may_overlap_in_any_way(comm, name, data):
         assert_same(memory, expected)
 
 
-@settings(EXAMPLES, max_examples=80)
+@examples(80, MPI.COMM_WORLD.size)
 @given(data=st.data())
 def test_many_arrays_are_right_unless_two_results_need_the_same_memory(comm, data):
     place = st.tuples(st.sampled_from([0, 1, 4, 8, 16, 24]), STEPS)
@@ -80,7 +81,7 @@ def test_many_arrays_are_right_unless_two_results_need_the_same_memory(comm, dat
         xs = [window(memory, *x, [size]) for size, x, _ in entries]
         return xs, [window(memory, *(out or x), [size]) for size, x, out in entries]
 
-    memory = memory_of(comm.rank, 32)
+    memory = memory_of(comm.rank, 32).copy()
     expected, total = memory.copy(), sum(memory_of(rank, 32) for rank in range(comm.size))
     distinct = {(tuple(x), tuple(out)) for x, out in zip(*views(np.arange(32)), strict=True)}
     written = [index for _, out in distinct for index in out]

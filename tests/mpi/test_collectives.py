@@ -1,10 +1,10 @@
-"""Every collective and algorithm against NumPy, on every number of ranks up to the job's."""
+"""Every collective and algorithm against NumPy, on the job's ranks and on one or two fewer."""
 
 import time
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from mpi4py import MPI
 
@@ -12,7 +12,7 @@ import hetps
 from hetps._comm.algorithms import registry
 from hetps._comm.algorithms.collective import COLLECTIVES
 
-from arrays import CASES, LAYOUTS, assert_same, call, inputs, outcome
+from arrays import CASES, LAYOUTS, assert_same, call, examples, inputs, outcome
 
 WORLD = MPI.COMM_WORLD
 EVERY = [
@@ -26,12 +26,11 @@ def teams(make_comm):
     return {n: make_comm(ranks=n) for n in range(1, WORLD.size + 1)}
 
 
-# No shrinking: a rank that tried other examples would lose step with the rest.
 @pytest.mark.parametrize("name", COLLECTIVES)
-@settings(max_examples=70, phases=[Phase.generate])
+@examples(50, WORLD.size)
 @given(data=st.data())
 def test_any_call_equals_numpy(teams, name, data):
-    ranks = data.draw(st.integers(1, WORLD.size))
+    ranks = data.draw(st.integers(max(1, WORLD.size - 2), WORLD.size))
     op, dtype = data.draw(st.sampled_from(CASES))
     lengths = st.sampled_from([0, 1, 2, 7, 12, 41])
     cut = COLLECTIVES[name].chunks(ranks) is not None

@@ -8,7 +8,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from mpi4py import MPI
 
@@ -21,7 +21,7 @@ from hetps._core.devices import HOST, gpu, on_gpu, to_host
 from hetps._core.devices.cuda import count_gpus
 
 import gpus
-from arrays import CASES, assert_same, call, inputs, outcome
+from arrays import CASES, assert_same, call, examples, inputs, outcome
 
 WORLD = MPI.COMM_WORLD
 PATHS = {
@@ -89,7 +89,7 @@ def on_a_stream(device):
 
 class TestContract:
     @pytest.mark.parametrize("name", COLLECTIVES)
-    @settings(max_examples=15, phases=[Phase.generate])
+    @examples(15, WORLD.size)
     @given(data=st.data())
     def test_any_call_equals_numpy(self, place, name, data):
         (comm, device), kind = place, COLLECTIVES[name]

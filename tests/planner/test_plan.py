@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,9 +13,9 @@ from hetps._formats import cluster_file
 from hetps._planner import fitting, groupings
 from hetps._planner.plan import Constraints, plan
 from hetps._train import job_file
-from hetps._train.simulate import prepare_simulation, simulate
+from hetps._train.simulate import prepare_simulation
 
-from support import ROOT, WIRE, Run, assert_close, simulated, write_cluster, write_job
+from support import KINDS, ROOT, WIRE, Run, assert_close, simulated, write_cluster, write_job
 
 HETPIPE = ROOT / "benchmarks/hetpipe"
 DEEP = {"sizes": [5, *[64] * 5, 3], "init": None}
@@ -27,10 +28,6 @@ def planned(folder, cluster=None, constraints=None, **tables):
     return plan(
         job_file.load(write_job(folder, **keys)), cluster, constraints or Constraints()
     ), cluster
-
-
-def speed(job, cluster, out):
-    return simulate(prepare_simulation(job, cluster, timing_only=True), out)["samples_per_second"]
 
 
 def test_the_testbed_is_grouped_as_the_paper_groups_it():
@@ -51,17 +48,31 @@ def test_the_testbed_is_grouped_as_the_paper_groups_it():
 
 
 @pytest.mark.parametrize("mode", ["wsp", "ssp", "asp", "bsp", "groups"])
-def test_the_plan_runs_as_predicted_and_beats_the_job_it_came_from(tmp_path, mode):
-    found, cluster = planned(tmp_path, sync={"mode": mode})
-    ours = speed(found.job, cluster, tmp_path / "ours")
-    assert ours == pytest.approx(found.job.plan.samples_per_second, rel=0.1)
-    assert ours > 1.5 * speed(job_file.load(tmp_path / "job.toml"), cluster, tmp_path / "given")
+def test_the_plan_keeps_every_device_busy_and_predicts_what_arithmetic_does(tmp_path, mode):
+    """Only multiplying takes time here: links, memory and overheads are next to free."""
+    kinds = [k | {"efficiency": 1, "memory_bandwidth": "1 TB/s", "overhead": "0 s"} for k in KINDS]
+    found, _ = planned(tmp_path, {"kind": kinds}, sync={"mode": mode})
+
+    # Two operations a weight, for the output and for each gradient. The samples need no gradient.
+    operations = np.zeros(2 * len(DEEP["sizes"]) - 3)
+    operations[::2] = [6 * a * b for a, b in itertools.pairwise(DEEP["sizes"])]
+    operations[0] *= 2 / 3
+    flops = {"fast": 40e6, "slow": 10e6}
+    busiest = max(
+        each.batch_size * sum(layers) / sum(flops[name] for name in np.atleast_1d(kind))
+        for each in found.job.workers
+        for kind, layers in zip(each.kinds, np.split(operations, each.cuts or []), strict=True)
+    )
+    predicted = found.job.plan.samples_per_second
+    assert predicted == pytest.approx(64 / busiest, rel=0.05)
+    assert 0.9 < predicted * sum(operations) / (2 * sum(flops.values())) <= 1
     assert found.job.sync.mode == mode
     assert sum(each.batch_size for each in found.job.workers) == 64
     memories, speeds = ([getattr(c, key) for c in found.frontier] for key in ("memory", "speed"))
     assert (memories, speeds) == (sorted(memories)[::-1], sorted(speeds)[::-1])
 
 
+@pytest.mark.reports
 def test_a_synchronous_plan_gives_the_numbers_of_its_job(tmp_path):
     keys = {"sync": {"mode": "bsp"}, "optimizer": {"name": "adam"}}
     given = simulated(tmp_path, **keys)

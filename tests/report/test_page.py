@@ -8,7 +8,9 @@ from hetps._report import series
 from hetps._report.page import render
 from hetps._train import job_file
 
-from support import Run, simulated, write_job
+from support import Run, simulated, worker, write_job
+
+pytestmark = pytest.mark.reports
 
 
 def test_work_within_a_wait_is_counted_once(tmp_path):
@@ -40,3 +42,19 @@ def test_the_report_stands_alone_and_keeps_names_as_text(tmp_path, keys):
     assert "<script" not in page
     assert "<b>" not in page
     assert " src=" not in page
+
+
+@pytest.mark.parametrize(
+    ("workers", "tables", "flag", "figures"),
+    [
+        (None, {"sync": {"mode": "groups"}}, "--simulate", 4),
+        (None, {"pipeline": {"schedule": "zero-bubble"}}, "--simulate", 4),
+        ([{"devices": [["cpu"] * 2]}, worker()], {}, "--simulate", 4),
+        (None, {}, "--timing-only", 3),
+    ],
+    ids=["groups", "bsp", "split", "timing-only"],
+)
+def test_every_kind_of_run_gets_its_report(tmp_path, workers, tables, flag, figures):
+    job = write_job(tmp_path, workers, **tables)
+    assert main(["train", str(job), flag, f"--out={tmp_path}/run"]) == 0
+    assert (tmp_path / "run/report.html").read_text().count("<svg") == figures

@@ -18,6 +18,7 @@ from support import FORMATS, hetps, worker, write_cluster, write_job
 
 @pytest.mark.launches
 @pytest.mark.parametrize("ranks", [None, 2])
+@pytest.mark.reports
 def test_a_sweep_of_real_runs_outlives_one_that_diverges(tmp_path, ranks):
     job = write_job(tmp_path, [worker()], optimizer={"weight_decay": 1})
     result = hetps("sweep", job, "--vary=optimizer.lr=1e30,0.1", cwd=tmp_path, ranks=ranks)
@@ -126,7 +127,7 @@ def test_a_job_array_makes_each_run_once_and_leaves_a_claimed_one_alone(tmp_path
     script = tmp_path / "s/sweep.sbatch"
     assert "#SBATCH --array=0-2\n" in script.read_text()
     assert not stamps(tmp_path)
-    environment = os.environ | {"SLURM_ARRAY_TASK_ID": "1"}
+    environment = os.environ | {"SLURM_ARRAY_TASK_ID": "1", "TEST_BLANK_REPORTS": ""}
     subprocess.run(["bash", script], env=environment, check=True, timeout=120)
     assert [row["status"] for row in rows(tmp_path)] == ["pending", "done", "pending"]
     with min(tmp_path.glob("s/runs/*.toml")).open("rb+") as claim:
@@ -135,6 +136,7 @@ def test_a_job_array_makes_each_run_once_and_leaves_a_claimed_one_alone(tmp_path
     assert [row["status"] for row in rows(tmp_path)] == ["pending", "done", "done"]
 
 
+@pytest.mark.reports
 def test_names_stay_text_in_the_table_and_the_page(tmp_path):
     job = write_job(tmp_path)
     name = os.fsdecode(b"=SUM(1)<script>$x^$\r=2\n\xff.toml")
@@ -161,6 +163,7 @@ def test_names_stay_text_in_a_job_array(tmp_path, monkeypatch):
     assert "#SBATCH --mem" not in script.read_text().partition("set -eu")[0]
 
 
+@pytest.mark.reports
 def test_a_stored_sweep_still_opens(tmp_path):
     assert main(["report", str(FORMATS / "sweep-1"), f"--out={tmp_path}/r.html"]) == 0
     assert "1 done, 1 diverged" in (tmp_path / "r.html").read_text()

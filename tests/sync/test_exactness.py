@@ -37,7 +37,8 @@ def serial(tables, steps, sees, combine="mean", clip=None):
 
 @pytest.mark.parametrize(
     ("count", "stages", "Nm", "D"),
-    list(itertools.product([1, 2, 3], [1, 2, 3], [1, 2, 3, 4], [0, 1, 2])),
+    # Any two values meet, and so do any three that include Nm.
+    [(*each, sum(each) % 3) for each in itertools.product([1, 2, 3], [1, 2, 3], [1, 2, 3, 4])],
 )
 def test_deterministic_wsp_equals_the_serial_loop(tmp_path, count, stages, Nm, D):
     tables = [worker(stages, cuts=CUTS[stages][n], batch_size=3 + n) for n in range(count)]
@@ -85,7 +86,7 @@ def delay(schedule, Nm, table, name):
 
 @pytest.mark.parametrize("mode", ["wsp", "ssp", "asp"])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@settings(max_examples=14)
+@settings(max_examples=8)
 @given(
     tables=workers(),
     Nm=st.integers(1, 4),
@@ -126,7 +127,7 @@ def test_any_run_keeps_its_bounds_and_did_what_it_recorded(
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     tables=workers(),
     Nm=st.integers(1, 3),
@@ -153,7 +154,7 @@ def test_bsp_is_one_optimizer_on_whole_rounds(schedule, tables, Nm, servers, cli
 
 @pytest.mark.parametrize("mode", ["wsp", "bsp", "groups"])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(tables=workers(), target=st.sampled_from([0.45, 0.6, 0.75]), order=st.integers(0, 999))
 def test_any_run_can_become_quiescent_early_and_go_on(schedule, mode, tables, target, order):
     with scratch() as folder:

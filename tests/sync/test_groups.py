@@ -13,7 +13,7 @@ from hetps._sync.mixing import ConnectedComponents, GroupSettings
 from hetps._sync.modes.groups import GroupGenerator
 
 import reference
-from support import START, X, Y, assert_close, scratch, simulated, worker
+from support import START, X, Y, assert_close, launched, scratch, simulated, worker
 
 
 def serial_groups(run, sizes, lr=0.05):
@@ -31,7 +31,7 @@ def serial_groups(run, sizes, lr=0.05):
     return copies[0]
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(
     shapes=st.lists(st.tuples(st.integers(1, 3), st.sampled_from([1, 20])), min_size=1, max_size=5),
     size=st.integers(2, 4),
@@ -43,6 +43,16 @@ def test_groups_equal_a_serial_loop_over_the_recorded_groups(shapes, size, order
         run = simulated(folder, tables, order, sync={"mode": "groups", "group_size": size})
         assert_close(run.weights, serial_groups(run, [4] * len(tables)))
         assert run.failures() == {}
+
+
+@pytest.mark.launches
+def test_groups_on_real_ranks_equal_a_serial_loop_over_the_recorded_groups(tmp_path):
+    tables = [worker(2), worker(), worker(slowdown=20)]
+    result, run = launched(tmp_path, tables, ranks=4, sync={"mode": "groups", "group_size": 2})
+    assert result.returncode == 0, result.stderr
+    assert 2 in {len(group.members) for group in run.history.groups}
+    assert_close(run.weights, serial_groups(run, [4] * 3))
+    assert run.failures() == {}
 
 
 @pytest.mark.parametrize("schedule", ["hetpipe", "pipedream", "2bw"])

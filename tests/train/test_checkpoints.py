@@ -112,6 +112,7 @@ def test_a_signal_saves_even_if_the_job_asks_for_no_checkpoints(tmp_path, monkey
     assert run.failures() == {}
 
 
+@pytest.mark.reports
 def test_a_run_goes_on_without_the_files_that_were_removed_to_make_room(tmp_path, capsys):
     crash(run := simulated(tmp_path, **TABLES), 1)
     for name in ("trace.json", "record.jsonl"):

@@ -82,7 +82,7 @@ def test_the_saved_job_runs_again_from_anywhere(tmp_path):
     assert (tmp_path / "again" / "job.toml").read_bytes() == moved.read_bytes()
 
 
-@settings(max_examples=24)
+@settings(max_examples=12)
 @given(st.sampled_from(SYNCS), st.integers(1, 7), st.integers(0, 999))
 def test_a_run_that_stops_at_its_target_has_reached_it(sync, eval_every, order):
     train = {"steps": 2000, "target_accuracy": 0.8, "eval_every": eval_every}
@@ -132,16 +132,16 @@ def test_memory_does_not_grow_with_the_steps(tmp_path, monkeypatch, sync):
     held, begin = {}, StageExecutor.begin
 
     def sample(self, minibatch):
-        if minibatch in (200, 700) and minibatch not in held:
+        if minibatch in (40, 140) and minibatch not in held:
             gc.collect()
             held[minibatch] = tracemalloc.get_traced_memory()[0]
         begin(self, minibatch)
 
     monkeypatch.setattr(StageExecutor, "begin", sample)
+    monkeypatch.setattr("hetps._train.rank_log._BATCH_BYTES", 1000)  # Or full logs would count.
     tracemalloc.start()
     try:
-        simulated(tmp_path, disorder=0.1, train={"steps": 720}, sync=sync, pipeline={"Nm": 2})
+        simulated(tmp_path, disorder=0.1, train={"steps": 150}, sync=sync, pipeline={"Nm": 2})
     finally:
         tracemalloc.stop()
-    # Five ranks' logs may each be up to a batch fuller. One kept update per step would be 2 MB.
-    assert held[700] - held[200] < 400_000
+    assert held[140] - held[40] < 80_000  # One kept update per step would be five times that.

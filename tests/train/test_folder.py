@@ -19,7 +19,6 @@ from support import FORMATS, Run, X, Y, worker, write_job
 @pytest.fixture(autouse=True)
 def _at_home(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hetps._report.page.render", lambda *run: "")  # Plots are slow.
 
 
 def train(*words):

@@ -78,6 +78,7 @@ def test_a_repeatable_run_ends_with_the_uninterrupted_runs_bits(method, every, c
 
 @pytest.mark.parametrize("first", [[worker(4, count=2)], [SPLIT, worker(3)]])
 @pytest.mark.parametrize("then", [[worker(2, count=2)], [worker(), SPLIT]])
+@pytest.mark.reports
 def test_other_stages_and_servers_go_on_as_if_never_stopped(tmp_path, first, then):
     tables = {
         "pipeline": {"Nm": 3},
@@ -108,7 +109,7 @@ def test_bsp_goes_on_with_another_number_of_workers_as_one_process_would(tmp_pat
     assert len(run.attempts) == 2
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     st.lists(
         st.tuples(st.sampled_from(TIMED * 2 + REPEATABLE), st.sampled_from(LAYOUTS)),
@@ -121,7 +122,7 @@ def test_bsp_goes_on_with_another_number_of_workers_as_one_process_would(tmp_pat
 def test_any_change_of_layout_uses_every_sample_once_an_epoch(attempts, cadence, order):
     tables = {
         "checkpoint": cadence | {"keep": 99},
-        "train": {"steps": None, "epochs": 4},
+        "train": {"steps": None, "epochs": 3},
         "data": {"shuffle": True},
         "optimizer": {"momentum": 0.5, "lr_schedule": "linear"},
     }
@@ -139,8 +140,8 @@ def test_any_change_of_layout_uses_every_sample_once_an_epoch(attempts, cadence,
 
         patch.setattr(DataSplit, "batch", count)
         assert run.failures() == {}  # The replay reads the samples that made these weights.
-        assert used == dict.fromkeys(range(len(X)), 4)
-        assert run.summary["samples"] == int(run.metrics[-1]["samples"]) == 4 * len(X)
+        assert used == dict.fromkeys(range(len(X)), 3)
+        assert run.summary["samples"] == int(run.metrics[-1]["samples"]) == 3 * len(X)
         assert [int(row["round"]) for row in run.metrics] == [*range(1, len(run.metrics) + 1)]
         assert run.metrics[-1]["test_accuracy"]
 

@@ -97,6 +97,7 @@ def test_timing_only_keeps_the_time_of_real_arithmetic_and_the_plans_memory(
         assert held <= tapes if schedule == "hetpipe" else held == tapes
 
 
+@pytest.mark.reports
 def test_a_simulation_repeats_byte_for_byte_and_its_seed_changes_it(tmp_path):
     job = write_job(tmp_path, data={"loaders": 2}, sync={"D": 2})
     cluster = write_cluster(tmp_path, noise=1.0)
