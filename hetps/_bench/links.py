@@ -48,9 +48,8 @@ def rounds(hosts: Sequence[str]) -> list[list[tuple[int, int]]]:
     """All pairs, in rounds in which no two share a rank, or a host's link to the others."""
     schedule: list[tuple[list[tuple[int, int]], set[int | str]]] = []
     # In the order of a round-robin tournament, first fit finds close to the fewest rounds.
-    for a, b in sorted(
-        itertools.combinations(range(len(hosts)), 2), key=lambda p: sum(p) % len(hosts)
-    ):
+    every_pair = itertools.combinations(range(len(hosts)), 2)
+    for a, b in sorted(every_pair, key=lambda pair: sum(pair) % len(hosts)):
         needs: set[int | str] = {a, b} if hosts[a] == hosts[b] else {a, b, hosts[a], hosts[b]}
         free = next((each for each in schedule if not each[1] & needs), None)
         if free is None:
@@ -71,9 +70,8 @@ class LinkProber:
     @classmethod
     def of(cls, comm: Communicator) -> "LinkProber":
         transport, gpus = comm._dispatcher.transport, comm._dispatcher.gpus
-        return (
-            cls(transport, gpus.transport, gpus.device) if gpus else cls(transport, transport, HOST)
-        )
+        carrier, device = (gpus.transport, gpus.device) if gpus else (transport, HOST)
+        return cls(transport, carrier, device)
 
     def latency_us(self, peer: int) -> float:
         transport, ping, best = self._transport, self._incoming[:8], np.inf
@@ -107,11 +105,8 @@ class LinkProber:
             size = min(size, most)
             self._greatest(0.0, peers)
             start = time.perf_counter()
-            rooms = [self._incoming[n * size : (n + 1) * size] for n in range(len(sources))]
-            self._transfer(
-                [(self._outgoing[:size], peer) for peer in to],
-                list(zip(rooms, sources, strict=True)),
-            )
+            receives = [(self._incoming[n * size :][:size], peer) for n, peer in enumerate(sources)]
+            self._transfer([(self._outgoing[:size], peer) for peer in to], receives)
             seconds = self._greatest(time.perf_counter() - start, peers)
             if seconds < _LONG_ENOUGH_SECONDS and size < most:
                 size, best, tries = 4 * size, 0.0, 0
@@ -142,10 +137,8 @@ def survey(comm: Communicator, **facts: Any) -> LinkSurvey:
         comm.barrier()
     peers = [rank for rank in range(comm.size) if rank != comm.rank]
     sent = len(peers) * prober.rate(peers, peers)
-    links = [
-        link for each in dispatcher.share("links", mine, list[LinkMeasurement]) for link in each
-    ]
-    links.sort(key=lambda link: link.ranks)
+    by_rank = dispatcher.share("links", mine, list[LinkMeasurement])
+    links = sorted(itertools.chain(*by_rank), key=lambda link: link.ranks)
     return LinkSurvey(links=links, all_at_once=sent, **facts)
 
 

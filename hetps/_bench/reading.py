@@ -109,11 +109,8 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _from_text(text: str, path: Path) -> BenchmarkResults:
-    results, name, ranks = (
-        BenchmarkResults(collective=None, ranks=None, implementations={}),
-        None,
-        set(),
-    )
+    results = BenchmarkResults(collective=None, ranks=None, implementations={})
+    name, ranks = None, set()
     columns: list[str] = []
     above: list[str] = []
     for number, line in _lines(text):
@@ -135,16 +132,13 @@ def _from_text(text: str, path: Path) -> BenchmarkResults:
         elif words[:2] == ["avg", "bus"]:
             columns = []
         elif columns and not line.startswith("#") and _is_row(words, columns, above):
+            is_nccl = "busbw" in columns
             try:
-                row = (
-                    _nccl_row(words, columns)
-                    if "busbw" in columns
-                    else _osu_row(words, columns, above)
-                )
+                row = _nccl_row(words, columns) if is_nccl else _osu_row(words, columns, above)
             except ValueError as error:
                 raise InputError(f"{path}, line {number}: {error}: {line[:120]!r}") from None
             above = words
-            tool = name or ("nccl-tests" if "busbw" in columns else OSU)
+            tool = name or ("nccl-tests" if is_nccl else OSU)
             results.implementations.setdefault(tool, []).extend([row] if row else [])
     results.ranks = len(ranks) or None
     return results
@@ -178,10 +172,8 @@ def _nccl_row(words: list[str], columns: list[str]) -> Row | None:
         raise ValueError(f"the row has {len(words)} columns where the heading has {len(columns)}")
     if int(words[0]) == 0:
         return None
-    cells, timings = (
-        dict(zip(columns, words, strict=True)),
-        [Timing(_positive(words[n])) for n in times],
-    )
+    cells = dict(zip(columns, words, strict=True))
+    timings = [Timing(_positive(words[n])) for n in times]
     op = None if cells.get("redop") == "none" else cells.get("redop")
     root = int(cells.get("root", -1))
     return Row(int(words[0]), int(words[1]), cells.get("type"), op, root, *timings[:2])

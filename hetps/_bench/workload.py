@@ -71,7 +71,7 @@ class Workload:
 
     def reset(self) -> None:
         self.out.fill(99)
-        self.x[...] = self.case.device.put(self._tiled(self._pattern(self.rank), 0, len(self.x)))
+        self.x[...] = self.case.device.put(self._repeated(self._pattern(self.rank), 0, len(self.x)))
         self.case.device.finish()
 
     def count_wrong(self) -> int:
@@ -79,18 +79,17 @@ class Workload:
         case, rank, wrong = self.case, self.rank, 0
         cut_x = case.name in ("scatter", "reduce_scatter", "all_to_all")
         if case.op:
-            wide = accumulator(case.dtype)
-            patterns = np.array([self._pattern(each) for each in range(case.ranks)], wide)
-            total = OPS[case.op].reduce(patterns, dtype=wide)
+            dtype = accumulator(case.dtype)
+            patterns = np.array([self._pattern(each) for each in range(case.ranks)], dtype)
+            total = OPS[case.op].reduce(patterns, dtype=dtype)
             blocks = [(total / case.ranks if case.op == "mean" else total).astype(case.dtype)]
         elif len(self.out) > case.count:
             blocks = [self._pattern(each) for each in range(case.ranks)]
         else:
-            blocks = [
-                self._pattern((rank - 1) % case.ranks if case.name == SENDRECV else case.root)
-            ]
+            sender = (rank - 1) % case.ranks if case.name == SENDRECV else case.root
+            blocks = [self._pattern(sender)]
         for block, pattern in zip(np.split(to_host(self.out), len(blocks)), blocks, strict=True):
-            expected = self._tiled(pattern, rank * case.count if cut_x else 0, case.count)
+            expected = self._repeated(pattern, rank * case.count if cut_x else 0, case.count)
             wrong += int(np.count_nonzero(block != expected))
         return wrong if self.gets else 0
 
@@ -102,7 +101,7 @@ class Workload:
         return values.astype(self.case.dtype)
 
     @staticmethod
-    def _tiled(pattern: Array, start: int, count: int) -> Array:
+    def _repeated(pattern: Array, start: int, count: int) -> Array:
         return np.tile(np.roll(pattern, -start), count // _PERIOD + 1)[:count]
 
 

@@ -23,9 +23,8 @@ def status(progress: Progress, plan: ExecutionPlan, waited: float) -> tuple[floa
     done = progress.samples / whole
     if limit := plan.job.train.max_seconds:
         done = min(1.0, max(done, progress.seconds / limit))
-    left = timedelta(
-        seconds=round(min(waited * (1 - done) / max(done - before / whole, 1e-9), 1e9))
-    )
+    seconds_left = waited * (1 - done) / max(done - before / whole, 1e-9)
+    left = timedelta(seconds=round(min(seconds_left, 1e9)))
     accuracy = "" if progress.accuracy is None else f"  accuracy {progress.accuracy:.1%}"
     loss = "" if progress.loss is None else f"  loss {progress.loss:.4f}"
     speed = progress.samples / progress.seconds
@@ -34,41 +33,32 @@ def status(progress: Progress, plan: ExecutionPlan, waited: float) -> tuple[floa
 
 @contextmanager
 def display(plan: ExecutionPlan) -> Iterator[Show]:
-    with (_bar if terminal.columns() else _lines)(plan) as show:
-        before = plan.sampler.samples_through(min(plan.attempt.start))
-        yield lambda progress: show(progress) if progress.samples > before else None
-
-
-@contextmanager
-def _lines(plan: ExecutionPlan) -> Iterator[Show]:
-    due, start = 0.0, time.monotonic()
+    """Yields a function to call with every report of progress. It shows only some of them."""
+    on_terminal, due, start = bool(terminal.columns()), 0.0, time.monotonic()
+    before = plan.sampler.samples_through(min(plan.attempt.start))
 
     def show(progress: Progress) -> None:
         nonlocal due
-        if (waited := time.monotonic() - start) >= due:
-            log.progress.info(status(progress, plan, waited)[1])
-            # Often at first, and seldom later, so that a week's log stays readable.
-            pause = min(max(waited / 4, _FIRST_LINE_SECONDS), _MOST_LINE_SECONDS)
-            due = waited + pause
-
-    yield show
-
-
-@contextmanager
-def _bar(plan: ExecutionPlan) -> Iterator[Show]:
-    due, start = 0.0, time.monotonic()
-
-    def show(progress: Progress) -> None:
-        nonlocal due
-        if (waited := time.monotonic() - start) >= due:
-            done, figures = status(progress, plan, waited)
-            room = (terminal.columns() or 80) - 1
-            width = min(_MOST_BAR_COLUMNS, room - len(figures) - 3)
-            bar = f"[{'=' * round(done * width):<{width}}] " if width > 0 else ""
-            print(_ERASE_LINE + (bar + figures)[:room], end="", flush=True)
+        if progress.samples <= before or (waited := time.monotonic() - start) < due:
+            return
+        done, figures = status(progress, plan, waited)
+        if on_terminal:
+            _draw_bar(done, figures)
             due = waited + _BAR_SECONDS
+        else:
+            log.progress.info(figures)
+            # Often at first, and seldom later, so that a week's log stays readable.
+            due = waited + min(max(waited / 4, _FIRST_LINE_SECONDS), _MOST_LINE_SECONDS)
 
     try:
         yield show
     finally:
-        print(_ERASE_LINE, end="", flush=True)
+        if on_terminal:
+            print(_ERASE_LINE, end="", flush=True)
+
+
+def _draw_bar(done: float, figures: str) -> None:
+    columns = (terminal.columns() or 80) - 1
+    width = min(_MOST_BAR_COLUMNS, columns - len(figures) - 3)
+    bar = f"[{'=' * round(done * width):<{width}}] " if width > 0 else ""
+    print(_ERASE_LINE + (bar + figures)[:columns], end="", flush=True)

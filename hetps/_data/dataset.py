@@ -14,7 +14,7 @@ from hetps._data.fingerprint import fingerprint
 from hetps._data.images import ImageFolder
 from hetps._data.labels import LabelEncoder
 from hetps._data.map_style import MapStyleDataset
-from hetps._data.samples import Batch, Source, checked, in_memory
+from hetps._data.samples import Batch, Source, in_memory
 from hetps._data.synthetic import Synthetic
 from hetps._formats import references
 from hetps._formats.job import DataConfig, Job
@@ -37,8 +37,8 @@ class DataSplit:
         """By default one, if a minibatch takes longer to make than to fetch from a process."""
         if self.settings.loaders is not None:
             return self.settings.loaders
-        at_hand = isinstance(self.samples, Synthetic) or in_memory(self.samples) is not None
-        return int(not at_hand or bool(self.settings.crop or self.settings.flip))
+        cheap = isinstance(self.samples, Synthetic) or in_memory(self.samples) is not None
+        return int(not cheap or bool(self.settings.crop or self.settings.flip))
 
     def batch(self, rows: Array, minibatch: int = 0) -> Batch:
         """Minibatch 0 is for evaluating, and is neither shifted nor flipped."""
@@ -106,20 +106,20 @@ class Dataset:
 
 
 def load_dataset(job: Job) -> Dataset:
-    numbering = LabelEncoder()
+    encoder = LabelEncoder()
     train, *tests = (
         DataSplit(source, job.data, job.model.wide, job.train.seed)
-        for source in sources(job.data, job.model.loss is None, numbering)
+        for source in sources(job.data, job.model.loss is None, encoder)
     )
-    return Dataset(train, next(iter(tests), None), numbering.names)
+    return Dataset(train, next(iter(tests), None), encoder.names)
 
 
 def sources(
-    data: DataConfig, classes: bool = True, numbering: LabelEncoder | None = None
+    data: DataConfig, classes: bool = True, encoder: LabelEncoder | None = None
 ) -> tuple[Source, ...]:
     """The training samples, and then any test samples."""
     if data.dataset:
-        return _users(data)
+        return _map_style(data)
     if data.name == "digits":
         return arrays.digits()
     if data.shape:
@@ -127,22 +127,20 @@ def sources(
     if data.name in ("cifar-10", "cifar-100"):
         return cifar.read(data.name, data.path)
     if data.name:
-        folder = idx.find(data.name, data.path)
-        splits = (idx.read_split(folder, split) for split in ("train", "t10k"))
-        return tuple(checked(*split, LabelEncoder()) for split in splits)
+        return idx.read(data.name, data.path)
     found: list[Source] = []
-    numbering = numbering or LabelEncoder()
+    encoder = encoder or LabelEncoder()
     for path in map(Path, filter(None, (data.train, data.test))):
         if not files.is_folder(path):
-            found.append(arrays.npz(path, numbering if classes else None))
+            found.append(arrays.npz(path, encoder if classes else None))
         elif files.find(path, "x.npy") or files.find(path, "y.npy"):
-            found.append(arrays.mapped(path, numbering if classes else None))
+            found.append(arrays.mapped(path, encoder if classes else None))
         else:
-            found.append(ImageFolder(path, data.image_size + 2 * data.crop, numbering))
+            found.append(ImageFolder(path, data.image_size + 2 * data.crop, encoder))
     return tuple(found)
 
 
-def _users(data: DataConfig) -> tuple[Source, ...]:
+def _map_style(data: DataConfig) -> tuple[Source, ...]:
     made = references.load(data.dataset or "", "data.dataset")()
     collate = references.load(data.collate, "data.collate") if data.collate else None
     splits = made if isinstance(made, tuple) and len(made) == 2 else (made, None)

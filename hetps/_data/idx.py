@@ -9,6 +9,8 @@ from hetps._core.devices import Array
 from hetps._core.errors import InputError
 from hetps._core.text import reading, unpacked
 from hetps._data import files
+from hetps._data.labels import LabelEncoder
+from hetps._data.samples import Samples, checked
 
 DEBIAN_FOLDER = Path("/usr/share/datasets")
 
@@ -17,31 +19,29 @@ _SOURCES = {
     "four .gz files from https://github.com/zalandoresearch/fashion-mnist",
     "mnist": "Download the four .gz files from https://github.com/cvdfoundation/mnist",
 }
+_STEMS = [f"{s}-{part}-ubyte" for s in ("train", "t10k") for part in ("images-idx3", "labels-idx1")]
 _UNSIGNED_BYTES = b"\0\0\x08"
 
 
 def find(name: str, path: str | None) -> Path:
     folder = Path(path) if path else DEBIAN_FOLDER / name
-    for split in ("train", "t10k"):
-        for stem in _stems(split):
-            if not _file(folder, stem):
-                raise InputError(
-                    f"{name} was not found: there is no {stem}[.gz] in {folder}. "
-                    f'{_SOURCES[name]} and set path = "their folder" under [data].'
-                )
+    for stem in (stem for stem in _STEMS if not _file(folder, stem)):
+        raise InputError(
+            f"{name} was not found: there is no {stem}[.gz] in {folder}. "
+            f'{_SOURCES[name]} and set path = "their folder" under [data].'
+        )
     return folder
 
 
-def read_split(folder: Path, split: str) -> tuple[Array, Array, str]:
-    """Images with one channel, their labels, and where they are from."""
-    images, labels = (_file(folder, stem) for stem in _stems(split))
-    assert images
-    assert labels
-    return _read(images, dimensions=3)[:, None], _read(labels, dimensions=1), str(images)
-
-
-def _stems(split: str) -> tuple[str, str]:
-    return f"{split}-images-idx3-ubyte", f"{split}-labels-idx1-ubyte"
+def read(name: str, path: str | None) -> tuple[Samples, Samples]:
+    """The training and test samples, as images with one channel."""
+    folder = find(name, path)
+    paths = [file for stem in _STEMS if (file := _file(folder, stem))]
+    train, test = (
+        checked(_read(x, dimensions=3)[:, None], _read(y, dimensions=1), str(x), LabelEncoder())
+        for x, y in (paths[:2], paths[2:])
+    )
+    return train, test
 
 
 def _file(folder: Path, stem: str) -> Path | None:

@@ -29,7 +29,7 @@ class LabelEncoder:
         if y.ndim == 2 and y.shape[1] == 1:
             y = y[:, 0]
         elif y.ndim == 2 and y.dtype.kind in "biuf":
-            y = self._hot_columns(y, source)
+            y = self._from_one_hot(y, source)
         if y.ndim != 1:
             raise InputError(f"{source}: y must be one label per sample, but has shape {y.shape}.")
         if y.dtype.kind in "SU":
@@ -80,11 +80,11 @@ class LabelEncoder:
             )
         return np.array(numbers, np.int64)
 
-    def _hot_columns(self, y: Array, source: str) -> Array:
+    def _from_one_hot(self, y: Array, source: str) -> Array:
         ones = y == 1
-        if not (sound := (ones | (y == 0)).all(axis=1) & (ones.sum(axis=1) == 1)).all():
+        if not (valid := (ones | (y == 0)).all(axis=1) & (ones.sum(axis=1) == 1)).all():
             raise InputError(
-                f"{source}: row {int(sound.argmin())} of y is not one-hot. For the likeliest "
+                f"{source}: row {int(valid.argmin())} of y is not one-hot. For the likeliest "
                 "class, save y.argmax(axis=1); other targets need a model with its own loss."
             )
         if self._columns not in (None, y.shape[1]):

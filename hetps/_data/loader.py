@@ -21,33 +21,33 @@ _inherited: list[DataSplit] = []
 
 class Loader:
     def __init__(
-        self, feed: DataSplit, rows: Callable[[int], Array], minibatches: range, processes: int
+        self, split: DataSplit, rows: Callable[[int], Array], minibatches: range, processes: int
     ) -> None:
         """`rows` gives the samples of each of the `minibatches`."""
-        self._feed, self._rows, self._last = feed, rows, minibatches.stop - 1
-        self._ahead, self._asked = 1 + processes, minibatches.start - 1
-        self._coming: dict[int, Future[Batch]] = {}
+        self._split, self._rows, self._last = split, rows, minibatches.stop - 1
+        self._ahead, self._submitted = 1 + processes, minibatches.start - 1
+        self._pending: dict[int, Future[Batch]] = {}
         self._pool = None
         if processes:
             # Forked, as a DataLoader's are, so that the dataset need not be picklable.
             fork = multiprocessing.get_context("fork")
-            self._pool = ProcessPoolExecutor(processes, fork, _adopt, (feed,))
+            self._pool = ProcessPoolExecutor(processes, fork, _start_process, (split,))
             self.ready(minibatches.start)
 
     def ready(self, minibatch: int) -> bool:
-        while self._pool and self._asked < min(minibatch + self._ahead, self._last):
-            self._asked += 1
-            if len(rows := self._rows(self._asked)):
-                with _naming_a_death():
-                    self._coming[self._asked] = self._pool.submit(_make, rows, self._asked)
-        return minibatch not in self._coming or self._coming[minibatch].done()
+        while self._pool and self._submitted < min(minibatch + self._ahead, self._last):
+            self._submitted += 1
+            if len(rows := self._rows(self._submitted)):
+                with _reporting_a_crash():
+                    self._pending[self._submitted] = self._pool.submit(_load, rows, self._submitted)
+        return minibatch not in self._pending or self._pending[minibatch].done()
 
     def take(self, minibatch: int) -> Batch:
         """Of a minibatch that is not empty. They must be taken in order."""
-        if minibatch in self._coming:
-            with _naming_a_death():
-                return self._coming.pop(minibatch).result()
-        return self._feed.batch(self._rows(minibatch), minibatch)
+        if minibatch in self._pending:
+            with _reporting_a_crash():
+                return self._pending.pop(minibatch).result()
+        return self._split.batch(self._rows(minibatch), minibatch)
 
     def close(self) -> None:
         if self._pool:
@@ -55,7 +55,7 @@ class Loader:
 
 
 @contextmanager
-def _naming_a_death() -> Iterator[None]:
+def _reporting_a_crash() -> Iterator[None]:
     try:
         yield
     except BrokenExecutor:
@@ -65,15 +65,15 @@ def _naming_a_death() -> Iterator[None]:
         ) from None
 
 
-def _adopt(feed: DataSplit) -> None:
+def _start_process(split: DataSplit) -> None:
     # A launcher signals the whole process group, and the rank needs data until it has come to rest.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     end_with_parent(signal.SIGKILL)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # Its parent's threads are not here.
-    _inherited.append(feed)
+    _inherited.append(split)
 
 
-def _make(rows: Array, minibatch: int) -> Batch:
+def _load(rows: Array, minibatch: int) -> Batch:
     return _inherited[0].batch(rows, minibatch)

@@ -37,23 +37,23 @@ class Sampler:
     ) -> None:
         """`after` is the earlier dealer, and the last minibatch that each of its workers ran."""
         self._samples, self._shuffle, self._seed, self._after = samples, shuffle, seed, after
-        self._before: list[int] = [0, *accumulate(batch_sizes)]
-        self._full_round = self._before[-1]
+        self._offsets: list[int] = [0, *accumulate(batch_sizes)]
+        self._full_round = self._offsets[-1]
         self.rounds_per_epoch = -(-samples // self._full_round)
         self._orders: dict[int, Array] = {}
-        self._size = lru_cache(64)(self._uncached_size)  # Every action asks.
-        self._first_round, self._first_epoch, self._owed = 1, 0, 0
+        self.size = lru_cache(64)(self._size)  # Every action of a pipeline asks for it.
+        self._first_round, self._first_epoch, self._leftover = 1, 0, 0
         if after:
             earlier, self._first_round = after[0], max(after[1]) + 1
             epoch, start, left = earlier._locate(self._first_round)
             under_way = bool(start) or epoch < earlier._first_epoch
             self._first_epoch = epoch + under_way
-            self._owed = sum(earlier.size(*each) for each in self._missed()) + left * under_way
-        self._owed_rounds = -(-self._owed // self._full_round)
+            self._leftover = sum(earlier.size(*each) for each in self._missed()) + left * under_way
+        self._leftover_rounds = -(-self._leftover // self._full_round)
 
     def last_round(self, epochs: int) -> int:
         whole = (epochs - self._first_epoch) * self.rounds_per_epoch
-        return self._first_round - 1 + self._owed_rounds + whole
+        return self._first_round - 1 + self._leftover_rounds + whole
 
     def rounds_of_each_size(self, first: int, last: int) -> list[int]:
         """Of the rounds from `first` to `last`. Only an epoch's last one can be short."""
@@ -70,10 +70,7 @@ class Sampler:
         epoch, _, left = self._locate(minibatch + 1)
         return (epoch + 1) * self._samples - left
 
-    def size(self, worker: int, minibatch: int) -> int:
-        return self._size(worker, minibatch)
-
-    def _uncached_size(self, worker: int, minibatch: int) -> int:
+    def _size(self, worker: int, minibatch: int) -> int:
         span = self._span(worker, self._locate(minibatch))
         return int(span.stop - span.start)
 
@@ -82,20 +79,20 @@ class Sampler:
         return self._rows(round_.epoch, self._span(worker, round_))
 
     def _locate(self, minibatch: int) -> _SampleRound:
-        rounds, epoch, length = minibatch - self._first_round, self._first_epoch - 1, self._owed
-        if rounds >= self._owed_rounds:
-            epochs, rounds = divmod(rounds - self._owed_rounds, self.rounds_per_epoch)
+        rounds, epoch, length = minibatch - self._first_round, self._first_epoch - 1, self._leftover
+        if rounds >= self._leftover_rounds:
+            epochs, rounds = divmod(rounds - self._leftover_rounds, self.rounds_per_epoch)
             epoch, length = self._first_epoch + epochs, self._samples
         return _SampleRound(epoch, rounds * self._full_round, length - rounds * self._full_round)
 
     def _span(self, worker: int, round_: _SampleRound) -> slice:
         start, whole = round_.start, self._full_round
-        size, (first, last) = min(whole, round_.left), self._before[worker : worker + 2]
+        size, (first, last) = min(whole, round_.left), self._offsets[worker : worker + 2]
         return slice(start + size * first // whole, start + size * last // whole)
 
     def _rows(self, epoch: int, span: slice) -> Array:
         if epoch < self._first_epoch:
-            return self._debt[span]
+            return self._leftover_rows[span]
         if not self._shuffle:
             return np.arange(span.start, span.stop)
         if epoch not in self._orders:
@@ -113,7 +110,7 @@ class Sampler:
         return ((worker, p) for p in rounds for worker, end in enumerate(ends) if end < p)
 
     @cached_property
-    def _debt(self) -> Array:
+    def _leftover_rows(self) -> Array:
         assert self._after
         earlier = self._after[0]
         epoch, start, left = earlier._locate(self._first_round)

@@ -9,11 +9,11 @@ from msgspec.structs import asdict, replace
 
 from hetps._core.errors import InputError
 from hetps._formats import toml
-from hetps._formats.cluster import FORMAT, Cluster, DeviceKind, Host, check_known
+from hetps._formats.cluster import FORMAT, Cluster, DeviceKind, check_known
 from hetps._formats.job import MAX_RANKS
 
 _ADVICE = "`hetps profile JOB` writes a cluster file, and `hetps init cluster` an example."
-_WIRE = '{bandwidth = "10 Gbit/s", latency = "20 us"}'
+_SPEED = '{bandwidth = "10 Gbit/s", latency = "20 us"}'
 
 
 def load(path: Path) -> Cluster:
@@ -84,15 +84,11 @@ def _check_links(cluster: Cluster) -> None:
         # Even a lone device needs one, to reach a server on its own host.
         if host.devices and not host.inside:
             raise InputError(
-                f"host {host.name} lacks the link between its ranks; add inside = {_WIRE}."
+                f"host {host.name} lacks the link between its ranks; add inside = {_SPEED}."
             )
         for other in () if host.network else names:
             if other != host.name and " to ".join(sorted((host.name, other))) not in pairs:
-                raise InputError(_missing_link(host, other))
-
-
-def _missing_link(host: Host, other: str) -> str:
-    return (
-        f"the link between {host.name} and {other} is missing; give both hosts network = {_WIRE}, "
-        f'or add a [[link]] with between = ["{host.name}", "{other}"].'
-    )
+                raise InputError(
+                    f"the link between {host.name} and {other} is missing; give both hosts network "
+                    f'= {_SPEED}, or add a [[link]] with between = ["{host.name}", "{other}"].'
+                )

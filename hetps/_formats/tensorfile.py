@@ -24,12 +24,8 @@ class TensorFile(Mapping[str, Array]):
     """Each array is read when it is asked for."""
 
     def __init__(self, path: Path | str) -> None:
-        file = cast(Any, safetensors.safe_open(path, framework="numpy"))
-        self._file, self._names, self._notes = (
-            file,
-            dict.fromkeys(file.keys()),
-            file.metadata() or {},
-        )
+        self._file = cast(Any, safetensors.safe_open(path, framework="numpy"))
+        self._names, self._notes = dict.fromkeys(self._file.keys()), self._file.metadata() or {}
 
     def __getitem__(self, name: str) -> Array:
         array: Array = self._file.get_tensor(name)

@@ -39,19 +39,20 @@ class Event(msgspec.Struct):
 
 def span(rank: int, name: str, start: float, end: float, minibatch: int | None = None) -> bytes:
     microseconds = round(start * 1e6, 1), round((end - start) * 1e6, 1)
-    return b",\n" + msgspec.json.encode(
-        Event(name, "X", rank, 0, *microseconds, Details(minibatch))
-    )
+    return _line(Event(name, "X", rank, 0, *microseconds, Details(minibatch)))
 
 
 def memory(rank: int, seconds: float, nbytes: int) -> bytes:
-    event = Event(MEMORY, "C", rank, 0, round(seconds * 1e6, 1), 0, Details(bytes=nbytes))
-    return b",\n" + msgspec.json.encode(event)
+    return _line(Event(MEMORY, "C", rank, 0, round(seconds * 1e6, 1), 0, Details(bytes=nbytes)))
 
 
 def naming(roles: Sequence[str]) -> bytes:
     events = (Event("process_name", "M", n, 0, 0, 0, Details(name=r)) for n, r in enumerate(roles))
-    return b"".join(b",\n" + msgspec.json.encode(event) for event in events)
+    return b"".join(map(_line, events))
+
+
+def _line(event: Event) -> bytes:
+    return b",\n" + msgspec.json.encode(event)
 
 
 def opening(roles: Sequence[str]) -> bytes:

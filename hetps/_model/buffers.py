@@ -36,14 +36,14 @@ class CopiedBuffers:
         if not context.microbatch:
             self._at_start = {name: weights[name].copy() for name in once}
         own = {name: self._at_start.get(name, weights[name]).copy() for name in self._updates}
-        outputs, tape = self._stage.forward({**weights, **own}, inputs, context)
+        outputs, saved = self._stage.forward({**weights, **own}, inputs, context)
         self._latest |= {n: own[n] for n in own if not (context.microbatch and n in once)}
         self._write_back(own, weights)
-        return outputs, (tape, own, weights)
+        return outputs, (saved, own, weights)
 
-    def backward(self, tape: Any, errors: Gradients, emit: Emit, context: PassContext) -> Gradients:
-        tape, own, weights = tape
-        found = self._stage.backward(tape, errors, emit, context)
+    def backward(self, saved: Any, grads: Gradients, emit: Emit, context: PassContext) -> Gradients:
+        saved, own, weights = saved
+        found = self._stage.backward(saved, grads, emit, context)
         self._write_back(own, weights)  # torch.utils.checkpoint has run its layers again.
         return found
 

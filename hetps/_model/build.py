@@ -85,12 +85,11 @@ def _model_names(model: Model, keys: Collection[str]) -> dict[str, str]:
         return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
     own = model.for_saving({each.name: each.name for each in (*model.parameters, *model.state)})
-    readings = (
-        {prefix + uncompiled(key): name for key, name in own.items()} for prefix in ("", "module.")
-    )
-    matches = (
-        {k: known[uncompiled(k)] for k in keys if uncompiled(k) in known} for known in readings
-    )
+    plain = {key: uncompiled(key) for key in keys}
+    matches = []
+    for prefix in ("", "module."):
+        known = {prefix + uncompiled(key): name for key, name in own.items()}
+        matches.append({key: known[name] for key, name in plain.items() if name in known})
     return max(matches, key=len)
 
 

@@ -9,7 +9,7 @@ from hetps._model.interface import Weights
 from hetps._model.layout import Block, named
 
 
-class _Watched(dict[str, Array]):
+class _AccessRecorder(dict[str, Array]):
     """Notes which arrays are asked for: those of the parameters that get a gradient."""
 
     def __init__(self, arrays: Weights) -> None:
@@ -39,10 +39,10 @@ class GradientAccumulator:
     def adding(self, blocks: Sequence[Block]) -> Iterator[Weights]:
         """Yields room for a micro-batch's gradients, and then adds them."""
         parts = [self._device.lease(block.size, block.dtype) for block in blocks]
-        yield (room := _Watched(named(blocks, parts)))
-        unused = room.untouched.copy()
+        yield (buffers := _AccessRecorder(named(blocks, parts)))
+        unused = buffers.untouched.copy()
         for name in unused:
-            room[name].fill(0)
+            buffers[name].fill(0)
         for block, part in zip(blocks, parts, strict=True):
             if self._totals.setdefault(block.index, part) is part:
                 self._unused[block.index] = unused

@@ -12,6 +12,7 @@ import numpy as np
 from hetps._core.devices import Array
 from hetps._model.costs import LayerCost, ModelProfile
 from hetps._model.layout import Parameter
+from hetps._model.tensor_parallel.types import Graph
 
 T = TypeVar("T")
 
@@ -26,9 +27,14 @@ Kept = Callable[[], Array]
 BufferUpdate = Literal["per minibatch", "per micro-batch"]
 
 
-def is_absent(error: Array) -> bool:
+def is_absent(grad: Array) -> bool:
     """Whether it stands for a gradient of None, which an empty boolean array does."""
-    return error.dtype == np.bool_
+    return grad.dtype == np.bool_
+
+
+def redirected(emit: Emit, buffers: Callable[[Weights], Weights]) -> Emit:
+    """An `emit` whose fills write to what `buffers` makes of the gradient buffers."""
+    return lambda fill: emit(lambda gradients: fill(buffers(gradients)))
 
 
 def as_it_is(array: Array) -> Kept:
@@ -106,7 +112,7 @@ class Stage(Protocol):
     ) -> tuple[Activations, Any]:
         """The outputs, and a tape for `backward`. The state among `weights` changes in place."""
 
-    def backward(self, tape: Any, errors: Gradients, emit: Emit, context: PassContext) -> Gradients:
+    def backward(self, saved: Any, grads: Gradients, emit: Emit, context: PassContext) -> Gradients:
         """The inputs' errors. The work on the weights' gradients goes to `emit`, to be run."""
 
 
@@ -119,16 +125,16 @@ class StageChain:
     def forward(
         self, weights: Weights, inputs: Activations, context: PassContext
     ) -> tuple[Activations, Any]:
-        tapes = []
+        saved_by_stage = []
         for stage in self._stages:
-            inputs, tape = stage.forward(weights, inputs, context)
-            tapes.append(tape)
-        return inputs, tapes
+            inputs, saved = stage.forward(weights, inputs, context)
+            saved_by_stage.append(saved)
+        return inputs, saved_by_stage
 
-    def backward(self, tape: Any, errors: Gradients, emit: Emit, context: PassContext) -> Gradients:
+    def backward(self, saved: Any, grads: Gradients, emit: Emit, context: PassContext) -> Gradients:
         for stage in reversed(self._stages):
-            errors = stage.backward(tape.pop(), errors, emit, context)
-        return errors
+            grads = stage.backward(saved.pop(), grads, emit, context)
+        return grads
 
 
 class EquivalentLayer(NamedTuple):
@@ -140,7 +146,7 @@ class EquivalentLayer(NamedTuple):
     leaving: tuple[int, ...]
     """As the next stage expects it, with `outline`."""
     outline: str = ""
-    needs_errors: bool = True
+    needs_grads: bool = True
     """Whether the stage before expects any."""
 
 
@@ -189,18 +195,18 @@ class Model(ABC):
         if self.half_dtype:
             halved = ("kept", "leaving", "carried")
             sizes = [s._replace(**{key: getattr(s, key) / 2 for key in halved}) for s in sizes]
+
+        def graphs() -> list[Graph | None]:
+            itemsize = self.dtype.itemsize
+            return [e and e.module.graph(e.entering, itemsize) for e in self.equivalents]
+
         return ModelProfile(
             [layer.label for layer in self.layers],
             sizes,
             [sum(each.nbytes for each in layer.parameters) for layer in self.layers],
             [sum(each.nbytes for each in layer.state) for layer in self.layers],
             sum(array.nbytes / len(array) for array in self.example),
-            cache(
-                lambda: [
-                    equivalent and equivalent.module.graph(equivalent.entering, self.dtype.itemsize)
-                    for equivalent in self.equivalents
-                ]
-            ),
+            cache(graphs),
         )
 
     @cached_property

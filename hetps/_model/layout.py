@@ -62,21 +62,18 @@ class ShardedParameter:
         return self if len(shards) == len(self.shards) else ShardedParameter(shape, shards)
 
     def parts(self, whole: Array) -> dict[str, Array]:
+        """Each shard's view of `whole`, by name."""
         matrix, (top, left) = whole.reshape(len(whole), -1), self.shards[0].corner
-        return {
-            each.name: matrix[each.corner[0] - top :, each.corner[1] - left :][
-                : each.shape[0], : each.shape[1]
-            ]
-            for each in self.shards
-        }
+        views = {}
+        for each in self.shards:
+            row, column = each.corner[0] - top, each.corner[1] - left
+            views[each.name] = matrix[row : row + each.shape[0], column : column + each.shape[1]]
+        return views
 
     def join(self, shards: Mapping[str, Array], device: Device | None = None) -> Array:
         first = shards[self.shards[0].name]
-        whole = (
-            (device or device_of(first))
-            .lease(math.prod(self.shape), first.dtype)
-            .reshape(self.shape)
-        )
+        device = device or device_of(first)
+        whole = device.lease(math.prod(self.shape), first.dtype).reshape(self.shape)
         for name, part in self.parts(whole).items():
             part[...] = shards[name]
         return whole

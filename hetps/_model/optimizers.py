@@ -30,10 +30,7 @@ def learning_rate(settings: OptimizerConfig, minibatch: int, total: int) -> floa
 
 class Optimizer(ABC):
     def __init__(
-        self,
-        settings: OptimizerConfig,
-        rate: Callable[[int], float],
-        spans: Mapping[str, slice],
+        self, settings: OptimizerConfig, rate: Callable[[int], float], spans: Mapping[str, slice]
     ) -> None:
         """`rate` gives each minibatch's learning rate, and `spans` each parameter's elements."""
         self._settings, self._rate, self._spans = settings, rate, spans
@@ -68,12 +65,12 @@ class Optimizer(ABC):
         for name, span in self._spans.items() if self.skipped else [("", slice(None))]:
             own, steps = [as_real(each[span]) for each in buffers], self.steps - self.skipped[name]
             base = None if onto is None else as_real(onto[span])
-            for strip in cache_blocks(own[0]):
-                part, *others = (each[strip] for each in own)
+            for block in cache_blocks(own[0]):
+                part, *others = (each[block] for each in own)
                 if name not in unused:
                     self._step(rate, ahead, steps, part, *others)
                 if base is not None:
-                    part += base[strip]
+                    part += base[block]
         return gradient
 
     @property

@@ -55,14 +55,9 @@ def table(groups: Sequence[RunGroup], target: float | None) -> list[tuple[str, .
         values, done = group.values(figure), len(group.values("samples_per_second"))
         if not values:
             return "not reached" if done and figure == "seconds_to_target" else "-"
-        spread = f" ({shown(min(values))} to {shown(max(values))})" * (
-            len({*map(shown, values)}) > 1
-        )
-        return (
-            shown(statistics.fmean(values))
-            + spread
-            + f", in {len(values)} of {done}" * (len(values) < done)
-        )
+        low, mean, high = map(shown, (min(values), statistics.fmean(values), max(values)))
+        spread = f" ({low} to {high})" if low != high else ""
+        return mean + spread + (f", in {len(values)} of {done}" if len(values) < done else "")
 
     figures = _figures(target)
     rows = ((g.label, _tally(g.trials), *(cell(g, figure) for figure in figures)) for g in groups)
@@ -92,9 +87,8 @@ def parts(
     yield section(
         "Spread over seeds", f"A dot for each run, and a bar for their mean.{note}", spreads
     )
-    if curves := {
-        g.label: found for g in drawn if (found := [t.curve for t in g.trials if t.curve])
-    }:
-        yield section("Learning", f"A line for each run.{note}", plots.races(curves, target))
+    curves = {g.label: found for g in drawn if (found := [t.curve for t in g.trials if t.curve])}
+    if curves:
+        yield section("Learning", f"A line for each run.{note}", plots.accuracies(curves, target))
     for trial in (trial for trial in trials if trial.message):
         yield f"<h2>{escape(trial.name)} {trial.status}</h2><pre>{escape(trial.message)}</pre>"

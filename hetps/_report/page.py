@@ -92,13 +92,10 @@ def benchmark_parts(files: dict[str, BenchmarkResults]) -> Iterator[str]:
     """One figure for each collective, with every file and implementation that timed it."""
     for collective in dict.fromkeys(results.collective for results in files.values()):
         alike = {name: each for name, each in files.items() if each.collective == collective}
-        facts = {
-            name: ", ".join(
-                filter(None, (count(each.ranks, "rank") if each.ranks else None, each.mpi))
-            )
-            or "-"
-            for name, each in alike.items()
-        }
+        facts = {}
+        for name, each in alike.items():
+            ranks = count(each.ranks, "rank") if each.ranks else None
+            facts[name] = ", ".join(filter(None, (ranks, each.mpi))) or "-"
         yield heading(f"Benchmark of {collective or 'a collective'}", facts)
         note = "Measured, out of place. Bands lie between the quartiles of the rounds."
         yield section("Latency and bandwidth", note, plots.benchmark(alike))

@@ -128,13 +128,8 @@ def benchmark(files: dict[str, BenchmarkResults]) -> Figure:
             rates = [row.algbw(row.out_of_place) for row in rows]
             bandwidth.plot(sizes, rates, ".-", color=line.get_color())
         if results.limit:
-            _plot(
-                bandwidth,
-                list(results.limit.algbw.items()),
-                color="grey",
-                linestyle="--",
-                label="measured limit",
-            )
+            limits: Points = list(results.limit.algbw.items())
+            _plot(bandwidth, limits, color="grey", linestyle="--", label="measured limit")
     latency.set(ylabel="time, microseconds", yscale="log")
     bandwidth.set(ylabel="algbw, GB/s", yscale="log")
     for axes in (latency, bandwidth):
@@ -157,7 +152,7 @@ def spreads(labels: list[str], panels: dict[str, list[list[float]]]) -> Figure:
     return figure
 
 
-def races(curves: dict[str, list[Points]], target: float | None) -> Figure:
+def accuracies(curves: dict[str, list[Points]], target: float | None) -> Figure:
     figure, (axes,) = _figure(4.2)
     for number, (label, runs) in enumerate(curves.items()):
         for run in runs:

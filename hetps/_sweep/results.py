@@ -30,14 +30,14 @@ class SweepResults:
             for point, summary in zip(self._points, self._summaries, strict=True)
         ]
         self.target = sweep.manifest.target or self._common_target()
-        self.trials = [*map(self._trial, self._points, self._summaries, self._curves)]
+        self.trials = [*map(self._result, self._points, self._summaries, self._curves)]
 
     def _common_target(self) -> float | None:
         """The whole percentage that at least half of the runs reached."""
         bests = [max(percent for _, percent in curve) for curve in self._curves if curve]
         return int(statistics.median_high(bests)) / 100 if bests else None
 
-    def _trial(self, point: Point, summary: dict[str, float], curve: series.Points) -> RunResult:
+    def _result(self, point: Point, summary: dict[str, float], curve: series.Points) -> RunResult:
         goal = round(100 * (self.target or 1), 9)
         error = None if summary else self._sweep.error(point)
         failure: Status = "diverged" if error and DIVERGED in error else "failed"
@@ -75,6 +75,7 @@ class SweepResults:
         replace_file(self._sweep.folder / run_folder.REPORT, page.page("hetps sweep", self.parts()))
 
     def _table(self) -> str:
+        runs = zip(self._points, self._summaries, self.trials, strict=True)
         rows = [
             {
                 **point.settings,
@@ -86,9 +87,7 @@ class SweepResults:
                 "folder": f"runs/{point.name}",
                 "message": " ".join(trial.message.split()),
             }
-            for point, summary, trial in zip(
-                self._points, self._summaries, self.trials, strict=True
-            )
+            for point, summary, trial in runs
         ]
         writer = csv.writer(text := io.StringIO(), lineterminator="\n")
         writer.writerows([*map(_inert, row)] for row in (rows[0], *(row.values() for row in rows)))

@@ -75,9 +75,8 @@ class Sweep:
                 raise InputError(
                     f"the job is no longer that of {stored}; name another folder with --out."
                 )
-        replace_file(
-            folder / FILE_NAME, msgspec.json.format(msgspec.json.encode(manifest)).decode()
-        )
+        encoded = msgspec.json.format(msgspec.json.encode(manifest))
+        replace_file(folder / FILE_NAME, encoded.decode())
         for point, job in variants:
             if isinstance(job, InputError):
                 replace_file(sweep.beside(point, ".error"), f"{job}\n")

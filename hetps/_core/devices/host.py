@@ -16,7 +16,7 @@ Array = NDArray[Any]
 """Or CuPy's, which has no type stubs."""
 
 _CACHE_LINE = 64
-_STRIP_BYTES = 128 << 10
+_CACHE_BLOCK_BYTES = 128 << 10
 
 
 class ScalarFuture(NamedTuple):
@@ -98,7 +98,7 @@ def cache_blocks(flat: Array) -> list[slice]:
     """Parts that stay in the CPU's cache, so that several passes over each cost one in memory."""
     if not isinstance(flat, np.ndarray):
         return [slice(None)]
-    width = _STRIP_BYTES // flat.itemsize
+    width = _CACHE_BLOCK_BYTES // flat.itemsize
     return [slice(start, start + width) for start in range(0, len(flat), width)]
 
 

@@ -36,15 +36,15 @@ class OffloadStore(ABC):
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._under_way: deque[Callable[[], object]] = deque()
+        self._pending: deque[Callable[[], object]] = deque()
 
     @abstractmethod
     def evict(self, flat: Array) -> Fetch:
         """Returns at once, unless the store has fallen behind. `flat` must not change."""
 
     def settle(self, leave: int = 0) -> None:
-        while len(self._under_way) > leave:
-            self._under_way.popleft()()
+        while len(self._pending) > leave:
+            self._pending.popleft()()
 
     def seconds_per_byte(self) -> float:
         """Out and back, as far as it cannot be hidden. Measured now."""
@@ -82,7 +82,7 @@ class FileStore(OffloadStore):
             self._end += room
         offset = self._free[room].pop()
         written = self._thread.submit(self._move, os.pwritev, flat, offset)
-        self._under_way.append(written.result)
+        self._pending.append(written.result)
 
         def fetch() -> Callable[[], Array]:
             back = self._device.empty(size, dtype)
@@ -126,7 +126,7 @@ class PinnedStore(OffloadStore):
         self.settle(AHEAD - 1)
         self._stream.wait_event(self._gpu.mark())
         copied = self._gpu.copy(target, source, self._stream)
-        self._under_way.append(lambda: (copied.synchronize(), target, source))  # Keeps both alive.
+        self._pending.append(lambda: (copied.synchronize(), target, source))  # Keeps both alive.
         return copied
 
 

@@ -37,6 +37,8 @@ class Module:
     operations = keeps_more = unfolded = 0
     """For one sample in a forward pass. The last two count elements."""
     branches: Sequence[Sequence["Module"]] = ()
+    only_moves = False
+    """Whether it only redistributes its input among devices."""
 
     def __init__(self, name: str, shape: Shape) -> None:
         """`shape` is that of one sample coming in, and `self.shape` of one going out."""
@@ -45,20 +47,19 @@ class Module:
     def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
         return x, None
 
-    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
-        return error
+    def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
+        return grad
 
-    def backward_to_weights(self, saved: Any, error: Array, emit: Emit) -> None:
+    def backward_to_weights(self, saved: Any, grad: Array, emit: Emit) -> None:
         """For the first layer, whose input needs no gradient."""
-        self.backward(saved, error, emit)
+        self.backward(saved, grad, emit)
 
     def graph(self, entering: Shape, itemsize: int) -> Graph:
         """What in it can be split."""
         if not self.operations:
             return ()
-        x, y, weights = (
-            itemsize * math.prod(s) for s in (entering, self.shape, self.tensors[0].shape)
-        )
+        shapes = (entering, self.shape, self.tensors[0].shape)
+        x, y, weights = (itemsize * math.prod(shape) for shape in shapes)
         return (Product(self.name, entering[0], self.shape[0], x, y, weights, self.operations),)
 
 
@@ -83,16 +84,16 @@ class Linear(Module):
         y += weights[self._bias]
         return y, (flat, weight, x.shape)
 
-    def backward_to_weights(self, saved: Any, error: Array, emit: Emit) -> None:
+    def backward_to_weights(self, saved: Any, grad: Array, emit: Emit) -> None:
         def fill(gradients: Weights) -> None:
-            np.matmul(error.T, saved[0], out=gradients[self._weight])
-            error.sum(axis=0, out=gradients[self._bias])
+            np.matmul(grad.T, saved[0], out=gradients[self._weight])
+            grad.sum(axis=0, out=gradients[self._bias])
 
         emit(fill)
 
-    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
-        self.backward_to_weights(saved, error, emit)
-        result: Array = (error @ saved[1]).reshape(saved[2])
+    def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
+        self.backward_to_weights(saved, grad, emit)
+        result: Array = (grad @ saved[1]).reshape(saved[2])
         return result
 
 
@@ -103,8 +104,8 @@ class ReLU(Module):
         y = np.maximum(x, 0)
         return y, y
 
-    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
-        result: Array = error * (saved > 0)
+    def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
+        result: Array = grad * (saved > 0)
         return result
 
 
@@ -124,8 +125,8 @@ class Dropout(Module):
         mask = device_of(x).put(kept / (1 - self._share))
         return x * mask, mask
 
-    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
-        result: Array = error * saved
+    def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
+        result: Array = grad * saved
         return result
 
 
@@ -197,8 +198,8 @@ class Conv2d(_Windowed):
         size = max(1, MOST_UNFOLDED // self.unfolded)
         return [slice(start, start + size) for start in range(0, samples, size)]
 
-    def _rows(self, error: Array) -> Array:
-        return _swapped(error).reshape(error.shape[1], -1)
+    def _rows(self, grad: Array) -> Array:
+        return _swapped(grad).reshape(grad.shape[1], -1)
 
     def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
         canvas, weight = self._padded(x, 0), weights[self._weight]
@@ -211,27 +212,27 @@ class Conv2d(_Windowed):
         images = y.reshape(len(y), len(x), *map(self._length, x.shape[2:]))
         return _swapped(images), (canvas, weight, x.shape)
 
-    def backward_to_weights(self, saved: Any, error: Array, emit: Emit) -> None:
+    def backward_to_weights(self, saved: Any, grad: Array, emit: Emit) -> None:
         def fill(gradients: Weights) -> None:
-            target = gradients[self._weight].reshape(error.shape[1], -1)
-            for group in self._groups(len(error)):
-                rows, columns = self._rows(error[group]), self._columns(saved[0][:, group])
+            target = gradients[self._weight].reshape(grad.shape[1], -1)
+            for group in self._groups(len(grad)):
+                rows, columns = self._rows(grad[group]), self._columns(saved[0][:, group])
                 if group.start:
                     target += rows @ columns.T
                 else:
                     np.matmul(rows, columns.T, out=target)
             if self._bias:
-                self._rows(error).sum(axis=1, out=gradients[self._bias])
+                self._rows(grad).sum(axis=1, out=gradients[self._bias])
 
         emit(fill)
 
-    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
-        self.backward_to_weights(saved, error, emit)
+    def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
+        self.backward_to_weights(saved, grad, emit)
         _, weight, shape = saved
-        canvas, inside = self._canvas(error, shape, 0)
-        for group in self._groups(len(error)):
-            columns = weight.T @ self._rows(part := error[group])
-            columns = columns.reshape(shape[1], -1, len(part), *error.shape[2:])
+        canvas, inside = self._canvas(grad, shape, 0)
+        for group in self._groups(len(grad)):
+            columns = weight.T @ self._rows(part := grad[group])
+            columns = columns.reshape(shape[1], -1, len(part), *grad.shape[2:])
             for number, tap in enumerate(self._taps(canvas[:, group])):
                 tap += columns[:, number]
         return inside
@@ -248,9 +249,9 @@ class MaxPool2d(_Windowed):
             np.maximum(y, tap, out=y)
         return _swapped(y), (canvas, y, x.shape)
 
-    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
+    def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
         padded, y, shape = saved
-        (canvas, inside), left = self._canvas(error, shape, 0), _swapped(error).copy()
+        (canvas, inside), left = self._canvas(grad, shape, 0), _swapped(grad).copy()
         # Of equal values the first gets all of the error.
         for tap, target in zip(self._taps(padded), self._taps(canvas), strict=True):
             taken = left * (tap == y)
@@ -268,9 +269,9 @@ class GlobalAveragePool(Module):
     def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
         return x.sum(axis=(2, 3)) / math.prod(x.shape[2:]), x.shape
 
-    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
-        result = device_of(error).empty(saved, error.dtype)
-        result[...] = error.reshape(*error.shape, 1, 1) / math.prod(saved[2:])
+    def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
+        result = device_of(grad).empty(saved, grad.dtype)
+        result[...] = grad.reshape(*grad.shape, 1, 1) / math.prod(saved[2:])
         return result
 
 
@@ -313,9 +314,9 @@ class BatchNorm2d(Module):
         y += shift
         return _swapped(y.reshape(_swapped(x).shape)), (centred, scale * inverse)
 
-    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
+    def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
         normal, gain = saved
-        rows, count = _swapped(error).reshape(normal.shape), normal.shape[1]
+        rows, count = _swapped(grad).reshape(normal.shape), normal.shape[1]
         sums = [(rows * normal).sum(axis=1, keepdims=True), rows.sum(axis=1, keepdims=True)]
 
         def fill(gradients: Weights) -> None:
@@ -327,7 +328,33 @@ class BatchNorm2d(Module):
         result += rows
         result -= sums[1] / count
         result *= gain
-        return _swapped(result.reshape(_swapped(error).shape))
+        return _swapped(result.reshape(_swapped(grad).shape))
+
+
+class Sequential(Module):
+    """Modules, one after another, as one."""
+
+    def __init__(self, modules: Sequence[Module]) -> None:
+        super().__init__(modules[-1].name, modules[-1].shape)
+        self._modules = modules
+
+    def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
+        saved = []
+        for module in self._modules:
+            x, own = module.forward(weights, x, context)
+            saved.append(own)
+        return x, saved
+
+    def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
+        for module in reversed(self._modules):
+            grad = module.backward(saved.pop(), grad, emit)
+        return grad
+
+    def backward_to_weights(self, saved: Any, grad: Array, emit: Emit) -> None:
+        first = next(n for n, each in enumerate(self._modules) if not each.only_moves)
+        for module in reversed(self._modules[first + 1 :]):
+            grad = module.backward(saved.pop(), grad, emit)
+        self._modules[first].backward_to_weights(saved.pop(), grad, emit)
 
 
 class Residual(Module):
@@ -339,37 +366,27 @@ class Residual(Module):
         super().__init__(name, body[-1].shape)
         self.branches = (body, shortcut)
         self.tensors = [tensor for module in (*body, *shortcut) for tensor in module.tensors]
+        self._body = Sequential(body)
+        self._shortcut = Sequential(shortcut or [Module(name, self.shape)])
 
     def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
-        ends, tape = [], []
-        for branch in self.branches:
-            y = x
-            for module in branch:
-                y, saved = module.forward(weights, y, context)
-                tape.append(saved)
-            ends.append(y)
-        y = np.maximum(ends[0] + ends[1], 0)
-        return y, (y, tape)
+        body, by_body = self._body.forward(weights, x, context)
+        shortcut, by_shortcut = self._shortcut.forward(weights, x, context)
+        y = np.maximum(body + shortcut, 0)
+        return y, (y, by_body, by_shortcut)
 
-    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
-        y, tape = saved
-        error, starts = error * (y > 0), []
-        for branch in reversed(self.branches):
-            part = error
-            for module in reversed(branch):
-                part = module.backward(tape.pop(), part, emit)
-            starts.append(part)
-        result: Array = starts[0] + starts[1]
+    def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
+        y, by_body, by_shortcut = saved
+        grad = grad * (y > 0)
+        shortcut = self._shortcut.backward(by_shortcut, grad, emit)
+        result: Array = shortcut + self._body.backward(by_body, grad, emit)
         return result
 
     def graph(self, entering: Shape, itemsize: int) -> Graph:
         def of(branch: Sequence[Module]) -> Graph:
             shapes = (entering, *(module.shape for module in branch))
-            return tuple(
-                n
-                for m, shape in zip(branch, shapes, strict=False)
-                for n in m.graph(shape, itemsize)
-            )
+            graphs = (m.graph(shape, itemsize) for m, shape in zip(branch, shapes, strict=False))
+            return sum(graphs, ())
 
         return (Fork(of(self.branches[0]), of(self.branches[1]), math.prod(self.shape) * itemsize),)
 

@@ -68,10 +68,7 @@ class BuiltInModel(Model):
         first = self._modules[0]
         entering = first.tensors[0].shape[1:] if isinstance(first, Linear) else self._shape
         shapes = (entering, *(module.shape for module in self._modules))
-        return [
-            EquivalentLayer(m, shape, m.shape)
-            for m, shape in zip(self._modules, shapes, strict=False)
-        ]
+        return [EquivalentLayer(m, shapes[n], m.shape) for n, m in enumerate(self._modules)]
 
     def initial(self, parameter: Parameter) -> Array:
         tensor, place = self._tensors[parameter.name]
@@ -95,13 +92,10 @@ class BuiltInModel(Model):
     def score(self, weights: Weights, inputs: Sequence[Array], targets: Array) -> EvaluationSums:
         whole = self.stage(range(len(self.layers)))
         outputs, _ = whole.forward(weights, Activations(tuple(inputs)), PassContext(keep=discard))
-        scores = to_host(outputs.arrays[0])
-        labels = to_host(targets)
-        right = int((scores.argmax(axis=1) == labels).sum())
+        scores, labels = to_host(outputs.arrays[0]), to_host(targets)
+        right, labelled = (scores.argmax(axis=1) == labels).sum(), (labels != IGNORED).sum()
         loss = cross_entropy(scores, labels, len(labels))
-        return EvaluationSums(
-            float(loss.total), loss.counted, right, int((labels != IGNORED).sum())
-        )
+        return EvaluationSums(float(loss.total), loss.counted, int(right), int(labelled))
 
     def check(self, inputs: Sequence[Array], targets: Array, source: str) -> None:
         if len(inputs) != 1 or targets.ndim != 1 or targets.dtype.kind not in "iu":
@@ -124,31 +118,31 @@ class LayerStage:
     def __init__(self, modules: Sequence[Module], first: bool, model: Model) -> None:
         """If it is `first`, nothing before it needs errors."""
         self._modules = modules
-        self._deepest = next((m for m in modules if m.tensors), modules[0]) if first else None
+        self._first_trained = next((m for m in modules if m.tensors), modules[0]) if first else None
         self._dtype, self._half_dtype = model.dtype, model.half_dtype
 
     def forward(
         self, weights: Weights, inputs: Activations, context: PassContext
     ) -> tuple[Activations, Any]:
-        x, tape, keep = inputs.arrays[0].astype(self._dtype, copy=False), [], context.keep
+        x, saved, keep = inputs.arrays[0].astype(self._dtype, copy=False), [], context.keep
         for module in self._modules:
-            x, saved = module.forward(weights, x, context)
+            x, own = module.forward(weights, x, context)
             if context.stream is not None:
                 self._round(x)
-            tape.append(_mapped(saved, "dtype", keep) if keep else saved)
+            saved.append(_mapped(own, "dtype", keep) if keep else own)
             context.poll()
-        return Activations((x,)), (tape, bool(keep))
+        return Activations((x,)), (saved, bool(keep))
 
-    def backward(self, tape: Any, errors: Gradients, emit: Emit, context: PassContext) -> Gradients:
-        (tape, were_kept), (error,) = tape, errors
+    def backward(self, saved: Any, grads: Gradients, emit: Emit, context: PassContext) -> Gradients:
+        (saved, were_kept), (grad,) = saved, grads
         for module in reversed(self._modules):
-            saved = _mapped(tape.pop(), "__call__", operator.call) if were_kept else tape.pop()
-            if module is self._deepest:
-                module.backward_to_weights(saved, error, emit)
+            own = _mapped(saved.pop(), "__call__", operator.call) if were_kept else saved.pop()
+            if module is self._first_trained:
+                module.backward_to_weights(own, grad, emit)
                 return ()
-            self._round(error := module.backward(saved, error, emit))
+            self._round(grad := module.backward(own, grad, emit))
             context.poll()
-        return (error,)
+        return (grad,)
 
     def _round(self, array: Array) -> None:
         if self._half_dtype:
@@ -156,7 +150,7 @@ class LayerStage:
 
 
 def _mapped(saved: Any, mark: str, function: Callable[[Any], Any]) -> Any:
-    """With `function` applied to whatever in it has the attribute `mark`."""
+    """Applies `function` to each leaf of nested tuples and lists that has the attribute `mark`."""
     if isinstance(saved, tuple | list):
         return type(saved)(_mapped(item, mark, function) for item in saved)
     return function(saved) if hasattr(saved, mark) else saved

@@ -6,7 +6,7 @@ import numpy as np
 
 from hetps._core.devices import Array
 from hetps._model.interface import Activations, Emit, Gradients, PassContext, Stage, Weights
-from hetps._model.memory.offload import narrowed
+from hetps._model.memory.offload import to_half
 
 
 class StageBoundary:
@@ -18,22 +18,22 @@ class StageBoundary:
         self, weights: Weights, inputs: Activations, context: PassContext
     ) -> tuple[Activations, Any]:
         inputs = Activations(self._entering(inputs.arrays), inputs.outline)
-        outputs, tape = self._stage.forward(weights, inputs, context)
+        outputs, saved = self._stage.forward(weights, inputs, context)
         half_dtype = None if self._is_last else self._half_dtype
-        return Activations(_leaving(outputs.arrays, half_dtype), outputs.outline), tape
+        return Activations(_leaving(outputs.arrays, half_dtype), outputs.outline), saved
 
-    def backward(self, tape: Any, errors: Gradients, emit: Emit, context: PassContext) -> Gradients:
-        found = self._stage.backward(tape, self._entering(errors), emit, context)
+    def backward(self, saved: Any, grads: Gradients, emit: Emit, context: PassContext) -> Gradients:
+        found = self._stage.backward(saved, self._entering(grads), emit, context)
         return _leaving(found, self._half_dtype)
 
     def _entering(self, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
         """Samples and the loss's errors are rounded too, as if they had crossed a cut."""
         if not self._half_dtype:
             return arrays
-        small = (narrowed(array, self._half_dtype) for array in arrays)
-        return tuple(a.astype(np.float32) if a.dtype == self._half_dtype else a for a in small)
+        halved = (to_half(array, self._half_dtype) for array in arrays)
+        return tuple(a.astype(np.float32) if a.dtype == self._half_dtype else a for a in halved)
 
 
 def _leaving(arrays: tuple[Array, ...], half_dtype: np.dtype[Any] | None) -> tuple[Array, ...]:
-    small = (narrowed(array, half_dtype) for array in arrays)
-    return tuple(array if array.flags.c_contiguous else array.copy() for array in small)
+    halved = (to_half(array, half_dtype) for array in arrays)
+    return tuple(array if array.flags.c_contiguous else array.copy() for array in halved)

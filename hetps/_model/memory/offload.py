@@ -76,7 +76,7 @@ class ActivationOffload:
         return restored
 
     def _slot(self, dense: Array) -> _Slot:
-        flat = narrowed(dense.reshape(-1), self._half_dtype)
+        flat = to_half(dense.reshape(-1), self._half_dtype)
         self.nbytes[-1] += flat.nbytes
         self._last = _Slot(flat, self._store, self._last)
         return self._last
@@ -93,7 +93,7 @@ class ActivationOffload:
         self._before, self._now, self._last = {}, {}, None
 
 
-def narrowed(array: Array, half_dtype: np.dtype[Any] | None) -> Array:
+def to_half(array: Array, half_dtype: np.dtype[Any] | None) -> Array:
     return array.astype(half_dtype) if half_dtype and array.dtype == np.float32 else array
 
 
@@ -116,19 +116,19 @@ class OffloadedStage:
     ) -> tuple[Activations, Any]:
         if context.keep is discard:
             return self._stage.forward(weights, inputs, context)
-        stash = ActivationOffload(weights, self._half_dtype, self._store)
-        result = self._stage.forward(weights, inputs, stash.watching(context))
-        stash.end()
+        offload = ActivationOffload(weights, self._half_dtype, self._store)
+        result = self._stage.forward(weights, inputs, offload.watching(context))
+        offload.end()
         return result
 
-    def backward(self, tape: Any, errors: Gradients, emit: Emit, context: PassContext) -> Gradients:
-        return self._stage.backward(tape, errors, emit, context)
+    def backward(self, saved: Any, grads: Gradients, emit: Emit, context: PassContext) -> Gradients:
+        return self._stage.backward(saved, grads, emit, context)
 
 
 def kept_bytes(
     stage: Stage, weights: Weights, inputs: Activations, half_dtype: np.dtype[Any] | None = None
 ) -> list[int]:
     """Runs a forward pass, and counts what each layer saves."""
-    stash = ActivationOffload(weights, half_dtype, None)
-    stage.forward(weights, inputs, stash.watching(PassContext(())))
-    return stash.nbytes[:-1]
+    offload = ActivationOffload(weights, half_dtype, None)
+    stage.forward(weights, inputs, offload.watching(PassContext(())))
+    return offload.nbytes[:-1]

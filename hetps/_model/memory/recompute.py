@@ -32,8 +32,8 @@ class RecomputedStage:
         outputs, _ = self._stage.forward(weights, inputs, replace(context, keep=discard))
         return outputs, (weights, as_before, kept, inputs.outline)
 
-    def backward(self, tape: Any, errors: Gradients, emit: Emit, context: PassContext) -> Gradients:
-        weights, as_before, kept, outline = tape
+    def backward(self, saved: Any, grads: Gradients, emit: Emit, context: PassContext) -> Gradients:
+        weights, as_before, kept, outline = saved
         inputs = Activations(tuple(each() for each in kept), outline)
-        _, tape = self._stage.forward({**weights, **as_before}, inputs, context)
-        return self._stage.backward(tape, errors, emit, context)
+        _, saved = self._stage.forward({**weights, **as_before}, inputs, context)
+        return self._stage.backward(saved, grads, emit, context)

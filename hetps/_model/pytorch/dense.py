@@ -32,37 +32,28 @@ class _Flatten(layers.Module):
     def forward(self, weights: Weights, x: Any, context: PassContext) -> tuple[Any, Any]:
         return x.reshape(len(x), -1), x.shape
 
-    def backward(self, saved: Any, error: Any, emit: Emit) -> Any:
-        return error.reshape(saved)
+    def backward(self, saved: Any, grad: Any, emit: Emit) -> Any:
+        return grad.reshape(saved)
 
 
 def dense_layers(
     units: Sequence[Unit], equivalents: Sequence[EquivalentLayer | None]
 ) -> dict[int, EquivalentLayer]:
     """By index, the linear layers, and the ReLUs and Flattens next to them."""
+    dense = {n: each for n, each in enumerate(equivalents) if each and _is_dense(units[n], each)}
     found: dict[int, EquivalentLayer] = {}
-    for _, run in groupby(
-        enumerate(zip(units, equivalents, strict=True)), lambda each: _is_dense(*each[1])
-    ):
-        members = [
-            (n, unit, equivalent)
-            for n, (unit, equivalent) in run
-            if equivalent and _is_dense(unit, equivalent)
-        ]
-        if any(isinstance(unit.module, nn.Linear) for _, unit, _ in members):
-            for index, unit, equivalent in members:
-                flattens = isinstance(unit.module, nn.Flatten)
-                found[index] = (
-                    equivalent._replace(module=_Flatten(unit.name, ())) if flattens else equivalent
-                )
+    for is_dense, run in groupby(range(len(units)), dense.__contains__):
+        indices = [*run]
+        if is_dense and any(isinstance(units[n].module, nn.Linear) for n in indices):
+            found |= {n: dense[n] for n in indices}
+    for n in (n for n in found if isinstance(units[n].module, nn.Flatten)):
+        found[n] = found[n]._replace(module=_Flatten(units[n].name, ()))
     return found
 
 
-def _is_dense(unit: Unit, equivalent: EquivalentLayer | None) -> bool:
+def _is_dense(unit: Unit, equivalent: EquivalentLayer) -> bool:
     plain = type(unit.module) in (nn.Linear, nn.ReLU, nn.Flatten)
-    return bool(
-        plain and equivalent and len(equivalent.leaving) == 1 and _is_one_tensor(equivalent.outline)
-    )
+    return plain and len(equivalent.leaving) == 1 and _is_one_tensor(equivalent.outline)
 
 
 def _is_one_tensor(outline: str) -> bool:
@@ -73,10 +64,8 @@ class DenseStage:
     """Whether its input needs a gradient may change with each batch, so it is ready for both."""
 
     def __init__(self, equivalents: Sequence[EquivalentLayer], model: Model) -> None:
-        modules, (name,) = (
-            [equivalent.module for equivalent in equivalents],
-            json.loads(equivalents[-1].outline)["dict"],
-        )
+        modules = [equivalent.module for equivalent in equivalents]
+        (name,) = json.loads(equivalents[-1].outline)["dict"]
         trained = any(module.tensors for module in modules)
         self._layers = [LayerStage(modules, not needed, model) for needed in (False, True)]
         self._outlines = [json.dumps({"dict": {name: {"tensor": n}}}) for n in (trained, True)]
@@ -85,11 +74,11 @@ class DenseStage:
         self, weights: Weights, inputs: Activations, context: PassContext
     ) -> tuple[Activations, Any]:
         needed = '"tensor": true' in inputs.outline
-        outputs, tape = self._layers[needed].forward(weights, inputs, context)
-        return Activations(outputs.arrays, self._outlines[needed]), (needed, tape)
+        outputs, saved = self._layers[needed].forward(weights, inputs, context)
+        return Activations(outputs.arrays, self._outlines[needed]), (needed, saved)
 
-    def backward(self, tape: Any, errors: Gradients, emit: Emit, context: PassContext) -> Gradients:
-        needed: bool = tape[0]
-        if not errors or is_absent(errors[0]):
-            return errors if needed else ()
-        return self._layers[needed].backward(tape[1], errors, emit, context)
+    def backward(self, saved: Any, grads: Gradients, emit: Emit, context: PassContext) -> Gradients:
+        needed: bool = saved[0]
+        if not grads or is_absent(grads[0]):
+            return grads if needed else ()
+        return self._layers[needed].backward(saved[1], grads, emit, context)

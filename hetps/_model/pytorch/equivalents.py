@@ -8,6 +8,7 @@ from torch import nn
 from hetps._model.built_in import layers
 from hetps._model.built_in.layers import Module, Shape
 from hetps._model.interface import Activations, EquivalentLayer
+from hetps._model.pytorch.module import has_forward_hooks
 from hetps._model.pytorch.units import Unit
 
 
@@ -26,10 +27,8 @@ def equivalents_of(
         shape = module.shape if module else None
         if module and given and made and entering:
             outlines = json.loads(given.outline)["dict"].values() if given.outline else ()
-            needs_errors = {"tensor": True} in outlines
-            yield EquivalentLayer(
-                module, entering, made.arrays[0].shape[1:], made.outline, needs_errors
-            )
+            leaving, needs_grads = made.arrays[0].shape[1:], {"tensor": True} in outlines
+            yield EquivalentLayer(module, entering, leaving, made.outline, needs_grads)
         else:
             yield None
 
@@ -40,15 +39,8 @@ def _equivalent(unit: Unit, real: Shape, shape: Shape) -> Module | None:
         return None
     own = dict(child.named_parameters(prefix=name))
     tied = any(slot[0].rpartition(".")[0] != name for slot in unit.slots)
-    if (
-        tied
-        or child._forward_hooks
-        or child._forward_pre_hooks
-        or child._backward_hooks
-        or child._backward_pre_hooks
-        or "forward" in vars(child)
-        or not all(p.requires_grad for p in own.values())
-    ):
+    hooked = has_forward_hooks(child) or child._backward_hooks or child._backward_pre_hooks
+    if tied or hooked or not all(p.requires_grad for p in own.values()):
         return None
     module: Module | None = None
     match child, min(len(real), len(shape)):
@@ -57,13 +49,10 @@ def _equivalent(unit: Unit, real: Shape, shape: Shape) -> Module | None:
         case nn.Conv2d(groups=1, dilation=(1, 1), padding_mode="zeros"), 3:
             size, stride = child.kernel_size[0], child.stride[0]
             square = ((size,) * 2, (stride,) * 2)
-            if (child.kernel_size, child.stride) == square and child.padding in [
-                (n, n) for n in range(size)
-            ]:
-                padding = int(child.padding[0])
-                module = layers.Conv2d(
-                    name, shape, child.out_channels, size, stride, child.bias is not None, padding
-                )
+            paddings = [(n, n) for n in range(size)]
+            if (child.kernel_size, child.stride) == square and child.padding in paddings:
+                bias, padding = child.bias is not None, int(child.padding[0])
+                module = layers.Conv2d(name, shape, child.out_channels, size, stride, bias, padding)
         case nn.BatchNorm2d(eps=1e-5, momentum=0.1, track_running_stats=True, training=True), 3:
             module = layers.BatchNorm2d(name, shape)
         case nn.MaxPool2d(

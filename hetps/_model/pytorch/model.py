@@ -56,31 +56,31 @@ class TorchModel(Model):
                 "which tracing would keep one draw for good. Draw with PyTorch, or wrap the model "
                 "or its parts in a Sequential, which needs no tracing."
             )
-        self._program = program = disassemble(module, [*map(torch.tensor, example)])
+        self._parts = parts = disassemble(module, [*map(torch.tensor, example)])
 
         saved = module.state_dict(keep_vars=True)
-        names = {id(tensor): name for name, tensor in program.tensors.items()}
+        names = {id(tensor): name for name, tensor in parts.tensors.items()}
         known = {key: names[id(each)] for key, each in saved.items() if id(each) in names}
         self.aliases = {key: name for key, name in known.items() if key != name}
         self.warnings = [
             f"{key} in the state_dict is no parameter or buffer, so the saved weights will lack it"
-            for key in saved.keys() - known.keys() - program.tensors.keys()
+            for key in saved.keys() - known.keys() - parts.tensors.keys()
         ]
-        self.unsaved = frozenset(program.tensors.keys() - saved.keys())
+        self.unsaved = frozenset(parts.tensors.keys() - saved.keys())
         self.frozen = frozenset(
             name
-            for name, tensor in program.tensors.items()
+            for name, tensor in parts.tensors.items()
             if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
         )
-        self._born, self._last_read = self._lifetimes()
+        self._defined, self._last_read = self._lifetimes()
         self.reach = {
-            name: range(self._born[name], last + 1)
+            name: range(self._defined[name], last + 1)
             for name, last in self._last_read.items()
-            if name in program.tensors and program.tensors[name].requires_grad
+            if name in parts.tensors and parts.tensors[name].requires_grad
         }
         self.layers = [
             Layer(unit.name, unit.label, self._owned(index, True), self._owned(index, False))
-            for index, unit in enumerate(program.units)
+            for index, unit in enumerate(parts.units)
         ]
         if not self.parameters:
             raise InputError("model.torch: the model has no parameter that needs a gradient.")
@@ -89,26 +89,26 @@ class TorchModel(Model):
 
     def _lifetimes(self) -> tuple[dict[str, int], dict[str, int]]:
         """For each value, the first layer that has it, and the last that reads it."""
-        units, tensors = self._program.units, self._program.tensors
-        born: dict[str, int] = {}
+        units, tensors = self._parts.units, self._parts.tensors
+        defined: dict[str, int] = {}
         last_read = {OUTPUT: len(units)}
         for index, unit in enumerate(units):
             for name in unit.reads:
-                born.setdefault(name, index if name in tensors else -1)
+                defined.setdefault(name, index if name in tensors else -1)
                 last_read[name] = index
-            born |= dict.fromkeys(unit.writes, index)
-        return dict.fromkeys(tensors, 0) | born, last_read
+            defined |= dict.fromkeys(unit.writes, index)
+        return dict.fromkeys(tensors, 0) | defined, last_read
 
     def _owned(self, index: int, trained: bool) -> tuple[Parameter, ...]:
         """A parameter that nothing reads stays as it is, as it does under torch.optim."""
         return tuple(
             Parameter(name, tuple(tensor.shape), view(tensor).dtype)
-            for name, tensor in self._program.tensors.items()
-            if self._born[name] == index and (name in self.reach) == trained
+            for name, tensor in self._parts.tensors.items()
+            if self._defined[name] == index and (name in self.reach) == trained
         )
 
     def initial(self, parameter: Parameter) -> Array:
-        return view(self._program.tensors[parameter.name])
+        return view(self._parts.tensors[parameter.name])
 
     def release(self) -> None:
         for tensor in self._module.parameters():
@@ -118,11 +118,8 @@ class TorchModel(Model):
         return layer_sizes(self, self._stage, self.scratch_weights())
 
     def _equivalents(self) -> list[EquivalentLayer | None]:
-        values = [
-            Activations(tuple(self.example)),
-            *crossing(self, self._stage, self.scratch_weights()),
-        ]
-        return list(equivalents_of(self._program.units, values))
+        later = crossing(self, self._stage, self.scratch_weights())
+        return list(equivalents_of(self._parts.units, [Activations(tuple(self.example)), *later]))
 
     def stage(self, layers: range, split: bool = False) -> Stage:
         stages: list[Stage] = []
@@ -142,23 +139,19 @@ class TorchModel(Model):
 
     @cached_property
     def _dense(self) -> dict[int, EquivalentLayer]:
-        units = self._program.units
+        units = self._parts.units
         has_linear = any(type(unit.module) is torch.nn.Linear for unit in units)
         return dense_layers(units, self.equivalents) if has_linear else {}
 
     def _stage(self, layers: range, split: bool = False) -> Stage:
         mine = [self.layers[index] for index in layers]
         return TorchStage(
-            {index: self._program.units[index] for index in layers},
+            {index: self._parts.units[index] for index in layers},
             [parameter.name for layer in mine for parameter in layer.parameters],
             [part.name for layer in mine for part in layer.state],
             self.buffer_updates,
-            [
-                name
-                for name, end in self._last_read.items()
-                if self._born[name] < layers.stop <= end
-            ],
-            self._program.tensors,
+            [n for n, end in self._last_read.items() if self._defined[n] < layers.stop <= end],
+            self._parts.tensors,
             split,
             self.half_dtype and getattr(torch, self.half_dtype.name),
             self._draws_outside_pytorch,
@@ -172,15 +165,15 @@ class TorchModel(Model):
             return cross_entropy(outputs.arrays[0], labels, divisor / scale, self.ignores_labels)
         with torch.enable_grad():
             values, leaves = unpack(outputs, [OUTPUT])
-            output = self._program.shape_output(values[OUTPUT])
+            output = self._parts.shape_output(values[OUTPUT])
             value, factor, count = self._criterion(
                 output, as_tensor(targets), divisor, self.ignores_labels
             )
         seed = view(torch.full_like(value, factor / (divisor / scale)))
-        errors = gradients_of([value] * value.requires_grad, (seed,) * value.requires_grad, leaves)
+        grads = gradients_of([value] * value.requires_grad, (seed,) * value.requires_grad, leaves)
         if not count:  # Its mean is NaN, and its gradient may be.
-            return Loss(np.zeros_like(seed), tuple(map(np.zeros_like, errors)), 0)
-        return Loss(view(value.detach() * factor), errors, count)
+            return Loss(np.zeros_like(seed), tuple(map(np.zeros_like, grads)), 0)
+        return Loss(view(value.detach() * factor), grads, count)
 
     def score(self, weights: Weights, inputs: Sequence[Array], targets: Array) -> EvaluationSums:
         output, labels = self._evaluate(weights, inputs), as_tensor(targets)
@@ -194,7 +187,7 @@ class TorchModel(Model):
 
     def _evaluate(self, weights: Weights, inputs: Sequence[Array]) -> Any:
         tensors = {name: as_tensor(values) for name, values in weights.items()}
-        with bound(self._program.slots, tensors), evaluating(self._module):
+        with bound(self._parts.slots, tensors), evaluating(self._module):
             return call(self._module, inputs)
 
     def check(self, inputs: Sequence[Array], targets: Array, source: str) -> None:
@@ -213,11 +206,8 @@ class TorchModel(Model):
             module = copied(module)
         reference = Reference(module, self._criterion, self, on)
         self.mixing = [*reference.compare(weights, cuts), *self.mixing]
-        self.warnings = [
-            *self.warnings,
-            *(
-                f"the forward pass counts in the attribute {name}, which hetps neither saves nor "
-                "advances once for each step; if the result depends on it, make it a buffer"
-                for name in reference.counters
-            ),
+        self.warnings = [*self.warnings] + [
+            f"the forward pass counts in the attribute {name}, which hetps neither saves nor "
+            "advances once for each step; if the result depends on it, make it a buffer"
+            for name in reference.counters
         ]

@@ -81,6 +81,11 @@ def dense_tensors_of(module: nn.Module) -> list[torch.Tensor]:
     return [*made.values()]
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Whether a hook, or a `forward` set on the instance, may change what its class computes."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+
+
 def is_sequential(module: nn.Module) -> bool:
     return type(module).forward is nn.Sequential.forward
 

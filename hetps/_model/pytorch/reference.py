@@ -42,9 +42,10 @@ class Reference:
     """A second instance of the user's module, which hetps has neither traced nor cut."""
 
     def __init__(
-        self, module: nn.Module, criterion: Criterion, model: Model, trial: CheckSamples
+        self, module: nn.Module, criterion: Criterion, model: Model, samples: CheckSamples
     ) -> None:
-        self._module, self._criterion, self._model, self._trial = module, criterion, model, trial
+        self._module, self._criterion, self._model = module, criterion, model
+        self._samples = samples
         self._tolerance = _TOLERANCE[model.dtype.name]
         self._attributes: list[str] = []
         """The plain attributes that the last forward pass changed."""
@@ -55,9 +56,8 @@ class Reference:
         # A layer that starts at zero hides those before it, and state shows only the second time.
         if self._attributes or not all(each.any() for each in plain.gradients.values()):
             for name, gradient in plain.gradients.items():
-                start[name] = (
-                    start[name] - _STEP / (np.abs(gradient).max(initial=0) or 1) * gradient
-                )
+                rate = _STEP / (np.abs(gradient).max(initial=0) or 1)
+                start[name] = start[name] - rate * gradient
             start |= {name: plain.buffers[name] for name in plain.buffers.keys() & start.keys()}
             del plain
             mixing += self._compare(start, cuts)[0]
@@ -85,7 +85,7 @@ class Reference:
 
     def _explain(self, start: Mapping[str, Array], ours: _Result, whole: _Result) -> list[str]:
         """Tells the effect of cutting the model from that of cutting the batch."""
-        pieces, attributes = self._trial.pieces, self._attributes
+        pieces, attributes = self._samples.pieces, self._attributes
         in_pieces = self._plain(start, pieces) if pieces[1:] else whole
         if difference := self._difference(ours, in_pieces):
             raise InputError(
@@ -106,7 +106,7 @@ class Reference:
         )
 
     def _plain(self, start: Mapping[str, Array], pieces: Sequence[slice]) -> _Result:
-        inputs, targets, _ = self._trial
+        inputs, targets, _ = self._samples
         once = [n for n, update in self._model.buffer_updates.items() if update == "per minibatch"]
         before, total, count = _attributes(self._module), 0.0, 0.0
         self._module.zero_grad()
@@ -138,19 +138,17 @@ class Reference:
                 tensor.data = (torch.from_numpy if trained else torch.tensor)(values[name])
 
     def _staged(self, start: Mapping[str, Array], stage: Stage) -> _Result:
-        model, (inputs, targets, pieces) = self._model, self._trial
+        model, (inputs, targets, pieces) = self._model, self._samples
         state = {p.name: start[p.name].copy() for p in model.state if p.name not in model.frozen}
         blocks: list[Block] = make_blocks(model.parameters)
         sums, total = GradientAccumulator(type(HOST)()), 0.0
         for number, piece in enumerate(pieces):
-            given, context = (
-                Activations(tuple(x[piece] for x in inputs)),
-                PassContext((), microbatch=number),
-            )
-            with _deterministic(), _as_stages(), sums.adding(blocks) as room:
-                outputs, tape = stage.forward({**start, **state}, given, context)
+            given = Activations(tuple(x[piece] for x in inputs))
+            context = PassContext((), microbatch=number)
+            with _deterministic(), _as_stages(), sums.adding(blocks) as buffers:
+                outputs, saved = stage.forward({**start, **state}, given, context)
                 loss = model.loss(outputs, targets[piece], len(targets))
-                stage.backward(tape, loss.errors, lambda fill: fill(room), context)
+                stage.backward(saved, loss.errors, lambda fill: fill(buffers), context)
             total, sums.counts[number] = total + float(loss.total), loss.counted
         gradients: dict[str, Array] = {}
         for block in blocks:
@@ -186,7 +184,7 @@ class Reference:
 
     def _first_to_mix(self, start: Mapping[str, Array]) -> list[str]:
         """The first layer whose output for a sample depends on the rest of the batch."""
-        piece, rows = self._trial.pieces[-1], len(self._trial.targets)
+        piece, rows = self._samples.pieces[-1], len(self._samples.targets)
         together, apart = self._outputs(start, slice(None)), self._outputs(start, piece)
         for name, tensors in together.items():
             for whole, part in zip(tensors, apart.get(name, ()), strict=False):
@@ -211,7 +209,7 @@ class Reference:
             for path, layer in self._module.named_modules():
                 if not isinstance(layer, torch.jit.ScriptModule):
                     hooks.enter_context(layer.register_forward_hook(recorder(label(path, layer))))
-            call(self._module, [array[piece] for array in self._trial.inputs])
+            call(self._module, [array[piece] for array in self._samples.inputs])
         return outputs
 
 

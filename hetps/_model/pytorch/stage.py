@@ -80,10 +80,10 @@ def unpack(values: Activations, weights: Iterable[str] = ()) -> tuple[Named, Ten
 
 
 def gradients_of(
-    outputs: Tensors, errors: Gradients, leaves: Tensors, only: bool = False
+    outputs: Tensors, grads: Gradients, leaves: Tensors, only: bool = False
 ) -> Gradients:
     """With `only`, nothing else is differentiated, and the graph stays for another pass."""
-    given = [(y, as_tensor(e)) for y, e in zip(outputs, errors, strict=True) if not is_absent(e)]
+    given = [(y, as_tensor(e)) for y, e in zip(outputs, grads, strict=True) if not is_absent(e)]
     if given and leaves:
         # Not autograd.grad, within which a reentrant checkpoint cannot run its own backward pass.
         ends, seeds = zip(*given, strict=True)
@@ -184,17 +184,17 @@ class TorchStage:
             if computed and tensor.dtype == torch.float32 and all(tensor.stride()):
                 if tensor.untyped_storage().data_ptr() not in theirs:
                     tensor.data.copy_(tensor.data.to(half_dtype))
-                tensor.register_hook(lambda error: error.to(half_dtype).float())
+                tensor.register_hook(lambda grad: grad.to(half_dtype).float())
 
-    def backward(self, tape: Any, errors: Gradients, emit: Emit, context: PassContext) -> Gradients:
-        sources, parameters, results, tensors, state = tape
+    def backward(self, saved: Any, grads: Gradients, emit: Emit, context: PassContext) -> Gradients:
+        sources, parameters, results, tensors, state = saved
         # A function written in Python may run a backward pass of its own, which cannot be split.
         split = self._split and not any(isinstance(n, BackwardCFunction) for n in graph_of(results))
 
         def differentiate(leaves: Tensors) -> Gradients:
             # Bound again, for layers that rerun their forward pass under torch.utils.checkpoint.
             with bound(self._slots, tensors):
-                gradients = gradients_of(results, errors, leaves, only=split)
+                gradients = gradients_of(results, grads, leaves, only=split)
                 self._store(tensors, state)
             return gradients
 

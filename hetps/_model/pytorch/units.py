@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_unflatten
 
 from hetps._core.errors import InputError
 from hetps._model.pytorch.export import arguments_on, export, subgraph_on
-from hetps._model.pytorch.module import is_sequential, tensors_of
+from hetps._model.pytorch.module import has_forward_hooks, is_sequential, tensors_of
 
 OUTPUT, DEVICE = "%output", "%device"
 
@@ -51,19 +51,18 @@ class PartitionedModule:
 def needs_tracing(module: torch.nn.Module) -> bool:
     """Unless calling it is no more than calling its children in turn."""
     own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return bool(own or hooked) or not is_sequential(module)
+    return bool(own) or has_forward_hooks(module) or not is_sequential(module)
 
 
 def disassemble(module: torch.nn.Module, example: Sequence[torch.Tensor]) -> PartitionedModule:
     tensors = tensors_of(module)
     names = {id(tensor): name for name, tensor in tensors.items()}
-    program = PartitionedModule([], tensors, _slots(module, names))
+    parts = PartitionedModule([], tensors, _slots(module, names))
     if needs_tracing(module):
-        _trace(program, module, names, example)
+        _trace(parts, module, names, example)
     else:
-        program.units = list(_children(module, names, len(example)))
-    return program
+        parts.units = list(_children(module, names, len(example)))
+    return parts
 
 
 def _slots(module: torch.nn.Module, names: dict[int, str]) -> list[Slot]:
@@ -76,7 +75,7 @@ def _slots(module: torch.nn.Module, names: dict[int, str]) -> list[Slot]:
     ]
 
 
-def _laid_out(value: Any, child: torch.nn.Module) -> Any:
+def _in_best_format(value: Any, child: torch.nn.Module) -> Any:
     """On the CPU, these layers are much faster on images with the channels last in memory.
 
     Any other gets them as usual: it may call `view`, or draw random numbers in memory's order.
@@ -91,7 +90,7 @@ def _laid_out(value: Any, child: torch.nn.Module) -> Any:
 
 def _children(module: torch.nn.Module, names: dict[int, str], inputs: int) -> Iterator[Unit]:
     def call(child: Any, sources: list[str], target: str, values: Named) -> None:
-        given = tuple(_laid_out(values[source], child) for source in sources)
+        given = tuple(_in_best_format(values[source], child) for source in sources)
         values[target] = child(given[0] if len(given) == 1 else given)
 
     # Not named_children, which lists a module that is used twice only once.
@@ -105,10 +104,7 @@ def _children(module: torch.nn.Module, names: dict[int, str], inputs: int) -> It
 
 
 def _trace(
-    program: PartitionedModule,
-    module: torch.nn.Module,
-    names: dict[int, str],
-    example: Sequence[Any],
+    parts: PartitionedModule, module: torch.nn.Module, names: dict[int, str], example: Sequence[Any]
 ) -> None:
     exported = export(module, example)
     nodes = list(exported.graph.nodes)
@@ -124,30 +120,30 @@ def _trace(
             named[node] = names[id(every[role.target])]
         else:
             named[node] = role.target
-            program.tensors[role.target] = exported.constants[role.target].detach()
+            parts.tensors[role.target] = exported.constants[role.target].detach()
 
     graph, layout = exported.graph_module, exported.call_spec.out_spec
     steps = [node for node in nodes if node.op != "placeholder"]
     for node in (node for node in steps if node.op == "get_attr"):
         node.meta["on"] = cache(partial(subgraph_on, graph.get_submodule(node.target)))
-    for (name, label), group in itertools.groupby(_with_homes(steps), lambda pair: pair[0]):
+    for (name, label), group in itertools.groupby(_with_owners(steps), lambda pair: pair[0]):
         part = [node for _, node in group]
         writes = [named[node] for node in part]
         reads = [named[source] for node in part for source in node.all_input_nodes]
-        checked = [] if program.units else inputs
+        checked = [] if parts.units else inputs
         reads = [read for read in reads + [named[node] for node in checked] if read not in writes]
-        program.units.append(Unit(name, label, reads, writes, partial(_run, part, named, checked)))
-    program.shape_output = lambda flat: tree_unflatten(flat, layout)
+        parts.units.append(Unit(name, label, reads, writes, partial(_run, part, named, checked)))
+    parts.shape_output = lambda flat: tree_unflatten(flat, layout)
 
 
-def _with_homes(nodes: list[Node]) -> Iterator[tuple[tuple[str, str], Node]]:
+def _with_owners(nodes: list[Node]) -> Iterator[tuple[tuple[str, str], Node]]:
     """The path and the class of the innermost module that each node is in."""
-    home = ("", "")
+    owner = ("", "")
     for node in nodes:
         if node.op == "call_function" and (stack := node.meta.get("nn_module_stack")):
             path, kind = list(stack.values())[-1]
-            home = (path, str(kind).rpartition(".")[2])
-        yield home, node
+            owner = (path, str(kind).rpartition(".")[2])
+        yield owner, node
 
 
 def _run(nodes: list[Node], named: dict[Node, str], inputs: list[Node], values: Named) -> None:

@@ -14,9 +14,10 @@ from hetps._model.built_in.layers import (
     Linear,
     Module,
     Residual,
+    Sequential,
     Shape,
 )
-from hetps._model.interface import Emit, Fill, PassContext, Weights
+from hetps._model.interface import Emit, PassContext, Weights, redirected
 from hetps._model.tensor_parallel.group import TensorParallelGroup
 from hetps._model.tensor_parallel.types import TYPES, TensorLayout
 
@@ -25,145 +26,102 @@ def split(
     modules: Sequence[Module],
     shape: Shape,
     types: Mapping[str, str],
-    tp_group: TensorParallelGroup,
+    group: TensorParallelGroup,
     layout: TensorLayout,
 ) -> tuple[list[Module], TensorLayout]:
     """One module for each, and the layout of the last one's output."""
     result: list[Module] = []
+    made: Module
     for module in modules:
         if isinstance(module, Linear | Conv2d):
             takes, gives = TYPES[kind := types[module.name]]
-            product = _Product(module, shape, tp_group, kind)
-            made, layout = (
-                Sequential([Redistribute(shape, tp_group, layout, takes), product]),
-                gives,
-            )
+            product = _Product(module, shape, group, kind)
+            made, layout = Sequential([Redistribute(shape, group, layout, takes), product]), gives
         elif isinstance(module, Residual):
             (body, joined), (shortcut, other) = (
-                split(branch, shape, types, tp_group, layout) for branch in module.branches
+                split(branch, shape, types, group, layout) for branch in module.branches
             )
-            shortcut.append(Redistribute(module.shape, tp_group, other, joined))
-            made, layout = Sequential([Residual(module.name, body, shortcut)]), joined
+            shortcut.append(Redistribute(module.shape, group, other, joined))
+            made, layout = Residual(module.name, body, shortcut), joined
         else:
-            special = {BatchNorm2d: _SyncBatchNorm, Dropout: _SplitDropout}.get(
-                type(module), _Local
-            )
-            made = Sequential([special(module, shape, tp_group, layout)])
+            special = {BatchNorm2d: _SyncBatchNorm, Dropout: _SplitDropout}
+            made = special.get(type(module), _Local)(module, shape, group, layout)
         result.append(made)
         shape = module.shape
     return result, layout
 
 
-class Sequential(Module):
-    def __init__(self, modules: Sequence[Module]) -> None:
-        super().__init__(modules[-1].name, modules[-1].shape)
-        self._modules = modules
-
-    def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
-        tape = []
-        for module in self._modules:
-            x, saved = module.forward(weights, x, context)
-            tape.append(saved)
-        return x, tape
-
-    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
-        for module in reversed(self._modules):
-            error = module.backward(saved.pop(), error, emit)
-        return error
-
-    def backward_to_weights(self, saved: Any, error: Array, emit: Emit) -> None:
-        first = next(
-            n for n, each in enumerate(self._modules) if not isinstance(each, Redistribute)
-        )
-        for module in reversed(self._modules[first + 1 :]):
-            error = module.backward(saved.pop(), error, emit)
-        self._modules[first].backward_to_weights(saved.pop(), error, emit)
-
-
 class Redistribute(Module):
+    only_moves = True
+
     def __init__(
-        self,
-        shape: Shape,
-        tp_group: TensorParallelGroup,
-        source: TensorLayout,
-        target: TensorLayout,
+        self, shape: Shape, group: TensorParallelGroup, source: TensorLayout, target: TensorLayout
     ) -> None:
         super().__init__("", shape)
-        self._tp_group, self._source, self._target = tp_group, source, target
+        self._group, self._source, self._target = group, source, target
 
     def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
-        return self._tp_group.change(x, self._source, self._target, self.shape), None
+        return self._group.change(x, self._source, self._target, self.shape), None
 
-    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
-        return self._tp_group.change(error, self._target, self._source, self.shape)
+    def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
+        return self._group.change(grad, self._target, self._source, self.shape)
 
 
 class _Local(Module):
     """For a layer that treats samples and channels each by themselves. It may get no samples."""
 
     def __init__(
-        self, module: Module, entering: Shape, tp_group: TensorParallelGroup, layout: TensorLayout
+        self, module: Module, entering: Shape, group: TensorParallelGroup, layout: TensorLayout
     ) -> None:
         super().__init__(module.name, module.shape)
-        self._module, self._entering, self._tp_group, self._layout = (
-            module,
-            entering,
-            tp_group,
-            layout,
-        )
+        self._module, self._entering, self._group, self._layout = module, entering, group, layout
 
     def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
         if not len(x):
             return device_of(x).empty((0, *self.shape), x.dtype), None
         return self._module.forward(weights, x, context)
 
-    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
-        if not len(error):
-            return device_of(error).empty((0, *self._entering), error.dtype)
-        return self._module.backward(saved, error, emit)
+    def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
+        if not len(grad):
+            return device_of(grad).empty((0, *self._entering), grad.dtype)
+        return self._module.backward(saved, grad, emit)
 
 
 class _Product(_Local):
     def __init__(
-        self, module: Module, entering: Shape, tp_group: TensorParallelGroup, kind: str
+        self, module: Module, entering: Shape, group: TensorParallelGroup, kind: str
     ) -> None:
-        super().__init__(module, entering, tp_group, TYPES[kind][1])
+        super().__init__(module, entering, group, TYPES[kind][1])
         self._kind, (self._weight, *self._biases) = kind, (each.name for each in module.tensors)
 
     def _mine(self, arrays: Weights) -> Weights:
         """Partial outputs are summed, so only the leader's has the bias."""
-        _, channels = self._tp_group.region(self._layout, self.shape[0])
+        _, channels = self._group.region(self._layout, self.shape[0])
         biases = {name: arrays[name][channels] for name in self._biases}
-        if self._kind == "II" and self._tp_group.me:
+        if self._kind == "II" and self._group.me:
             biases = {name: np.zeros_like(bias) for name, bias in biases.items()}
         return {self._weight: arrays[self._weight], **biases}
 
-    def _emit(self, emit: Emit) -> Emit:
-        def narrowed(fill: Fill) -> None:
-            emit(lambda gradients: fill(self._mine(gradients)))
-
-        return narrowed
-
     def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
         y, saved = super().forward(self._mine(weights), x, context)
-        return self._tp_group.sum(y) if self._kind == "II" else y, saved
+        return self._group.sum(y) if self._kind == "II" else y, saved
 
-    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
-        found = super().backward(saved, error, self._emit(emit))
-        return self._tp_group.sum(found) if self._kind == "III" else found
+    def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
+        found = super().backward(saved, grad, redirected(emit, self._mine))
+        return self._group.sum(found) if self._kind == "III" else found
 
-    def backward_to_weights(self, saved: Any, error: Array, emit: Emit) -> None:
-        if len(error):
-            self._module.backward_to_weights(saved, error, self._emit(emit))
+    def backward_to_weights(self, saved: Any, grad: Array, emit: Emit) -> None:
+        if len(grad):
+            self._module.backward_to_weights(saved, grad, redirected(emit, self._mine))
 
 
 class _SplitDropout(_Local):
     """Each device draws the whole mask, so that it is the one that a lone device would draw."""
 
     def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
-        ones = device_of(x).put(np.ones((self._tp_group.samples, *self.shape), x.dtype))
+        ones = device_of(x).put(np.ones((self._group.samples, *self.shape), x.dtype))
         whole, _ = self._module.forward(weights, ones, context)
-        mask = whole[self._tp_group.region(self._layout, self.shape[0])].copy()
+        mask = whole[self._group.region(self._layout, self.shape[0])].copy()
         return x * mask, mask
 
 
@@ -177,46 +135,42 @@ class _SyncBatchNorm(_Local):
         return sums
 
     def _mean(self, x: Array) -> Array:
-        sums = (
-            self._sums(x)
-            if self._layout is TensorLayout.WHOLE
-            else self._tp_group.sum(self._sums(x))
-        )
-        return sums / self._count
+        sums = self._sums(x)
+        return (sums if self._layout is TensorLayout.WHOLE else self._group.sum(sums)) / self._count
 
     def _spread(self, by_channel: Array) -> Array:
         return by_channel[self._channels].reshape(-1, 1, 1)
 
     @property
     def _channels(self) -> slice:
-        return self._tp_group.region(self._layout, self.shape[0])[1]
+        return self._group.region(self._layout, self.shape[0])[1]
 
     @property
     def _count(self) -> int:
-        return self._tp_group.samples * math.prod(self.shape[1:])
+        return self._group.samples * math.prod(self.shape[1:])
 
     def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
         assert isinstance(self._module, BatchNorm2d)
         scale, shift = (weights[tensor.name] for tensor in self._module.tensors[:2])
         centred = x - self._spread(mean := self._mean(x))
         variance = self._mean(centred * centred)
-        if not self._tp_group.me:
+        if not self._group.me:
             self._module.track(weights, mean, variance, self._count)
         inverse = 1 / np.sqrt(variance + BatchNorm2d.EPSILON)
         centred *= self._spread(inverse)
         return centred * self._spread(scale) + self._spread(shift), (centred, scale * inverse)
 
-    def backward(self, saved: Any, error: Array, emit: Emit) -> Array:
+    def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
         normal, gain = saved
-        parts = (error * normal, error)
+        parts = (grad * normal, grad)
 
         def fill(gradients: Weights) -> None:
             for tensor, sums in zip(self._module.tensors, mine, strict=False):
                 gradients[tensor.name][...] = sums
 
-        if self._layout is not TensorLayout.WHOLE or not self._tp_group.me:
+        if self._layout is not TensorLayout.WHOLE or not self._group.me:
             mine = [*map(self._sums, parts)]
             emit(fill)
         slope, level = (self._spread(self._mean(part)) for part in parts)
-        result: Array = (error - normal * slope - level) * self._spread(gain)
+        result: Array = (grad - normal * slope - level) * self._spread(gain)
         return result
