@@ -24,7 +24,6 @@ from hetps._cli import (
 )
 from hetps._comm.transport import supervisor
 from hetps._comm.transport.world import is_first_rank, launcher
-from hetps._core import log
 from hetps._core.errors import HetpsError, InputError
 from hetps._core.processes import exit_as_error
 from hetps._launch import streams
@@ -48,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if started := launcher():
         supervisor.connect(f"rank {started.rank} on {socket.gethostname()}")
     try:
-        with streams.tolerating_closed_pipes(), log.always_printed():
+        with streams.tolerating_closed_pipes():
             status = _run(list(sys.argv[1:] if argv is None else argv))
     except Exception:
         supervisor.tell("failed")  # Or the supervisor would take this rank for killed.

@@ -1,27 +1,25 @@
 """The logger "hetps", through which all warnings, notes and progress lines go.
 
-Until a program configures `logging`, the records are printed:
-
     logger.warning("x")    hetps: warning: x.    on stderr
     logger.info("x")       hetps: x.             on stderr
     progress.info("x")     x                     on stdout
+
+Like PyTorch's loggers, it has a handler of its own and does not propagate, so the output is the
+same however a model's code configures the root logger. To send the records elsewhere, replace the
+logger's `handlers`, or set its `propagate`.
 """
 
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 logger = logging.getLogger("hetps")
 progress = logger.getChild("progress")
 
 
 class _ConsoleHandler(logging.Handler):
-    """Prints the records that no handler of the program's own will get."""
+    """Prints to whatever `sys.stdout` and `sys.stderr` are at the time."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if len(logger.handlers) > 1 or (logger.propagate and logging.root.handlers):
-            return
         if record.name == progress.name:
             print(record.getMessage(), flush=True)
         else:
@@ -31,13 +29,4 @@ class _ConsoleHandler(logging.Handler):
 
 logger.addHandler(_ConsoleHandler())
 logger.setLevel(logger.level or logging.INFO)
-
-
-@contextmanager
-def always_printed() -> Iterator[None]:
-    """Keeps a command's output the same when the user's model configures the root logger."""
-    propagate, logger.propagate = logger.propagate, False
-    try:
-        yield
-    finally:
-        logger.propagate = propagate
+logger.propagate = False
