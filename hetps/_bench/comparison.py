@@ -1,4 +1,4 @@
-"""Two sets of results, size by size."""
+"""Compares two benchmark results, size by size."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,8 @@ _BY_BLOCK_IN_OSU = ("all_gather", "all_to_all", "gather", "scatter")
 
 @dataclass(frozen=True)
 class Pair:
+    """The times of one case in the first and in the second result."""
+
     size: int
     label: str
     before_us: float
@@ -19,11 +21,12 @@ class Pair:
 
     @property
     def speed(self) -> float:
-        """Of the second, as a multiple of the first."""
+        """The second's speed, as a multiple of the first's."""
         return self.before_us / self.after_us
 
 
 def choose(results: BenchmarkResults, wanted: str | None) -> str:
+    """The implementation to compare: `wanted`, or else "hetps", or else the first."""
     if wanted and wanted not in results.implementations:
         raise InputError(
             f"there is no table {wanted!r}. {suggest(wanted, results.implementations)}"

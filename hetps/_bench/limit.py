@@ -1,4 +1,4 @@
-"""What the hardware allows, measured in the same run: a memory copy, or the link between hosts."""
+"""Measures what the hardware allows, so that a collective's bandwidth can be judged against it."""
 
 from collections.abc import Iterable
 
@@ -15,6 +15,7 @@ from hetps._core.devices import HOST, Device
 def measure_limit(
     comm: Communicator, device: Device, collective: str, sizes: Iterable[int]
 ) -> Limit:
+    """The algbw of a memory copy on one host, or else of the slowest link between hosts."""
     hosts = comm._dispatcher.transport.hosts
     leaders = [hosts.index(host) for host in dict.fromkeys(hosts)]
     if len(leaders) == 1:

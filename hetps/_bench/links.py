@@ -1,4 +1,4 @@
-"""Latency and bandwidth between every pair of ranks, and a verdict on them."""
+"""Measures latency and bandwidth between every pair of ranks, and finds the slow links."""
 
 import itertools
 import time
@@ -20,10 +20,12 @@ _TAG = Topic.PROBE.tag()
 _FIRST_BYTES, _MOST_BYTES = 256 << 10, 32 << 20
 _LONG_ENOUGH_SECONDS = 0.06
 _TRIES, _PINGS = 3, 50
-_SLOW = 1 / 3  # Of the upper quartile of its kind. Healthy links within a host differ twofold.
+_SLOW = 1 / 3  # Of similar links' upper quartile. Healthy links within a host differ twofold.
 
 
 class LinkMeasurement(msgspec.Struct):
+    """The latency and bandwidth between two ranks."""
+
     ranks: tuple[int, int]
     latency_us: float
     one_way: tuple[float, float]
@@ -33,6 +35,8 @@ class LinkMeasurement(msgspec.Struct):
 
 
 class LinkSurvey(msgspec.Struct, kw_only=True):
+    """The result of `hetps bench links`, as its JSON file stores it. `hosts` is by rank."""
+
     format: int = FORMAT
     collective: str = "links"
     hosts: list[str]
@@ -45,7 +49,7 @@ class LinkSurvey(msgspec.Struct, kw_only=True):
 
 
 def rounds(hosts: Sequence[str]) -> list[list[tuple[int, int]]]:
-    """All pairs, in rounds in which no two share a rank, or a host's link to the others."""
+    """All pairs of ranks, in rounds in which no two share a rank or a host's network link."""
     schedule: list[tuple[list[tuple[int, int]], set[int | str]]] = []
     # In the order of a round-robin tournament, first fit finds close to the fewest rounds.
     every_pair = itertools.combinations(range(len(hosts)), 2)
@@ -60,10 +64,10 @@ def rounds(hosts: Sequence[str]) -> list[list[tuple[int, int]]]:
 
 
 class LinkProber:
-    """Times plain transfers. The best of a few tries counts: noise only ever slows a link."""
+    """Times point-to-point transfers. The best try counts, since noise only slows a link."""
 
     def __init__(self, transport: MpiTransport, carrier: Transport, device: Device) -> None:
-        """`carrier` moves buffers that are on `device`."""
+        """`carrier` is the transport for buffers on `device`."""
         self._transport, self._carrier = transport, carrier
         self._outgoing, self._incoming = device.put(np.ones((2, _MOST_BYTES), np.uint8))
 
@@ -74,6 +78,7 @@ class LinkProber:
         return cls(transport, carrier, device)
 
     def latency_us(self, peer: int) -> float:
+        """Half of the fastest ping-pong with `peer`, which must make the same call."""
         transport, ping, best = self._transport, self._incoming[:8], np.inf
 
         def by_mpi(begin: Any) -> None:
@@ -115,6 +120,7 @@ class LinkProber:
         return best
 
     def _greatest(self, value: float, peers: Sequence[int]) -> float:
+        """The maximum of `value` over this rank and its peers. It also acts as a barrier."""
         mine, theirs = np.array([value]), np.zeros((len(peers), 1))
         self._transfer([(mine, peer) for peer in peers], list(zip(theirs, peers, strict=True)))
         return max(value, float(theirs.max()))
@@ -127,6 +133,7 @@ class LinkProber:
 
 
 def survey(comm: Communicator, **facts: Any) -> LinkSurvey:
+    """Measures every link. All ranks must call it. `facts` are further fields of the result."""
     dispatcher, prober, mine = comm._dispatcher, LinkProber.of(comm), []
     for pairs in rounds(dispatcher.transport.hosts):
         for a, b in (pair for pair in pairs if comm.rank in pair):
@@ -143,7 +150,7 @@ def survey(comm: Communicator, **facts: Any) -> LinkSurvey:
 
 
 def slow_links(result: LinkSurvey, expected: float | None = None) -> list[LinkMeasurement]:
-    """Those below `expected` GB/s either way; without that, those far below others like them."""
+    """The links below `expected` GB/s either way, or by default far below similar links."""
     slow = []
     for between_hosts in (False, True):
         alike = [link for link in result.links if _crosses(result, link) == between_hosts]
@@ -155,7 +162,7 @@ def slow_links(result: LinkSurvey, expected: float | None = None) -> list[LinkMe
 
 
 def blame(result: LinkSurvey, slow: list[LinkMeasurement]) -> Iterator[str]:
-    """Names a host if all its links to others are slow while some are not, and else the links."""
+    """Describes the slow links. It names a host instead if all its links to others are slow."""
     crossing = [link for link in result.links if _crosses(result, link)]
     unexplained = list(slow)
     for host in dict.fromkeys(result.hosts) if any(link not in slow for link in crossing) else ():

@@ -25,12 +25,14 @@ Binder = Callable[[Workload], Bound]
 
 @dataclass(frozen=True)
 class TimingSettings:
+    """How often to call each implementation, and how to combine the ranks' times."""
+
     iterations: int | None = None
-    """Calls per timing. None is 20, or fewer if they are slow; and so with the warm-up."""
+    """Calls per timing. None is 20, or fewer if they are slow. The warm-up's default is alike."""
     warmup: int | None = None
     check: bool = True
     average: Callable[[list[float]], float] = statistics.fmean
-    """Makes one time of the ranks' times."""
+    """Combines the ranks' times into one."""
     seconds: float = 0.3
     """Rounds go on until they have taken this long."""
 
@@ -42,6 +44,7 @@ def measure(
     settings: TimingSettings,
     rooted: bool,
 ) -> dict[str, Row]:
+    """Each implementation's row for a case, timed both out of place and in place."""
     apart, in_place = (timings(comm, case, binders, settings, place) for place in (False, True))
     dtype = TYPE_NAMES.get(case.dtype.name, case.dtype.name)
     op, root = case.op and OP_NAMES.get(case.op, case.op), case.root if rooted else -1
@@ -55,7 +58,8 @@ def timings(
     settings: TimingSettings,
     in_place: bool,
 ) -> dict[str, Timing]:
-    # All work on the same memory, but each may say for itself where its result lies.
+    """Times each implementation on the same buffers, and then checks its result."""
+    # The copies share their buffers, but a binder may move its own `out`.
     shared = Workload(case, comm.rank, in_place)
     workloads = {name: copy.copy(shared) for name in binders}
     calls = {name: bind(workloads[name]) for name, bind in binders.items()}
@@ -69,6 +73,7 @@ def timings(
 
 
 def alternate(comm: Communicator, calls: list[Bound], settings: TimingSettings) -> list[Timing]:
+    """Warms up the calls, and times them in turn for several rounds. All ranks must call it."""
     counts = []
     for call in calls:
         _seconds(call, 1)

@@ -40,6 +40,8 @@ _FIGURE = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?|-?nan|inf|pass|fail|n/a")
 
 
 class _Head(msgspec.Struct):
+    """The keys of a JSON file that say whether the rest can be read."""
+
     format: int
     collective: str | None = None
 
@@ -51,6 +53,7 @@ def known_collective(word: str) -> str | None:
 
 
 def read(path: Path) -> BenchmarkResults:
+    """The results in a file of any of these kinds. Raises `InputError` if it has none."""
     text = read_text(path, _MAX_BYTES, _ADVICE)
     if (lines := text.count("\n", 0, -1) + 1) > _MAX_LINES:
         raise InputError(f"{path} has over {_MAX_LINES:,} lines; keep those around the table.")
@@ -66,7 +69,7 @@ def read(path: Path) -> BenchmarkResults:
 
 
 def _from_json(text: str, start: int, path: Path) -> BenchmarkResults:
-    # Without the lines around it, but with their number.
+    # Blank lines replace those before it, so that errors have the right line number.
     text = "\n" * text.count("\n", 0, start) + text[start : text.rfind("}", start) + 1 or None]
     try:
         head = msgspec.json.decode(text, type=_Head, strict=False)
@@ -87,7 +90,7 @@ def _from_json(text: str, start: int, path: Path) -> BenchmarkResults:
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """As the benchmark printed them, with their numbers."""
+    """Yields numbered lines as the benchmark printed them, without launchers' labels and logs."""
     hosts, begun = set(), ""
     for number, raw in enumerate(text.split("\n"), 1):
         plain = _LABELS.sub("", _COLOUR.sub("", raw[:_LONGEST_LINE]), count=1)
@@ -145,7 +148,7 @@ def _from_text(text: str, path: Path) -> BenchmarkResults:
 
 
 def _is_row(words: list[str], columns: list[str], above: list[str]) -> bool:
-    """Sound or damaged; a log's line may start with a number too."""
+    """Whether a line is a row of the table, perhaps damaged, and not a line of some log."""
     if not words or not re.fullmatch(r"\d{1,18}", words[0]):
         return False
     if "busbw" in columns:

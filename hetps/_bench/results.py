@@ -18,14 +18,18 @@ _Whole = Annotated[int, msgspec.Meta(ge=0, le=10**18)]
 
 
 class Timing(msgspec.Struct):
+    """The time of one call, with its spread and its count of wrong elements."""
+
     time_us: _Microseconds
     """The median over rounds."""
     quartiles_us: tuple[_Microseconds, _Microseconds] | None = None
     wrong: int | None = None
-    """Elements, over all ranks. None if unchecked."""
+    """The number of wrong elements over all ranks. None if they were not checked."""
 
 
 class Row(msgspec.Struct):
+    """One line of nccl-tests' table. `size` is in bytes, and `root` is -1 if there is none."""
+
     size: _Whole
     count: int | None
     type: str | None
@@ -39,17 +43,21 @@ class Row(msgspec.Struct):
         return [timing for timing in (self.out_of_place, self.in_place) if timing]
 
     def algbw(self, timing: Timing) -> float:
-        """In GB/s."""
+        """The algorithm bandwidth, in GB/s."""
         return self.size / timing.time_us / 1e3
 
 
 class Limit(msgspec.Struct):
+    """The most that the hardware allows, such as the speed of a memory copy or of a link."""
+
     what: str
     algbw: dict[_Whole, Annotated[float, msgspec.Meta(ge=0, le=1e18)]]
     """By size: the GB/s that an algorithm would reach if it waited for nothing but `what`."""
 
 
 class BenchmarkResults(msgspec.Struct, kw_only=True):
+    """One collective's timings by implementation, and where they were measured."""
+
     format: int = FORMAT
     collective: str | None
     ranks: _Whole | None
@@ -72,7 +80,7 @@ class BenchmarkResults(msgspec.Struct, kw_only=True):
 
 
 def bus_factor(collective: str | None, ranks: int) -> float:
-    """How much of the size must cross the busiest link, as nccl-tests has it."""
+    """busbw over algbw, as nccl-tests defines it: the share that crosses the busiest link."""
     if collective in ("broadcast", "reduce", "sendrecv"):
         return 1.0
     return (2 if collective == "all_reduce" else 1) * (ranks - 1) / ranks

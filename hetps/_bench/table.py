@@ -1,4 +1,4 @@
-"""Results in the table of nccl-tests, so that parsers of that table read them."""
+"""Formats results as nccl-tests does, so that parsers of its table can read them."""
 
 import statistics
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ def footer(results: BenchmarkResults, implementation: str) -> Iterator[str]:
 
 
 def summary(results: BenchmarkResults) -> Iterator[str]:
-    """The spread of each time, the ratios to MPI or else to the last one named, and the limit."""
+    """A last table: speeds relative to MPI or else the last implementation, spreads, the limit."""
     names, tables = list(results.implementations), results.implementations
     baseline = "mpi" if "mpi" in names else names[-1]
     sizes = [row.size for row in tables[baseline]]

@@ -1,4 +1,4 @@
-"""Finds the fastest algorithm at each size, on the ranks at hand."""
+"""Finds the fastest algorithm at each message size, on the ranks of this job."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,10 @@ _BANDWIDTH_BYTES = 1 << 20
 
 
 def race(comm: Communicator, cases: Sequence[Case]) -> Iterator[tuple[Case, dict[str, float]]]:
-    """Each algorithm's microseconds, for cases of one collective in rising order of size."""
+    """Yields each case with every algorithm's microseconds. Sizes must rise.
+
+    An algorithm that is far behind at a large size is dropped from the larger ones.
+    """
     gpus = comm._dispatcher.gpus
     names = registry.names(COLLECTIVES[cases[0].name], built_in=True, gpu=bool(gpus and gpus.nccl))
     for case in cases:
@@ -38,7 +41,7 @@ def race(comm: Communicator, cases: Sequence[Case]) -> Iterator[tuple[Case, dict
 
 
 def bands(times_by_size: dict[int, dict[str, float]]) -> list[Band]:
-    """The crossovers. Each lies halfway, on a log scale, between two sizes that were measured."""
+    """The sizes from which each algorithm is best. Each is the geometric mean of two measured."""
     result: list[Band] = []
     previous = 0
     for size, times in times_by_size.items():

@@ -1,4 +1,4 @@
-"""One benchmark case: its buffers, the bare call of each implementation, and the right answer."""
+"""Sets up one benchmark case: its buffers, each implementation's call, and the right answer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,11 +22,13 @@ _PERIOD = 251  # Of the test pattern: a prime, so that no misplaced piece goes u
 _BLOCK_BYTES = 16
 
 Bound = tuple[Callable[..., object], tuple[Any, ...]]
-"""A function and its arguments, so that no wrapper is timed with either side."""
+"""A function and its arguments, kept apart so that no wrapper's time is measured."""
 
 
 @dataclass(frozen=True)
 class Case:
+    """One collective to time, at one size, dtype, op and root."""
+
     name: str
     count: int
     """Elements in one rank's block where a buffer is cut per rank, and else in the buffer."""
@@ -38,20 +40,26 @@ class Case:
 
     @property
     def size(self) -> int:
+        """The bytes in the whole buffer, as nccl-tests counts them."""
         return self.count * self.dtype.itemsize * (self.ranks if is_cut(self.name) else 1)
 
 
 def is_cut(name: str) -> bool:
+    """Whether the collective's buffer has one block for each rank."""
     return name != SENDRECV and COLLECTIVES[name].chunks(2) is not None
 
 
 def count_for(name: str, size: int, itemsize: int, ranks: int) -> int:
+    """The `Case.count` for a buffer of at most `size` bytes."""
     block = size // ranks // _BLOCK_BYTES * _BLOCK_BYTES if is_cut(name) else size
     return block // itemsize
 
 
 class Workload:
-    """In place, the smaller buffer is this rank's block of the larger, as in NCCL."""
+    """One rank's input `x` and output `out` for a case. `gets` is whether it has a result.
+
+    In place, the smaller buffer is this rank's block of the larger, as in NCCL.
+    """
 
     def __init__(self, case: Case, rank: int, in_place: bool) -> None:
         self.case, self.rank, self.in_place = case, rank, in_place
@@ -70,12 +78,13 @@ class Workload:
             case.device.finish()
 
     def reset(self) -> None:
+        """Fills the input with this rank's test pattern, and the output with a wrong value."""
         self.out.fill(99)
         self.x[...] = self.case.device.put(self._repeated(self._pattern(self.rank), 0, len(self.x)))
         self.case.device.finish()
 
     def count_wrong(self) -> int:
-        """After `reset` and one call."""
+        """The number of wrong elements in `out`, after `reset` and one call."""
         case, rank, wrong = self.case, self.rank, 0
         cut_x = case.name in ("scatter", "reduce_scatter", "all_to_all")
         if case.op:
@@ -121,7 +130,7 @@ def bind_hetps(comm: Communicator, algorithm: str, work: Workload) -> Bound:
 
 
 def lacks(implementation: str, case: Case) -> str | None:
-    """Why a peer cannot run a case."""
+    """Why MPI or NCCL cannot run a case, or None if it can."""
     if implementation != "mpi":
         return nccl.lacks(case.op, case.dtype.name) if implementation == "nccl" else None
     if case.op and (accumulator(case.dtype) != case.dtype or case.op == "mean"):

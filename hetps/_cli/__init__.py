@@ -1,4 +1,8 @@
-"""The `hetps` command: arguments in, text out. Each command is a module with `add` and `run`."""
+"""The `hetps` command line, which parses arguments and prints results.
+
+Each subcommand is a module. Its docstring is its help text, `add` declares its arguments, and `run`
+returns its exit status. The work itself is done in the packages below this one.
+"""
 
 import argparse
 import io
@@ -32,6 +36,8 @@ _COMMANDS = (demo, init, train, audit, profile, plan, sweep, bench, compare, rep
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises `InputError`, and prints help on the first rank only."""
+
     def error(self, message: str) -> NoReturn:
         usage = " ".join(self.format_usage().split())
         raise InputError(f"{message}\n{usage}")
@@ -42,6 +48,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command. Returns 0 for success, 2 for bad input, and 1 for another failure."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not suit the locale.
     if started := launcher():
@@ -89,6 +96,7 @@ def _run(words: list[str]) -> int:
 
 
 def _report(error: HetpsError) -> int:
+    """Prints an error once for all ranks, and returns its exit status."""
     if is_first_rank():
         print(f"hetps: {error}", file=sys.stderr, flush=True)
     else:

@@ -1,4 +1,4 @@
-"""Shows how training is going: a bar on a terminal, plain lines elsewhere."""
+"""Shows the progress of training: a bar on a terminal, and logged lines elsewhere."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ Show = Callable[[Progress], None]
 
 
 def status(progress: Progress, plan: ExecutionPlan, waited: float) -> tuple[float, str]:
-    """The share that is done, and the figures. `waited` is by the wall clock, as the rest is."""
+    """The share that is done, and a line of figures. `waited` is the wall-clock time so far."""
     before, whole = map(plan.sampler.samples_through, (min(plan.attempt.start), plan.minibatches))
     done = progress.samples / whole
     if limit := plan.job.train.max_seconds:

@@ -1,4 +1,7 @@
-"""Writing files that a crash, a kill or a second writer cannot leave half done."""
+"""Writes files so that a crash, a kill or a second writer cannot leave them half done.
+
+A *draft* is a temporary file beside its target, which one rename puts in the target's place.
+"""
 
 import fcntl
 import hashlib
@@ -14,7 +17,7 @@ _DRAFT = ".draft"
 
 
 def sync(path: Path) -> None:
-    """Returns once a file, or a folder's list of names, is on the disk."""
+    """Returns once a file's contents, or a folder's entries, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -31,7 +34,7 @@ def _draft_of(path: Path) -> Path:
 
 @contextmanager
 def drafting(path: Path) -> Iterator[Path]:
-    """Yields a file to write, which then replaces `path`. Readers see one or the other."""
+    """Yields a draft to write, which then replaces `path` atomically."""
     draft = _draft_of(path)
     try:
         yield draft
@@ -43,12 +46,16 @@ def drafting(path: Path) -> Iterator[Path]:
 
 
 def replace(path: Path, content: bytes) -> None:
+    """Replaces a file's contents atomically."""
     with drafting(path) as draft:
         draft.write_bytes(content)
 
 
 class Rollback:
-    """Changes files so that `undo` can put them back. What they held waits in drafts."""
+    """A series of changes to files, which `undo` reverts and `close` makes final.
+
+    Until then, the contents that were removed are kept in drafts or in memory.
+    """
 
     def __init__(self) -> None:
         self._steps: list[Callable[[], object]] = []
@@ -70,13 +77,13 @@ class Rollback:
             self._steps.append(lambda: draft.replace(path))
 
     def replace(self, path: Path, content: bytes) -> None:
-        """For a small file."""
+        """Replaces a small file. Its old contents stay in memory."""
         earlier = path.read_bytes() if path.exists() else None
         replace(path, content)
         self._steps.append(path.unlink if earlier is None else lambda: replace(path, earlier))
 
     def replace_end(self, path: Path, start: int, content: bytes) -> None:
-        """Of the bytes from `start` on, and of any that are appended later."""
+        """Replaces the bytes from `start` on. `undo` also drops what is appended later."""
 
         def put_back() -> None:
             with path.open("ab") as file, draft.open("rb") as end:
@@ -111,7 +118,7 @@ class Rollback:
 
 
 def discard_drafts(folder: Path) -> None:
-    """Those of a writer that was killed. The second pattern is safetensors' own."""
+    """Deletes the drafts that a killed writer left, safetensors' own among them."""
     for draft in (*folder.glob(f"*{_DRAFT}"), *folder.glob(".tmp??????")):
         draft.unlink(missing_ok=True)
 
@@ -122,7 +129,7 @@ def sha256(path: Path) -> str:
 
 
 def lock(file: IO[Any]) -> bool:
-    """False if another process holds it. It goes with the file, however the process ends."""
+    """Takes an exclusive lock, which lasts while the file is open. False if another has it."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

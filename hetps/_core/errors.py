@@ -1,4 +1,4 @@
-"""The exception types, and the phrases that their messages share."""
+"""The exception types, and helpers that word their messages."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -36,7 +36,7 @@ class PeerTimeoutError(HetpsError):
 
 
 class InputError(HetpsError):
-    """Bad arguments, job file or data: exit status 2, where other failures give 1."""
+    """Bad arguments, job file or data. The command exits with status 2, not the usual 1."""
 
 
 def warn(message: str) -> None:
@@ -45,7 +45,7 @@ def warn(message: str) -> None:
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """The way out of a misspelling: the nearest choice if one is near, and all of them."""
+    """Advice for a misspelt `word`: the nearest choice if one is near, and then all choices."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     near = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
     guess = f"Did you mean {by_lower_case[near[0]]!r}? " if near else ""
@@ -53,10 +53,11 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 
 
 def listed(names: Sequence[str]) -> str:
+    """The first dozen names, and how many more there are."""
     return ", ".join(names[:12]) + f" and {len(names) - 12} more" * (len(names) > 12)
 
 
 def count(number: int, noun: str) -> str:
-    """'1 stage', '2 stages', '1,024 minibatches'."""
+    """A number with its noun: '1 stage', '2 stages', '1,024 minibatches'."""
     ending = "" if number == 1 else "es" if noun.endswith(("ch", "s")) else "s"
     return f"{number:,} {noun}{ending}"

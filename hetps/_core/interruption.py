@@ -1,4 +1,4 @@
-"""Turns Ctrl-C, SIGTERM and SIGUSR1 into a request to stop, so that a run keeps what it learnt."""
+"""Turns Ctrl-C, SIGTERM and SIGUSR1 into a request to stop, so that a run can save its work."""
 
 import signal
 import time
@@ -13,7 +13,10 @@ _ECHO_SECONDS = 2  # One key press may arrive twice: from the terminal, and from
 
 @contextmanager
 def handling(first: Callable[[], object], again: Callable[[int], object]) -> Iterator[None]:
-    """Only the same signal again insists: a scheduler warns with one, and then sends another."""
+    """Calls `first` at the first stop signal, and `again` when a signal is repeated.
+
+    A different signal is no repeat: a scheduler warns with one, and then sends another.
+    """
     arrivals: dict[int, float] = {}
 
     def handle(number: int, frame: FrameType | None) -> None:
@@ -33,7 +36,7 @@ def handling(first: Callable[[], object], again: Callable[[int], object]) -> Ite
 
 @contextmanager
 def deferred() -> Iterator[Callable[[], bool]]:
-    """Yields whether a signal has come. A second one ends the process."""
+    """Yields a function that says whether a stop signal has come. A repeat ends the process."""
     asked: list[bool] = []
 
     def obey(number: int) -> None:

@@ -1,4 +1,4 @@
-"""What a process has from its system: signals, the fate of its children, and memory."""
+"""Calls into the operating system: stop signals, child processes and the host's memory."""
 
 import ctypes
 import os
@@ -15,7 +15,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def keep_freed_memory() -> None:
-    """Else glibc hands a step's large arrays back, and the next step faults every page in again."""
+    """Stops glibc from returning freed memory, which each step would fault in again."""
     if sys.platform == "linux" and not any(name.startswith("MALLOC_") for name in os.environ):
         set_option = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: None)
         set_option(_M_MMAP_THRESHOLD, 1 << 30)
@@ -23,14 +23,17 @@ def keep_freed_memory() -> None:
 
 
 def end_with_parent(number: int = signal.SIGTERM) -> None:
-    """Call in the child. Else a `kill -9` of the parent would leave it running."""
+    """Has Linux send this process the signal `number` when its parent dies, even by SIGKILL."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
 @contextmanager
 def exit_as_error() -> Iterator[None]:
-    """For users' code. `sys.exit` would end one rank without a traceback, perhaps with status 0."""
+    """Turns a `sys.exit` in the user's code into an exception.
+
+    Otherwise it would end one rank without a traceback, perhaps with status 0.
+    """
     try:
         yield
     except SystemExit as stop:
@@ -40,18 +43,22 @@ def exit_as_error() -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """NumPy and CuPy raise a MemoryError. PyTorch has a type for GPUs, and only words for CPUs."""
+    """Whether NumPy, CuPy or PyTorch raised `error` for lack of memory.
+
+    PyTorch has an exception type for GPUs, but only a message for CPUs.
+    """
     torch = sys.modules.get("torch")
     kinds = (MemoryError, torch.cuda.OutOfMemoryError) if torch else MemoryError
     return isinstance(error, kinds) or "DefaultCPUAllocator: can't allocate" in str(error)
 
 
 def host_memory() -> int:
+    """The host's physical memory, in bytes."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def usable_memory() -> int:
-    """The host's, or a container's limit if that is less."""
+    """The host's memory in bytes, or the container's limit if that is less."""
     with suppress(OSError, ValueError):
         return min(host_memory(), int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return host_memory()

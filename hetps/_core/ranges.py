@@ -1,4 +1,4 @@
-"""Cutting a range of indices into consecutive pieces."""
+"""Splits a range of indices into consecutive pieces."""
 
 from itertools import pairwise
 

@@ -1,4 +1,4 @@
-"""The global random generators that users' code may draw from."""
+"""Seeds the global random generators that the user's code may draw from."""
 
 import random
 import sys
@@ -7,7 +7,7 @@ import numpy as np
 
 
 def seed_everything(seed: int) -> None:
-    """Python's, NumPy's and, if it is loaded, PyTorch's on the CPU."""
+    """Seeds Python's generator, NumPy's and, if PyTorch is loaded, its CPU generator."""
     random.seed(seed := seed % 2**32)
     np.random.seed(seed)
     if torch := sys.modules.get("torch"):

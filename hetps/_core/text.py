@@ -1,4 +1,4 @@
-"""Reads files as people really save them: gzipped or not, in any common encoding and line ends."""
+"""Reads users' files: gzipped or not, in the common encodings, and with any line ends."""
 
 import gzip
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,10 @@ _ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]
 
 @contextmanager
 def reading(what: object, advice: str) -> Iterator[None]:
-    """For calls into decoders, which meet a damaged file with almost any type of exception."""
+    """Turns any failure to read `what` into an `InputError` that ends with `advice`.
+
+    It catches every exception, since decoders raise almost any type for a damaged file.
+    """
     try:
         yield
     except HetpsError:
@@ -30,13 +33,14 @@ def reading(what: object, advice: str) -> Iterator[None]:
 
 @contextmanager
 def unpacked(path: Path) -> Iterator[BufferedIOBase]:
+    """Opens a file for binary reading, and decompresses it if it is gzipped."""
     with path.open("rb") as file:
         # By content, not by name: browsers unpack a download and keep its name.
         yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP) else file
 
 
 def read_up_to(file: BufferedIOBase, nbytes: int) -> bytearray:
-    """In parts, so that memory follows what the file holds and not what is asked for."""
+    """Reads at most `nbytes`. It allocates only as much as the file really holds."""
     held = bytearray()
     while part := file.read(min(_PART_BYTES, nbytes - len(held))):
         held += part
@@ -44,6 +48,7 @@ def read_up_to(file: BufferedIOBase, nbytes: int) -> bytearray:
 
 
 def read_bytes(path: Path, max_bytes: int, advice: str) -> bytearray:
+    """A file's decompressed contents. Raises `InputError` beyond `max_bytes`."""
     with reading(path, advice), unpacked(path) as file:
         raw = read_up_to(file, max_bytes + 1)
     if len(raw) > max_bytes:
@@ -52,6 +57,7 @@ def read_bytes(path: Path, max_bytes: int, advice: str) -> bytearray:
 
 
 def read_text(path: Path, max_bytes: int, advice: str) -> str:
+    """A file's text, with Unix line ends. Raises `InputError` beyond `max_bytes`."""
     return as_text(read_bytes(path, max_bytes, advice)).replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -72,7 +78,7 @@ def legible(text: str) -> str:
 
 
 def spelling(word: str, names: Iterable[str]) -> str:
-    """The one of `names` that is `word` in some letter case, or else `word`.
+    """The one of `names` that equals `word` but for letter case, or else `word`.
 
     Raises if there are several, since any choice would be a guess.
     """

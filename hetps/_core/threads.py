@@ -1,4 +1,4 @@
-"""The cores of this process, and the threads of BLAS and PyTorch on them."""
+"""The cores that this process may use, and the thread pools of BLAS and PyTorch."""
 
 import os
 import sys

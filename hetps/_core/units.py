@@ -14,11 +14,15 @@ def _scaled(prefixes: dict[str, float], *names: str, by: float = 1) -> dict[str,
 
 
 class Quantity(float):
-    """A number of bytes, seconds and so on. Letter case counts only where it changes the value."""
+    """A float in base units that is read from and written as a number with a unit.
+
+    The unit's letter case matters only where it changes the value, as in "Gb/s" and "GB/s".
+    """
 
     _WRITTEN: ClassVar[dict[str, float]]
     """The units that hetps writes, in rising order."""
     _READ: ClassVar[dict[str, float]]
+    """Further units that it accepts."""
     _EXAMPLES: ClassVar[str]
     _LEAST: ClassVar[float] = 1.0
 
@@ -45,13 +49,15 @@ class Quantity(float):
 
 
 class Bytes(Quantity):
+    """A size in bytes."""
+
     _WRITTEN = {"B": 1.0} | _scaled(_BINARY, "B")
     _READ = _scaled(_DECIMAL, "B")
     _EXAMPLES = '"12 GiB" or "500 MB"'
 
 
 class Rate(Quantity):
-    """Bytes a second."""
+    """A bandwidth in bytes per second."""
 
     _WRITTEN = _scaled(_DECIMAL, "B/s")
     _READ = _scaled(_BINARY, "B/s") | _scaled(_DECIMAL, "bit/s", "bit", "b/s", "bps", by=1 / 8)
@@ -60,7 +66,7 @@ class Rate(Quantity):
 
 
 class Flops(Quantity):
-    """Operations a second."""
+    """A speed in floating-point operations per second."""
 
     _WRITTEN = _scaled(_DECIMAL, "FLOP/s")
     _READ = _scaled(_DECIMAL, "FLOPS")
@@ -68,6 +74,8 @@ class Flops(Quantity):
 
 
 class Seconds(Quantity):
+    """A duration in seconds."""
+
     _WRITTEN: ClassVar = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
     _READ: ClassVar = {"\N{MICRO SIGN}s": 1e-6, "usec": 1e-6, "msec": 1e-3}
     _EXAMPLES = '"5 us" or "0.2 ms"'

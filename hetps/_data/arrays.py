@@ -1,4 +1,4 @@
-"""Samples in NumPy's files: an .npz in memory, or .npy files that stay on disk."""
+"""Reads samples from NumPy's files: an .npz into memory, or .npy files as memory maps."""
 
 import gzip
 import io
@@ -22,12 +22,15 @@ _MAX_GZIPPED_NPZ = 256 << 20
 
 
 class _NpyHeader(NamedTuple):
+    """What the header of an .npy file says of its array."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     order: Literal["C", "F"]
 
 
 def digits() -> tuple[Samples, Samples]:
+    """The bundled 8 x 8 digits. Every fifth sample is for testing."""
     bundled = resources.files("hetps._data") / "digits.npz"
     with bundled.open("rb") as file, np.load(file) as arrays:
         x, y = arrays["pixels"] / 16, arrays["labels"]
@@ -37,6 +40,7 @@ def digits() -> tuple[Samples, Samples]:
 
 
 def npz(path: Path, classes: LabelEncoder | None) -> Samples:
+    """The arrays `x` and `y` of an .npz file."""
     advice = "Write it with numpy.savez(file, x=samples, y=labels)."
     if path.name.lower().endswith((".npy", ".npy.gz")):
         advice = "For .npy files, name the folder that holds x.npy and y.npy."
@@ -57,6 +61,7 @@ def npz(path: Path, classes: LabelEncoder | None) -> Samples:
 
 
 def mapped(folder: Path, classes: LabelEncoder | None) -> Samples:
+    """The x.npy and y.npy in `folder`. They are memory-mapped, unless gzipped or class labels."""
     advice, arrays = "Write it with numpy.save.", []
     for name, stays_on_disk in (("x.npy", True), ("y.npy", not classes)):
         path = files.find(folder, name) or folder / name
@@ -67,7 +72,7 @@ def mapped(folder: Path, classes: LabelEncoder | None) -> Samples:
 
 
 def _read(file: io.BufferedIOBase) -> Array:
-    """Unlike numpy.load, it does not take the header's word for how much to allocate."""
+    """Reads an .npy file. Unlike `numpy.load`, it allocates only what the file really holds."""
     shape, dtype, order = _header(file)
     return files.read_rest(file, shape, dtype).reshape(shape, order=order)
 
@@ -80,7 +85,7 @@ def _map(file: io.BufferedIOBase) -> Array:
 
 
 def _header(file: io.BufferedIOBase) -> _NpyHeader:
-    """Leaves the file at the first element."""
+    """Reads the header, and leaves the file at the first element."""
     npy, start = np.lib.format, io.BytesIO(file.read(_MAX_HEADER_BYTES))
     old = npy.read_magic(start) == (1, 0)
     shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(start)

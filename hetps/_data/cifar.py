@@ -1,4 +1,4 @@
-"""CIFAR-10 and CIFAR-100, in their binary files: a record is labels and 3 x 32 x 32 bytes."""
+"""Reads the binary files of CIFAR-10 and CIFAR-100. A record is labels and 3 x 32 x 32 bytes."""
 
 from pathlib import Path
 
@@ -20,6 +20,7 @@ _LAYOUTS = {
 
 
 def read(name: str, path: str | None) -> tuple[Samples, Samples]:
+    """The training and test samples."""
     inner, train, test, labels = _LAYOUTS[name]
     advice = (
         f"Download the binary version, {name}-binary.tar.gz, from "

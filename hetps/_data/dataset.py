@@ -1,4 +1,4 @@
-"""From a job's [data] to minibatches as the model takes them."""
+"""Opens the data that a job's [data] table names, and makes batches for the model from it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ _AUGMENT_STREAM = 2
 
 @dataclass(frozen=True)
 class DataSplit:
+    """The training or the test samples, with their conversion, augmentation and normalisation."""
+
     samples: Source
     settings: DataConfig
     dtype: str
@@ -34,14 +36,17 @@ class DataSplit:
 
     @property
     def loaders(self) -> int:
-        """By default one, if a minibatch takes longer to make than to fetch from a process."""
+        """The number of loader processes. The default is 1, or 0 if batches are only copied."""
         if self.settings.loaders is not None:
             return self.settings.loaders
         cheap = isinstance(self.samples, Synthetic) or in_memory(self.samples) is not None
         return int(not cheap or bool(self.settings.crop or self.settings.flip))
 
     def batch(self, rows: Array, minibatch: int = 0) -> Batch:
-        """Minibatch 0 is for evaluating, and is neither shifted nor flipped."""
+        """The samples in `rows`, ready for the model.
+
+        `minibatch` seeds the augmentation. 0 is for evaluation, and neither shifts nor flips.
+        """
         seed = (self.seed, _AUGMENT_STREAM, minibatch)
         (first, *others), targets = self.samples.fetch(rows, seed)
         if self.settings.crop or self.settings.flip:
@@ -74,12 +79,12 @@ class DataSplit:
                 f"of shape {x.shape[1:]}; remove them."
             )
         margin = self.settings.crop
-        if not isinstance(self.samples, ImageFolder):  # Which leaves a margin of real pixels.
+        if not isinstance(self.samples, ImageFolder):  # That has a margin of real pixels.
             x = np.pad(x, [(0, 0), (0, 0), (margin, margin), (margin, margin)])
         (height, width), views = (side - 2 * margin for side in x.shape[2:]), []
         for image, row in zip(x, rows.tolist(), strict=True):
             top, left, mirrored = margin, margin, 0
-            if seed:  # Keyed by the sample, so that the deal to the workers changes nothing.
+            if seed:  # Keyed by the sample, so it is the same whichever worker gets it.
                 draws = [2 * margin + 1, 2 * margin + 1, 1 + self.settings.flip]
                 top, left, mirrored = np.random.default_rng([*seed, row]).integers(draws).tolist()
             window = image[:, top : top + height, left : left + width]
@@ -89,14 +94,16 @@ class DataSplit:
 
 @dataclass(frozen=True)
 class Dataset:
+    """A job's training split, and its test split if it has one."""
+
     train: DataSplit
     test: DataSplit | None
     classes: Sequence[str] = ()
-    """Their names, where the labels are names."""
+    """The names of the classes by number. Empty if the labels are numbers."""
 
     @cached_property
     def fingerprint(self) -> dict[str, int]:
-        """By what each checksum is of, such as "training inputs"."""
+        """Checksums of the data, under keys such as "training inputs"."""
         splits = (("training", self.train), ("test", self.test))
         return {
             f"{name} {part}": checksum
@@ -117,7 +124,10 @@ def load_dataset(job: Job) -> Dataset:
 def sources(
     data: DataConfig, classes: bool = True, encoder: LabelEncoder | None = None
 ) -> tuple[Source, ...]:
-    """The training samples, and then any test samples."""
+    """The source of the training samples, and then that of any test samples.
+
+    With `classes`, the targets in NumPy's files are labels, which `encoder` turns into numbers.
+    """
     if data.dataset:
         return _map_style(data)
     if data.name == "digits":

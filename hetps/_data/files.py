@@ -22,19 +22,20 @@ def is_folder(path: Path) -> bool:
 
 
 def names(folder: Path) -> list[str]:
-    """In order; none if there is no such folder."""
+    """The sorted names in a folder. Empty if there is no such folder."""
     with reading(f"the folder {folder}", "Name another."):
         return sorted(path.name for path in folder.iterdir()) if folder.is_dir() else []
 
 
 def find(folder: Path, name: str) -> Path | None:
-    """In any letter case, and with or without .gz."""
+    """The file `name` in `folder`, in any letter case and with or without .gz."""
     held = names(folder)
     found = filter(None, (spelled(each, held, folder) for each in (name, f"{name}.gz")))
     return next((folder / each for each in found if (folder / each).is_file()), None)
 
 
 def spelled(name: str, held: Collection[str], where: Path) -> str | None:
+    """The one of `held` that equals `name` but for letter case, if there is one."""
     try:
         return found if (found := spelling(name, held)) in held else None
     except InputError as error:
@@ -42,7 +43,7 @@ def spelled(name: str, held: Collection[str], where: Path) -> str | None:
 
 
 def read_rest(file: BufferedIOBase, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """The elements that a header announced, flat. Raises ValueError."""
+    """Reads the elements that a header announced, flat. Raises ValueError if they differ."""
     nbytes, memory = _nbytes(shape, dtype), host_memory()
     if nbytes > memory:
         raise ValueError(

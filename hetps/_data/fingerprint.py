@@ -1,4 +1,4 @@
-"""Checksums of a run's data, by which a resume knows it again."""
+"""Checksums of a run's data, by which a resume notices that the data has changed."""
 
 import os
 import zlib
@@ -18,7 +18,7 @@ _STRIDE_BYTES = 1 << 24
 
 
 def fingerprint(source: Source) -> dict[str, int]:
-    """For the inputs and for the targets. Empty where the same sample is never the same twice."""
+    """Checksums of the inputs and the targets. One that varies between reads is left out."""
     if isinstance(source, Samples):
         return {"inputs": _of_array(source.x), "targets": _of_array(source.y)}
     if isinstance(source, ImageFolder):

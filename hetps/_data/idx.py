@@ -1,4 +1,4 @@
-"""MNIST and Fashion-MNIST, in their IDX files."""
+"""Reads MNIST and Fashion-MNIST from their IDX files."""
 
 import struct
 from pathlib import Path
@@ -24,6 +24,7 @@ _UNSIGNED_BYTES = b"\0\0\x08"
 
 
 def find(name: str, path: str | None) -> Path:
+    """The folder that holds all four files. Raises `InputError` with advice on getting them."""
     folder = Path(path) if path else DEBIAN_FOLDER / name
     for stem in (stem for stem in _STEMS if not _file(folder, stem)):
         raise InputError(

@@ -1,4 +1,4 @@
-"""A folder with one folder of images for each class, as ImageNet has."""
+"""Reads a folder that has one folder of images for each class, as ImageNet does."""
 
 import os
 import warnings
@@ -23,8 +23,10 @@ _SPLITS = {"train", "test", "val", "valid", "validation"}
 
 
 class ImageFolder:
+    """A source that decodes images on demand, like torchvision's class of this name."""
+
     def __init__(self, folder: Path, side: int, classes: LabelEncoder) -> None:
-        """Images come as RGB squares of `side`."""
+        """Each image is scaled and cropped to an RGB square of `side` pixels."""
         self.source, self._side = str(folder), side
         found = {name: _images(folder / name) for name in files.names(folder) if _shown(name)}
         found = {name: paths for name, paths in found.items() if paths}
@@ -76,12 +78,12 @@ class ImageFolder:
 
 
 def _shown(name: str) -> bool:
-    """Archives and file managers leave such things as .DS_Store, ._photo.jpg and __MACOSX."""
+    """False for what archivers and file managers leave, such as .DS_Store and __MACOSX."""
     return not name.startswith((".", "__MACOSX", "@eaDir", "$RECYCLE.BIN"))
 
 
 def _images(folder: Path) -> list[str]:
-    """Follows symbolic links."""
+    """The sorted paths of all images below `folder`, following symbolic links."""
     paths, pending = [], [(str(folder), [folder.parent.resolve(), Path(os.path.realpath(folder))])]
     while pending:
         parent, trail = pending.pop()  # The trail has the real path of each folder on the way.
@@ -103,6 +105,6 @@ def _images(folder: Path) -> list[str]:
 
 
 def _refuse(error: OSError) -> None:
-    """Or a folder that may not be read would pass for an empty one."""
+    """Reports a folder that cannot be listed, which would otherwise pass for an empty one."""
     if not isinstance(error, NotADirectoryError) and Path(error.filename).name != "lost+found":
         raise InputError(f"cannot list {error.filename}: {error.strerror}. Mend or remove it.")

@@ -1,4 +1,4 @@
-"""From labels as people keep them to class numbers."""
+"""Turns labels into class numbers. They may be numbers, names, one-hot rows or folders' names."""
 
 import unicodedata
 from collections import Counter
@@ -13,19 +13,23 @@ _MISSING = ("", "nan")
 
 
 class LabelEncoder:
-    """The first labels that it meets, those for training, fix what any later ones mean."""
+    """Numbers the classes, alike for the training and the test data.
+
+    The first labels that it gets must be the training data's. They define the classes.
+    """
 
     def __init__(self) -> None:
         self._named: dict[str, int] | None = None
-        """Empty if the labels are numbers."""
+        """Each class's number. Empty if the labels are numbers, and None before any labels."""
         self._columns: int | None = None
 
     @property
     def names(self) -> list[str]:
-        """In the order of their numbers. Empty if the labels are numbers."""
+        """The classes' names in the order of their numbers. Empty if the labels are numbers."""
         return list(self._named or ())
 
     def numbers(self, y: Array, source: str) -> Array:
+        """The class number of each label in `y`. `source` names the data in errors."""
         if y.ndim == 2 and y.shape[1] == 1:
             y = y[:, 0]
         elif y.ndim == 2 and y.dtype.kind in "biuf":
@@ -45,13 +49,16 @@ class LabelEncoder:
         return self._look_up([*map(str, distinct)], source)[which]
 
     def of_folders(self, names: list[str], source: str) -> Array:
-        """Their names only order them, even numerals: classes often go by years or from 1."""
+        """The class number of each folder, by the sorted order of the names.
+
+        Even a numeral only gives the order, since folders are often named by year or from 1.
+        """
         if self._named is None:
             self._name(sorted(names, key=int if all(map(str.isdecimal, names)) else str), source)
         return self._look_up(names, source)
 
     def _name(self, names: list[str], source: str) -> None:
-        """`names` are in the order of their stored spellings, which fixes their numbers."""
+        """Defines the classes. They are numbered in the order of `names`."""
         names = list(dict.fromkeys(map(_composed, names)))
         self._named = {name: number for number, name in enumerate(names)}
         # Single letters are classes in both cases, as in sets of handwriting.
@@ -97,7 +104,7 @@ class LabelEncoder:
 
 
 def _texts(y: Array, source: str) -> tuple[list[str], Array]:
-    """The distinct labels, and which of them each sample has."""
+    """The distinct labels as text, and each sample's index among them."""
     distinct, which = np.unique(y, return_inverse=True)
     if y.dtype.kind == "U":  # NumPy would make broken strings of codes beyond Unicode.
         codes = distinct.astype(y.dtype.newbyteorder("<"))
@@ -112,7 +119,7 @@ def _texts(y: Array, source: str) -> tuple[list[str], Array]:
 
 
 def _composed(text: str) -> str:
-    """An accented letter may be stored as one character or, as macOS does, as two."""
+    """Normalises to NFC, since macOS stores an accented letter as two characters."""
     return unicodedata.normalize("NFC", text)
 
 

@@ -1,6 +1,6 @@
-"""Makes a worker's next minibatches in other processes while it computes.
+"""Prefetches a worker's minibatches in other processes while it computes.
 
-Not on threads: a dataset's random numbers and the model's come from the same global generators.
+Threads would not do: the dataset and the model draw from the same global random generators.
 """
 
 import multiprocessing
@@ -20,6 +20,11 @@ _inherited: list[DataSplit] = []
 
 
 class Loader:
+    """Makes one worker's minibatches in order, like PyTorch's `DataLoader`.
+
+    With 0 processes, `take` makes each minibatch itself.
+    """
+
     def __init__(
         self, split: DataSplit, rows: Callable[[int], Array], minibatches: range, processes: int
     ) -> None:
@@ -35,6 +40,7 @@ class Loader:
             self.ready(minibatches.start)
 
     def ready(self, minibatch: int) -> bool:
+        """Whether `take` need not wait for another process. It also starts the next prefetches."""
         while self._pool and self._submitted < min(minibatch + self._ahead, self._last):
             self._submitted += 1
             if len(rows := self._rows(self._submitted)):
@@ -43,7 +49,7 @@ class Loader:
         return minibatch not in self._pending or self._pending[minibatch].done()
 
     def take(self, minibatch: int) -> Batch:
-        """Of a minibatch that is not empty. They must be taken in order."""
+        """Returns a minibatch, which must not be empty. They must be taken in order."""
         if minibatch in self._pending:
             with _reporting_a_crash():
                 return self._pending.pop(minibatch).result()
@@ -66,7 +72,7 @@ def _reporting_a_crash() -> Iterator[None]:
 
 
 def _start_process(split: DataSplit) -> None:
-    # A launcher signals the whole process group, and the rank needs data until it has come to rest.
+    # A launcher signals the whole process group, and the rank needs data until it has stopped.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     end_with_parent(signal.SIGKILL)

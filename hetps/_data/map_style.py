@@ -1,4 +1,4 @@
-"""A map-style dataset of the user's own: `dataset[i]` is an input and a target."""
+"""Reads the user's own map-style dataset, in which `dataset[i]` is an input and a target."""
 
 import traceback
 from collections.abc import Callable
@@ -13,6 +13,12 @@ from hetps._data.samples import Batch
 
 
 class MapStyleDataset:
+    """A source around any object with `__len__` and `__getitem__`.
+
+    The global random generators are seeded for each sample, so its augmentation is the same
+    whichever process fetches it.
+    """
+
     y = None
 
     def __init__(self, dataset: Any, collate: Callable[..., Any] | None, source: str) -> None:
@@ -64,7 +70,7 @@ class MapStyleDataset:
 
 
 def _call(function: Callable[[Any], Any], argument: object, what: str) -> Any:
-    """A failure becomes text, since not every exception can be sent from a loader process."""
+    """Calls the user's code. A failure becomes text, since not every exception can be pickled."""
     try:
         return function(argument)
     except KeyboardInterrupt:

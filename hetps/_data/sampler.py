@@ -1,4 +1,4 @@
-"""Deals samples to the workers in rounds. Every rank works out the same deal by itself."""
+"""Assigns samples to workers. Every rank computes the same assignment, without messages."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
@@ -13,18 +13,24 @@ _SHUFFLE_STREAM = 1
 
 
 class _SampleRound(NamedTuple):
+    """Where a round lies in its epoch."""
+
     epoch: int
     start: int
-    """In the epoch's order."""
+    """The position of its first sample in the epoch's order."""
     left: int
-    """The epoch's samples from `start` on."""
+    """How many samples the epoch has from `start` on."""
 
 
 class Sampler:
-    """Round p gives each worker its minibatch p. Every sample is dealt once per epoch.
+    """Gives each worker its rows for each minibatch, so that an epoch uses every sample once.
 
-    It may take over from a dealer for other workers. Whatever that one still owes, to workers that
-    were behind and of the epoch under way, is then dealt first, like an epoch of its own.
+    Round p takes the next samples of the epoch, and splits them in the ratio of the workers' batch
+    sizes. An epoch's last round may be short, so a minibatch may be empty.
+
+    After a resume with other workers, it continues an earlier sampler. The *leftover* then comes
+    first, like an epoch of its own: the minibatches that slower workers had not run, and the rest
+    of the unfinished epoch.
     """
 
     def __init__(
@@ -35,7 +41,7 @@ class Sampler:
         seed: int,
         after: tuple["Sampler", Sequence[int]] | None = None,
     ) -> None:
-        """`after` is the earlier dealer, and the last minibatch that each of its workers ran."""
+        """`after` is the earlier sampler, and the last minibatch that each of its workers ran."""
         self._samples, self._shuffle, self._seed, self._after = samples, shuffle, seed, after
         self._offsets: list[int] = [0, *accumulate(batch_sizes)]
         self._full_round = self._offsets[-1]
@@ -52,21 +58,24 @@ class Sampler:
         self._leftover_rounds = -(-self._leftover // self._full_round)
 
     def last_round(self, epochs: int) -> int:
+        """The number of the round that completes `epochs` epochs."""
         whole = (epochs - self._first_epoch) * self.rounds_per_epoch
         return self._first_round - 1 + self._leftover_rounds + whole
 
     def rounds_of_each_size(self, first: int, last: int) -> list[int]:
-        """Of the rounds from `first` to `last`. Only an epoch's last one can be short."""
+        """A few of the rounds from `first` to `last`, among which every size occurs."""
         rounds: list[int] = []
-        for _ in range(2):  # What was owed to an earlier dealer, and an epoch.
+        for _ in range(2):  # The leftover, then an epoch. Only the last round of each is short.
             end = first + (self._locate(first).left - 1) // self._full_round
             rounds, first = [*rounds, first, end], end + 1
         return [number for number in dict.fromkeys(rounds) if number <= last]
 
     def round_size(self, minibatch: int) -> int:
+        """The number of samples in that round, over all workers."""
         return min(self._full_round, self._locate(minibatch).left)
 
     def samples_through(self, minibatch: int) -> int:
+        """The number of samples in all rounds up to and including that one."""
         epoch, _, left = self._locate(minibatch + 1)
         return (epoch + 1) * self._samples - left
 
@@ -75,6 +84,7 @@ class Sampler:
         return int(span.stop - span.start)
 
     def rows(self, worker: int, minibatch: int) -> Array:
+        """The indices of the samples in a worker's minibatch."""
         round_ = self._locate(minibatch)
         return self._rows(round_.epoch, self._span(worker, round_))
 
@@ -103,7 +113,7 @@ class Sampler:
         return self._orders[epoch][span]
 
     def _missed(self) -> Iterator[tuple[int, int]]:
-        """The workers and minibatches of the earlier dealer's rounds that were not completed."""
+        """The (worker, minibatch) pairs that the earlier sampler's slower workers did not run."""
         assert self._after
         ends = self._after[1]
         rounds = range(min(ends) + 1, self._first_round)

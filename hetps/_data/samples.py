@@ -1,4 +1,4 @@
-"""What a source of samples offers, and the source that arrays make."""
+"""The interface of a source of samples, and the source that is a pair of arrays."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -11,11 +11,15 @@ from hetps._data.labels import LabelEncoder
 
 
 class Batch(NamedTuple):
+    """The model's inputs and the targets. Each array has one row per sample."""
+
     inputs: tuple[Array, ...]
     targets: Array
 
 
 class Source(Protocol):
+    """Samples as they are stored, which can be fetched by index."""
+
     @property
     def source(self) -> str:
         """Where the samples are from, for messages."""
@@ -27,11 +31,13 @@ class Source(Protocol):
     def __len__(self) -> int: ...
 
     def fetch(self, rows: Array, seed: tuple[int, ...]) -> Batch:
-        """As stored: images stay bytes. `seed` keys any random choice."""
+        """The samples in `rows`, unconverted: images stay bytes. `seed` seeds any random choice."""
 
 
 @dataclass(frozen=True)
 class Samples:
+    """A source whose inputs `x` and targets `y` are arrays, in memory or memory-mapped."""
+
     x: Array
     y: Array
     source: str
@@ -44,12 +50,15 @@ class Samples:
 
 
 def in_memory(source: Source) -> Array | None:
-    """All inputs, if looking at them takes no reading from a disk."""
+    """The array of all inputs, or None if reading it would go to a disk or run the user's code."""
     return source.x if isinstance(source, Samples) and not isinstance(source.x, np.memmap) else None
 
 
 def checked(x: Array, y: Array, source: str, classes: LabelEncoder | None) -> Samples:
-    """Without `classes`, the targets stay as they are. A file on disk is not read through."""
+    """Validates arrays as samples. With `classes`, the labels become class numbers.
+
+    A memory-mapped `x` is not searched for NaN, since that would read all of it.
+    """
     if x.dtype.kind not in "biuf" or x.ndim == 0 or 0 in x.shape[1:]:
         raise InputError(
             f"{source}: x must have a row of numbers per sample, but is {x.dtype} with shape "

@@ -11,7 +11,7 @@ _DISTINCT = 64
 
 
 class Synthetic:
-    """A few random samples in turn, so that making a minibatch is only a copy."""
+    """A source that repeats a few random samples, so that making a minibatch is only a copy."""
 
     source = "the synthetic data"
 

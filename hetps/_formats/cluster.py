@@ -1,4 +1,4 @@
-"""The keys of a cluster file."""
+"""The tables and keys of a cluster file, which the planner and the simulator read."""
 
 from collections.abc import Collection, Iterable
 from typing import Annotated, Literal
@@ -12,7 +12,7 @@ from hetps._formats.toml import Table
 
 FORMAT = 1
 OVERHEAD = Seconds(200e-6)
-"""The Python around each action, its messages included."""
+"""The default time that Python adds to each action of a stage, its messages included."""
 
 Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,254}\Z")]
 _Few = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
@@ -21,7 +21,10 @@ _SlurmWords = Annotated[str, Meta(pattern=r"^[\w:.,&|*()\[\]-]+\Z")]
 
 
 class LayerProfile(Table, frozen=True):
-    """Each list has one figure for each batch size."""
+    """One layer's measured times and saved bytes. Each list has one figure per batch size.
+
+    `to_inputs_ms` and `to_weights_ms` are the two halves of a backward pass that a schedule splits.
+    """
 
     label: str
     forward_ms: _Series
@@ -32,15 +35,19 @@ class LayerProfile(Table, frozen=True):
 
 
 class Profile(Table, frozen=True):
+    """The measurements of one model on one kind of device, from `hetps profile`."""
+
     model: str
     fingerprint: str
     batch_sizes: Annotated[tuple[Annotated[int, Meta(ge=1, le=2**40)], ...], Meta(min_length=1)]
     stage: LayerProfile
-    """What a stage costs besides its layers."""
+    """The fixed cost of a stage, besides that of its layers."""
     layer: tuple[LayerProfile, ...]
 
 
 class DeviceKind(Table, frozen=True):
+    """A [[kind]] table: one type of device, with its rated speed or a measured profile."""
+
     name: Name
     device: Literal["cpu", "cuda"]
     flops: Flops | None = None
@@ -55,32 +62,43 @@ class DeviceKind(Table, frozen=True):
 
 
 class LinkSpeed(Table, frozen=True):
+    """The bandwidth and latency of a connection."""
+
     bandwidth: Rate
-    """In each direction."""
+    """Bytes per second in each direction."""
     latency: Seconds
 
 
 class HostLink(LinkSpeed, frozen=True):
+    """A [[link]] table: the connection between two named hosts."""
+
     between: tuple[str, str]
 
 
 class Host(Table, frozen=True):
+    """A [[host]] table: `count` identical machines, each with `devices` of the named kinds.
+
+    `inside` is the connection between a host's own ranks, and `network` that to other hosts.
+    """
+
     name: Name
     count: _Few = 1
     devices: tuple[str, ...] = ()
     memory_bandwidth: Rate | None = None
-    """Of its processor, on which servers add."""
+    """The CPU's memory bandwidth, which limits how fast a server adds updates."""
     cores: _Few | None = None
-    """Which its servers and CPU devices share."""
+    """The number of cores that its servers and CPU devices share."""
     constraint: _SlurmWords | None = None
     partition: _SlurmWords | None = None
     inside: LinkSpeed | None = None
     network: LinkSpeed | None = None
     assumed: tuple[Literal["inside"], ...] = ()
-    """The keys that `hetps profile` could not measure, and filled in."""
+    """The keys that `hetps profile` could not measure, and filled with a default."""
 
 
 class Cluster(Table, frozen=True, kw_only=True):
+    """A whole cluster file."""
+
     format: _Few = FORMAT
     noise: Annotated[float, Meta(ge=0, le=10)] = 0.0
     kind: Annotated[tuple[DeviceKind, ...], Meta(min_length=1)]
@@ -89,6 +107,6 @@ class Cluster(Table, frozen=True, kw_only=True):
 
 
 def check_known(names: Iterable[str], known: Collection[str], complaint: str) -> None:
-    """For the names by which a file refers to kinds and hosts."""
+    """Raises `InputError` for the first of `names` that is no `known` kind or host."""
     for name in (name for name in names if name not in known):
         raise InputError(f"{complaint} {name!r}. {suggest(name, known)}")

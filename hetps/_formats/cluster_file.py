@@ -1,4 +1,4 @@
-"""Reads a cluster file, and refuses one that leaves something open."""
+"""Reads a cluster file, and refuses one that is incomplete or inconsistent."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -17,7 +17,7 @@ _SPEED = '{bandwidth = "10 Gbit/s", latency = "20 us"}'
 
 
 def load(path: Path) -> Cluster:
-    """With one entry for each host: `count = 2` makes NAME-1 and NAME-2."""
+    """The checked cluster, with one entry per host: `count = 2` becomes NAME-1 and NAME-2."""
     tables = toml.read(path, _ADVICE)
     try:
         if {"kind", "host", "format"}.isdisjoint(map(str.lower, tables)):

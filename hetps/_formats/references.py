@@ -1,4 +1,4 @@
-"""The user's own functions, which a job names as "module:function"."""
+"""Finds and imports the user's functions, which a job names as "module:function"."""
 
 import functools
 import importlib
@@ -21,7 +21,7 @@ _passed: dict[str, Any] = {}
 
 @contextmanager
 def passing(functions: Mapping[str, Any]) -> Iterator[None]:
-    """Within this, `FROM_PYTHON` under each of these keys means that function."""
+    """Within this context, `FROM_PYTHON` under one of these job keys means that key's function."""
     _passed.update(functions)
     try:
         yield
@@ -30,7 +30,7 @@ def passing(functions: Mapping[str, Any]) -> Iterator[None]:
 
 
 def locate(reference: str | None, key: str, folder: Path) -> str | None:
-    """Names a module beside the job by its file, so that the run's job.toml still finds it."""
+    """Makes a reference absolute if its module is in `folder`, so that any job.toml finds it."""
     if reference is None:
         return None
     module, _, function = reference.rpartition(":")
@@ -43,6 +43,7 @@ def locate(reference: str | None, key: str, folder: Path) -> str | None:
 
 
 def load(reference: str, key: str) -> Callable[..., Any]:
+    """Imports the function. `key` is the job key that names it."""
     location, _, name = reference.rpartition(":")
     if reference == FROM_PYTHON and key not in _passed:
         raise InputError(f"{key} was an argument of hetps.train; name it as 'module:function'.")
@@ -56,7 +57,7 @@ def load(reference: str, key: str) -> Callable[..., Any]:
 
 
 def explain(error: BaseException) -> str:
-    """The error in a line, with the last place that is in no library."""
+    """Summarises an exception in a line, and adds the last frame in the user's own code."""
     libraries = (str(Path(__file__).parent.parent), sys.prefix, sys.base_prefix, "<")
     frames = traceback.extract_tb(error.__traceback__)
     places = [frame for frame in frames if not frame.filename.startswith(libraries)] or [
@@ -85,6 +86,7 @@ def _import(location: str, key: str) -> ModuleType:
 
 @functools.cache
 def _import_file(path: Path, changed: int) -> ModuleType:
+    """Imports a file once. `changed` is part of the cache's key, so an edit is noticed."""
     spec = spec_from_file_location(path.stem, path)
     assert spec
     assert spec.loader

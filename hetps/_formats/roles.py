@@ -4,7 +4,7 @@ from hetps._formats.job import Job
 
 
 def role_names(job: Job) -> list[str]:
-    """By rank. Ranks go to the workers' stages in order, and then to the servers."""
+    """Each rank's name. Ranks go to the workers' stages in order, and then to the servers."""
     stages = [
         f"worker {number} stage {stage}" + f" device {member}" * (width > 1)
         for number, worker in enumerate(job.workers)

@@ -21,7 +21,7 @@ _PAIRED = "complex128 "
 
 
 class TensorFile(Mapping[str, Array]):
-    """Each array is read when it is asked for."""
+    """A safetensors file as a mapping, which reads each array only when it is asked for."""
 
     def __init__(self, path: Path | str) -> None:
         self._file = cast(Any, safetensors.safe_open(path, framework="numpy"))
@@ -45,12 +45,12 @@ class TensorFile(Mapping[str, Array]):
         return shape[:-1] if _PAIRED + name in self._notes else shape
 
     def dtype(self, name: str) -> str:
-        """In the format's words, such as "F32"."""
+        """The dtype as safetensors names it, such as "F32"."""
         return "C128" if _PAIRED + name in self._notes else self._file.get_slice(name).get_dtype()
 
 
 def save_tensors(path: Path, arrays: Mapping[str, Array]) -> str:
-    """Returns the checksum, once the file is on the disk."""
+    """Writes a file, waits until it is on the disk, and returns its SHA-256."""
     pairs = {
         name: np.stack([values.real, values.imag], axis=-1)
         for name, values in arrays.items()

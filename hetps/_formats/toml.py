@@ -1,4 +1,4 @@
-"""TOML files as typed tables, with errors in the terms of the file."""
+"""Reads and writes TOML files as typed tables. Errors name the file's own keys and values."""
 
 import re
 import tomllib
@@ -39,10 +39,11 @@ _OTHER_NAMES = {
 
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    pass
+    """The base class of a TOML table: immutable, and without unknown keys."""
 
 
 def read(path: Path, advice: str) -> dict[str, Any]:
+    """Parses a file. Raises `InputError`, whose message ends with `advice`."""
     text = read_text(path, MAX_BYTES, advice)
     try:
         return loads(text)
@@ -52,7 +53,7 @@ def read(path: Path, advice: str) -> dict[str, Any]:
 
 
 def loads(text: str) -> dict[str, Any]:
-    """Raises ValueError, also beyond the limits."""
+    """Parses TOML. Raises ValueError if it is invalid, too deep, or has too large a number."""
     if _LONG_KEY.search(text):
         raise ValueError(_TOO_DEEP)
     try:
@@ -74,7 +75,7 @@ def _check_limits(value: object, depth: int) -> None:
 
 
 def _culprit(text: str, message: str) -> str:
-    """Shows the line, and names a character that only looks right, as in text from a web page."""
+    """Quotes the faulty line, and names a non-ASCII lookalike such as a curly quote."""
     if not (place := re.search(r"at line (\d+), column (\d+)\)\Z", message)):
         return ""
     line = text.split("\n", int(place[1]))[int(place[1]) - 1]
@@ -84,14 +85,14 @@ def _culprit(text: str, message: str) -> str:
 
 
 def dumps(tables: object) -> str:
-    """Keys that are None are left out. A quantity is written as its text."""
+    """Formats tables as TOML. Keys that are None are left out, and quantities get their units."""
     import tomlkit  # Only one rank writes.
 
     return tomlkit.dumps(_without_none(msgspec.to_builtins(tables, enc_hook=str)))
 
 
 def without_defaults(table: Any) -> Any:
-    """The keys that say something, for a file that people will read. `format` always does."""
+    """The table without the keys that have their default values, but with `format`."""
     if isinstance(table, tuple):
         return [without_defaults(item) for item in table]
     if not isinstance(table, Table):
@@ -108,7 +109,10 @@ def _without_none(value: Any) -> Any:
 
 
 def convert(tables: dict[str, Any], kind: type[T], newest: int, advice: str) -> T:
-    """`newest` is the latest `format` that this version reads; `advice` is for a missing key."""
+    """Validates parsed TOML, and returns it as a `kind`.
+
+    `newest` is the latest `format` that this version reads. `advice` is given for a missing key.
+    """
     version = tables.get(spelling("format", tables), newest)
     if isinstance(version, int) and version > newest:
         raise InputError(f"format {version} is from a later hetps; upgrade to read it.")
@@ -169,6 +173,7 @@ def _unknown_key(key: str, where: str, known: list[str], whole: inspect.Type) ->
 
 
 def _reword(message: str, tables: dict[str, Any], kind: type, advice: str) -> str:
+    """Turns msgspec's message into one about the file's keys and values."""
     place = re.search(r" - at `\$\.([^`]*)`\Z", message)
     problem, where = (message[: place.start()], place[1]) if place else (message, "")
     if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):

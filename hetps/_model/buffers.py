@@ -16,7 +16,7 @@ from hetps._model.interface import (
 
 
 class CopiedBuffers:
-    """A tape may refer to a buffer, which later micro-batches must not change under it.
+    """Wraps a stage, so that later micro-batches cannot change a buffer that a pass saved.
 
     A buffer whose update ignores the samples, such as a step counter or the vectors of spectral
     norm, changes once for each minibatch, as in a plain loop: every micro-batch starts from the

@@ -1,4 +1,4 @@
-"""The model that a job names, and its starting weights."""
+"""Builds the model that a job names, and loads its starting weights."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from importlib.util import find_spec
@@ -27,7 +27,10 @@ _MISTAKEN_FILES = {
 def build_model(
     settings: ModelConfig, seed: int, example: Sequence[Array], targets: Array | None = None
 ) -> Model:
-    """`example` is the inputs of three samples. A built-in model needs only their shape."""
+    """Builds the model. `example` and `targets` are those of three samples.
+
+    A built-in model needs only the inputs' shape.
+    """
     model: Model
     if settings.torch is None:
         layers = ARCHITECTURES[settings.name or "mlp"](settings, example[0].shape[1:])
@@ -46,7 +49,10 @@ def build_model(
 def starting_values(
     model: Model, init: str | None, parameters: Iterable[Parameter]
 ) -> Iterator[tuple[str, Array]]:
-    """Of parameters or pieces of state, by name. They may be the model's own arrays."""
+    """Yields each parameter's name and starting value, from the file `init` or the seed.
+
+    An array may be the model's own, so copy it before changing it.
+    """
     if init is None:
         yield from ((each.name, model.initial(each)) for each in parameters)
         return
@@ -58,7 +64,7 @@ def starting_values(
 
 
 def check_init(model: Model, init: str) -> None:
-    """Refuses a file of starting weights that is not for this model."""
+    """Raises `InputError` if the file of starting weights does not fit the model."""
     saved = [each for each in (*model.parameters, *model.state) if each.name not in model.unsaved]
     names = _model_names(model, file := _open(init))
     held = {*names.values()}
@@ -75,7 +81,7 @@ def check_init(model: Model, init: str) -> None:
 
 
 def _model_names(model: Model, keys: Collection[str]) -> dict[str, str]:
-    """For each of a file's keys that the model knows, its own name.
+    """Maps each of a file's keys that the model knows to the model's name for it.
 
     torch.compile adds `_orig_mod` to the names wherever it wraps a module, and DDP adds `module`
     before all of them. A model may have a child of that name too.

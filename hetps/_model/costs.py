@@ -1,4 +1,4 @@
-"""How much work and memory a model's layers take, whatever device they run on."""
+"""Describes the work and the memory that a model's layers take, independently of any device."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -12,14 +12,14 @@ from hetps._core.devices import Array
 from hetps._model.tensor_parallel.types import Graph
 
 Pass = Literal["forward", "backward", "to_inputs", "to_weights"]
-"""The last two are the halves of a backward pass, for a schedule that splits it."""
+"""A kind of pass. The last two are the halves of a backward pass that a schedule splits."""
 
 ADD = 3
-"""Adding two arrays reads both and writes one: so many times their bytes in traffic."""
+"""The memory traffic of an addition, in multiples of one array: two reads and a write."""
 
 
 class OpCost(NamedTuple):
-    """What a computation amounts to. A simulated device turns it into time."""
+    """The work in one computation of a stage. A simulated device turns it into time."""
 
     passes: tuple[Pass, ...] = ()
     layers: range = range(0)
@@ -27,40 +27,42 @@ class OpCost(NamedTuple):
     traffic: float = 0
     """Bytes read and written in element-wise work on weights and gradients."""
     redone: float = 0
-    """Recomputing and swapping, as a share of the forward pass."""
+    """The extra work of recomputation and offloading, as a share of the forward pass."""
     share: float = 1
-    """Of the passes, for one device of a split stage."""
+    """The share of the passes that this device does, in a split stage."""
     stalled: float = 0
-    """Seconds for a split stage's collectives, where a simulation has no arrays to run them on."""
+    """The seconds in a split stage's collectives, for a simulation that does not run them."""
 
 
 class LayerCost(NamedTuple):
-    """A layer's forward pass on one sample. All but the first two are in bytes."""
+    """The cost of a layer's forward pass on one sample. All but the first two are bytes."""
 
     operations: float
     calls: int
-    """Of kernels, however many samples there are."""
+    """The number of kernel calls, which does not grow with the samples."""
     traffic: float
     kept: float
-    """For the backward pass, beyond what the layer before it keeps."""
+    """What it saves for the backward pass, beyond what the layer before it saves."""
     scratch: float
     leaving: float
-    """What would cross a cut after it. Infinite where there can be no cut."""
+    """What would cross a cut after it. Infinite if there can be no cut there."""
     carried: float = 0
-    """Tied weights that would cross that cut too, once for all samples."""
+    """The tied weights that would cross that cut too, once for all samples."""
     workspace: int = 0
     """Scratch space that stops growing with the samples."""
 
 
 @dataclass(frozen=True, eq=False)
 class ModelProfile:
+    """The costs of all of a model's layers. Each sequence has one item per layer."""
+
     labels: Sequence[str]
     sizes: Sequence[LayerCost]
     weights: Sequence[int]
-    """Each layer's, in bytes, as is `state`."""
+    """The bytes of each layer's parameters. `state` has those of its state."""
     state: Sequence[int]
     entering: float
-    """The bytes of one sample."""
+    """The bytes of one sample's inputs."""
     graphs: Callable[[], Sequence[Graph | None]] = list
     """Each layer's linear and convolution layers; None for one that cannot be split."""
 
@@ -80,10 +82,11 @@ class ModelProfile:
 
     @property
     def fingerprint(self) -> str:
+        """A digest, by which a measured profile is matched to its model."""
         facts = (list(self.labels), list(self.weights), self.crossing(1).tolist())
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def running_total(values: Array) -> Array:
-    """Element n sums the first n values, so that any stage's sum is one subtraction."""
+    """Prefix sums: element n sums the first n values, so a stage's sum is one subtraction."""
     return np.concatenate([[0.0], np.cumsum(values)])

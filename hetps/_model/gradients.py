@@ -10,7 +10,7 @@ from hetps._model.layout import Block, named
 
 
 class _AccessRecorder(dict[str, Array]):
-    """Notes which arrays are asked for: those of the parameters that get a gradient."""
+    """Gradient buffers that record lookups, to tell which parameters got a gradient."""
 
     def __init__(self, arrays: Weights) -> None:
         super().__init__(arrays)
@@ -22,22 +22,23 @@ class _AccessRecorder(dict[str, Array]):
 
 
 class GradientAccumulator:
-    """Of one minibatch, in a flat buffer for each block."""
+    """The gradient of one minibatch, in a flat buffer for each block."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._totals: dict[int, Array] = {}
         self._unused: dict[int, set[str]] = {}
         self.counts: dict[int, float] = {}
-        """By micro-batch, the count of its loss."""
+        """The number of terms in each micro-batch's loss."""
 
     @property
     def count(self) -> float:
+        """The number of terms in the minibatch's loss."""
         return math.fsum(self.counts.values())
 
     @contextmanager
     def adding(self, blocks: Sequence[Block]) -> Iterator[Weights]:
-        """Yields room for a micro-batch's gradients, and then adds them."""
+        """Yields buffers for a micro-batch's gradients, and adds them to the totals on exit."""
         parts = [self._device.lease(block.size, block.dtype) for block in blocks]
         yield (buffers := _AccessRecorder(named(blocks, parts)))
         unused = buffers.untouched.copy()
@@ -51,6 +52,7 @@ class GradientAccumulator:
                 self._unused[block.index] = self._unused[block.index] & unused
 
     def total(self, block: Block) -> Array:
+        """The block's summed gradient. It is zero if nothing was added."""
         if block.index not in self._totals:
             with self.adding([block]):
                 pass

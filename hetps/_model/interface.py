@@ -1,4 +1,4 @@
-"""What the runtime needs of a model, built in or PyTorch's."""
+"""The interfaces through which the runtime uses a model, whether built in or PyTorch's."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,17 +18,22 @@ T = TypeVar("T")
 
 Weights = Mapping[str, Array]
 Gradients = tuple[Array, ...]
-"""The loss's gradient with respect to each of the values that needs one."""
+"""The loss's gradient with respect to each of the activations that needs one."""
 Fill = Callable[[Weights], object]
-"""Overwrites some parameters' arrays with their gradients. One that no fill asks for has none."""
+"""Writes some parameters' gradients into the buffers that it is given, by name.
+
+A parameter whose buffer no fill looks up has no gradient, like `grad = None` in PyTorch.
+"""
 Emit = Callable[[Fill], object]
+"""Takes a fill from a backward pass. It may run it at once, or later as zero-bubble does."""
 Kept = Callable[[], Array]
-"""Gives back an array that was saved for the backward pass."""
+"""Returns an array that was saved for the backward pass."""
 BufferUpdate = Literal["per minibatch", "per micro-batch"]
+"""How often a buffer changes: once per step, or with every forward pass."""
 
 
 def is_absent(grad: Array) -> bool:
-    """Whether it stands for a gradient of None, which an empty boolean array does."""
+    """Whether `grad` is the empty boolean array that stands for a gradient of None."""
     return grad.dtype == np.bool_
 
 
@@ -38,45 +43,51 @@ def redirected(emit: Emit, buffers: Callable[[Weights], Weights]) -> Emit:
 
 
 def as_it_is(array: Array) -> Kept:
+    """A `keep` hook that saves the array itself."""
     return lambda: array
 
 
 def discard(array: Array) -> Kept:
-    """For a forward pass that no backward pass will follow."""
+    """A `keep` hook that saves nothing, for a forward pass that no backward pass will follow."""
     return lambda: np.empty(0)
 
 
 class Activations(NamedTuple):
-    """All that crosses a cut."""
+    """Everything that one stage sends to its neighbour for a micro-batch."""
 
     arrays: tuple[Array, ...] = ()
     outline: str = ""
-    """What the next stage needs to make sense of the arrays."""
+    """How the arrays nest in tuples, lists and dicts, as JSON. Only PyTorch stages use it."""
     loss_count: float = 0.0
-    """On the way back, the count of the micro-batch's loss."""
+    """In the backward direction, the `Loss.counted` of the micro-batch."""
 
 
 class Loss(NamedTuple):
-    """A micro-batch's. A minibatch's loss is the sum of its totals over the sum of its counts."""
+    """A micro-batch's loss, as a sum and the count of the terms in it.
+
+    A minibatch's loss is the sum of its micro-batches' totals over the sum of their counts.
+    """
 
     total: Array
-    """It stays on its device, since reading it would wait."""
+    """The sum, as a scalar on the stage's device. Reading it would wait for a GPU."""
     errors: Gradients
+    """The gradients of the last stage's outputs."""
     counted: float
 
 
 class EvaluationSums(NamedTuple):
-    """Of a batch of test samples."""
+    """The sums over one batch of test samples, from which loss and accuracy follow."""
 
     total: float
     counted: float
     right: int | None
-    """None where the targets are not one class for each sample."""
+    """How many predictions were right. None unless each target is one class."""
     labelled: int
+    """How many samples have a target."""
 
 
 class CheckSamples(NamedTuple):
-    """Real samples for the start-up check, and the micro-batches in which stages take them."""
+    """Real samples for the start-up check. `pieces` splits them into micro-batches."""
 
     inputs: Sequence[Array]
     targets: Array
@@ -85,39 +96,47 @@ class CheckSamples(NamedTuple):
 
 @dataclass(frozen=True)
 class Layer:
+    """Describes one layer: its name, a label to show, and the weights that it owns."""
+
     name: str
     """Its path among the model's submodules, which a job may give as a cut."""
     label: str
     parameters: tuple[Parameter, ...] = ()
     state: tuple[Parameter, ...] = ()
-    """Buffers and frozen parameters. Each worker has its own, outside the versions."""
+    """Buffers and frozen parameters. Each worker has its own copy, which is not versioned."""
 
 
 @dataclass(frozen=True)
 class PassContext:
+    """What a forward or backward pass needs to know besides its weights and inputs."""
+
     stream: tuple[int, ...] | None = None
-    """Keys the random numbers of a pass: seed, worker, minibatch, micro-batch. None evaluates."""
+    """Seeds the random numbers: (seed, worker, minibatch, micro-batch). None is eval mode."""
     poll: Callable[[], object] = lambda: None
     """Called between layers, so that transfers move while the stage computes."""
     keep: Callable[[Array], Kept] | None = None
-    """If given, every array that a forward pass saves goes through it."""
+    """A hook for every array that a forward pass saves, like PyTorch's `saved_tensors_hooks`."""
     microbatch: int = 0
 
 
 class Stage(Protocol):
-    """Consecutive layers. The caller brings the weights, so keeping a version is keeping a tape."""
+    """Consecutive layers, as a forward and a backward function.
+
+    The value that `forward` saves refers to the weights that it used, so `backward` sees the same
+    version of them.
+    """
 
     def forward(
         self, weights: Weights, inputs: Activations, context: PassContext
     ) -> tuple[Activations, Any]:
-        """The outputs, and a tape for `backward`. The state among `weights` changes in place."""
+        """Returns the outputs, and what `backward` needs. Buffers in `weights` change in place."""
 
     def backward(self, saved: Any, grads: Gradients, emit: Emit, context: PassContext) -> Gradients:
-        """The inputs' errors. The work on the weights' gradients goes to `emit`, to be run."""
+        """Returns the inputs' gradients, and passes the work on the parameters' to `emit`."""
 
 
 class StageChain:
-    """Stages, one after another, as one."""
+    """Runs several stages in order, as one stage."""
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._stages = stages
@@ -138,48 +157,53 @@ class StageChain:
 
 
 class EquivalentLayer(NamedTuple):
-    """A layer as a split stage runs it: the built-in one that computes the same."""
+    """A built-in layer that computes the same as a model's layer, and so can be split."""
 
     module: Any
     entering: tuple[int, ...]
-    """The shape of a sample as it takes it."""
+    """The shape of one sample of its input."""
     leaving: tuple[int, ...]
-    """As the next stage expects it, with `outline`."""
+    """The shape of one sample of its output, as the next stage expects it with `outline`."""
     outline: str = ""
     needs_grads: bool = True
-    """Whether the stage before expects any."""
+    """Whether the previous stage expects a gradient for this layer's input."""
 
 
 class Model(ABC):
+    """A model as a list of layers, from which stages are made.
+
+    It also gives the starting weights, the loss, evaluation, and each layer's cost.
+    """
+
     dtype: np.dtype[Any]
     layers: Sequence[Layer]
     example: Sequence[Array]
-    """A few samples' inputs."""
+    """The inputs of a few samples."""
     half_dtype: np.dtype[Any] | None = None
-    """In 16-bit training, each layer's outputs and errors are rounded to this."""
+    """In 16-bit training, the dtype to which each layer's outputs and gradients are rounded."""
     holds_weights = False
-    """Whether it has all starting values in memory, until `release`."""
+    """Whether it keeps all starting values in memory, until `release`."""
     computes = True
     """Whether its arrays have values."""
     classes: int | None = None
-    """Where the loss is cross-entropy, labels must be below this."""
+    """The number of classes, if the loss is cross-entropy. Labels must be below it."""
     ignores_labels = True
-    """False once it is known that no training label is -100."""
+    """Whether a training label may be -100. If not, the loss need not count the labels."""
     fewest_samples = 1
-    """In a micro-batch."""
+    """The smallest micro-batch that it can take, such as 2 with batch norm."""
     buffer_updates: Mapping[str, BufferUpdate] = {}
-    """For the buffers that a forward pass changes and a tape may refer to."""
+    """How often each buffer changes, for those that a backward pass may refer to."""
     mixing: Sequence[str] = ()
     """Layers such as batch norm, through which a batch's samples affect each other."""
     warnings: Sequence[str] = ()
     aliases: Mapping[str, str] = {}
-    """The further names of tied weights."""
+    """For each further name of a tied weight, its first name."""
     unsaved: frozenset[str] = frozenset()
-    """State that a file of weights leaves out."""
+    """The state that a file of weights leaves out, such as non-persistent buffers."""
     frozen: frozenset[str] = frozenset()
-    """State that no pass changes."""
+    """The state that no pass changes: the frozen parameters."""
     reach: Mapping[str, range] = {}
-    """For each weight that several layers use, from the first of them to the last."""
+    """For each parameter, the layers from the first that uses it to the last."""
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -191,6 +215,7 @@ class Model(ABC):
 
     @cached_property
     def profile(self) -> ModelProfile:
+        """Each layer's work and memory, for the cost model."""
         sizes = self.sizes()
         if self.half_dtype:
             halved = ("kept", "leaving", "carried")
@@ -211,17 +236,18 @@ class Model(ABC):
 
     @cached_property
     def equivalents(self) -> Sequence[EquivalentLayer | None]:
-        """None for a layer that cannot be split."""
+        """Each layer's built-in equivalent, or None if the layer cannot be split."""
         return self._equivalents()
 
     @abstractmethod
     def _equivalents(self) -> Sequence[EquivalentLayer | None]: ...
 
     @abstractmethod
-    def sizes(self) -> Sequence[LayerCost]: ...
+    def sizes(self) -> Sequence[LayerCost]:
+        """Each layer's cost at full precision."""
 
     def for_saving(self, weights: Mapping[str, T]) -> dict[str, T]:
-        """Weights and state under the names of PyTorch's `state_dict`."""
+        """Returns parameters and state under the keys of PyTorch's `state_dict`."""
         named = {**weights, **{alias: weights[name] for alias, name in self.aliases.items()}}
         return {name: values for name, values in named.items() if name not in self.unsaved}
 
@@ -236,7 +262,7 @@ class Model(ABC):
 
     @contextmanager
     def at_full_precision(self) -> Iterator[None]:
-        """For the stages that are made within it."""
+        """Turns 16-bit rounding off for the stages that are made within this context."""
         half_dtype, self.half_dtype = self.half_dtype, None
         try:
             yield
@@ -248,13 +274,17 @@ class Model(ABC):
 
     @abstractmethod
     def stage(self, layers: range, split: bool = False) -> Stage:
-        """With `split`, what it emits is left for later, and so must not have been computed."""
+        """Makes a stage of those layers.
+
+        `split` is for a schedule that splits the backward pass: the parameters' gradients are then
+        computed only when the emitted fills run.
+        """
 
     @abstractmethod
     def loss(
         self, outputs: Activations, targets: Array, divisor: float, scale: float = 1.0
     ) -> Loss:
-        """Its errors are those of `scale` times its total over `divisor`.
+        """The loss of a micro-batch, with the gradients of `scale * total / divisor`.
 
         `divisor` is the number of samples that the loss is taken over, these among them. It stands
         in for the sum of their counts, which is known only after the last micro-batch.
@@ -262,13 +292,16 @@ class Model(ABC):
 
     @abstractmethod
     def score(self, weights: Weights, inputs: Sequence[Array], targets: Array) -> EvaluationSums:
-        """In evaluation mode."""
+        """Runs the whole model in eval mode on a batch of test samples."""
 
     @abstractmethod
     def check(self, inputs: Sequence[Array], targets: Array, source: str) -> None:
-        """Refuses samples that the model cannot take."""
+        """Raises `InputError` if the model cannot take these samples, which are from `source`."""
 
     def verify(  # noqa: B027
         self, start: Iterable[tuple[str, Array]], cuts: Sequence[Stage], on: CheckSamples
     ) -> None:
-        """Refuses if any of `cuts`, each the whole model, trains otherwise than the original."""
+        """The start-up check: raises `InputError` if stages train otherwise than the original.
+
+        Each of `cuts` is the whole model as one worker cuts it, and `start` has the weights.
+        """

@@ -1,4 +1,4 @@
-"""Where each parameter lives, by name and element range and whatever the ranks are.
+"""Lays parameters out in flat buffers, by name and element range and never by rank.
 
     parameters   | 0.weight      | 0.bias | 2.weight   | 2.bias | 4.weight | 4.bias |
     worker 0     | stage 0                | stage 1                                 |
@@ -9,7 +9,7 @@
 
 A block is whole parameters that no worker cuts apart: one flat buffer, with one version.
 A segment is the part of a block that one server holds. A weight that a stage splits among its
-devices is several parameters here: its tiles.
+devices is several parameters here: its shards.
 """
 
 import math
@@ -27,6 +27,8 @@ from hetps._core.ranges import split_evenly
 
 @dataclass(frozen=True)
 class Parameter:
+    """The name, shape and dtype of a parameter or a buffer. It holds no values."""
+
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -42,7 +44,10 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Shard(Parameter):
-    """A rectangle of a weight, seen as a matrix, that no worker splits further."""
+    """A rectangle of a weight, seen as a matrix, that no worker splits further.
+
+    `whole` is the weight's name, and `corner` the shard's first row and column in it.
+    """
 
     whole: str
     corner: tuple[int, int]
@@ -50,12 +55,13 @@ class Shard(Parameter):
 
 @dataclass(frozen=True)
 class ShardedParameter:
-    """Tiles that make up a rectangle."""
+    """A weight, or one device's rectangle of it, and the shards that make it up."""
 
     shape: tuple[int, ...]
     shards: Sequence[Shard]
 
     def only(self, shards: Sequence[Shard]) -> "ShardedParameter":
+        """The rectangle that some of the shards make up."""
         shards = sorted(shards, key=lambda each: each.corner)
         ends = zip(shards[0].corner, shards[-1].corner, shards[-1].shape, strict=True)
         shape = tuple(last + size - first for first, last, size in ends)
@@ -71,6 +77,7 @@ class ShardedParameter:
         return views
 
     def join(self, shards: Mapping[str, Array], device: Device | None = None) -> Array:
+        """Copies the shards' arrays into one new array."""
         first = shards[self.shards[0].name]
         device = device or device_of(first)
         whole = device.lease(math.prod(self.shape), first.dtype).reshape(self.shape)
@@ -80,7 +87,7 @@ class ShardedParameter:
 
 
 def shard(weight: Parameter, spans: Iterable[tuple[int, slice]]) -> ShardedParameter:
-    """Cut at the end of each span, along its axis."""
+    """Cuts a weight into shards, at the end of each (axis, slice) in `spans`."""
     edges = [{0, weight.shape[0]}, {0, weight.size // weight.shape[0]}]
     for axis, span in spans:
         edges[axis].add(span.stop)
@@ -93,6 +100,8 @@ def shard(weight: Parameter, spans: Iterable[tuple[int, slice]]) -> ShardedParam
 
 @dataclass(frozen=True)
 class Block:
+    """Parameters of one dtype that share a flat buffer, and are sent and versioned together."""
+
     index: int
     parameters: tuple[Parameter, ...]
 
@@ -110,7 +119,7 @@ class Block:
 
     @cached_property
     def wholes(self) -> set[str]:
-        """The model's own names for its parameters, which may be tiles."""
+        """The parameters' names in the model. For a shard, that is the name of its weight."""
         return {each.whole if isinstance(each, Shard) else each.name for each in self.parameters}
 
     @cached_property
@@ -120,9 +129,11 @@ class Block:
         return [(p, slice(*edge)) for p, edge in zip(self.parameters, edges, strict=True)]
 
     def views(self, flat: Array) -> dict[str, Array]:
+        """Each parameter's view of the flat buffer, by name."""
         return {p.name: flat[span].reshape(p.shape) for p, span in self.spans}
 
     def flatten(self, arrays: Mapping[str, Array], out: Array | None = None) -> Array:
+        """Copies the parameters' arrays into one flat buffer."""
         flat = np.empty(self.size, self.dtype) if out is None else out
         for name, part in self.views(flat).items():
             part[...] = arrays[name]
@@ -131,13 +142,15 @@ class Block:
 
 @dataclass(frozen=True)
 class Segment:
+    """The part of a block that the server on `rank` holds."""
+
     rank: int
     span: slice
-    """Of the block's flat buffer."""
+    """Its elements in the block's flat buffer."""
 
 
 def make_blocks(parameters: Sequence[Parameter]) -> list[Block]:
-    """One for each dtype, however the dtypes are mixed. Every block costs messages of its own."""
+    """Groups parameters into one block per dtype. Each block costs messages of its own."""
     alike: dict[np.dtype[Any], list[Parameter]] = {}
     for parameter in parameters:
         alike.setdefault(parameter.dtype, []).append(parameter)

@@ -10,7 +10,7 @@ IGNORED = -100
 
 
 def cross_entropy(scores: Array, labels: Array, divisor: float, ignores: bool = True) -> Loss:
-    """The gradient is that of the sum over `divisor`.
+    """The summed loss of `scores`, with the gradient of that sum divided by `divisor`.
 
     On a GPU, counting the labels means waiting for it. `ignores=False` says that all count.
     """

@@ -1,7 +1,7 @@
-"""Optimizers with the arithmetic of torch.optim, on one flat buffer each.
+"""Optimizers with the arithmetic of torch.optim, each on one flat buffer.
 
-They return the update and do not apply it: under staleness it is added to other weights than
-those that it was computed on. `lag` is how many rounds of updates those lacked.
+A step returns the update and does not apply it: with stale weights, the update is added to newer
+weights than those it was computed on. `lag` is how many rounds of updates the older ones lacked.
 """
 
 import math
@@ -16,7 +16,10 @@ from hetps._formats.job import OptimizerConfig
 
 
 def learning_rate(settings: OptimizerConfig, minibatch: int, total: int) -> float:
-    """Rises to `lr` over the warm-up, then decays towards zero just after the last minibatch."""
+    """A minibatch's learning rate: it rises to `lr` over the warm-up, and then may decay.
+
+    The decay would reach zero just after minibatch `total`.
+    """
     peak, warmup = settings.lr or 0.0, settings.warmup_steps
     if minibatch <= warmup:
         return peak * minibatch / warmup
@@ -29,6 +32,8 @@ def learning_rate(settings: OptimizerConfig, minibatch: int, total: int) -> floa
 
 
 class Optimizer(ABC):
+    """Turns the gradients of one flat buffer of parameters into updates."""
+
     def __init__(
         self, settings: OptimizerConfig, rate: Callable[[int], float], spans: Mapping[str, slice]
     ) -> None:
@@ -39,7 +44,7 @@ class Optimizer(ABC):
         self.skipped: Counter[str] = Counter()
         """In how many of the steps each parameter had no gradient."""
         self.state: dict[str, Array] = {}
-        """Buffers like the weights'. They and the counts of steps are all that it remembers."""
+        """Flat buffers, such as the momentum. A checkpoint needs these, `steps` and `skipped`."""
 
     def step(
         self,
@@ -75,20 +80,24 @@ class Optimizer(ABC):
 
     @property
     @abstractmethod
-    def _slots(self) -> tuple[str, ...]: ...
+    def _slots(self) -> tuple[str, ...]:
+        """The names of the buffers in `state`."""
 
     @abstractmethod
     def _step(
         self, rate: float, ahead: float, steps: int, gradient: Array, weights: Array, *state: Array
     ) -> None:
-        """With `ahead`, the momentum is taken as if it had seen this gradient that many more times.
+        """Updates `state`, and overwrites `gradient` with the update, for one cache block.
 
-        The gradient then moves the weights at once by what momentum would have made of it, had it
-        come on time, and by no more in all (Kosson et al.'s spike compensation).
+        With `ahead`, the momentum is taken as if it had seen this gradient that many more times. A
+        late gradient then moves the weights at once as far as it would have by now, had it come on
+        time, and no further in all. This is Kosson et al.'s spike compensation.
         """
 
 
 class Sgd(Optimizer):
+    """SGD with optional momentum and weight decay, as `torch.optim.SGD`."""
+
     @property
     def _slots(self) -> tuple[str, ...]:
         return ("velocity",) if self._settings.momentum else ()
@@ -110,6 +119,8 @@ class Sgd(Optimizer):
 
 
 class Adam(Optimizer):
+    """Adam or AdamW, as in `torch.optim`."""
+
     _slots = ("mean", "square")
 
     def _step(

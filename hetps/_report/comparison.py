@@ -1,4 +1,4 @@
-"""Runs side by side, with their spread over seeds."""
+"""Compares the runs of a sweep, as a table and as plots of their spread over seeds."""
 
 import statistics
 from collections import Counter
@@ -16,6 +16,11 @@ Status = Literal["done", "diverged", "failed", "pending"]
 
 
 class RunResult(NamedTuple):
+    """The outcome of one run. A figure that it did not reach or measure is None.
+
+    `message` says why it failed, and `curve` is its test accuracy in percent against seconds.
+    """
+
     name: str
     status: Status
     message: str
@@ -27,10 +32,13 @@ class RunResult(NamedTuple):
 
 
 class RunGroup(NamedTuple):
+    """The runs of one setting, which differ only in their seeds."""
+
     label: str
     trials: Sequence[RunResult]
 
     def values(self, figure: str) -> list[float]:
+        """One field of `RunResult`, from each run that has it."""
         return [value for trial in self.trials if (value := getattr(trial, figure)) is not None]
 
 
@@ -44,7 +52,7 @@ def _figures(target: float | None) -> dict[str, str]:
 
 
 def table(groups: Sequence[RunGroup], target: float | None) -> list[tuple[str, ...]]:
-    """With a heading. Each figure is the mean over the seeds, and then their range."""
+    """A heading row, and a row for each group with each figure's mean and range over the seeds."""
 
     def cell(group: RunGroup, figure: str) -> str:
         def shown(value: float) -> str:
@@ -71,6 +79,7 @@ def _tally(trials: Sequence[RunResult]) -> str:
 def parts(
     name: str, groups: Sequence[RunGroup], target: float | None, timing: str
 ) -> Iterator[str]:
+    """The HTML for a sweep. `target` is an accuracy, and `timing` says how time was measured."""
     trials = [trial for group in groups for trial in group.trials]
     yield heading(f"Sweep {name}", {"runs": _tally(trials), "times are": timing or "-"})
     yield "<p>Means over the seeds, with their ranges. Waiting is a stage's for weights.</p><table>"

@@ -1,4 +1,4 @@
-"""Lays figures out on one page."""
+"""Builds the report's HTML, with the figures inline as SVG."""
 
 import io
 from collections.abc import Iterable, Iterator, Mapping
@@ -31,6 +31,7 @@ MARK = '<meta name="generator" content="hetps">'
 
 
 def page(title: str, parts: Iterable[str]) -> str:
+    """A whole HTML document around `parts`."""
     head = f'<!doctype html><html lang="en"><meta charset="utf-8">{MARK}'
     head += '<meta name="viewport" content="width=device-width">'
     head += f"<title>{escape(title)}</title><style>{_STYLE}</style>"
@@ -38,10 +39,12 @@ def page(title: str, parts: Iterable[str]) -> str:
 
 
 def render(folder: Path, job: Job, summary: dict[str, Any]) -> str:
+    """The report of the run in `folder`."""
     return page(f"hetps run: {folder.resolve().name}", run_parts(folder, job, summary))
 
 
 def run_parts(folder: Path, job: Job, summary: dict[str, Any]) -> Iterator[str]:
+    """The HTML for one run: its figures, plots and job file."""
     facts = {
         "mode and schedule": f"{job.sync.mode}, {job.pipeline.schedule}",
         "ranks": summary["ranks"],
@@ -111,7 +114,7 @@ def section(title: str, note: str, figure: Figure) -> str:
 
 
 def closeup(job: Job, minibatches: int) -> range:
-    """Enough minibatches to show the pattern, and few enough to tell apart."""
+    """The minibatches to draw: enough to show the pattern, and few enough to tell apart."""
     length = max(3, 4 * job.rule.delay, 2 * job.rule.wave)
     every, middle = job.train.eval_every or 1, minibatches // 2
     if length < every < minibatches:

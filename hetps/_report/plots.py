@@ -1,4 +1,4 @@
-"""The figures of a training run, a sweep and a benchmark."""
+"""Draws the figures of a training run, a sweep and a benchmark."""
 
 import statistics
 from collections import defaultdict
@@ -33,6 +33,7 @@ _REST = "messages, or idle"
 
 
 def learning(curves: Curves) -> Figure:
+    """Loss and test accuracy against training time."""
     figure, (loss, *accuracy) = _figure(3.2, columns=2 if curves.test_accuracy else 1)
     _plot(loss, curves.loss, label="training", color=_COLOURS["forward"], linewidth=1)
     loss.set(xlabel="seconds of training", ylabel="loss", ylim=(0, None))
@@ -47,6 +48,7 @@ def learning(curves: Curves) -> Figure:
 
 
 def staleness(own: dict[int, Points], others: dict[int, Points], rule: Staleness) -> Figure:
+    """Each worker's local (`own`) and global (`others`) staleness, with the rule's bounds."""
     panels = [("local", own, rule.local_threshold), ("global", others, rule.global_threshold)]
     figure, columns = _figure(3.0, columns=2 if len(own) > 1 and others else 1)
     for axes, (kind, workers, bound) in zip(columns, panels, strict=False):
@@ -63,6 +65,7 @@ def staleness(own: dict[int, Points], others: dict[int, Points], rule: Staleness
 
 
 def pipeline(timeline: Timeline) -> Figure:
+    """A Gantt chart of the timeline's window, with one row per rank."""
     figure, axes = _rank_rows(timeline.roles)
     start, stop = timeline.window
     bars = defaultdict(list)
@@ -85,6 +88,7 @@ def pipeline(timeline: Timeline) -> Figure:
 
 
 def time_spent(timeline: Timeline) -> Figure:
+    """A stacked bar for each rank, of its time by activity."""
     figure, axes = _rank_rows(timeline.roles)
     ranks, used = range(len(timeline.roles)), [0.0] * len(timeline.roles)
     for name, colour in _COLOURS.items():
@@ -100,6 +104,7 @@ def time_spent(timeline: Timeline) -> Figure:
 
 
 def memory(timeline: Timeline, predicted: list[int], budget: float | None) -> Figure:
+    """Each rank's measured memory over time, with its predicted peak and the budget."""
     figure, (axes,) = _figure(3.4)
     for rank, role, points in timeline.memory:
         _plot(axes, points, color=f"C{rank}", linewidth=1, label=role if rank < 12 else None)
@@ -113,6 +118,7 @@ def memory(timeline: Timeline, predicted: list[int], budget: float | None) -> Fi
 
 
 def benchmark(files: dict[str, BenchmarkResults]) -> Figure:
+    """Latency and bandwidth against message size, for every implementation in `files`."""
     figure, (latency, bandwidth) = _figure(4.0, columns=2)
     for source, results in files.items():
         prefix = f"{source}: " if len(files) > 1 else ""
@@ -142,6 +148,7 @@ def benchmark(files: dict[str, BenchmarkResults]) -> Figure:
 
 
 def spreads(labels: list[str], panels: dict[str, list[list[float]]]) -> Figure:
+    """A panel for each figure, with a dot for each run and a bar for each setting's mean."""
     figure, columns = _figure(1.0 + 0.3 * len(labels), len(panels))
     for axes, (title, groups) in zip(columns, panels.items(), strict=True):
         for row, values in enumerate(groups):
@@ -153,6 +160,7 @@ def spreads(labels: list[str], panels: dict[str, list[list[float]]]) -> Figure:
 
 
 def accuracies(curves: dict[str, list[Points]], target: float | None) -> Figure:
+    """Test accuracy against time for every run, coloured by setting."""
     figure, (axes,) = _figure(4.2)
     for number, (label, runs) in enumerate(curves.items()):
         for run in runs:
@@ -166,7 +174,7 @@ def accuracies(curves: dict[str, list[Points]], target: float | None) -> Figure:
 
 
 def _literal(text: str) -> str:
-    """A dollar sign would start a formula, and a leading underscore hide a label."""
+    """Escapes a label: a dollar sign would start a formula, and a leading underscore hide it."""
     return " " + legible(text)[:100].replace("$", r"\$")
 
 

@@ -1,4 +1,4 @@
-"""Boils a run's files down to what can be drawn, in memory that does not grow with the run."""
+"""Reduces a run's files to the points that are drawn, without loading the files whole."""
 
 import csv
 import math
@@ -24,7 +24,7 @@ Points = list[tuple[float, float]]
 
 @dataclass
 class Curves:
-    """Against seconds of training."""
+    """Losses, and test accuracy in percent, against seconds of training."""
 
     loss: Points = field(default_factory=list)
     test_loss: Points = field(default_factory=list)
@@ -32,6 +32,7 @@ class Curves:
 
 
 def curves(folder: Path, rounds: int) -> Curves:
+    """Reads metrics.csv, and averages the training loss down to a few hundred points."""
     result, stride, losses = Curves(), -(-rounds // _POINTS), []
     with (folder / metrics.FILE_NAME).open(encoding="utf-8") as file:
         for row in csv.DictReader(file):
@@ -49,7 +50,7 @@ def curves(folder: Path, rounds: int) -> Curves:
 
 
 def staleness(folder: Path, rounds: int) -> tuple[dict[int, Points], dict[int, Points]]:
-    """Local and global: per worker, the worst staleness in each stretch of minibatches."""
+    """Each worker's worst local and global staleness in each stretch of minibatches."""
     stride = -(-rounds // _POINTS)
     worst: list[defaultdict[int, dict[float, float]]] = [defaultdict(dict), defaultdict(dict)]
     for use in record.read(folder):
@@ -63,20 +64,22 @@ def staleness(folder: Path, rounds: int) -> tuple[dict[int, Points], dict[int, P
 
 @dataclass
 class Timeline:
+    """What the plots need of trace.json: totals for the run, and the events in one window."""
+
     roles: list[str]
     seconds: list[defaultdict[str, float]]
     """Per rank, the time spent on each kind of event over the whole run."""
     window: tuple[float, float]
-    """In microseconds."""
+    """The start and end of the window, in microseconds."""
     events: list[trace.Event]
     memory: list[tuple[int, str, Points]]
-    """Where it was measured: the rank, its role, and its MiB against seconds."""
+    """For each rank whose memory was measured: the rank, its role, and MiB against seconds."""
 
 
 def timeline(folder: Path, minibatches: range) -> Timeline:
-    """With the events from the time in which worker 0 ran `minibatches`.
+    """Reads trace.json. The window is the time in which worker 0 ran `minibatches`.
 
-    A row is a role, since a resumed run may have given its ranks others.
+    Rows are roles, not ranks, since a resumed run may have given its ranks other roles.
     """
     start, stop = math.inf, 0.0
     seconds: dict[str, defaultdict[str, float]] = {}

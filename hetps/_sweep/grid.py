@@ -1,4 +1,4 @@
-"""Every combination of some jobs and some values of their keys."""
+"""Expands job files and `--vary` options into every combination of their values."""
 
 import hashlib
 import math
@@ -20,22 +20,29 @@ MOST_RUNS = 10_000
 
 
 class Point(msgspec.Struct):
+    """One run of a sweep, as sweep.json stores it."""
+
     name: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_.-]{0,80}_[0-9a-f]{6}\Z")]
-    """Of its files."""
+    """The stem of its files' names."""
     settings: dict[str, str]
-    """What sets it apart from the others; "job" if there are several."""
+    """Its value of each varied key, and under "job" its job file if there are several."""
 
 
 class Variant(NamedTuple):
+    """A point with its job."""
+
     point: Point
     job: Job | InputError
-    """Or why this combination makes no job."""
+    """The job, or the error if this combination of values is invalid."""
 
 
 def variants(
     paths: Sequence[Path], fixed: Sequence[str], varied: Sequence[str], seeds: int | None
 ) -> list[Variant]:
-    """Refuses a key or a value with which no combination makes a job."""
+    """Every combination. `fixed` holds KEY=VALUE texts, and `varied` KEY=V1,V2 texts.
+
+    Raises `InputError` for a key or a value that is invalid in all combinations.
+    """
     if seeds and seeds > MOST_RUNS:
         raise InputError(f"--seeds {seeds}: a sweep takes {MOST_RUNS:,} runs; split it.")
     axes = _axes([*varied, *[f"{SEED}={','.join(map(str, range(seeds or 0)))}"] * bool(seeds)])
@@ -75,7 +82,7 @@ def _axes(varied: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _split(text: str) -> list[str]:
-    """At the commas that are in no brackets or quotes."""
+    """Splits at the commas that are outside brackets and quotes."""
     values, depth = [""], 0
     for token in re.findall(r"\"[^\"]*\"|'[^']*'|.", text, re.S):
         depth += (token in "[{") - (token in "]}")

@@ -1,4 +1,4 @@
-"""What a sweep's runs came to: results.csv, and the report."""
+"""Collects the outcomes of a sweep's runs, and writes results.csv and the report."""
 
 import csv
 import io
@@ -20,6 +20,11 @@ _FIGURES = ("timing", "samples", "seconds", "samples_per_second", "test_loss", "
 
 
 class SweepResults:
+    """The outcome of every run in a sweep's folder, whether finished or not.
+
+    `target` is the accuracy to which the runs' times are compared.
+    """
+
     def __init__(self, sweep: Sweep) -> None:
         self._sweep, self._points = sweep, sweep.manifest.points
         self._summaries = [sweep.summary(point) or {} for point in self._points]
@@ -54,7 +59,7 @@ class SweepResults:
 
     @property
     def groups(self) -> list[RunGroup]:
-        """The runs that differ only in their seeds."""
+        """The runs, grouped by all their settings but the seed."""
         found = defaultdict(list)
         for point, trial in zip(self._points, self.trials, strict=True):
             words = (
@@ -95,6 +100,6 @@ class SweepResults:
 
 
 def _inert(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Quotes text that a spreadsheet would run as a formula."""
     risky = isinstance(cell, str) and re.match(r"(?!-?[\d.]+(e-?\d+)?\Z)\s*[=+\-@]", cell)
     return f"'{cell}" if risky else cell

@@ -1,4 +1,4 @@
-"""A sweep's folder: what has run, what has failed, and running the rest.
+"""Keeps a sweep's folder, and runs the points that have no result yet.
 
 sweep.json       the runs, and whether they are simulated
 runs/NAME.toml   a run's job; whoever runs it holds a lock on this file
@@ -30,19 +30,23 @@ FORMAT = 1
 FILE_NAME = "sweep.json"
 
 Runner = Callable[[Job, Path], object]
-"""Runs a job into a folder, whose name with ".toml" holds it. Raises if it fails."""
+"""Runs a job into a folder, and raises if it fails. FOLDER.toml holds the same job."""
 
 
 class SweepManifest(msgspec.Struct, kw_only=True):
+    """The contents of sweep.json: the runs, and how they are run."""
+
     format: int = FORMAT
     how: Literal["real", "simulated", "timing-only"]
     cluster: str | None = None
-    """A digest of it."""
+    """A digest of the cluster file, if there is one."""
     target: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
     points: Annotated[list[Point], msgspec.Meta(min_length=1)]
 
 
 class Sweep:
+    """A sweep's folder. Several processes may work on it at once, each on runs that it locks."""
+
     def __init__(self, folder: Path, manifest: SweepManifest) -> None:
         self.folder, self.manifest = folder, manifest
 
@@ -57,7 +61,7 @@ class Sweep:
 
     @classmethod
     def begin(cls, folder: Path, manifest: SweepManifest, variants: Sequence[Variant]) -> "Sweep":
-        """Takes up the sweep that is there. It may gain runs, but those it has must not change."""
+        """Creates the sweep, or resumes it. It may gain runs, but its jobs must not change."""
         sweep = cls(folder, manifest)
         if (folder / FILE_NAME).exists():
             earlier = cls.open(folder).manifest
@@ -85,19 +89,25 @@ class Sweep:
         return sweep
 
     def beside(self, point: Point, suffix: str = "") -> Path:
+        """The path of a run's folder or, with `suffix`, of a file beside that folder."""
         return self.folder / "runs" / f"{point.name}{suffix}"
 
     def summary(self, point: Point) -> dict[str, Any] | None:
-        """If the run is done."""
+        """The run's summary, or None if it has not finished."""
         summary = run_folder.read_summary(self.beside(point))
         return None if summary and summary["stopped"] == "interrupted" else summary
 
     def error(self, point: Point) -> str | None:
+        """Why the run failed, if it did."""
         path = self.beside(point, ".error")
         return as_text(path.read_bytes()).strip() if path.exists() else None
 
     def run(self, point: Point, job: Job, runner: Runner, retry: bool) -> bool:
-        """False if there was nothing to do, or another process is doing it."""
+        """Runs one point, and records any failure.
+
+        Returns False if the point is done, is locked by another process, or has failed and is not
+        to be retried.
+        """
         with self.beside(point, ".toml").open("rb+") as claim:
             if not durable.lock(claim):
                 return False
@@ -117,7 +127,7 @@ class Sweep:
 
 
 def replace_file(path: Path, text: str) -> None:
-    """At once, since several processes may be reading and writing it."""
+    """Writes a file atomically, since several processes may be reading and writing it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         durable.replace(path, text.encode(errors="replace"))

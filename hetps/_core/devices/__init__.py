@@ -1,8 +1,10 @@
-"""Where arrays live: in NumPy on the host, or in CuPy on a GPU.
+"""Arrays on the host (NumPy), on a GPU (CuPy), or without values (`MetaArray`).
 
-NumPy's functions hand CuPy's arrays on to CuPy, so the arithmetic above this package is the same
-code for both. Only making an array and moving one need a `Device`. Work on a GPU is queued on the
-current stream; this package and `_transport` alone know of any other.
+NumPy's functions dispatch to CuPy for its arrays, so the arithmetic above this package is the same
+code for both. Only allocating an array and moving one need a `Device`. Work on a GPU is queued on
+the current stream; only this package and `_comm` use other streams.
+
+A *flat* array is one-dimensional and contiguous. A *lease* is a flat buffer from a device's pool.
 """
 
 from hetps._core.devices.arrays import as_bytes, as_real, as_tensor, is_tensor, view

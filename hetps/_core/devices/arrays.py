@@ -1,4 +1,4 @@
-"""Views of the user's arrays and tensors."""
+"""Zero-copy conversions between the user's arrays or tensors and NumPy's or CuPy's."""
 
 import sys
 from typing import Any, cast
@@ -20,7 +20,7 @@ def is_tensor(value: object) -> bool:
 
 
 def view(value: Any, for_writing: bool = False) -> Array:
-    """A NumPy or CuPy array on the memory of `value`. Its library's pending work comes first.
+    """A NumPy or CuPy array on the memory of `value`, ordered after its pending GPU work.
 
     A conjugate or negative view of a tensor has other values than its memory, so it is copied.
     """
@@ -78,5 +78,5 @@ def as_real(array: Array) -> Array:
 
 
 def as_bytes(array: Array) -> Array:
-    """The memory of a C-contiguous array."""
+    """A flat uint8 view of a C-contiguous array."""
     return array.reshape(-1).view(np.uint8)

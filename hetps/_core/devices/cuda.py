@@ -21,6 +21,7 @@ _SUCCESS, _NOT_READY = 0, 600  # Of cudaError_t.
 
 @functools.cache
 def load_cupy() -> Any:
+    """Imports CuPy, or raises `InputError` with advice on which wheel to install."""
     try:
         import cupy
     except ImportError as error:
@@ -32,7 +33,7 @@ def load_cupy() -> Any:
 
 
 def count_gpus() -> int:
-    """At least one, or the reason why there is none."""
+    """The number of visible GPUs. If there is none, raises `InputError` with the cause."""
     runtime = load_cupy().cuda.runtime
     try:
         if found := runtime.getDeviceCount():
@@ -62,6 +63,8 @@ def _visible() -> str:
 
 
 class Gpu(Device):
+    """One CUDA device: its memory, streams and events. Get it from `gpu`."""
+
     def __init__(self, index: int) -> None:
         self.cupy, self.index, self.name = load_cupy(), index, f"cuda:{index}"
         properties = self.cupy.cuda.runtime.getDeviceProperties(index)
@@ -89,7 +92,7 @@ class Gpu(Device):
         room = self.pinned(number.nbytes).view(number.dtype)
         copied = self.copy(room, number, self.cupy.cuda.get_current_stream())
 
-        def wait(source: Array = number) -> float:  # Which lives for as long as this does.
+        def wait(source: Array = number) -> float:  # The default keeps the source alive.
             copied.synchronize()
             return float(room[0])
 
@@ -112,16 +115,17 @@ class Gpu(Device):
         return np.frombuffer(self.cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
 
     def side_stream(self) -> Any:
+        """A new stream that does not synchronize with the default one."""
         return self.cupy.cuda.Stream(non_blocking=True)
 
     def mark(self, stream: Any = None) -> Any:
-        """An event that is reached when the work now on `stream`, or on the current one, ends."""
+        """Records an event on `stream`, or on the current stream."""
         event = self.cupy.cuda.Event(disable_timing=True)
         event.record(stream)
         return event
 
     def reached(self, event: Any) -> bool:
-        """Polls an event, and raises the device's error if it has one. CuPy's `done` would not."""
+        """Whether an event has completed. Unlike CuPy's `done`, it raises a device's error."""
         runtime = self.cupy.cuda.runtime
         status: int = runtime.eventQuery(event.ptr)
         if status not in (_SUCCESS, _NOT_READY):
@@ -138,7 +142,7 @@ class Gpu(Device):
 
 
 def gpu(index: int | None = None) -> Gpu:
-    """That GPU, or this thread's current one."""
+    """The GPU with that index, or this thread's current one."""
     visible = count_gpus()
     if index is not None and index >= visible:
         raise InputError(f"there is no cuda:{index}, only {count(visible, 'GPU')}. {_visible()}")
@@ -155,7 +159,7 @@ def device_of(array: Array) -> Device:
 
 
 def current_streams() -> Callable[[], AbstractContextManager[None]]:
-    """Lets another thread work on this thread's GPU and streams, and so after what is on them."""
+    """Captures this thread's GPU and streams, as a context that another thread can enter."""
     cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
     scopes: list[Any] = []
     if torch and torch.cuda.is_initialized():

@@ -1,4 +1,4 @@
-"""Dtypes, with bfloat16 among them."""
+"""Helpers for NumPy's dtypes that also know bfloat16, which comes from ml_dtypes."""
 
 import functools
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 
 @functools.cache
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    """Cached, because NumPy takes microseconds over it."""
+    """`str(dtype)`, cached because NumPy takes microseconds over it."""
     return str(dtype)
 
 

@@ -1,4 +1,4 @@
-"""What a device offers, and how the host does it."""
+"""The `Device` interface, and its implementation for host memory."""
 
 import mmap
 import weakref
@@ -13,27 +13,29 @@ from numpy.typing import DTypeLike, NDArray
 from hetps._core.devices.meta import MetaArray
 
 Array = NDArray[Any]
-"""Or CuPy's, which has no type stubs."""
+"""A NumPy array, or a CuPy array, for which there are no type stubs."""
 
 _CACHE_LINE = 64
 _CACHE_BLOCK_BYTES = 128 << 10
 
 
 class ScalarFuture(NamedTuple):
-    """A number on its way to the host."""
+    """A number that is being copied to the host: poll `arrived`, or `wait` for the value."""
 
     arrived: Callable[[], bool]
     wait: Callable[[], float]
 
 
 class Device:
+    """Allocates and moves arrays. This base class is the host; `Gpu` overrides it."""
+
     name = "cpu"
 
     def __init__(self) -> None:
         self._free: defaultdict[int, list[Array]] = defaultdict(list)
 
     def current(self) -> AbstractContextManager[object]:
-        """Work that is started within this goes to this device."""
+        """A context within which new work goes to this device."""
         return nullcontext()
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
@@ -42,8 +44,7 @@ class Device:
     def lease(self, size: int, dtype: DTypeLike) -> Array:
         """A flat buffer from a pool, so that a steady run touches no fresh pages.
 
-        It returns by itself once the last tape, send or view has let go of it, so it can never
-        be reused too early.
+        It returns to the pool when its last reference or view is gone, so it is never reused early.
         """
         nbytes = size * np.dtype(dtype).itemsize
         free = self._free[nbytes]
@@ -57,17 +58,18 @@ class Device:
         return lease
 
     def put(self, array: Array) -> Array:
-        """An array of the host's, or of this device's, on this device. It may be the same one."""
+        """Copies a host array to this device. One that is already there is returned as it is."""
         return array
 
     def read(self, number: Array) -> ScalarFuture:
+        """Starts copying a scalar to the host, without waiting for the device."""
         return ScalarFuture(lambda: True, lambda: float(number))
 
     def finish(self) -> None:
         """Waits for the work on the current stream."""
 
     def used(self) -> int:
-        """The bytes that this process has resident, without mapped files. 0 if none can tell."""
+        """The bytes that this process has resident, without mapped files. 0 if unknown."""
         try:
             with open("/proc/self/statm", "rb", buffering=0) as file:  # noqa: PTH123
                 _, resident, mapped, *_ = file.read().split()
@@ -77,7 +79,7 @@ class Device:
 
 
 class _MetaDevice(Device):
-    """Where ghosts are."""
+    """Allocates `MetaArray`s, like PyTorch's "meta" device."""
 
     def empty(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
         return cast(Array, MetaArray(shape, dtype))
@@ -95,7 +97,7 @@ def on_gpu(array: Array) -> bool:
 
 
 def cache_blocks(flat: Array) -> list[slice]:
-    """Parts that stay in the CPU's cache, so that several passes over each cost one in memory."""
+    """Slices that each fit the CPU's cache, so that several passes cost one through memory."""
     if not isinstance(flat, np.ndarray):
         return [slice(None)]
     width = _CACHE_BLOCK_BYTES // flat.itemsize
@@ -103,7 +105,7 @@ def cache_blocks(flat: Array) -> list[slice]:
 
 
 def to_host(array: Array) -> Array:
-    """The array itself, or a copy that is complete on return."""
+    """A host array as it is, or a blocking copy of a GPU array."""
     return cast(Any, array).get() if on_gpu(array) else array
 
 

@@ -1,4 +1,4 @@
-"""Arrays with a shape and a dtype but no values, for simulations that only keep time."""
+"""Arrays with a shape and a dtype but no values, for simulations that only measure time."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,7 +10,10 @@ from numpy.typing import DTypeLike
 
 
 class MetaArray(NDArrayOperatorsMixin):
-    """Offers what the runtime does to weights and messages. As a number it is zero."""
+    """Stands in for an array, as a tensor on PyTorch's "meta" device does.
+
+    It supports only what the runtime does to weights and messages. As a number it is zero.
+    """
 
     __slots__ = ("dtype", "nbytes", "shape", "size")
 

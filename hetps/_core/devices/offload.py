@@ -1,4 +1,4 @@
-"""Where arrays wait while their device needs the room: in pinned host memory, or in a file."""
+"""Moves arrays off a device to free its memory: to pinned host memory, or to a file."""
 
 import os
 import re
@@ -22,17 +22,19 @@ from hetps._core.devices.host import Array, Device
 from hetps._core.errors import HetpsError
 
 AHEAD = 2
-"""How many arrays may be on their way out, or on their way back, at once."""
+"""How many transfers may be in flight in each direction."""
 
 Fetch = Callable[[], Callable[[], Array]]
-"""Starts bringing an array back, and returns what waits for it."""
+"""Starts bringing an array back, and returns a function that waits for the array."""
 
 _PROBES, _PROBE_BYTES = 32, 256 << 10  # Small, since memory is short.
 
 
 class OffloadStore(ABC):
+    """Holds evicted arrays, and transfers them in the background."""
+
     hidden: float
-    """The share of a transfer's time that computing can hide."""
+    """The share of a transfer's time that overlaps with computation."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -40,14 +42,18 @@ class OffloadStore(ABC):
 
     @abstractmethod
     def evict(self, flat: Array) -> Fetch:
-        """Returns at once, unless the store has fallen behind. `flat` must not change."""
+        """Starts copying `flat` out. It blocks only if `AHEAD` transfers are in flight.
+
+        The caller must not change `flat` afterwards.
+        """
 
     def settle(self, leave: int = 0) -> None:
+        """Waits until at most `leave` transfers are in flight."""
         while len(self._pending) > leave:
             self._pending.popleft()()
 
     def seconds_per_byte(self) -> float:
-        """Out and back, as far as it cannot be hidden. Measured now."""
+        """Measures the part of a round trip's time that computation cannot hide."""
         probe = self._device.put(np.ones(_PROBE_BYTES, np.uint8))
         start, fetches = time.perf_counter(), [self.evict(probe) for _ in range(_PROBES)]
         self._flush()
@@ -61,7 +67,10 @@ class OffloadStore(ABC):
 
 
 class FileStore(OffloadStore):
-    """Its file has no name, so it goes with the process, however that ends."""
+    """Offloads host arrays to a temporary file, on a background thread.
+
+    The file has no name, so it disappears with the process, however that ends.
+    """
 
     hidden = 0.0  # The copies take a core that could have computed.
 
@@ -99,13 +108,15 @@ class FileStore(OffloadStore):
                 left, offset = left[moved:], offset + moved
 
     def _flush(self) -> None:
-        """To the disk itself, which sets the pace once memory is short."""
+        """Waits for the disk itself, which sets the speed once memory is short."""
         self.settle()
         with _on_disk(self._folder):
             os.fsync(self._file.fileno())
 
 
 class PinnedStore(OffloadStore):
+    """Offloads GPU arrays to pinned host memory, on a side stream."""
+
     hidden = 0.9
 
     def __init__(self, gpu: Gpu) -> None:
@@ -135,7 +146,7 @@ def store_for(device: Device, folder: str | None) -> OffloadStore:
 
 
 class FileBackedDevice(Device):
-    """Host arrays that lie in files, so that the system can drop their pages."""
+    """A host device whose leases are memory-mapped files, so the system can page them out."""
 
     def __init__(self, folder: str | None) -> None:
         super().__init__()
@@ -149,7 +160,7 @@ class FileBackedDevice(Device):
 
 
 def default_folder() -> str:
-    """The temporary folder, unless that is itself in memory."""
+    """The temporary folder, or /var/tmp if that folder is itself in memory."""
     folder = Path(tempfile.gettempdir())
     with suppress(OSError):
         mounts = dict(re.findall(r"^\S+ (\S+) (\S+)", Path("/proc/mounts").read_text(), re.M))

@@ -1,4 +1,4 @@
-"""Which arrays share memory, judged by their addresses.
+"""Finds arrays that share memory, by comparing their addresses.
 
 CuPy's own `may_share_memory` compares allocations, and two DLPack imports of one tensor have none
 in common.
@@ -49,7 +49,7 @@ def overlaps_itself(array: Array) -> bool:
 
 
 def view_key(array: Array) -> object:
-    """Equal for arrays that have each element in the same place."""
+    """A key that is equal for arrays whose elements all have the same addresses."""
     steps = tuple(step for step, n in zip(array.strides, array.shape, strict=True) if n > 1)
     return device_of(array), address(array), array.dtype, array.shape, steps
 

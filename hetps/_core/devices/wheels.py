@@ -12,7 +12,7 @@ _CUPY, _NCCL = "cupy-cuda{}x", "nvidia-nccl-cu{}"
 
 
 def advice() -> str:
-    """How to get CuPy."""
+    """How to install the right CuPy, as part of an error message."""
     if pytorch := _nccl_of_pytorch():
         return f"install hetps[cuda{pytorch[1]}], to match PyTorch's CUDA"
     return "install hetps[cuda12] or hetps[cuda13], for the CUDA version that nvidia-smi shows"
@@ -25,7 +25,7 @@ def nccl_advice(cuda: int) -> str:
 
 
 def mismatch() -> str | None:
-    """If wheels for two versions of CUDA are installed, the way to one matching set."""
+    """If wheels for two versions of CUDA are installed, how to get one matching set."""
     wheels = {
         name: cuda
         for pattern in (_CUPY, _NCCL)

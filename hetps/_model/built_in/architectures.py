@@ -1,4 +1,4 @@
-"""The built-in models as lists of layers. VGG and ResNet have the names of torchvision's."""
+"""The built-in models as lists of layers. VGG and ResNet use torchvision's layer names."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +30,7 @@ _SMALL_IMAGE = 64  # Up to this, a ResNet starts without shrinking its input fou
 
 
 class _Stack(list[Module]):
-    """Each layer that is added takes the shape that the one before it gives."""
+    """A list of layers, in which `add` names each layer and gives it the previous one's shape."""
 
     def __init__(self, shape: Shape, prefix: str = "") -> None:
         self._start, self._prefix = shape, prefix
@@ -102,6 +102,7 @@ def resnet(settings: ModelConfig, shape: Shape) -> list[Module]:
 
 
 def _block(name: str, shape: Shape, plan: list[tuple[int, int, int]], stride: int) -> Module:
+    """A residual block. `plan` has the channels, kernel size and stride of each convolution."""
     body, shortcut = _Stack(shape, f"{name}."), _Stack(shape, f"{name}.downsample.")
     for number, convolution in enumerate(plan, 1):
         body.add(Conv2d, *convolution, name=f"conv{number}")

@@ -1,4 +1,4 @@
-"""The work and the memory of built-in layers: from their shapes, or counted on a tape."""
+"""Computes the work and the memory of built-in layers from their shapes."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,10 @@ from hetps._model.costs import LayerCost
 def sizes_of(
     modules: Sequence[Module], shape: Shape, itemsize: int, input_is_kept: bool = False
 ) -> list[LayerCost]:
+    """Each module's cost for an input of `shape`.
+
+    `input_is_kept` says that an earlier layer already saves that input, so it is not counted again.
+    """
     sizes = []
     for module in modules:
         entering, leaving, inner = math.prod(shape), math.prod(module.shape), []
@@ -26,7 +30,7 @@ def sizes_of(
                 1 + len(inner),
                 traffic * itemsize + sum(each.traffic for each in inner),
                 kept * itemsize + sum(each.kept for each in inner),
-                # Errors come in and go out, and a convolution may copy each.
+                # Gradients come in and go out, and a convolution may copy each.
                 max([2 * (entering + leaving) * itemsize, *(e.scratch for e in inner)]),
                 leaving * itemsize,
                 workspace=max([unfolded * itemsize, *(each.workspace for each in inner)]),

@@ -15,11 +15,13 @@ from hetps._model.tensor_parallel.types import Fork, Graph, Product
 Shape = tuple[int, ...]
 
 MOST_UNFOLDED = 1 << 24
-"""A convolution takes as many samples at a time as unfold into this many values."""
+"""The most elements in a convolution's im2col matrix. Larger batches are taken in parts."""
 
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """Describes a layer's parameter or buffer. `start` is a constant, or "he" for He-normal."""
+
     name: str
     shape: Shape
     start: float | Literal["he"]
@@ -28,14 +30,14 @@ class TensorSpec:
 
 
 class Module:
-    """One array in, one out. The base class is the identity."""
+    """A layer with one input and one output, which owns no weights. The base class is identity."""
 
     label = "Identity"
     tensors: Sequence[TensorSpec] = ()
     keeps_input = keeps_output = False
-    """For the backward pass."""
+    """Whether it saves its input, or its output, for the backward pass."""
     operations = keeps_more = unfolded = 0
-    """For one sample in a forward pass. The last two count elements."""
+    """Per sample: floating-point operations, further saved elements, and im2col elements."""
     branches: Sequence[Sequence["Module"]] = ()
     only_moves = False
     """Whether it only redistributes its input among devices."""
@@ -45,17 +47,19 @@ class Module:
         self.name, self.shape = name, shape
 
     def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
+        """Returns the output, and what `backward` needs."""
         return x, None
 
     def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
+        """Returns the input's gradient, and passes the work on the parameters' to `emit`."""
         return grad
 
     def backward_to_weights(self, saved: Any, grad: Array, emit: Emit) -> None:
-        """For the first layer, whose input needs no gradient."""
+        """`backward` for the first layer, whose input needs no gradient."""
         self.backward(saved, grad, emit)
 
     def graph(self, entering: Shape, itemsize: int) -> Graph:
-        """What in it can be split."""
+        """The linear and convolution layers in it, which tensor parallelism can split."""
         if not self.operations:
             return ()
         shapes = (entering, self.shape, self.tensors[0].shape)
@@ -64,7 +68,7 @@ class Module:
 
 
 class Linear(Module):
-    """It flattens its input."""
+    """`torch.nn.Linear` on the flattened input."""
 
     keeps_input = True
 
@@ -98,6 +102,8 @@ class Linear(Module):
 
 
 class ReLU(Module):
+    """`torch.nn.ReLU`."""
+
     label, keeps_output = "ReLU", True
 
     def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
@@ -110,6 +116,8 @@ class ReLU(Module):
 
 
 class Dropout(Module):
+    """`torch.nn.Dropout`, with a mask that depends only on the pass and the layer's name."""
+
     label = "Dropout"
 
     def __init__(self, name: str, shape: Shape, share: float) -> None:
@@ -131,7 +139,11 @@ class Dropout(Module):
 
 
 class _Windowed(Module):
-    """Works on images with the channels first in memory, where a convolution is one product."""
+    """The base of the layers that slide a square window over images.
+
+    They work on a *canvas*: the padded images, with the channel axis before the batch axis. In that
+    order a convolution is one matrix product.
+    """
 
     def __init__(self, name: str, shape: Shape, size: int, stride: int, padding: int) -> None:
         self._size, self._stride, self._padding = size, stride, padding
@@ -144,7 +156,7 @@ class _Windowed(Module):
         return (side + 2 * self._padding - self._size) // self._stride + 1
 
     def _canvas(self, like: Array, shape: Shape, value: float) -> tuple[Array, Array]:
-        """A padded array for images of `shape`, and the images' part of it."""
+        """A canvas full of `value` for images of `shape`, and a view of its unpadded part."""
         (samples, channels, height, width), pad = shape, self._padding
         padded = (channels, samples, height + 2 * pad, width + 2 * pad)
         canvas = device_of(like).empty(padded, like.dtype)
@@ -159,7 +171,7 @@ class _Windowed(Module):
         return canvas
 
     def _taps(self, canvas: Array) -> Iterator[Array]:
-        """For each place in the window, the pixels that it falls on."""
+        """For each position in the window, a view of the pixels that it falls on."""
         size, step = self._size, self._stride
         height, width = (side - size + 1 for side in canvas.shape[2:])
         for row in range(size):
@@ -168,6 +180,8 @@ class _Windowed(Module):
 
 
 class Conv2d(_Windowed):
+    """`torch.nn.Conv2d` with a square kernel, computed by im2col."""
+
     def __init__(
         self,
         name: str,
@@ -239,6 +253,8 @@ class Conv2d(_Windowed):
 
 
 class MaxPool2d(_Windowed):
+    """`torch.nn.MaxPool2d` with a square window."""
+
     label, keeps_output = "MaxPool2d", True
 
     def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
@@ -252,7 +268,7 @@ class MaxPool2d(_Windowed):
     def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
         padded, y, shape = saved
         (canvas, inside), left = self._canvas(grad, shape, 0), _swapped(grad).copy()
-        # Of equal values the first gets all of the error.
+        # Of equal values the first gets all of the gradient.
         for tap, target in zip(self._taps(padded), self._taps(canvas), strict=True):
             taken = left * (tap == y)
             target += taken
@@ -261,6 +277,8 @@ class MaxPool2d(_Windowed):
 
 
 class GlobalAveragePool(Module):
+    """`torch.nn.AdaptiveAvgPool2d(1)`, with a flat output."""
+
     label = "AdaptiveAvgPool2d"
 
     def __init__(self, name: str, shape: Shape) -> None:
@@ -276,6 +294,8 @@ class GlobalAveragePool(Module):
 
 
 class BatchNorm2d(Module):
+    """`torch.nn.BatchNorm2d` with its default settings."""
+
     label = "BatchNorm2d"
     EPSILON, _MOMENTUM = 1e-5, 0.1
 
@@ -291,6 +311,7 @@ class BatchNorm2d(Module):
         )
 
     def track(self, weights: Weights, mean: Array, variance: Array, count: int) -> None:
+        """Updates the running statistics with those of `count` values per channel."""
         running_mean, running_var, tracked = (weights[tensor.name] for tensor in self.tensors[2:])
         running_mean += self._MOMENTUM * (mean - running_mean)
         running_var += self._MOMENTUM * (variance * (count / max(1, count - 1)) - running_var)
@@ -358,7 +379,7 @@ class Sequential(Module):
 
 
 class Residual(Module):
-    """ReLU of the sum of two branches."""
+    """A ResNet block: `relu(body(x) + shortcut(x))`. An empty shortcut is the identity."""
 
     label, keeps_output = "Residual", True
 

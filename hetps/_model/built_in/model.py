@@ -1,4 +1,4 @@
-"""A list of built-in layers as a model."""
+"""Implements `Model` and `Stage` for a list of built-in layers."""
 
 import math
 import operator
@@ -34,6 +34,11 @@ _DRAWN_AT_ONCE = 1 << 20  # They come as float64.
 
 
 class BuiltInModel(Model):
+    """A classifier made of built-in layers, trained with cross-entropy.
+
+    Each weight's starting value depends only on the seed and its place in the model.
+    """
+
     def __init__(
         self, modules: Sequence[Module], example: Sequence[Array], dtype: str, seed: int
     ) -> None:
@@ -115,8 +120,10 @@ class BuiltInModel(Model):
 
 
 class LayerStage:
+    """A stage that runs built-in layers in order."""
+
     def __init__(self, modules: Sequence[Module], first: bool, model: Model) -> None:
-        """If it is `first`, nothing before it needs errors."""
+        """If it is the `first` stage, the backward pass stops at the first layer with weights."""
         self._modules = modules
         self._first_trained = next((m for m in modules if m.tensors), modules[0]) if first else None
         self._dtype, self._half_dtype = model.dtype, model.half_dtype

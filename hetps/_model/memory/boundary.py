@@ -1,4 +1,4 @@
-"""What crosses a cut: contiguous arrays, and in 16-bit training narrow ones."""
+"""Converts the arrays that cross a cut: they travel contiguous, and in 16 bits if the job asks."""
 
 from typing import Any
 
@@ -10,8 +10,10 @@ from hetps._model.memory.offload import to_half
 
 
 class StageBoundary:
+    """Wraps a stage, to convert 16-bit arrays to float32 on entry and back on exit."""
+
     def __init__(self, stage: Stage, half_dtype: np.dtype[Any] | None, is_last: bool) -> None:
-        """The last stage's outputs go to the loss, not over a cut."""
+        """With `is_last` the outputs stay in float32, since they go to the loss."""
         self._stage, self._half_dtype, self._is_last = stage, half_dtype, is_last
 
     def forward(
@@ -27,7 +29,7 @@ class StageBoundary:
         return _leaving(found, self._half_dtype)
 
     def _entering(self, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
-        """Samples and the loss's errors are rounded too, as if they had crossed a cut."""
+        """Converts to float32. Samples and the loss's gradients are first rounded to 16 bits."""
         if not self._half_dtype:
             return arrays
         halved = (to_half(array, self._half_dtype) for array in arrays)

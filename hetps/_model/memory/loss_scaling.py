@@ -10,26 +10,27 @@ _MOST = 2.0**24
 
 
 class LossScaleState(NamedTuple):
-    """Where a `LossScale` stands between two minibatches."""
+    """The state of a `LossScale` between two minibatches, as a checkpoint stores it."""
 
     scales: tuple[float, ...] = (START,)
-    """Of the next ones."""
+    """The scales of the next minibatches, in order."""
     clean: int = 0
-    """How many in a row have not overflowed."""
+    """How many minibatches in a row have not overflowed."""
     overflows: int = 0
 
 
 class LossScale:
-    """Each of a worker's stages has one, and they agree without a message of their own.
+    """Halves the loss scale after an overflow and doubles it after a clean run, as `GradScaler`.
 
-    All stages learn the norm of a minibatch's gradient before they update. What follows from it
-    holds from `delay` minibatches later on, the first that no stage can have started yet.
+    Each of a worker's stages has one. They agree without messages of their own, since all stages
+    learn the norm of a minibatch's gradient before they update. A new scale applies `delay`
+    minibatches later, from the first minibatch that no stage can have started yet.
     """
 
     def __init__(
         self, delay: int, dynamic: bool, done: int = 0, at: LossScaleState | None = None
     ) -> None:
-        """It goes on from `at`, after `done` minibatches."""
+        """Resumes from `at`, after `done` minibatches. Unless `dynamic`, the scale is 1."""
         scales, self._clean, self.overflows = at or LossScaleState()
         self.dynamic, self._first = dynamic, done + 1
         self._scales = deque(scales if len(scales) == delay else scales[-1:] * delay)
@@ -39,11 +40,11 @@ class LossScale:
         return LossScaleState(tuple(self._scales), self._clean, self.overflows)
 
     def of(self, minibatch: int) -> float:
-        """Of one that has not been settled."""
+        """The scale of a minibatch that has not been settled yet."""
         return self._scales[minibatch - self._first] if self.dynamic else 1.0
 
     def settle(self, norm: float) -> float | None:
-        """The scale that the oldest minibatch ran with, or None if its gradient overflowed."""
+        """Takes the oldest minibatch's gradient norm. Returns its scale, or None on overflow."""
         if not self.dynamic:
             return 1.0
         latest, used = self._scales[-1], self._scales.popleft()

@@ -21,7 +21,7 @@ from hetps._model.interface import (
 
 
 class _Slot:
-    """One buffer. It knows the one saved before it, which the backward pass will want next."""
+    """One saved buffer. It prefetches those saved before it, which the backward pass needs next."""
 
     def __init__(self, flat: Array, store: OffloadStore | None, earlier: "_Slot | None") -> None:
         self._fetch = store.evict(flat) if store else None
@@ -41,7 +41,10 @@ class _Slot:
 
 
 class ActivationOffload:
-    """Of one forward pass. A buffer that two neighbouring layers save is kept once."""
+    """The `keep` hook of one forward pass, which rounds or evicts each saved array.
+
+    Weights are left alone, and a buffer that two neighbouring layers save is stored once.
+    """
 
     def __init__(
         self, weights: Weights, half_dtype: np.dtype[Any] | None, store: OffloadStore | None
@@ -53,7 +56,7 @@ class ActivationOffload:
         self._before: dict[object, tuple[Array, _Slot]] = {}
         self._last: _Slot | None = None
         self.nbytes = [0]
-        """What each layer has added."""
+        """The bytes that each layer has saved."""
 
     def keep(self, array: Array) -> Kept:
         if not array.size or not array.ndim or address(array) in self._weights:
@@ -82,6 +85,8 @@ class ActivationOffload:
         return self._last
 
     def watching(self, context: PassContext) -> PassContext:
+        """A copy of `context` with this hook, and with a `poll` that marks each layer's end."""
+
         def next_layer() -> None:
             self._before, self._now = self._now, {}
             self.nbytes.append(0)
@@ -90,14 +95,17 @@ class ActivationOffload:
         return replace(context, keep=self.keep, poll=next_layer)
 
     def end(self) -> None:
+        """Drops its references to the original arrays, so that they can be freed."""
         self._before, self._now, self._last = {}, {}, None
 
 
 def to_half(array: Array, half_dtype: np.dtype[Any] | None) -> Array:
+    """Rounds a float32 array to `half_dtype`, if that is given. Others stay as they are."""
     return array.astype(half_dtype) if half_dtype and array.dtype == np.float32 else array
 
 
 def _in_memory_order(array: Array) -> tuple[list[tuple[int, int]], Array]:
+    """The swaps of axes that make the strides descend, and the swapped view."""
     swaps = []
     for axis in range(0 if array.flags.c_contiguous else array.ndim):
         swaps.append((axis, max(range(axis, array.ndim), key=array.strides.__getitem__)))
@@ -106,6 +114,8 @@ def _in_memory_order(array: Array) -> tuple[list[tuple[int, int]], Array]:
 
 
 class OffloadedStage:
+    """Wraps a stage, so that each forward pass saves through an `ActivationOffload`."""
+
     def __init__(
         self, stage: Stage, half_dtype: np.dtype[Any] | None, store: OffloadStore | None
     ) -> None:
@@ -128,7 +138,7 @@ class OffloadedStage:
 def kept_bytes(
     stage: Stage, weights: Weights, inputs: Activations, half_dtype: np.dtype[Any] | None = None
 ) -> list[int]:
-    """Runs a forward pass, and counts what each layer saves."""
+    """Runs a forward pass, and returns the bytes that each layer saves."""
     offload = ActivationOffload(weights, half_dtype, None)
     stage.forward(weights, inputs, offload.watching(PassContext(())))
     return offload.nbytes[:-1]

@@ -1,4 +1,4 @@
-"""Trades a stage's activations for a second forward pass."""
+"""Activation recomputation, which saves memory at the cost of a second forward pass."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +17,10 @@ from hetps._model.interface import (
 
 
 class RecomputedStage:
-    """Keeps only its inputs. The context keys the random numbers, so the rerun draws the same."""
+    """Wraps a stage to save only its inputs, like `torch.utils.checkpoint`.
+
+    The pass's context seeds the random numbers, so the second forward pass draws the same ones.
+    """
 
     def __init__(self, stage: Stage, buffers: Sequence[str]) -> None:
         """`buffers` are the state that a forward pass may change."""

@@ -15,7 +15,7 @@ from hetps._model.memory.offload import kept_bytes
 def layer_sizes(
     model: Model, staged: Callable[[range], Stage], weights: Weights
 ) -> list[LayerCost]:
-    """`staged` gives layers that run in PyTorch, which can count their operations."""
+    """Each layer's cost. `staged` must run layers in PyTorch, which counts their operations."""
     whole, example = range(len(model.layers)), Activations(tuple(model.example))
     samples, kept = len(model.example[0]), kept_bytes(model.stage(whole), weights, example)
     with FlopCounterMode(display=False) as counter:
@@ -45,7 +45,7 @@ def _rises(
 def crossing(
     model: Model, staged: Callable[[range], Stage], weights: Weights
 ) -> Iterator[Activations | None]:
-    """What would cross a cut after each layer, if there can be one."""
+    """Yields what would cross a cut after each layer, or None where there can be no cut."""
     values, first = Activations(tuple(model.example)), 0
     for stop in range(1, len(model.layers) + 1):
         try:

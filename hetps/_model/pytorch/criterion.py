@@ -1,4 +1,4 @@
-"""The loss of a PyTorch model, as a sum and a count, which add up over micro-batches."""
+"""Computes a PyTorch model's loss as a sum and a count, both of which add up over micro-batches."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,7 @@ _TOLERANCE = {torch.float64: 1e-6, torch.float32: 1e-4}
 
 
 class LossTerm(NamedTuple):
-    """A loss whose sum is `value * factor`."""
+    """A micro-batch's loss. Its sum is `value * factor`, and `counted` is its count."""
 
     value: torch.Tensor
     factor: float
@@ -32,8 +32,9 @@ class LossTerm(NamedTuple):
 class Criterion:
     """Calls `model.loss`, or the default loss, and works out what it averages over.
 
-    A pair says so itself. For the result of one of PyTorch's loss functions, the call's arguments
-    do. Any other scalar is taken for a mean over the samples, and is watched for not being one.
+    A (sum, count) pair gives the count itself. For the result of one of PyTorch's loss functions,
+    the count follows from the call's arguments. Any other scalar is taken for a mean over the
+    samples, and that assumption is tested as training goes on.
     """
 
     def __init__(self, reference: str | None) -> None:
@@ -47,7 +48,7 @@ class Criterion:
         return self._function is None
 
     def calibrate(self, outputs: Sequence[Any], targets: Sequence[torch.Tensor]) -> None:
-        """On the model's outputs for a few batches of different sizes."""
+        """Learns the loss's typical count from the outputs for batches of different sizes."""
         self._can_cut = all(
             tensor.ndim == 0 or len(tensor) == len(own)
             for output, own in zip(outputs, targets, strict=True)
@@ -90,7 +91,7 @@ class Criterion:
 
     @torch.no_grad()
     def _check_mean(self, output: Any, targets: torch.Tensor, mean: float) -> None:
-        """A mean over the samples is the weighted mean of the first one's and the others'."""
+        """Raises unless `mean` is the weighted mean of the first sample's loss and the rest's."""
         if not self._can_cut or (rows := len(targets)) == 1 or not math.isfinite(mean):
             return
 
@@ -114,6 +115,8 @@ class Criterion:
 
 
 class _LossCall(NamedTuple):
+    """One recorded call of a loss function in `torch.nn.functional`."""
+
     function: Callable[..., torch.Tensor]
     arguments: Sequence[Any]
     options: Mapping[str, Any]
@@ -150,7 +153,7 @@ class _LossCalls(TorchFunctionMode):
         return result
 
     def that_gave(self, value: torch.Tensor) -> _LossCall | None:
-        """Unless something was then added to it in place."""
+        """The call that returned `value`, unless `value` has since been changed in place."""
         same = (call for call in self._calls if call.result is value)
         return next((call for call in same if call.version == value._version), None)
 
@@ -182,7 +185,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def scores_of(output: Any) -> Any:
-    """Of a model that returns several things, its logits, or else the first."""
+    """The class scores in a model's output: its logits, its first item, or the output itself."""
     if isinstance(output, Mapping):
         return output.get("logits", next(iter(output.values()), None))
     return output[0] if isinstance(output, tuple | list) and output else output

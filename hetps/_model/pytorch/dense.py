@@ -1,4 +1,4 @@
-"""Runs a Sequential's plain linear layers without autograd.
+"""Runs a Sequential's plain linear layers as built-in layers, without autograd.
 
 Their gradients then go straight into the stage's flat buffer, where autograd's would be allocated
 and copied there.
@@ -27,7 +27,7 @@ from hetps._model.pytorch.units import Unit
 
 
 class _Flatten(layers.Module):
-    """Unlike a split stage's, it takes samples whose shape changes."""
+    """`torch.nn.Flatten`, for samples whose shape may change between batches."""
 
     def forward(self, weights: Weights, x: Any, context: PassContext) -> tuple[Any, Any]:
         return x.reshape(len(x), -1), x.shape
@@ -39,7 +39,7 @@ class _Flatten(layers.Module):
 def dense_layers(
     units: Sequence[Unit], equivalents: Sequence[EquivalentLayer | None]
 ) -> dict[int, EquivalentLayer]:
-    """By index, the linear layers, and the ReLUs and Flattens next to them."""
+    """By index, the Linear layers, and the ReLUs and Flattens next to them."""
     dense = {n: each for n, each in enumerate(equivalents) if each and _is_dense(units[n], each)}
     found: dict[int, EquivalentLayer] = {}
     for is_dense, run in groupby(range(len(units)), dense.__contains__):
@@ -61,7 +61,10 @@ def _is_one_tensor(outline: str) -> bool:
 
 
 class DenseStage:
-    """Whether its input needs a gradient may change with each batch, so it is ready for both."""
+    """Built-in layers that exchange activations with PyTorch stages.
+
+    Whether its input needs a gradient may change with each batch, so it has a stage for each case.
+    """
 
     def __init__(self, equivalents: Sequence[EquivalentLayer], model: Model) -> None:
         modules = [equivalent.module for equivalent in equivalents]

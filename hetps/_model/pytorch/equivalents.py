@@ -1,4 +1,4 @@
-"""The built-in layers that compute what some of PyTorch's do. A split stage runs those."""
+"""Finds built-in layers that compute the same as PyTorch's, for split and dense stages to run."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,10 @@ from hetps._model.pytorch.units import Unit
 def equivalents_of(
     units: Sequence[Unit], crossing: Sequence[Activations | None]
 ) -> Iterator[EquivalentLayer | None]:
-    """`crossing` is what enters each unit, and last what leaves the model."""
+    """Yields each unit's built-in equivalent, or None if it has none.
+
+    `crossing` is what enters each unit, and last what leaves the model.
+    """
     shape: Shape | None = None
     for unit, given, made in zip(units, crossing, crossing[1:], strict=False):
         module, entering = None, shape

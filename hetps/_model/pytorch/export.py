@@ -19,7 +19,7 @@ from hetps._formats.references import explain
 
 
 def export(module: torch.nn.Module, example: Sequence[torch.Tensor]) -> Any:
-    """Every axis of the inputs may have any length, unless the module fixes it."""
+    """Traces the module. Any axis of the inputs may vary in length, unless the module fixes it."""
     shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     for tensor in example:
         shapes[tensor] = dict.fromkeys(range(tensor.ndim), torch.export.Dim.AUTO)
@@ -52,7 +52,7 @@ def arguments_on(node: Node, device: torch.device) -> Any:
 
 
 def subgraph_on(subgraph: GraphModule, device: torch.device) -> GraphModule:
-    """Such as the body of a `no_grad` block, or a branch of `torch.cond`."""
+    """A copy for `device` of a subgraph, such as a `no_grad` block or a `torch.cond` branch."""
     subgraph = copy.deepcopy(subgraph)
     for _, node in _nodes(subgraph):
         node.args, node.kwargs = arguments_on(node, device)
@@ -67,7 +67,7 @@ def _nodes(root: GraphModule) -> list[tuple[GraphModule, Node]]:
 
 
 def _in_place(layer: torch.nn.Module, name: str, new: torch.Tensor | None) -> Any:
-    """torch.export drops an assignment to a submodule's buffer, but keeps a copy into it."""
+    """Turns an assignment to a submodule's buffer, which torch.export drops, into a copy."""
     old = layer._buffers.get(name)
     if old is None or new is None or new is old or (old.shape, old.dtype) != (new.shape, new.dtype):
         return None
@@ -76,7 +76,7 @@ def _in_place(layer: torch.nn.Module, name: str, new: torch.Tensor | None) -> An
 
 @contextlib.contextmanager
 def _plain_checkpoints() -> Iterator[None]:
-    """A reentrant checkpoint would be traced as its forward half, which has no gradient."""
+    """Inlines reentrant checkpoints, which would be traced without their gradient."""
     CheckpointFunction.apply = lambda run, _, *inputs: run(*inputs)  # type: ignore[method-assign]
     try:
         yield
@@ -86,7 +86,7 @@ def _plain_checkpoints() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """Every rank traces, and a failure prints pages of a partial graph."""
+    """Silences tracing, which on failure would print pages of a partial graph on every rank."""
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

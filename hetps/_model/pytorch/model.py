@@ -1,4 +1,4 @@
-"""What the runtime sees of a PyTorch module."""
+"""Implements `Model` for a PyTorch module."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
@@ -38,6 +38,11 @@ from hetps._model.pytorch.units import OUTPUT, disassemble, needs_tracing
 
 
 class TorchModel(Model):
+    """The module that `model.torch` names: built, probed and cut into units.
+
+    Its stages run under autograd, except for plain linear layers, which `dense` runs faster.
+    """
+
     holds_weights = True
 
     def __init__(
@@ -100,7 +105,10 @@ class TorchModel(Model):
         return dict.fromkeys(tensors, 0) | defined, last_read
 
     def _owned(self, index: int, trained: bool) -> tuple[Parameter, ...]:
-        """A parameter that nothing reads stays as it is, as it does under torch.optim."""
+        """The parameters, or else the state, that a layer is the first to use.
+
+        A parameter that nothing reads counts as state, since torch.optim would leave it unchanged.
+        """
         return tuple(
             Parameter(name, tuple(tensor.shape), view(tensor).dtype)
             for name, tensor in self._parts.tensors.items()
@@ -161,6 +169,7 @@ class TorchModel(Model):
         self, outputs: Activations, targets: Array, divisor: float, scale: float = 1.0
     ) -> Loss:
         if self._criterion.is_default and len(self.layers) - 1 in self._dense:
+            # The output is one plain matrix, so autograd's overhead can be saved here too.
             labels = targets.astype(np.int64)
             return cross_entropy(outputs.arrays[0], labels, divisor / scale, self.ignores_labels)
         with torch.enable_grad():

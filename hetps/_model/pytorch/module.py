@@ -1,4 +1,4 @@
-"""Making, copying and calling the user's module, as a plain training script would."""
+"""Builds, copies and calls the user's module, as a plain training script would."""
 
 import copy
 import itertools
@@ -17,7 +17,7 @@ from hetps._formats.job import ModelConfig
 
 
 def build(settings: ModelConfig, seed: int, example: Sequence[Array]) -> nn.Module:
-    """On the CPU, with its real floats in the job's dtype, and ready to train."""
+    """Builds the module on the CPU, in training mode and with real floats in the job's dtype."""
     reference = settings.torch or ""
     function: Callable[[], Any] = references.load(reference, "model.torch")
     seed_everything(seed)
@@ -41,6 +41,7 @@ def build(settings: ModelConfig, seed: int, example: Sequence[Array]) -> nn.Modu
 
 
 def copied(module: nn.Module) -> nn.Module:
+    """A deep copy. Raises `InputError` if the module cannot be copied."""
     _refuse_gradient_hooks(module)
     # Pruning and weight norm leave computed tensors on a layer, which deepcopy refuses.
     values = (value for part in module.modules() for value in vars(part).values())
@@ -70,7 +71,7 @@ def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def dense_tensors_of(module: nn.Module) -> list[torch.Tensor]:
-    """But for those that a lazy layer has yet to make. Refuses tensors of any other kind."""
+    """The initialised parameters and buffers. Raises if one is sparse or quantized."""
     made = {n: each for n, each in tensors_of(module).items() if not nn.parameter.is_lazy(each)}
     for name, tensor in made.items():
         if tensor.layout != torch.strided or tensor.is_quantized:
@@ -91,14 +92,14 @@ def is_sequential(module: nn.Module) -> bool:
 
 
 def call(module: nn.Module, inputs: Sequence[Array]) -> Any:
-    """On copies, since a layer may work in place."""
+    """Calls the module on copies of `inputs`, since a layer may work in place."""
     tensors = tuple(as_tensor(array).clone() for array in inputs)
     return module(tensors) if is_sequential(module) and len(tensors) > 1 else module(*tensors)
 
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Afterwards each submodule has the mode that it had."""
+    """A context of eval mode without gradients. Afterwards each submodule has its old mode."""
     modes = [(part, part.training) for part in module.modules()]
     try:
         with torch.no_grad():
@@ -112,7 +113,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def taking(inputs: Sequence[Array], source: str) -> Iterator[None]:
-    """Blames the samples for a failure of the forward pass."""
+    """Reports a failure of the forward pass as an `InputError` about the samples from `source`."""
     try:
         yield
     except (RuntimeError, IndexError) as error:
@@ -123,7 +124,7 @@ def taking(inputs: Sequence[Array], source: str) -> Iterator[None]:
 
 
 def graph_of(tensors: Sequence[torch.Tensor]) -> Iterator[Any]:
-    """The nodes of the autograd graph behind them."""
+    """Yields every node of the autograd graph that produced `tensors`."""
     pending, seen = [each.grad_fn for each in tensors], set[Any]([None])
     while pending:
         if (node := pending.pop()) not in seen and node:

@@ -21,15 +21,19 @@ from hetps._model.pytorch.module import call, graph_of, taking, tensors_of
 
 
 class Behaviour(NamedTuple):
+    """What the probe found out. The first three fields become those of `Model`."""
+
     buffer_updates: dict[str, BufferUpdate]
     mixing: list[str]
     """The layers that keep statistics of their samples."""
     fewest_samples: int
     draws_outside_pytorch: bool
-    """From Python's or NumPy's generator."""
+    """Whether it draws from Python's or NumPy's random generator."""
 
 
 class _Pass(NamedTuple):
+    """The result of one trial forward pass."""
+
     output: Any
     targets: torch.Tensor
     changed: dict[str, torch.Tensor]
@@ -39,7 +43,7 @@ class _Pass(NamedTuple):
 def probe(
     module: nn.Module, criterion: Criterion, inputs: Sequence[Array], targets: Array
 ) -> Behaviour:
-    """Takes three samples. Refuses what no cut of the module could repeat."""
+    """Runs the module on three samples. Raises `InputError` for what stages could not repeat."""
 
     def run(*rows: int) -> _Pass:
         return _forward(module, criterion, [x[[*rows]] for x in inputs], targets[[*rows]])
@@ -74,6 +78,7 @@ def label(path: str, layer: nn.Module) -> str:
 def _forward(
     module: nn.Module, criterion: Criterion, inputs: Sequence[Array], targets: Array
 ) -> _Pass:
+    """Runs one trial pass, notes the buffers that it changed, and restores them."""
     before = tensors_of(module)
     marks = {name: (each.data_ptr(), each._version) for name, each in before.items()}
     slots = [(layer._buffers, dict(layer._buffers)) for layer in module.modules()]
@@ -138,7 +143,7 @@ def _reaches_parameters(value: Any, besides: Sequence[nn.Parameter]) -> bool:
 
 
 class _Writes(TorchFunctionMode):
-    """Notes what is written in place. Through `.data`, that leaves a tensor's version alone."""
+    """Records in-place writes, also those through `.data`, which leave a tensor's version alone."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -33,6 +33,8 @@ _STEP = 1e-2
 
 
 class _Result(NamedTuple):
+    """The loss, gradients and buffers after one training step."""
+
     loss: float
     gradients: Mapping[str, Array]
     buffers: Mapping[str, Array]
@@ -51,7 +53,7 @@ class Reference:
         """The plain attributes that the last forward pass changed."""
 
     def compare(self, start: dict[str, Array], cuts: Sequence[Stage]) -> list[str]:
-        """Refuses stages that differ from the module. Returns the layers that mix samples."""
+        """Raises if `cuts` differ from the module. Returns the layers that mix samples."""
         mixing, plain = self._compare(start, cuts)
         # A layer that starts at zero hides those before it, and state shows only the second time.
         if self._attributes or not all(each.any() for each in plain.gradients.values()):
@@ -65,7 +67,7 @@ class Reference:
 
     @property
     def counters(self) -> list[str]:
-        """The plain numbers that still change with every pass."""
+        """The names of the integer attributes that change with every pass."""
         paths = (name.rpartition(".") for name in self._attributes)
         return [
             name
@@ -84,7 +86,10 @@ class Reference:
         return mixing, whole
 
     def _explain(self, start: Mapping[str, Array], ours: _Result, whole: _Result) -> list[str]:
-        """Tells the effect of cutting the model from that of cutting the batch."""
+        """Finds out whether cutting the model or cutting the batch caused a difference.
+
+        Returns the layers that mix samples if they are the cause, and raises otherwise.
+        """
         pieces, attributes = self._samples.pieces, self._attributes
         in_pieces = self._plain(start, pieces) if pieces[1:] else whole
         if difference := self._difference(ours, in_pieces):
@@ -106,6 +111,7 @@ class Reference:
         )
 
     def _plain(self, start: Mapping[str, Array], pieces: Sequence[slice]) -> _Result:
+        """One step of the untouched module, accumulated over the micro-batches in `pieces`."""
         inputs, targets, _ = self._samples
         once = [n for n, update in self._model.buffer_updates.items() if update == "per minibatch"]
         before, total, count = _attributes(self._module), 0.0, 0.0
@@ -138,6 +144,7 @@ class Reference:
                 tensor.data = (torch.from_numpy if trained else torch.tensor)(values[name])
 
     def _staged(self, start: Mapping[str, Array], stage: Stage) -> _Result:
+        """One step of hetps's stages."""
         model, (inputs, targets, pieces) = self._model, self._samples
         state = {p.name: start[p.name].copy() for p in model.state if p.name not in model.frozen}
         blocks: list[Block] = make_blocks(model.parameters)
@@ -159,7 +166,7 @@ class Reference:
         return _Result(total / (sums.count or 1), gradients, state)
 
     def _difference(self, ours: _Result, theirs: _Result) -> str | None:
-        """The first, in words."""
+        """The first difference between two results, in words, or None if they agree."""
         if not math.isfinite(theirs.loss):  # The run will say so.
             return None
         for name, values in theirs.buffers.items():
@@ -194,7 +201,7 @@ class Reference:
         return []
 
     def _outputs(self, start: Mapping[str, Array], piece: slice) -> dict[str, list[Array]]:
-        """Of each layer's first call, in the order in which they end."""
+        """Each layer's outputs from its first call, in the order in which the calls return."""
         outputs: dict[str, list[Array]] = {}
 
         def recorder(name: str) -> Callable[..., None]:
@@ -228,7 +235,7 @@ def _attributes(module: nn.Module) -> dict[str, tuple[object, object]]:
 
 @contextmanager
 def _as_stages() -> Iterator[None]:
-    """The module itself has just run on the same samples, so a failure is due to the cuts."""
+    """Blames any failure on the cuts, since the whole module has just run on the same samples."""
     try:
         yield
     except HetpsError:

@@ -1,4 +1,4 @@
-"""Runs consecutive units on weights and values that belong to hetps."""
+"""Runs consecutive units under autograd, on weights and activations that hetps owns."""
 
 import json
 import operator
@@ -30,7 +30,7 @@ Tensors = list[torch.Tensor]
 
 
 def pack(values: Named, where: str) -> tuple[Activations, Tensors]:
-    """The values as arrays, and those of their tensors that need a gradient."""
+    """Flattens named values to cross a cut. Also returns the tensors that need a gradient."""
     tensors: Tensors = []
 
     def outline(value: Any) -> Any:
@@ -56,7 +56,7 @@ def pack(values: Named, where: str) -> tuple[Activations, Tensors]:
 
 
 def unpack(values: Activations, weights: Iterable[str] = ()) -> tuple[Named, Tensors]:
-    """The inverse of `pack`. All but `weights` are copies, since a layer may work in place."""
+    """The inverse of `pack`. All but `weights` are copied, since a layer may work in place."""
     arrays, leaves = iter(values.arrays), []
 
     def build(outline: Any, copy: bool) -> Any:
@@ -82,7 +82,10 @@ def unpack(values: Activations, weights: Iterable[str] = ()) -> tuple[Named, Ten
 def gradients_of(
     outputs: Tensors, grads: Gradients, leaves: Tensors, only: bool = False
 ) -> Gradients:
-    """With `only`, nothing else is differentiated, and the graph stays for another pass."""
+    """Backpropagates `grads` from `outputs`, and returns the gradients of `leaves`.
+
+    With `only`, nothing else is differentiated, and the graph is kept for another pass.
+    """
     given = [(y, as_tensor(e)) for y, e in zip(outputs, grads, strict=True) if not is_absent(e)]
     if given and leaves:
         # Not autograd.grad, within which a reentrant checkpoint cannot run its own backward pass.
@@ -102,6 +105,7 @@ def _array(tensor: torch.Tensor) -> Array:
 
 @contextmanager
 def bound(slots: Sequence[Slot], values: Named) -> Iterator[None]:
+    """A context in which `values` replace the modules' own parameters and buffers."""
     originals = [held[key] for _, held, key in slots]
     try:
         for name, held, key in slots:
@@ -113,6 +117,8 @@ def bound(slots: Sequence[Slot], values: Named) -> Iterator[None]:
 
 
 class TorchStage:
+    """A stage of units, whose backward pass is autograd's."""
+
     def __init__(
         self,
         units: dict[int, Unit],
@@ -125,6 +131,12 @@ class TorchStage:
         half_dtype: torch.dtype | None,
         seeds_everything: bool,
     ) -> None:
+        """`trained` and `state` name the weights that these units own.
+
+        `changing` names the buffers that a pass changes, `leaving` the values that later stages
+        read, and `every_weight` all of the model's weights. `split` defers the parameters'
+        gradients, and `seeds_everything` also seeds Python's and NumPy's generators for each unit.
+        """
         self._changing, self._seeds_everything = changing, seeds_everything
         self._units, self._trained, self._state, self._leaving = units, trained, state, leaving
         self._every_weight, self._split, self._half_dtype = every_weight, split, half_dtype
@@ -176,7 +188,10 @@ class TorchStage:
         return tensors
 
     def _round(self, unit: Unit, values: Named, half_dtype: torch.dtype) -> None:
-        """In place, so that a layer that has saved its output shares it with the next one."""
+        """Rounds a unit's outputs and their gradients to 16 bits.
+
+        It works in place, so that a layer that has saved its output still shares it with the next.
+        """
         weights = (values[name] for name in unit.reads if name in self._every_weight)
         theirs = {weight.untyped_storage().data_ptr() for weight in weights}
         for tensor in tree_leaves([values[name] for name in unit.writes]):
@@ -212,7 +227,7 @@ class TorchStage:
 
 
 def _copy(name: str, tensor: torch.Tensor | None, buffer: torch.Tensor) -> None:
-    """A module may have put a new tensor, or new data, in the place of a buffer."""
+    """Copies `tensor` to `buffer` if a module has put a new tensor or new data in its place."""
     if tensor is None or (tensor.shape, tensor.dtype) != (buffer.shape, buffer.dtype):
         raise InputError(
             f"model.torch: the forward pass changes the shape or dtype of the buffer {name}. Give "
@@ -223,6 +238,8 @@ def _copy(name: str, tensor: torch.Tensor | None, buffer: torch.Tensor) -> None:
 
 
 def _saving_through(keep: Callable[[Array], Kept] | None) -> AbstractContextManager[object]:
+    """A context in which autograd saves its tensors through the hook `keep`."""
+
     def save(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         assert keep
         try:

@@ -1,4 +1,4 @@
-"""A module as units: the children of a Sequential, or else the pieces of its traced graph."""
+"""Cuts a module into units: a Sequential's children, or else the pieces of its traced graph."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -29,6 +29,8 @@ def input_name(number: int) -> str:
 
 @dataclass
 class Unit:
+    """One step of the forward pass. `run` takes the values in `reads` and adds `writes`."""
+
     name: str
     label: str
     reads: list[str]
@@ -36,25 +38,29 @@ class Unit:
     run: Callable[[Named], None]
     slots: list[Slot] = field(default_factory=list)
     module: torch.nn.Module | None = None
-    """For a child of a Sequential."""
+    """The submodule, if the unit is a child of a Sequential."""
 
 
 @dataclass
 class PartitionedModule:
+    """A module as a list of units, with the tensors that they use."""
+
     units: list[Unit]
     tensors: dict[str, torch.Tensor]
     """Every parameter, buffer and constant, under the first of its names."""
     slots: list[Slot]
     shape_output: Callable[[Any], Any] = lambda output: output
+    """Restores the structure of the module's output, which tracing flattens."""
 
 
 def needs_tracing(module: torch.nn.Module) -> bool:
-    """Unless calling it is no more than calling its children in turn."""
+    """False if calling the module does no more than call its children in turn."""
     own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
     return bool(own) or has_forward_hooks(module) or not is_sequential(module)
 
 
 def disassemble(module: torch.nn.Module, example: Sequence[torch.Tensor]) -> PartitionedModule:
+    """Cuts a module into units. `example` is the inputs to trace it with, if that is needed."""
     tensors = tensors_of(module)
     names = {id(tensor): name for name, tensor in tensors.items()}
     parts = PartitionedModule([], tensors, _slots(module, names))
@@ -76,9 +82,10 @@ def _slots(module: torch.nn.Module, names: dict[int, str]) -> list[Slot]:
 
 
 def _in_best_format(value: Any, child: torch.nn.Module) -> Any:
-    """On the CPU, these layers are much faster on images with the channels last in memory.
+    """Gives CPU images the channels-last format for the layers that it makes much faster.
 
-    Any other gets them as usual: it may call `view`, or draw random numbers in memory's order.
+    Any other layer gets them contiguous: it may call `view`, or draw random numbers in memory
+    order.
     """
     kind = type(child)
     if not isinstance(value, torch.Tensor) or value.ndim != 4 or not value.is_cpu:
@@ -106,6 +113,7 @@ def _children(module: torch.nn.Module, names: dict[int, str], inputs: int) -> It
 def _trace(
     parts: PartitionedModule, module: torch.nn.Module, names: dict[int, str], example: Sequence[Any]
 ) -> None:
+    """Adds a unit to `parts` for each run of traced nodes that are in the same submodule."""
     exported = export(module, example)
     nodes = list(exported.graph.nodes)
     named: dict[Node, str] = {node: f"%{node.name}" for node in nodes} | {nodes[-1]: OUTPUT}
@@ -137,7 +145,7 @@ def _trace(
 
 
 def _with_owners(nodes: list[Node]) -> Iterator[tuple[tuple[str, str], Node]]:
-    """The path and the class of the innermost module that each node is in."""
+    """Yields each node after the path and class of the innermost module that it is in."""
     owner = ("", "")
     for node in nodes:
         if node.op == "call_function" and (stack := node.meta.get("nn_module_stack")):
@@ -147,6 +155,8 @@ def _with_owners(nodes: list[Node]) -> Iterator[tuple[tuple[str, str], Node]]:
 
 
 def _run(nodes: list[Node], named: dict[Node, str], inputs: list[Node], values: Named) -> None:
+    """Interprets graph nodes, after checking that `inputs` have shapes that the trace allows."""
+
     def find(node: Node) -> Any:
         return values[named[node]]
 

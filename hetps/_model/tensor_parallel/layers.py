@@ -1,4 +1,4 @@
-"""Built-in layers as one device of a crew runs them, on its own part of the activations."""
+"""The built-in layers as one device of a split stage runs them, on its part of the activations."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,11 @@ def split(
     group: TensorParallelGroup,
     layout: TensorLayout,
 ) -> tuple[list[Module], TensorLayout]:
-    """One module for each, and the layout of the last one's output."""
+    """This device's form of each module, and the layout of the last one's output.
+
+    `shape` and `layout` are those of the input, and `types` has the type of each layer with
+    weights.
+    """
     result: list[Module] = []
     made: Module
     for module in modules:
@@ -52,6 +56,8 @@ def split(
 
 
 class Redistribute(Module):
+    """Moves an activation from one layout to another, and its gradient back."""
+
     only_moves = True
 
     def __init__(
@@ -68,7 +74,7 @@ class Redistribute(Module):
 
 
 class _Local(Module):
-    """For a layer that treats samples and channels each by themselves. It may get no samples."""
+    """Runs a layer that needs no communication on this device's part, which may be empty."""
 
     def __init__(
         self, module: Module, entering: Shape, group: TensorParallelGroup, layout: TensorLayout
@@ -88,6 +94,8 @@ class _Local(Module):
 
 
 class _Product(_Local):
+    """A linear or convolution layer of type `kind`, with the all-reduce that the type needs."""
+
     def __init__(
         self, module: Module, entering: Shape, group: TensorParallelGroup, kind: str
     ) -> None:
@@ -95,7 +103,7 @@ class _Product(_Local):
         self._kind, (self._weight, *self._biases) = kind, (each.name for each in module.tensors)
 
     def _mine(self, arrays: Weights) -> Weights:
-        """Partial outputs are summed, so only the leader's has the bias."""
+        """This device's weight and bias. Type II sums outputs, so only the leader adds a bias."""
         _, channels = self._group.region(self._layout, self.shape[0])
         biases = {name: arrays[name][channels] for name in self._biases}
         if self._kind == "II" and self._group.me:
@@ -116,7 +124,7 @@ class _Product(_Local):
 
 
 class _SplitDropout(_Local):
-    """Each device draws the whole mask, so that it is the one that a lone device would draw."""
+    """Dropout in which each device draws the whole mask, so that splitting changes nothing."""
 
     def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
         ones = device_of(x).put(np.ones((self._group.samples, *self.shape), x.dtype))
@@ -126,10 +134,10 @@ class _SplitDropout(_Local):
 
 
 class _SyncBatchNorm(_Local):
-    """Its statistics are those of the whole micro-batch, wherever the samples are."""
+    """Batch norm over the whole micro-batch, like `torch.nn.SyncBatchNorm`."""
 
     def _sums(self, x: Array) -> Array:
-        """For every channel, of what this device has."""
+        """The sum of this device's values in each channel. It is 0 for the others' channels."""
         sums = device_of(x).put(np.zeros(self.shape[0], x.dtype))
         sums[self._channels] = x.sum(axis=(0, 2, 3))
         return sums

@@ -1,4 +1,4 @@
-"""Lets a stage see whole matrices, where the layout has them in tiles."""
+"""Gives a stage whole weight matrices, where the layout stores them as shards."""
 
 from collections import ChainMap
 from collections.abc import Mapping
@@ -18,7 +18,10 @@ from hetps._model.layout import ShardedParameter
 
 
 class ShardedStage:
-    """One tile is used as it is. Several, because workers split differently, are copied."""
+    """Wraps a stage, to join shards before its passes and scatter their gradients after.
+
+    A single shard is used without a copy. There are several if workers split a weight differently.
+    """
 
     def __init__(self, stage: Stage, parameters: Mapping[str, ShardedParameter]) -> None:
         self._stage = stage

@@ -1,7 +1,7 @@
 """One device's part of a split stage.
 
-Each device owns its rows or columns of the weights of types II and III. The leader owns the rest,
-which is small or was chosen for being so, and lends it to the others for each pass.
+Each device owns its rows or columns of the weights of types II and III. The leader owns all other
+weights, which are small, and broadcasts them for each pass.
 """
 
 from collections import ChainMap
@@ -30,6 +30,8 @@ from hetps._model.tensor_parallel.types import TensorLayout
 
 
 class TensorParallelStage:
+    """Runs this device's share of the layers. Inputs and outputs are whole on the leader."""
+
     def __init__(
         self, model: Model, layers: range, types: Mapping[str, str], group: TensorParallelGroup
     ) -> None:
@@ -44,7 +46,7 @@ class TensorParallelStage:
     def forward(
         self, weights: Weights, inputs: Activations, context: PassContext
     ) -> tuple[Activations, Any]:
-        """A follower's input has a row for each sample, and no columns."""
+        """A follower's input gives only the batch size: it has rows, but no columns."""
         first, last, (x,) = self._first, self._last, inputs.arrays
         self._group.samples, rows = len(x), 0 if self._group.me else len(x)
         given = Activations((x.reshape(rows, *first.entering),))
@@ -66,7 +68,7 @@ class TensorParallelStage:
 
 
 class ReplicatedWeights:
-    """Sends the leader's weights to the crew before a pass, and sums their gradients after it."""
+    """Wraps a stage, to broadcast the leader's weights and reduce their gradients to it."""
 
     def __init__(self, stage: Stage, replicated: Block, group: TensorParallelGroup) -> None:
         self._stage, self._replicated, self._group = stage, replicated, group

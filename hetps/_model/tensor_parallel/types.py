@@ -18,10 +18,11 @@ class TensorLayout(IntEnum):
     """Which part of an activation each device has."""
 
     LEADER = 0
-    """The first has all of it. So it enters a stage, and leaves it."""
+    """The leader has all of it. Activations enter and leave a stage in this layout."""
     BATCH = 1
     CHANNELS = 2
     WHOLE = 3
+    """Every device has all of it."""
 
 
 TYPES = {
@@ -32,11 +33,14 @@ TYPES = {
 
 
 class Product(NamedTuple):
-    """A linear or convolution layer. Bytes are of one sample, but for those of the weights."""
+    """The sizes of a linear or convolution layer, for choosing its type.
+
+    `entering`, `leaving` and `operations` are per sample. The first two and `weights` are bytes.
+    """
 
     name: str
     inputs: int
-    """Channels, as `outputs` are."""
+    """The number of input channels. `outputs` is that of output channels."""
     outputs: int
     entering: float
     leaving: float
@@ -53,23 +57,25 @@ class Fork(NamedTuple):
 
 
 Graph = tuple[Product | Fork, ...]
+"""The layers that can be split, in order, with a `Fork` for each residual block."""
 
 
 def products(graph: Graph) -> list[Product]:
+    """All of a graph's linear and convolution layers, those within forks too."""
     inner = ([n] if isinstance(n, Product) else products(n.body + n.shortcut) for n in graph)
     return [product for each in inner for product in each]
 
 
 class Split(NamedTuple):
-    """Of one stage."""
+    """How one stage is split: each device's share of the work, and each layer's type."""
 
     shares: Sequence[float]
     types: Mapping[str, str]
-    """By the layer's name."""
+    """"I", "II" or "III", by the layer's name."""
 
 
 def portions(size: int, shares: Sequence[float]) -> list[slice]:
-    """Of `range(size)`, in these ratios. None is empty unless there are too few to go round."""
+    """Slices of `range(size)` in the ratios of `shares`. None is empty if `size` allows."""
     edges = [round(size * part / sum(shares)) for part in accumulate(shares, initial=0)]
     for n in range(1, len(shares) if size >= len(shares) else 0):
         edges[n] = min(max(edges[n], edges[n - 1] + 1), size - len(shares) + n)
