@@ -60,7 +60,7 @@ sampler, theirs = Sampler(len(data), sizes, job.data.shuffle, job.train.seed), [
 for step in range(1, STEPS + 1):
     optimizer.zero_grad()
     for worker in range(len(sizes)):
-        for piece in np.array_split(sampler.rows(worker, step), job.microbatches):
+        for piece in np.array_split(sampler.rows(worker, step), job.pipeline.microbatches):
             (x,), y = data.batch(piece, step)
             part = loss(model(torch.tensor(x)), torch.tensor(y)) * len(piece) / sum(sizes)
             part.backward()

@@ -17,6 +17,7 @@ from tables import heading, row
 
 from hetps._core.threads import limit_threads
 from hetps._train import job_file
+from hetps._train.folder import RunFolder
 from hetps._train.simulate import prepare_simulation, simulate
 
 JOB = """
@@ -49,7 +50,9 @@ def accuracy(settings):
     limit_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "job.toml")).write_text(JOB)
-        summary = simulate(prepare_simulation(job_file.load(path, settings)), Path(folder, "run"))
+        summary = simulate(
+            prepare_simulation(job_file.load(path, settings)), RunFolder(Path(folder, "run"))
+        )
     return 100 * summary["test_accuracy"]
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from hetps._comm.transport.dev_shm import spare_dev_shm as _spare_dev_shm
 from hetps._core.errors import HetpsError, MismatchError, PeerTimeoutError
+from hetps._core.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from hetps._api.parameter_server import ParameterServer
@@ -16,11 +17,13 @@ if TYPE_CHECKING:
     from hetps._comm.algorithms.registry import register_algorithm
     from hetps._comm.communicator import Communicator, init
     from hetps._comm.nonblocking import Handle
+    from hetps._pipeline.actions import Action
+    from hetps._pipeline.registry import register_schedule
+    from hetps._pipeline.schedule import Schedule
     from hetps._sync.hooks import Update
 
-__version__ = "0.1.0"
-
 __all__ = [
+    "Action",
     "Communicator",
     "Handle",
     "HetpsError",
@@ -28,10 +31,12 @@ __all__ = [
     "ParameterServer",
     "PeerTimeoutError",
     "Plan",
+    "Schedule",
     "Step",
     "Update",
     "init",
     "register_algorithm",
+    "register_schedule",
     "train",
 ]
 
@@ -39,6 +44,9 @@ _spare_dev_shm()  # Here, since the program may start MPI itself, by importing m
 
 # Loaded on first use, so that a launcher or a data loader's child imports next to nothing.
 _LAZY = {
+    "Action": "hetps._pipeline.actions",
+    "Schedule": "hetps._pipeline.schedule",
+    "register_schedule": "hetps._pipeline.registry",
     "Communicator": "hetps._comm.communicator",
     "ParameterServer": "hetps._api.parameter_server",
     "Handle": "hetps._comm.nonblocking",

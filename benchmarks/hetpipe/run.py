@@ -25,6 +25,7 @@ from hetps._report.comparison import table
 from hetps._sweep.results import SweepResults
 from hetps._sweep.sweep import Sweep
 from hetps._train import job_file
+from hetps._train.folder import RunFolder
 from hetps._train.simulate import prepare_simulation, simulate
 
 import figures
@@ -68,7 +69,9 @@ def run(name, job):
                 "train", path, "--out", out, launcher=[*shlex.split(launcher), "-n", str(job.ranks)]
             )
         else:
-            simulate(prepare_simulation(job_file.load(path), cluster, timing_only=True), out)
+            simulate(
+                prepare_simulation(job_file.load(path), cluster, timing_only=True), RunFolder(out)
+            )
     return json.loads(summary.read_text())
 
 

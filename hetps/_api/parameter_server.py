@@ -12,7 +12,6 @@ import numpy as np
 from hetps._comm.call import ArraySpec, Call
 from hetps._comm.communicator import Communicator, init
 from hetps._comm.operands import builtin, form_of, like, view_out
-from hetps._comm.transport.base import Topic
 from hetps._comm.transport.channel import Channel
 from hetps._comm.transport.loop import Future, Signal
 from hetps._comm.transport.world import world
@@ -28,12 +27,15 @@ from hetps._core.devices import (
 )
 from hetps._core.errors import HetpsError, PeerTimeoutError, count, suggest
 from hetps._model.layout import Parameter, make_blocks, named, shard_evenly
+from hetps._pipeline.processor import RealProcessor
 from hetps._sync import record
 from hetps._sync.context import SyncContext
 from hetps._sync.links import ServerLink
+from hetps._sync.messages import PUBLICATIONS
 from hetps._sync.replica import Replica
 from hetps._sync.server import ServerShard, shards_of
 from hetps._sync.staleness import Staleness
+from hetps._train.commands import COMMANDS
 from hetps._train.folder import claim
 from hetps._train.rank_log import RankLog, collect
 
@@ -124,7 +126,7 @@ class ParameterServer:
         transport, self._changed = self._dispatcher.transport, Signal()
         self._log = RankLog(transport, writer=self.workers)
         owners = [range(self.workers)] * len(self._blocks)
-        self._sync = SyncContext(transport, self._rule, owners, self._log)
+        self._sync = SyncContext(RealProcessor(transport), self._rule, owners, self._log)
         self._shards = self._run("ParameterServer", self._distribute(start))
         self._replicas = [
             Replica(self._sync, block, comm.rank, link, eager=False)
@@ -259,9 +261,7 @@ class ParameterServer:
             return None
 
         async def hear_verdict() -> None:
-            channel: Channel[str | None] = Channel(
-                transport, first, Topic.CONTROL, incoming=str | None
-            )
+            channel: Channel[str | None] = Channel(transport, first, COMMANDS, incoming=str | None)
             if verdict := (await channel.receive())[0]:
                 raise PeerTimeoutError(f"the server on {verdict}")
 
@@ -272,7 +272,7 @@ class ParameterServer:
         transport = self._dispatcher.transport
         for rank in range(transport.size) if transport.rank == self.workers else ():
             if rank != transport.rank:
-                Channel(transport, rank, Topic.CONTROL).send(verdict)
+                Channel(transport, rank, COMMANDS).send(verdict)
 
     async def _distribute(self, start: dict[str, Array]) -> list[ServerShard]:
         """Sends rank 0's weights to the servers."""
@@ -374,7 +374,7 @@ class ParameterServer:
         return named(self._blocks, flats) | named(self._buffer_blocks, self._buffers)
 
     def _channel(self, peer: int, block: int) -> Channel[None]:
-        return Channel(self._sync.transport, peer, Topic.PUBLICATION, block)
+        return Channel(self._sync.transport, peer, PUBLICATIONS, block)
 
     def _run(self, call: str, coroutine: Coroutine[Any, Any, T]) -> T:
         with closing(coroutine):

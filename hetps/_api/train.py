@@ -17,7 +17,9 @@ from hetps._formats import references
 from hetps._formats.job import Job
 from hetps._formats.tensorfile import TensorFile
 from hetps._launch import run as runner
+from hetps._report import render_run
 from hetps._train.checkpoint.store import WEIGHTS
+from hetps._train.folder import RunFolder
 from hetps._train.job_file import parse
 from hetps._train.run_io import no_display
 
@@ -82,7 +84,7 @@ def train(
     with tempfile.TemporaryDirectory() as scratch, references.passing(functions):
         folder = Path(scratch if out is None else out)
         try:
-            summary = runner.train(job, folder, no_display, resume)
+            summary = runner.train(job, RunFolder(folder, resume, render=render_run), no_display)
         finally:
             signal.signal(signal.SIGINT, handler)
         weights = dict(TensorFile(folder / WEIGHTS)) if summary else {}

@@ -2,20 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from typing import NamedTuple
+from collections.abc import Coroutine, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hetps._audit.history import History
-from hetps._comm.transport.simulated import Simulation
+from hetps._comm.algorithms.registry import DIRECT, MPI, NCCL
+from hetps._comm.group import ProcessGroup
+from hetps._comm.transport.base import Transport
+from hetps._comm.transport.simulated import Network, Simulation
 from hetps._core.devices import Array
 from hetps._model.layout import Block
 from hetps._model.optimizers import Optimizer
-from hetps._sync.hooks import Hook
+from hetps._sync.hooks import CUSTOM, Corrector, Hook
 from hetps._sync.messages import GradientInfo, pooled
 from hetps._sync.norms import clip_factor, norm, square
 from hetps._sync.record import Use
-from hetps._sync.ring import Ring
 from hetps._train.plan.execution import ExecutionPlan
 
 State = tuple[int, ...]
@@ -85,8 +88,8 @@ class ServerReplay(BlockReplay):
         self._additions = deque(history.additions.get((block.index, holder), ()))
         self._sees = list(history.header.starts)
         self._correctors = [
-            (segment.span, plan.corrector(hooks))
-            for segment, hooks in zip(plan.segments[block.index], start.hooks, strict=True)
+            (segment.span, Corrector(hooks[CUSTOM], plan.updates) if CUSTOM in hooks else None)
+            for segment, hooks in zip(plan.layout.segments[block.index], start.hooks, strict=True)
         ]
 
     def _advance(self) -> bool:
@@ -125,15 +128,16 @@ class AllReduceReplay(BlockReplay):
     ) -> None:
         super().__init__(plan, block, history, start)
         self._blocks, self._steps = blocks, history.header.starts[0]
-        additions = history.additions.get((block.index, plan.owners[block.index][0]), ())
-        self._by_ring = any(addition.ring for addition in additions[:1])
-        self._descend = plan.descent(start.optimizer, block)
+        additions = history.additions.get((block.index, plan.layout.owners[block.index][0]), ())
+        first = next(iter(additions), None)
+        self._collective = (first.algorithm, first.hosts) if first and first.ring else (DIRECT, ())
+        self._optimizer, self._lag = start.optimizer, plan.layout.lag(block)
 
     def _advance(self) -> bool:
         if not all(self.pushes):
             return False
         sums, infos = map(list, zip(*(block._sum() for block in self._blocks), strict=True))
-        segments = self._plan.stepped
+        segments = self._plan.layout.stepped
         if limit := self._plan.job.optimizer.clip_norm:
             parts = (
                 total[s.span] for total, held in zip(sums, segments, strict=True) for s in held
@@ -142,7 +146,9 @@ class AllReduceReplay(BlockReplay):
             sums = [total * factor for total in sums]
         for block, total, info in zip(self._blocks, sums, infos, strict=True):
             block._steps += 1
-            block.values = block._descend(total, block.values, block._steps, info.unused)
+            block.values = block._optimizer.step(
+                total, block.values, block._steps, block._lag, 1, block.values, info.unused
+            )
             block._keep((block._steps,) * len(self.pushes), block.values)
         return True
 
@@ -152,8 +158,8 @@ class AllReduceReplay(BlockReplay):
             [each.update for each in pushed],
             pooled([p.info for p in pushed if p.info]),
         )
-        total = _ring_sum(gradients) if self._by_ring else sum(gradients[1:], gradients[0])
-        return total * self._plan.rescale(self._steps + 1, info.count), info
+        total = _summed(gradients, *self._collective, fused=True)
+        return total * self._plan.updates.rescale(self._steps + 1, info.count), info
 
 
 class GroupReplay(BlockReplay):
@@ -164,6 +170,11 @@ class GroupReplay(BlockReplay):
     ) -> None:
         super().__init__(plan, block, history, start)
         self._groups = deque(history.groups)
+        self._collectives = {
+            each.number: (each.algorithm, each.hosts)
+            for holder in history.header.blocks[block.index].holders
+            for each in history.averagings.get((block.index, holder), ())
+        }
         self._own = [(step, self.values) for step in history.header.starts]
         for worker in range(len(self._own)):
             self._keep_own(worker)
@@ -179,12 +190,12 @@ class GroupReplay(BlockReplay):
         stepping = [worker for worker in steps if steps[worker] > self._own[worker][0]]
         if not all(self.pushes[worker] for worker in stepping):
             return False
-        self._groups.popleft()
+        algorithm, hosts = self._collectives[self._groups.popleft().number]
         parts = [
             self._own[n][1] + self.pushes[n].popleft().update if n in stepping else self._own[n][1]
             for n in steps
         ]
-        self.values = _ring_sum(parts) / len(parts)
+        self.values = _summed(parts, algorithm, hosts, fused=False) / len(parts)
         for worker, step in steps.items():
             self._own[worker] = (step, self.values)
             if worker in stepping:
@@ -195,7 +206,7 @@ class GroupReplay(BlockReplay):
 def block_replays(
     plan: ExecutionPlan, history: History, starts: list[BlockStart]
 ) -> list[BlockReplay]:
-    pairs = zip(plan.blocks, starts, strict=True)
+    pairs = zip(plan.layout.blocks, starts, strict=True)
     if not plan.rule.combined:
         kind = GroupReplay if history.header.grouping else ServerReplay
         return [kind(plan, block, history, start) for block, start in pairs]
@@ -204,9 +215,23 @@ def block_replays(
     return list(blocks)
 
 
-def _ring_sum(parts: list[Array]) -> Array:
-    copies, ranks = [part.copy() for part in parts], range(len(parts))
-    Simulation(len(ranks)).run(
-        lambda rank: Ring(rank, ranks, parts[0], 0).all_reduce(copies[rank.rank])
-    )
+def _summed(parts: list[Array], algorithm: str, hosts: Sequence[int], fused: bool) -> Array:
+    """In the order in which the run's collective summed them.
+
+    The orders of MPI's and NCCL's are not known; those are taken in rank order, as "direct" is.
+    """
+    if algorithm in (DIRECT, MPI, NCCL):
+        return sum(parts[1:], parts[0])
+    copies = [part.copy() for part in parts]
+
+    async def no_step(own: slice) -> None:
+        pass
+
+    def all_reduce(transport: Transport) -> Coroutine[Any, Any, str]:
+        group, values = ProcessGroup(transport), copies[transport.rank]
+        if fused:
+            return group.reduce_step_gather(values, no_step, algorithm)
+        return group.run("all_reduce", values, values, algorithm=algorithm)
+
+    Simulation(Network([*map(str, hosts or [0] * len(parts))])).run(all_reduce)
     return copies[0]

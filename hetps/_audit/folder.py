@@ -14,6 +14,7 @@ from hetps._core.errors import InputError
 from hetps._core.threads import limit_threads
 from hetps._data.dataset import Dataset
 from hetps._formats.tensorfile import TensorFile
+from hetps._sync.strategy import strategy_of
 from hetps._train import job_file
 from hetps._train.checkpoint.store import WEIGHTS
 from hetps._train.plan.execution import ExecutionPlan
@@ -48,7 +49,11 @@ def _belongs_together(folder: Path, history: History) -> Finding:
         return Finding("files", "", [f"there is no {job_file.FILE_NAME}"])
     job, problems = job_file.load(folder / job_file.FILE_NAME), []
     header = history.header
-    if (job.rule, len(job.workers), job.grouping) != (header.rule, header.workers, header.grouping):
+    if (strategy_of(job).rule, len(job.workers), strategy_of(job).grouping) != (
+        header.rule,
+        header.workers,
+        header.grouping,
+    ):
         problems.append(f"the record has other bounds or workers than {job_file.FILE_NAME}")
     if history.ending.timing_only:
         return Finding("files", "the job and the record belong together", problems)
@@ -71,7 +76,7 @@ def _replays(folder: Path, attempts: Sequence[History]) -> Finding:
         plan, dataset = prepared(history.ending.job)
         if after:
             plan = ExecutionPlan(plan.job, plan.model, plan.attempt.samples, after=after)
-        if plan.header() != history.header or max(history.totals) > plan.minibatches:
+        if plan.header() != history.header or max(history.totals) > plan.attempt.last:
             return Finding("replay", "", ["the job's model, cuts or length are not those recorded"])
         limit_threads(history.ending.threads)
         try:
@@ -79,7 +84,7 @@ def _replays(folder: Path, attempts: Sequence[History]) -> Finding:
                 full_state = replay(plan, dataset.train, history, full_state)
         except ImpossibleOrder as error:
             return Finding("replay", "", [str(error)])
-        after = plan.milestone(history.totals)
+        after = plan.attempt.resume_point(history.totals)
     assert full_state
     saved = dict(TensorFile(folder / WEIGHTS))
     errors = {

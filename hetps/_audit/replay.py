@@ -26,6 +26,7 @@ from hetps._train.checkpoint.state_dict import (
     LocalStateDict,
 )
 from hetps._train.plan.execution import ExecutionPlan
+from hetps._train.plan.stages import whole
 
 _SNAPSHOT, _SUM = f"{PAST}snapshot ", f"{PAST}sum "
 
@@ -44,7 +45,7 @@ def replay(
     workers = [
         _WorkerReplay(plan, feed, history, n, full_state) for n in range(len(history.totals))
     ]
-    starts = [workers[0].start(block) for block in plan.blocks]
+    starts = [workers[0].start(block) for block in plan.layout.blocks]
     weights = block_replays(plan, history, starts)
     while busy := [worker for worker in workers if worker.uses]:
         if not sum(worker.try_next(weights) for worker in busy):
@@ -55,17 +56,17 @@ def replay(
             )
     for block in weights:
         block.reach(None)
-    final = named(plan.blocks, (block.values for block in weights))
+    final = named(plan.layout.blocks, (block.values for block in weights))
     left = [worker.local_state() for worker in workers]
     for index, block in enumerate(weights):
         left[0].add(index, _SNAPSHOT, {str(n): values for n, values in block.outlasting.items()})
-    for each, start in zip(plan.blocks, starts, strict=True):
-        for segment, hooks in zip(plan.segments[each.index], start.hooks, strict=True):
+    for each, start in zip(plan.layout.blocks, starts, strict=True):
+        for segment, hooks in zip(plan.layout.segments[each.index], start.hooks, strict=True):
             (shard := LocalStateDict()).add_hooks(each.index, hooks)
             for slot, values in shard.blocks[each.index].items():
                 left[0].add_segment(each, segment.span, slot, values, HOST.empty)
     return FullStateDict(
-        plan.model.for_saving(plan.unsharded(final) | workers[0].state),
+        plan.model.for_saving(plan.layout.unsharded(final) | workers[0].state),
         [local_state.by_name(plan) for local_state in left],
         [local_state.counters for local_state in left],
     )
@@ -82,14 +83,15 @@ class _WorkerReplay:
     ) -> None:
         self._plan, self._feed, self._history = plan, feed, history
         self._number, self._rule, self._full_state = number, history.header.rule, full_state
-        blocks, state = plan.blocks, plan.model.state
+        blocks, state = plan.layout.blocks, plan.model.state
         self._inherited = had = (
             full_state.for_worker(plan, number, blocks, state) if full_state else LocalStateDict()
         )
-        self._model = plan.whole(number)
-        if plan.sharded_parameters:
-            self._model = ShardedStage(self._model, plan.sharded_parameters)
-        self._scale = plan.loss_scale(number, had.counters.scaling)
+        split = plan.strategy.pipeline.traits.splits_backward
+        self._model = whole(plan.model, plan.layout.parts(number), split)
+        if plan.layout.sharded_parameters:
+            self._model = ShardedStage(self._model, plan.layout.sharded_parameters)
+        self._scale = had.loss_scale(plan, number)
         self.state = plan.starting_state(state) | {n: v.copy() for n, v in had.state.items()}
         self._optimizers = [had.optimizer(plan, block, HOST) for block in blocks]
         self._sums = [{int(p): v for p, v in had.take(block, _SUM).items()} for block in blocks]
@@ -101,7 +103,7 @@ class _WorkerReplay:
         values = full_state.weights_of(plan, block) if full_state else plan.starting_weights(block)
         older = self._inherited.take(block, _SNAPSHOT).items()
         snapshots = {(int(n),) * len(starts): each for n, each in older} | {tuple(starts): values}
-        spans = (segment.span for segment in plan.segments[block.index])
+        spans = (segment.span for segment in plan.layout.segments[block.index])
         shards = (full_state.for_shard(plan, block, span) if full_state else {} for span in spans)
         hooks = [LocalStateDict({block.index: own}).hooks(plan, block, HOST) for own in shards]
         return BlockStart(values, snapshots, self._optimizers[block.index], hooks)
@@ -126,15 +128,15 @@ class _WorkerReplay:
         ]
         plan, minibatch = self._plan, uses[0].minibatch
         found = self._gradients(versions, minibatch)
-        gradients = [*map(found.total, plan.blocks)]
-        size = norm(map(square, gradients)) if plan.needs_norms else 0
-        factor = plan.factor(self._number, minibatch, found.count, size, self._scale)
+        gradients = [*map(found.total, plan.layout.blocks)]
+        size = norm(map(square, gradients)) if plan.updates.needs_norms else 0
+        factor = plan.updates.factor(self._number, minibatch, found.count, size, self._scale)
         for block, update in enumerate(gradients):
             optimizer, sums = self._optimizers[block], self._sums[block]
-            info = plan.contribution(
+            info = plan.updates.contribution(
                 optimizer,
                 update,
-                GradientInfo(found.count, found.unused(plan.blocks[block])),
+                GradientInfo(found.count, found.unused(plan.layout.blocks[block])),
                 versions[block],
                 uses[block].sees,
                 self._number,
@@ -158,19 +160,19 @@ class _WorkerReplay:
         return values
 
     def _gradients(self, versions: list[Array], minibatch: int) -> GradientAccumulator:
-        plan, rows = self._plan, self._plan.sampler.rows(self._number, minibatch)
-        weights, sums = named(plan.blocks, versions) | self.state, GradientAccumulator(HOST)
+        plan, rows = self._plan, self._plan.attempt.sampler.rows(self._number, minibatch)
+        weights, sums = named(plan.layout.blocks, versions) | self.state, GradientAccumulator(HOST)
         if not len(rows):
             return sums
         inputs, targets = self._feed.batch(rows, minibatch)
-        divisor, scale = plan.divisor(self._number, minibatch), self._scale.of(minibatch)
-        for microbatch, piece in enumerate(plan.pieces(self._number, minibatch)):
+        divisor, scale = plan.updates.divisor(self._number, minibatch), self._scale.of(minibatch)
+        for microbatch, piece in enumerate(plan.updates.pieces(self._number, minibatch)):
             stream = (plan.job.train.seed, self._number, minibatch, microbatch)
             context = PassContext(stream, microbatch=microbatch)
             given = Activations(tuple(array[piece] for array in inputs))
             outputs, tape = self._model.forward(weights, given, context)
             loss = plan.model.loss(outputs, targets[piece], divisor, scale)
             sums.counts[microbatch] = loss.counted
-            with sums.adding(plan.blocks) as room:
+            with sums.adding(plan.layout.blocks) as room:
                 self._model.backward(tape, loss.errors, lambda fill: fill(room), context)
         return sums

@@ -11,12 +11,12 @@ import numpy as np
 
 from hetps._bench.results import FORMAT
 from hetps._comm.communicator import Communicator
-from hetps._comm.transport.base import Topic, Transport
+from hetps._comm.transport.base import PROBE, Transport
 from hetps._comm.transport.loop import wait_all
 from hetps._comm.transport.mpi import MpiTransport
 from hetps._core.devices import HOST, Array, Device
 
-_TAG = Topic.PROBE.tag()
+_TAG = PROBE.tag()
 _FIRST_BYTES, _MOST_BYTES = 256 << 10, 32 << 20
 _LONG_ENOUGH_SECONDS = 0.06
 _TRIES, _PINGS = 3, 50

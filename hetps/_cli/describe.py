@@ -8,8 +8,7 @@ from typing import Any
 from hetps._core.errors import count, listed
 from hetps._core.units import Bytes
 from hetps._formats.roles import role_names
-from hetps._pipeline.checker import draw, timetable
-from hetps._pipeline.schedules.built_in import SCHEDULES
+from hetps._pipeline.timetable import draw
 from hetps._sync.staleness import Staleness
 from hetps._train.plan.execution import ExecutionPlan
 
@@ -18,18 +17,18 @@ _MOST_DRAWN, _MOST_SHOWN = 2048, 8
 
 def overview(plan: ExecutionPlan) -> Iterator[str]:
     job, rule = plan.job, plan.rule
-    stages = sorted({worker.stages for worker in plan.workers})
+    stages = sorted({worker.stages for worker in plan.layout.workers})
     depth = count(stages[0], "stage") if len(stages) == 1 else f"{stages[0]} to {stages[-1]} stages"
-    joined = f"groups of {job.sync.group_size}" if job.grouping else "all-reduce"
-    joined = count(len(plan.servers), "server") if plan.servers else joined
+    joined = f"groups of {job.sync.group_size}" if plan.strategy.grouping else "all-reduce"
+    joined = count(len(plan.layout.servers), "server") if plan.layout.servers else joined
     yield (
-        f"{count(job.ranks, 'rank')}: {count(len(plan.workers), 'worker')} of {depth}, "
-        f"joined by {joined}; {count(plan.minibatches, 'minibatch')} each"
+        f"{count(job.ranks, 'rank')}: {count(len(plan.layout.workers), 'worker')} of {depth}, "
+        f"joined by {joined}; {count(plan.attempt.last, 'minibatch')} each"
     )
     settings = [f"mode {job.sync.mode}", f"schedule {job.pipeline.schedule}"]
-    if job.sync.mode == "wsp" or job.pipeline.schedule == "hetpipe":
+    if "Nm" in plan.strategy.mode.settings or plan.strategy.pipeline.traits.dynamic:
         settings.append(f"Nm = {job.pipeline.Nm}")
-    if job.sync.mode in ("wsp", "ssp"):
+    if "D" in plan.strategy.mode.settings:
         settings.append(f"D {'up to' if job.sync.policy else '='} {job.sync.D}")
     settings += ["deterministic"] * rule.exact + ["emulated device speeds"] * job.emulated
     settings += [job.model.dtype] * bool(job.model.half_dtype)
@@ -38,8 +37,8 @@ def overview(plan: ExecutionPlan) -> Iterator[str]:
     if after := plan.attempt.after:
         afresh = ", with the samples that are left dealt anew" * (not plan.attempt.same_workers)
         yield f"resuming from the checkpoint at step {after.step:,}{afresh}"
-    for rank, role in enumerate(plan.stages[:_MOST_SHOWN] if job.memory.saves else ()):
-        segments = [segment for each in plan.memory_plan(role) for segment in each.segments]
+    for rank, role in enumerate(plan.layout.stages[:_MOST_SHOWN] if job.memory.saves else ()):
+        segments = [segment for each in plan.memory_plans(role) for segment in each.segments]
         redone = [len(segment.layers) for segment in segments if segment.recompute]
         swapped = sum(len(segment.layers) for segment in segments if segment.swap)
         means = [f"recomputes {count(sum(redone), 'layer')} in {count(len(redone), 'segment')}"]
@@ -55,7 +54,7 @@ def overview(plan: ExecutionPlan) -> Iterator[str]:
             )
             types = listed([f"{name} {kind}" for name, kind in worker.splits.items()])
             yield f"worker[{number}] splits by {', and by '.join(ratios)}; types: {types}"
-    if job.optimizer.warmup_steps > plan.minibatches:
+    if job.optimizer.warmup_steps > plan.attempt.last:
         yield f"note: the run ends before its {job.optimizer.warmup_steps:,} steps of warm-up do"
 
 
@@ -67,13 +66,13 @@ def staleness(rule: Staleness) -> str:
 def ranks(plan: ExecutionPlan) -> Iterator[str]:
     rows = [("rank", "role", "device", "batch", "cuts", "parameters", "layers")]
     names = role_names(plan.job)
-    for rank, role in enumerate(plan.stages):
-        worker = plan.workers[role.worker]
+    for rank, role in enumerate(plan.layout.stages):
+        worker = plan.layout.workers[role.worker]
         rows.append(
             (
                 str(rank),
                 names[rank],
-                plan.device(rank)
+                plan.layout.device(rank)
                 + (f" ({worker.each('kinds')[role.place]})" if worker.kinds else ""),
                 str(worker.batch_size),
                 str(list(worker.cuts or ())),
@@ -82,14 +81,14 @@ def ranks(plan: ExecutionPlan) -> Iterator[str]:
             )
         )
     held: Counter[int] = Counter()
-    for segment in chain.from_iterable(plan.segments):
+    for segment in chain.from_iterable(plan.layout.segments):
         held[segment.rank] += segment.span.stop - segment.span.start
-    for rank in plan.servers:
+    for rank in plan.layout.servers:
         rows.append(
             (
                 str(rank),
                 names[rank],
-                plan.device(rank),
+                plan.layout.device(rank),
                 "",
                 "",
                 f"{held[rank]:,}",
@@ -102,9 +101,9 @@ def ranks(plan: ExecutionPlan) -> Iterator[str]:
         if hosts
         else rows
     )
-    if plan.rule.exact and plan.servers:
-        copies = len(plan.workers) * ((plan.rule.bound or 0) + 1)
-        nbytes = copies * sum(block.nbytes for block in plan.blocks)
+    if plan.rule.exact and plan.layout.servers:
+        copies = len(plan.layout.workers) * ((plan.rule.bound or 0) + 1)
+        nbytes = copies * sum(block.nbytes for block in plan.layout.blocks)
         yield f"determinism keeps up to {copies} copies on the servers: {nbytes / 2**20:,.2f} MiB"
 
 
@@ -126,17 +125,15 @@ def _layers(plan: ExecutionPlan, indices: range) -> str:
 
 def schedule(plan: ExecutionPlan) -> Iterator[str]:
     """The start of the deepest worker's schedule, if all its stages were equally fast."""
-    job, role = plan.job, max(plan.stages, key=lambda role: role.stages)
-    place, whole = plan.place(role), job.microbatches == 1
-    if place.stages * place.microbatches * place.chunks > _MOST_DRAWN:
+    pipeline, role = plan.strategy.pipeline, max(plan.layout.stages, key=lambda role: role.stages)
+    chunks, whole = len(role.chunks), pipeline.microbatches == 1
+    if role.stages * pipeline.microbatches * chunks > _MOST_DRAWN:
         return
-    place = place._replace(minibatches=place.minibatches[: 12 if whole else 2])
-    delays = [job.delay(stage, role.stages) for stage in range(role.stages)]
-    rows = timetable(SCHEDULES[job.pipeline.schedule or ""], place, delays, plan.splits_backward)
-    key = "F forward, B backward" + ", W weight gradient" * plan.splits_backward
-    key += ", small letters for later chunks" * (place.chunks > 1)
+    minibatches = plan.attempt.minibatches(role.worker)[: 12 if whole else 2]
+    key = "F forward, B backward" + ", W weight gradient" * pipeline.traits.splits_backward
+    key += ", small letters for later chunks" * (chunks > 1)
     yield f"worker {role.worker}, by {'minibatch' if whole else 'micro-batch'} ({key}, | update):"
-    yield from draw(rows, whole)
+    yield from draw(pipeline.play(role.stages, minibatches), whole)
 
 
 def result(summary: dict[str, Any]) -> str:

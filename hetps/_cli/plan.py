@@ -12,11 +12,12 @@ from hetps._core.errors import InputError, count, listed, suggest
 from hetps._core.units import Bytes
 from hetps._formats import toml
 from hetps._launch import slurm
-from hetps._pipeline.schedules.built_in import SCHEDULES
+from hetps._pipeline.registry import SCHEDULES
 from hetps._planner import launching
 from hetps._planner.candidate import Candidate
 from hetps._planner.groupings import devices_of
 from hetps._planner.plan import ORIGINS, Constraints, SearchResult, plan
+from hetps._sync.strategy import strategy_of
 from hetps._train import job_file
 
 _MARK = "# Written by `hetps plan`, which replaces this file if it still has this line.\n"
@@ -128,7 +129,8 @@ def _verdict(found: SearchResult) -> Iterator[str]:
         f"{count(len(found.topology.devices), 'device')}, grouped by {best.name}; "
         f"{count(sum(fit.batch_size for fit in best.fits), 'sample')} a round"
     )
-    yield f"mode {job.sync.mode}, schedule {best.settings}; {describe.staleness(job.rule)}"
+    staleness = describe.staleness(strategy_of(job).rule)
+    yield f"mode {job.sync.mode}, schedule {best.settings}; {staleness}"
     if hosts := best.servers.hosts:
         sharding = (
             "each with the layers that run on its host" if best.servers.local else "evenly sharded"

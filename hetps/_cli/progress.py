@@ -19,7 +19,9 @@ Show = Callable[[Progress], None]
 
 def status(progress: Progress, plan: ExecutionPlan, waited: float) -> tuple[float, str]:
     """The share that is done, and a line of figures. `waited` is the wall-clock time so far."""
-    before, whole = map(plan.sampler.samples_through, (min(plan.attempt.start), plan.minibatches))
+    before, whole = map(
+        plan.attempt.sampler.samples_through, (min(plan.attempt.start), plan.attempt.last)
+    )
     done = progress.samples / whole
     if limit := plan.job.train.max_seconds:
         done = min(1.0, max(done, progress.seconds / limit))
@@ -35,7 +37,7 @@ def status(progress: Progress, plan: ExecutionPlan, waited: float) -> tuple[floa
 def display(plan: ExecutionPlan) -> Iterator[Show]:
     """Yields a function to call with every report of progress. It shows only some of them."""
     on_terminal, due, start = bool(terminal.columns()), 0.0, time.monotonic()
-    before = plan.sampler.samples_through(min(plan.attempt.start))
+    before = plan.attempt.sampler.samples_through(min(plan.attempt.start))
 
     def show(progress: Progress) -> None:
         nonlocal due

@@ -20,9 +20,11 @@ from hetps._launch import slurm
 from hetps._launch.launcher import supervise
 from hetps._launch.ranks import START_UP_SECONDS
 from hetps._launch.run import train
+from hetps._report import render_run
 from hetps._sweep import grid
 from hetps._sweep.grid import Variant
 from hetps._sweep.sweep import Runner, Sweep, SweepManifest
+from hetps._train.folder import RunFolder
 from hetps._train.prepare import prepare
 from hetps._train.run_io import no_display
 from hetps._train.simulate import prepare_simulation, simulate
@@ -155,7 +157,9 @@ def _runner(args: argparse.Namespace, cluster: Cluster | None) -> Runner:
             raise HetpsError(text.partition("hetps: ")[2][:4000].strip() or f"see {log}")
 
     if options.simulates(args):
-        return lambda job, out: simulate(prepare_simulation(job, cluster, args.timing_only), out)
+        return lambda job, out: simulate(
+            prepare_simulation(job, cluster, args.timing_only), RunFolder(out)
+        )
     return launched
 
 
@@ -171,14 +175,14 @@ def _given_ranks() -> Iterator[Runner | None]:
 
     def on_all_ranks(job: Job, out: Path) -> None:
         another(True)
-        train(lambda: job, out, no_display)
+        train(lambda: job, RunFolder(out, render=render_run), no_display)
 
     def not_asked() -> Job:
         raise AssertionError("only rank 0 reads the job")
 
     while transport.rank and another(False):
         with suppress(HetpsError):  # Rank 0 gets it too.
-            train(not_asked, Path(), no_display)
+            train(not_asked, RunFolder(Path()), no_display)
     try:
         yield on_all_ranks
     finally:

@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -15,9 +14,11 @@ from hetps._cli import describe, options, progress, values
 from hetps._comm.transport import supervisor
 from hetps._comm.transport.world import is_first_rank, launcher
 from hetps._core.errors import HetpsError, InputError, warn
+from hetps._core.log import logger
 from hetps._formats.job import Job
 from hetps._launch.launcher import supervise
 from hetps._launch.run import train
+from hetps._report import render_run
 from hetps._train import folder, job_file
 from hetps._train.checkpoint.store import WEIGHTS
 from hetps._train.data_checks import check_test_data
@@ -68,8 +69,9 @@ def run(args: argparse.Namespace) -> int:
         return job
 
     _check_options(args)
+    held = folder.RunFolder(out, args.resume, origin.encode(out), render_run)
     if launcher() and not args.dry_run and not options.simulates(args):
-        return _conclude(train(load, out, _display, args.resume, origin.encode(out)), out)
+        return _conclude(train(load, held, _display), out)
     if not is_first_rank():
         return 0
     # Mistakes are caught here, where no launcher can add its own complaints.
@@ -77,13 +79,14 @@ def run(args: argparse.Namespace) -> int:
     if not args.resume:
         folder.check_unused(out)
     if options.simulates(args) and not args.dry_run:
-        return _conclude(_simulate(args, job, out, origin), out)
+        return _conclude(_simulate(args, job, held), out)
     if not args.dry_run:
         # Rank 0 does the costly check itself, and alone knows whether a checkpoint replaces init.
         model = replace(job.model, check=False, init=None if args.resume else job.model.init)
         return _launch(prepare(replace(job, model=model))[0].job.ranks, args, out)
     plan, dataset = prepare(job, options.cluster(args), args.timing_only)
-    check_test_data(plan, dataset)
+    if not args.timing_only:
+        check_test_data(plan, dataset)
     parts = (describe.overview, describe.schedule, describe.ranks)
     print(*("\n".join(part(plan)) for part in parts), sep="\n\n")
     return 0
@@ -114,14 +117,10 @@ def _check_options(args: argparse.Namespace) -> None:
         )
 
 
-def _simulate(args: argparse.Namespace, job: Job, out: Path, origin: Origin) -> dict[str, Any]:
-    with folder.RunFolder(out, args.resume, origin.encode(out)) as held:
-        simulated_run = prepare_simulation(
-            job, options.cluster(args), args.timing_only, held.inspect()
-        )
-        summary = simulate(simulated_run, held, _display)
-        held.write_report(simulated_run.plan, summary)
-    return summary
+def _simulate(args: argparse.Namespace, job: Job, held: folder.RunFolder) -> dict[str, Any]:
+    with held:
+        prepared = prepare_simulation(job, options.cluster(args), args.timing_only, held.inspect())
+        return simulate(prepared, held, _display)
 
 
 def _launch(ranks: int, args: argparse.Namespace, out: Path) -> int:
@@ -132,7 +131,7 @@ def _launch(ranks: int, args: argparse.Namespace, out: Path) -> int:
             folder.RunFolder(out).tidy_if_free()
         if status != 1 or signalled or not cut_off or restart > args.restarts:
             break
-        print(f"hetps: restart {restart} of {args.restarts}.", file=sys.stderr, flush=True)
+        logger.info("restart %d of %d", restart, args.restarts)
         words.insert(1, "--resume")
     return status
 

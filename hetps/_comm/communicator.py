@@ -13,7 +13,7 @@ from hetps._comm.dispatcher import Dispatcher
 from hetps._comm.nonblocking import NonBlocking
 from hetps._comm.operands import builtin, checked_rank, form_of, view_out, writable_view
 from hetps._comm.transport import departures
-from hetps._comm.transport.base import Topic
+from hetps._comm.transport.base import USER
 from hetps._comm.transport.channel import Channel
 from hetps._comm.transport.mpi import MpiTransport
 from hetps._comm.transport.world import join_job, load_mpi, world
@@ -449,9 +449,7 @@ class Communicator:
 
     def _channel(self, peer: int) -> Channel[tuple[bool, bool]]:
         transport = self._dispatcher.point_to_point
-        return Channel(
-            transport, checked_rank(peer, self.size), Topic.USER, incoming=tuple[bool, bool]
-        )
+        return Channel(transport, checked_rank(peer, self.size), USER, incoming=tuple[bool, bool])
 
 
 def _checked_timeout(timeout: float) -> float:

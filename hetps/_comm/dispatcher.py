@@ -4,36 +4,33 @@ import contextvars
 import secrets
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import msgspec
 import numpy as np
 
-from hetps._comm import tuning as choice
-from hetps._comm.algorithms import registry
-from hetps._comm.algorithms.collective import KINDS, Distribution, Team
-from hetps._comm.algorithms.plan import Plan
+from hetps._comm import tuning
+from hetps._comm.algorithms.collective import KINDS, Distribution
+from hetps._comm.algorithms.registry import DIRECT
 from hetps._comm.algorithms.task import Task
-from hetps._comm.backends import mpi as library
-from hetps._comm.backends import plans as slices
-from hetps._comm.backends.executor import execute
 from hetps._comm.backends.gpus import GpuContext
-from hetps._comm.backends.shared_memory import best_handshake
+from hetps._comm.backends.handshake import AGREED, UNSURE
 from hetps._comm.background import Background
 from hetps._comm.call import Agreement, ArraySpec, Call, agree, agree_on, digest, guess, mismatch
+from hetps._comm.group import Choice, ProcessGroup
 from hetps._comm.operands import Operands, describe, like, plain_operands
-from hetps._comm.transport.channel import share, together
+from hetps._comm.transport.channel import together
+from hetps._comm.transport.gpu import GpuTransport
 from hetps._comm.transport.mpi import MpiTransport
+from hetps._comm.transport.routes import survey
 from hetps._core.devices import HOST, Array, Device, Gpu, as_tensor, device_of, gpu, is_tensor, view
 from hetps._core.errors import HetpsError, PeerTimeoutError
 
 T = TypeVar("T")
 
-# No call has these digests. The first says that a rank cannot tell what the others are doing.
-_UNSURE, _SETTLED = 0, 1
 _NOTE_BYTES = 240
 _REMEMBERED = 1024
+_ANY_SIZE = 2**62
 _NON_BLOCKING = Call("a non-blocking call")
 
 
@@ -43,8 +40,7 @@ class _Prepared(NamedTuple):
     opening: int
     task: Task
     result: ArraySpec | None
-    algorithm: str
-    plan: Plan | None
+    choice: Choice
 
 
 class Dispatcher:
@@ -52,22 +48,17 @@ class Dispatcher:
         self.transport = transport
         self.point_to_point = transport.for_another_thread()
         """For `send` and `recv`, which go on while a non-blocking call uses `transport`."""
-        self.handshake = transport.loop.run(best_handshake(transport))
+        self.group = ProcessGroup(transport, slice_bytes=None)
+        self.handshake = self.group.connect(transport.comm, tuning.shared(transport), False)
+        self.team = self.group.team
         self._fastest = self.handshake.speed_up(
             self._repeat, lambda k, e: self.fail(KINDS[k].name, e)
         )
         self.shortcut = self._fastest
         self.background = Background()
-        numbers = {host: number for number, host in enumerate(dict.fromkeys(transport.hosts))}
-        self.team = Team(
-            transport.rank, transport.size, 0, tuple(map(numbers.__getitem__, transport.hosts))
-        )
         self.unusable: str | None = None
         """Why no more calls can be made."""
         self._cut_short = False
-        self.gpus: GpuContext | None = None
-        self.choosers = {False: choice.Chooser(self.handshake, self._rank_0s_tuning(gpu=False))}
-        """By whether the buffers are on GPUs."""
         self._remembered: dict[tuple[object, ...], _Prepared] = {}
         # Overflow gives infinity without a word, as it does in C and in MPI.
         self._quietly = contextvars.Context().run
@@ -75,18 +66,21 @@ class Dispatcher:
         self.identity = self.share("Communicator", secrets.token_hex(16), str)[0]
         """The same on all ranks, and no other engine's."""
 
+    @property
+    def gpus(self) -> GpuContext | None:
+        return self.group.gpus
+
     def close(self) -> None:
         """Frees all that it holds. Every rank calls it, for its engines in the same order."""
         self.retire()
         if self.gpus:
             self.gpus.close_ipc()
         self.transport.close(self.point_to_point)  # Which also shows that all ranks are here.
-        self.close_nccl()
-        self.gpus, self.choosers, self._remembered = None, {}, {}
+        self.close_group()
+        self.group, self._remembered = ProcessGroup(self.transport), {}
 
-    def close_nccl(self) -> None:
-        if self.gpus and self.gpus.nccl:
-            self.gpus.nccl.close(abort=self._cut_short)
+    def close_group(self) -> None:
+        self.group.close(abort=self._cut_short)
 
     def flush(self) -> None:
         """Leaves no message under way, as MPI requires before it ends."""
@@ -180,7 +174,7 @@ class Dispatcher:
                 self._remember(kind, typical, prepared)
             done, result, call = self._carry_out(prepared, call, source, target)
         elif not opened:
-            self.guard(name, self.handshake.meet, _UNSURE)
+            self.guard(name, self.handshake.meet, UNSURE)
         while not done:
             calls = self.share(name, call, Call)
             if len({each.root for each in calls}) > 1:
@@ -188,7 +182,7 @@ class Dispatcher:
             agreed = agree(calls, team)
             if agreed.task.gpu:
                 self.use_gpu(device)
-            prepared = self._prepare(_SETTLED, call, agreed)
+            prepared = self._prepare(AGREED, call, agreed)
             done, result, call = self._carry_out(prepared, call, source, target)
         if result is None or out is not None:
             return None if result is None else out
@@ -197,7 +191,7 @@ class Dispatcher:
     def insist(self, call: Call, name: str) -> None:
         """Raises on every rank unless all made this call, and without a problem."""
         self.take_turn()
-        opening = _UNSURE if call.problem else digest(call)
+        opening = UNSURE if call.problem else digest(call)
         if self.guard(name, self.handshake.meet, opening) and not call.problem:
             return
         calls = self.share(name, call, Call)
@@ -245,6 +239,7 @@ class Dispatcher:
             "end the job, or make a new hetps.Communicator on every rank"
         )
         self._cut_short = True
+        self.close_group()  # Or NCCL's kernels would hold the stream for ever.
         self.shortcut = self._fastest = self.call
         if isinstance(error, PeerTimeoutError):
             raise PeerTimeoutError(f"in {name}, {error}") from None
@@ -254,18 +249,17 @@ class Dispatcher:
 
     def use_gpu(self, device: Device | None) -> GpuContext:
         """Call on every rank. A rank without a `device` takes its current one."""
-        if not self.gpus:
-            mine = self.together(lambda: device if isinstance(device, Gpu) else gpu())
-            tuning = self._rank_0s_tuning(gpu=True)
-            with mine.current():
-                self.gpus = self.guard("the set-up for GPUs", GpuContext, self.transport, mine)
-            self.choosers[True] = choice.Chooser(self.handshake, tuning, self.gpus)
-        return self.gpus
+        if self.gpus:
+            return self.gpus
+        mine = self.together(lambda: device if isinstance(device, Gpu) else gpu())
 
-    def tuning_key(self, gpu: bool) -> str:
-        return choice.cluster_key(
-            self.transport.hosts, "GPUs" if gpu else self.handshake.description
-        )
+        def set_up() -> GpuContext:
+            routes = survey(self.transport, mine)
+            return GpuContext(GpuTransport(self.transport, mine, routes), mine, routes)
+
+        with mine.current():
+            self.group.use_gpus(gpus := self.guard("the set-up for GPUs", set_up))
+        return gpus
 
     def _try_to_prepare(self, opening: int, call: Call, agreed: Agreement) -> _Prepared | None:
         """The other ranks may be making another call, and must not be left waiting."""
@@ -275,15 +269,7 @@ class Dispatcher:
             return None
 
     def _prepare(self, opening: int, call: Call, agreed: Agreement) -> _Prepared:
-        task, plan = agreed.task, None
-        algorithm = self.choosers[task.gpu].choose(task, call.algorithm)
-        if algorithm not in (registry.DIRECT, registry.MPI, registry.NCCL):
-            team = task.team
-            if task.gpu and self.gpus:
-                team = team._replace(order=self.gpus.order)
-                self.gpus.announce_fall_backs(from_nccl=call.algorithm == "auto")
-            plan = registry.plan_for(task.collective, algorithm, team)
-        return _Prepared(opening, task, agreed.result, algorithm, plan)
+        return _Prepared(opening, *agreed, self.group.choose(agreed.task, call.algorithm))
 
     def _carry_out(
         self, prepared: _Prepared, call: Call, source: Array | None, target: Array | None
@@ -291,14 +277,14 @@ class Dispatcher:
         """Whether the ranks agreed; the result; and what this rank has to say if they did not."""
         task = prepared.task
         home = self.gpus.device if task.gpu and self.gpus else HOST
-        device = HOST if prepared.algorithm in (registry.DIRECT, registry.MPI) else home
+        device = HOST if prepared.choice.backend.on_host else home
         with home.current():
             try:
                 if prepared.result and target is None:
                     target = home.empty(prepared.result.shape, task.dtype)
                 operands = Operands(task, call.axes, source, target, device)
             except MemoryError as error:
-                self.guard(call.name, self.handshake.meet, _UNSURE)
+                self.guard(call.name, self.handshake.meet, UNSURE)
                 return False, None, Call(call.name, problem=_no_memory(error))
             arrays = (operands.x, operands.out)
             if done := self.guard(call.name, self._quietly, self._perform, prepared, *arrays):
@@ -307,35 +293,18 @@ class Dispatcher:
         return done, target, call
 
     def _perform(self, prepared: _Prepared, x: Array, out: Array) -> bool:
-        opening, task, _, algorithm, plan = prepared
-        if algorithm == registry.DIRECT:
+        opening, task, _, choice = prepared
+        if choice.backend is self.handshake:  # The data rides along with the digests.
             return self.handshake.direct(opening, task, x, out)
-        if not self.handshake.meet(opening):
-            return False
-        gpus = self.gpus if task.gpu else None
-        if plan and gpus:
-            self.transport.loop.run(
-                execute(plan, task, gpus.transport, x, out, slice_bytes=slices.ON_GPUS)
-            )
-        elif plan:
-            short = task.longest * task.dtype.itemsize <= slices.SHORTEST
-            width = slices.LONGEST if short else self._slice_bytes
-            self.transport.loop.run(execute(plan, task, self.transport, x, out, slice_bytes=width))
-        elif algorithm == registry.NCCL and gpus and gpus.nccl:
-            gpus.nccl.run(task, x, out)
-        else:
-            library.run(self.transport.comm, task, x, out)
-        return True
-
-    @cached_property
-    def _slice_bytes(self) -> int:
-        return self.transport.loop.run(slices.fitting_slice(self.transport))
+        if agreed := self.handshake.meet(opening):
+            self.transport.loop.run(choice.run(x, out))
+        return agreed
 
     def _all_gather(self, name: str, message: bytes, width: int) -> list[bytes]:
         mine = np.frombuffer(message[:width].ljust(width), np.uint8)
         rows = np.empty((self.team.size, width), np.uint8)
         task = agree_on(Call("all_gather", x=ArraySpec("uint8", (width,))), self.team).task
-        self.guard(name, self.handshake.direct, _SETTLED, task, mine, rows.reshape(-1))
+        self.guard(name, self.handshake.direct, AGREED, task, mine, rows.reshape(-1))
         return [row.tobytes() for row in rows]
 
     def _remember(self, kind: int, call: Call, prepared: _Prepared) -> None:
@@ -345,17 +314,11 @@ class Dispatcher:
         assert call.x
         key = (kind, call.op, call.root, call.algorithm, task.dtype, call.x.shape)
         self._remembered[key] = prepared
-        if (
-            call.algorithm == "auto"
-            and (most := self.choosers[False].direct_up_to(task.collective)) >= 0
-        ):
+        bands = self.group.table(gpu=False).get(task.collective.name, ())
+        others = (band.from_bytes for band in bands if band.algorithm != DIRECT)
+        # Up to this size "auto" is sure to mean "direct", which the C extension runs by itself.
+        if call.algorithm == "auto" and (most := min(others, default=_ANY_SIZE) - 1) >= 0:
             self.handshake.learn(call, task, most)
-
-    def _rank_0s_tuning(self, gpu: bool) -> choice.Table:
-        """Other hosts may have another file, or none, and all ranks must choose alike."""
-        key = self.tuning_key(gpu)
-        table = self.together(lambda: choice.load(key) if self.team.rank == 0 else {})
-        return self.transport.loop.run(share(self.transport, table, choice.Table))[0]
 
 
 def _no_memory(error: MemoryError) -> str:

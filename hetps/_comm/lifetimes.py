@@ -8,12 +8,12 @@ provided that all of them have dropped it.
 
 import atexit
 import os
-import sys
 from collections import Counter
 
 from hetps._comm.dispatcher import Dispatcher
 from hetps._comm.transport.world import load_mpi
 from hetps._core.errors import PeerTimeoutError
+from hetps._core.log import logger
 
 # Both by `Dispatcher.identity`, which is the same on all ranks, and so gives them one order.
 _open: dict[str, Dispatcher] = {}
@@ -62,6 +62,6 @@ def _at_exit() -> None:
         try:
             dispatcher.flush()
         except PeerTimeoutError as error:
-            print(f"hetps: in the last send, {error}", file=sys.stderr)
+            logger.info("in the last send, %s", error)
     for dispatcher in engines:
-        dispatcher.close_nccl()
+        dispatcher.close_group()

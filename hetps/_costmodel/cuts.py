@@ -11,24 +11,26 @@ from hetps._costmodel.job import JobCostModel
 from hetps._costmodel.splits import with_splits
 from hetps._formats.job import Job, WorkerConfig
 from hetps._model.interface import Model
+from hetps._sync.strategy import pipeline_of
 
 
-def with_cuts(job: Job, model: Model, budget: JobCostModel) -> tuple[WorkerConfig, ...]:
+def with_cuts(job: Job, model: Model, costs: JobCostModel) -> tuple[WorkerConfig, ...]:
     """The [[worker]] tables, with layer indices as cuts, and with their splits."""
+    pipeline = costs.workload.pipeline
     known: dict[object, tuple[int, ...] | None] = {}
 
     def best(worker: WorkerConfig) -> tuple[int, ...] | None:
-        plain = budget.pipeline(worker)
+        plain = costs.pipeline(worker)
         if (
             key := (plain.placements, worker.batch_size, repr((worker.shares, worker.splits)))
         ) not in known:
             # Where a budget is tight, activations can be saved, and weights cannot.
-            lean = budget.pipeline(worker, dataclasses.replace(budget.workload, recompute=True))
+            lean = costs.pipeline(worker, dataclasses.replace(costs.workload, recompute=True))
             known[key] = plain.cuts() or lean.cuts() or lean.lightest_cuts()
         return known[key]
 
     def cuts(number: int, worker: WorkerConfig) -> tuple[int, ...]:
-        chunks, layers = job.chunks(worker), len(model.layers)
+        chunks, layers = pipeline.chunks_of(worker.stages), len(model.layers)
         has = f"worker[{number}] has {worker.stages} stages" + f" of {chunks} chunks" * (chunks > 1)
         if worker.stages * chunks > layers:
             raise InputError(
@@ -53,7 +55,7 @@ def with_cuts(job: Job, model: Model, budget: JobCostModel) -> tuple[WorkerConfi
         worker = replace(worker, cuts=_checked(cuts(number, worker), number, job, model))
         if worker.ranks == worker.stages:
             return worker
-        return with_splits(worker, number, model, budget.pipeline(worker))
+        return with_splits(worker, number, model, costs.pipeline(worker))
 
     return tuple(completed(*each) for each in enumerate(job.worker))
 
@@ -65,11 +67,11 @@ def _checked(cuts: Sequence[int], number: int, job: Job, model: Model) -> tuple[
             f"worker[{number}].cuts is {list(job.worker[number].cuts or ())}, but cuts must rise, "
             f"and lie from 1 to {layers - 1} for a model of {count(layers, 'layer')}."
         )
-    for name, reach in model.reach.items() if job.pipeline.schedule == "pipedream" else ():
+    for name, reach in model.reach.items() if pipeline_of(job).staggers else ():
         if any(cut in reach[1:] for cut in cuts):
             raise InputError(
-                f'"pipedream" runs each stage on weights of another age, so {name} cannot be tied '
-                f'across the stages of worker[{number}]; use "2bw" or "hetpipe".'
+                f'"{job.pipeline.schedule}" runs each stage on weights of another age, so {name} '
+                f'cannot be tied across the stages of worker[{number}]; use "2bw" or "hetpipe".'
             )
     return tuple(cuts)
 

@@ -1,34 +1,66 @@
-"""A job's seats in a cluster, as the simulated transport sees them."""
+"""A cluster's links and devices, as a simulation sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
-from hetps._comm.transport.simulated import ComputeTime, Hardware, NetworkPath
+from hetps._comm.transport.loop import Future
+from hetps._comm.transport.simulated import Network, NetworkPath, Simulation
 from hetps._costmodel.device import bandwidth_or_default
 from hetps._costmodel.topology import Placement, Topology
 from hetps._formats.cluster import OVERHEAD
 from hetps._model.costs import OpCost
+from hetps._pipeline.processor import Processor
+
+T = TypeVar("T")
 
 
-class ClusterHardware(Hardware):
-    def __init__(self, topology: Topology, placements: Sequence[Placement]) -> None:
-        super().__init__(topology.noise)
-        self._topology, self._placements = topology, placements
+class SimulatedProcessor(Processor):
+    """Does the work at once, and then lets the time pass that the cost model gives it."""
 
-    def task(self, rank: int, op_cost: OpCost, slowdown: float) -> ComputeTime:
-        placement = self._placements[rank]
-        host = self._topology.hosts[placement.host]
-        cores = (f"the cores of {host.name}", host.cores) if host.cores else None
-        if not placement.kind:
-            seconds = OVERHEAD + op_cost.traffic / bandwidth_or_default(host.memory_bandwidth)
-            return ComputeTime(seconds, cores, seconds)
-        seconds = (device_costs := self._topology.device_costs(placement)).seconds(op_cost)
-        on_a_core = device_costs.overhead(1) + seconds * (device_costs.kind.device == "cpu")
-        return ComputeTime(
-            device_costs.overhead(slowdown) + slowdown * seconds + op_cost.stalled, cores, on_a_core
+    def __init__(
+        self, simulation: Simulation, rank: int, topology: Topology, placement: Placement
+    ) -> None:
+        super().__init__(simulation.ranks[rank])
+        self._simulation, self._host, self._busy_until = (
+            simulation,
+            topology.hosts[placement.host],
+            0.0,
         )
+        self._costs = topology.device_costs(placement) if placement.kind else None
+
+    async def compute(self, work: Callable[[], T], cost: OpCost, slowdown: float = 1.0) -> T:
+        simulation, loop, result = self._simulation, self.transport.loop, work()
+        seconds, on_a_core = self._seconds(cost, slowdown)
+        # A rank computes one thing at a time, whichever of its tasks asks.
+        self._busy_until = max(self._busy_until, loop.now()) + simulation.varied(seconds)
+        ended = loop.sleep_until(self._busy_until)
+        if self._host.cores:  # Ranks share them as flows share a link.
+            served: Future[None] = Future()
+            cores = simulation.shared(f"the cores of {self._host.name}", self._host.cores)
+            cores.carry(on_a_core, lambda: served.set(None))
+            await served
+        await ended
+        return result
+
+    def _seconds(self, cost: OpCost, slowdown: float) -> tuple[float, float]:
+        """In all, if it has a core whenever it needs one; and on a core."""
+        if not (device := self._costs):  # A server.
+            seconds = OVERHEAD + cost.traffic / bandwidth_or_default(self._host.memory_bandwidth)
+            return seconds, seconds
+        seconds = device.seconds(cost)
+        on_a_core = device.overhead(1) + seconds * (device.kind.device == "cpu")
+        return device.overhead(slowdown) + slowdown * seconds + cost.stalled, on_a_core
+
+
+class ClusterNetwork(Network):
+    """The paths between ranks that have these placements."""
+
+    def __init__(self, topology: Topology, placements: Sequence[Placement]) -> None:
+        super().__init__([each.host for each in placements], topology.noise)
+        self._topology = topology
 
     def path(self, source: int, dest: int) -> NetworkPath:
-        here, there = self._placements[source].host, self._placements[dest].host
+        here, there = self.hosts[source], self.hosts[dest]
         wire = self._topology.wire(here, there)
         if here != there:
             return NetworkPath(wire.latency, self._topology.shared(here, there))

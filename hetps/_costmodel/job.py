@@ -1,7 +1,8 @@
 """What each stage of a job will hold, and the refusal of a job that will not fit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 
 from hetps._core.errors import InputError
 from hetps._core.units import Bytes
@@ -13,21 +14,18 @@ from hetps._costmodel.topology import Topology, nominal, nominal_placements
 from hetps._costmodel.workload import StageWorkload
 from hetps._formats.job import Job, WorkerConfig
 from hetps._formats.roles import role_names
+from hetps._model.costs import OpCost
 from hetps._model.interface import Model
 
 
 class JobCostModel:
-    """It looks into the model only when asked, which for PyTorch's takes a few passes."""
+    """The time and memory of a job's stages. It looks into the model only when it is asked."""
 
     def __init__(self, job: Job, model: Model, topology: Topology | None) -> None:
-        """A job with a `topology` is seated there. Any other has its own devices at typical speeds."""
-        self._job, self._model, self._given, self.workload = (
-            job,
-            model,
-            topology,
-            StageWorkload.of(job),
-        )
-        self._memory_plan: dict[object, MemoryPlan] = {}
+        """Without a `topology`, the job's own devices are taken to have typical speeds."""
+        self._job, self._model, self._given = job, model, topology
+        self.workload = StageWorkload.of(job)
+        self._memory_plans: dict[object, MemoryPlan] = {}
 
     @cached_property
     def topology(self) -> Topology:
@@ -38,35 +36,50 @@ class JobCostModel:
     ) -> PipelineCostModel:
         placements = placements_of(worker) if self._given else nominal_placements(worker)
         given = given_splits(worker, self._model) if worker.ranks > worker.stages else ()
-        batch_size, chunks = worker.batch_size or 0, self._job.chunks(worker)
+        workload, room = workload or self.workload, self._job.memory.room
         return PipelineCostModel(
-            self.topology,
-            placements,
-            workload or self.workload,
-            batch_size,
-            chunks,
-            self._job.memory.room,
-            given,
+            self.topology, placements, workload, worker.batch_size or 0, room, given
         )
 
-    def memory_plan(
-        self, worker: WorkerConfig, stage: int, chunks: Sequence[range]
-    ) -> list[MemoryPlan]:
+    def _chunks(self, worker: WorkerConfig, stage: int) -> Iterator[tuple[int, range]]:
+        """The number and the layers of each part on the stage."""
+        edges = pairwise([0, *map(int, worker.cuts or ()), len(self._model.layers)])
+        homes = zip(self.workload.pipeline.placement(worker.stages), edges, strict=True)
+        return ((part, range(*edge)) for part, (home, edge) in enumerate(homes) if home == stage)
+
+    def memory_plans(self, worker: WorkerConfig, stage: int) -> list[MemoryPlan]:
+        """For each chunk of a worker that has its cuts."""
         pipeline, found = self.pipeline(worker), []
-        for number, layers in enumerate(chunks):
-            part = number * worker.stages + stage
-            key = (
-                pipeline.placement(part)[1:],
-                worker.shares,
-                worker.batch_size,
-                pipeline.held(part),
-                pipeline.chunks,
-                layers,
-            )
-            if key not in self._memory_plan:
-                self._memory_plan[key] = MemoryPlan.choose(pipeline, part, layers, self._job.memory)
-            found.append(self._memory_plan[key])
+        for part, layers in self._chunks(worker, stage):
+            device, held = pipeline.placement(part)[1:], pipeline.held(part)
+            key = (device, worker.shares, worker.batch_size, held, pipeline.chunks, layers)
+            if key not in self._memory_plans:
+                self._memory_plans[key] = MemoryPlan.choose(
+                    pipeline, part, layers, self._job.memory
+                )
+            found.append(self._memory_plans[key])
         return found
+
+    def op_costs(self, worker: WorkerConfig, stage: int, member: int) -> list[OpCost]:
+        """For each chunk, what memory optimisations and a split make of its passes."""
+        chunks = dict(self._chunks(worker, stage))
+        costs = [OpCost(layers=layers) for layers in chunks.values()]
+        if self._job.memory.saves:
+            plans = self.memory_plans(worker, stage)
+            costs = [c._replace(redone=plan.redone) for c, plan in zip(costs, plans, strict=True)]
+        if worker.widths[stage] == 1:
+            return costs
+        split = self.pipeline(worker).splitter(min(chunks))
+        shares = split.ratios[0].shares
+
+        def shared(cost: OpCost) -> OpCost:
+            computing = (shares * sum(split.seconds(index, 1) for index in cost.layers)).max()
+            rest = max(0, float(split.stage(cost.layers.start, cost.layers.stop) - computing))
+            return cost._replace(
+                share=float(shares[member]), stalled=rest / len(self.workload.works)
+            )
+
+        return [*map(shared, costs)]
 
     def check(self, stages: Sequence[Sequence[MemoryPlan]]) -> None:
         """`stages` has the tactics of each stage's rank."""

@@ -17,6 +17,7 @@ from hetps._costmodel.workload import StageWorkload
 from hetps._formats.job import WorkerConfig
 from hetps._model.costs import running_total
 from hetps._model.tensor_parallel.types import Split
+from hetps._pipeline.schedule import Peak
 
 _UNLIMITED = 1e24
 _OVERFULL = 1e100  # Seconds. Not infinite, so that a coarse search still makes for cuts that fit.
@@ -37,7 +38,6 @@ class PipelineCostModel:
         placements: Sequence[Placement],
         workload: StageWorkload,
         batch_size: int,
-        chunks: int = 1,
         budget: float | None = None,
         given: Sequence[Split] = (),
     ) -> None:
@@ -49,12 +49,13 @@ class PipelineCostModel:
             workload,
             batch_size,
         )
-        self.chunks, self.parts = chunks, chunks * len(placements)
-        self._pieces = min(workload.microbatches, batch_size)
+        self.stage_of = workload.pipeline.placement(len(placements))
+        self.chunks, self.parts = self.stage_of.count(0), len(self.stage_of)
+        self._pieces = min(workload.pipeline.microbatches, batch_size)
         self.largest_piece = -(-batch_size // self._pieces)
         self._sizes, self._actions = (
             _totals(topology),
-            1 + workload.microbatches * len(workload.works),
+            1 + workload.pipeline.microbatches * len(workload.works),
         )
         memories = (
             [topology.device_costs(each).kind.memory for each in placement.members]
@@ -63,7 +64,7 @@ class PipelineCostModel:
         self.rooms = [min(filter(None, (*own, budget, _UNLIMITED))) for own in memories]
 
     def placement(self, part: int) -> Placement:
-        return self.placements[part % len(self.placements)]
+        return self.placements[self.stage_of[part]]
 
     def computing(self, part: int, first: Edge, stop: Edge) -> Array:
         placement, workload = self.placement(part), self.workload
@@ -86,7 +87,7 @@ class PipelineCostModel:
 
     def splitter(self, part: int, shares: Sequence[float] = ()) -> TensorParallelCostModel:
         """`shares` take the place of the job's."""
-        own, types = self._given[part % len(self.placements)]
+        own, types = self._given[self.stage_of[part]]
         given = (tuple(shares or own), tuple(types.items()))
         return _splitter(
             self.topology,
@@ -102,7 +103,8 @@ class PipelineCostModel:
         types: dict[str, str] = {}
         for part, edges in enumerate(pairwise([0, *cuts, len(self.topology.profile)])):
             if self.placement(part).helpers:
-                chunk, stage = divmod(part, len(self.placements))
+                stage = self.stage_of[part]
+                chunk = self.stage_of[:part].count(stage)
                 best = self.splitter(part, shares[stage] if chunk else ()).best(range(*edges))
                 shares[stage], types = [*best.shares], types | dict(best.types)
         return (
@@ -128,29 +130,27 @@ class PipelineCostModel:
         crossing = self._pieces * self.topology.profile.crossing(self.batch_size / self._pieces)
         seconds = np.zeros(())
         for other, cut in ((part - 1, first), (part + 1, stop)):
-            if 0 <= other < self.parts:
+            if 0 <= other < self.parts and self.stage_of[other] != self.stage_of[part]:
                 wire = self.topology.wire(self.placement(other).host, self.placement(part).host)
                 # A header goes ahead of the arrays.
                 seconds = seconds + 2 * self._pieces * wire.latency + crossing[cut] / wire.bandwidth
         return seconds
 
-    def held(self, part: int) -> tuple[int, int]:
-        """Versions and micro-batches. A stage's chunks are taken to hold equally many of those."""
-        versions, tapes = self.workload.held(
-            part % len(self.placements), len(self.placements), self.chunks
-        )
-        return versions, min(-(-tapes // self.chunks), versions * self._pieces)
+    def held(self, part: int) -> Peak:
+        """A stage's chunks are taken to hold equally many micro-batches."""
+        versions, *passes = self.workload.pipeline.peak(self.stage_of[part], len(self.placements))
+        return Peak(versions, *(min(-(-n // self.chunks), versions * self._pieces) for n in passes))
 
     def besides_activations(self, part: int, first: Edge, stop: Edge) -> Array:
-        sizes, samples, (versions, tapes) = self._sizes, self.largest_piece, self.held(part)
+        sizes, samples, (versions, _, deferred) = self._sizes, self.largest_piece, self.held(part)
         total = (self.workload.copies + versions) * self._weights(first, stop)
         if self.placement(part).helpers:
             total *= self.splitter(part).ratios[0].shares.max()
         total += sizes.state[stop] - sizes.state[first]
         total += samples * _most(sizes.scratch, first, stop) + _most(sizes.workspace, first, stop)
-        if self.workload.schedule == "zero-bubble":
+        if deferred:
             # Until the weights' turn comes, each layer's errors wait beside its inputs.
-            total += min(tapes, part + 1) * self._kept(part, first, stop)
+            total += deferred * self._kept(part, first, stop)
         return total
 
     def memory(self, part: int, first: Edge, stop: Edge) -> Array:
@@ -168,7 +168,7 @@ class PipelineCostModel:
         )
 
     def room(self, part: int) -> float:
-        return self.rooms[part % len(self.placements)] / self.chunks
+        return self.rooms[self.stage_of[part]] / self.chunks
 
     def loads(self, cuts: Sequence[int]) -> list[ChunkCost]:
         edges = enumerate(pairwise([0, *cuts, len(self.topology.profile)]))
@@ -181,8 +181,8 @@ class PipelineCostModel:
 
     def by_stage(self, by_part: Sequence[float]) -> list[float]:
         """The sum over each stage's chunks."""
-        stages = len(self.placements)
-        return [sum(by_part[stage::stages]) for stage in range(stages)]
+        sums: list[float] = np.bincount(self.stage_of, by_part).tolist()
+        return sums
 
     def slowest(self) -> float:
         """The slowest stage's seconds under the best cuts; infinite if there are none."""

@@ -27,8 +27,8 @@ def with_splits(
     parts = [range(*edge) for edge in pairwise([0, *cuts, len(model.layers)])]
     known: dict[str, Product] = {}
     for part, layers in enumerate(parts):
-        if (width := worker.widths[part % worker.stages]) > 1:
-            where = f"worker[{number}] splits stage {part % worker.stages} over {width} devices"
+        if (width := worker.widths[pipeline.stage_of[part]]) > 1:
+            where = f"worker[{number}] splits stage {pipeline.stage_of[part]} over {width} devices"
             _check(where, width, layers, model, given_splits(worker, model)[0])
             assert math.isfinite(pipeline.computing(part, layers.start, layers.stop))
             known |= _products(model, layers)

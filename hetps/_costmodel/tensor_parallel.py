@@ -196,7 +196,7 @@ class TensorParallelCostModel:
         self._device_costs = [topology.device_costs(placement) for placement in placements]
         self._slowdowns = np.array([placement.slowdown for placement in placements])
         self._passes = workload.passes
-        per_byte = workload.traffic / workload.microbatches * self._slowdowns
+        per_byte = workload.traffic / workload.pipeline.microbatches * self._slowdowns
         self.updating: Array = per_byte / [
             device_costs.bandwidth for device_costs in self._device_costs
         ]

@@ -8,14 +8,11 @@ from msgspec import Meta, field
 
 from hetps._core.units import Bytes
 from hetps._formats.toml import Table
-from hetps._sync.mixing import GroupSettings
-from hetps._sync.staleness import Staleness
 
 T = TypeVar("T")
 
 FORMAT = 1
 MAX_RANKS = 65_536
-_PATIENCE = 4  # Groups for each worker; it lets the others run about 8 steps ahead of a straggler.
 
 _Positive = Annotated[int, Meta(ge=1, le=2**40)]
 _Natural = Annotated[int, Meta(ge=0, le=2**40)]
@@ -106,7 +103,7 @@ class OptimizerConfig(Table, frozen=True):
 
 
 class SyncConfig(Table, frozen=True):
-    mode: Literal["wsp", "ssp", "asp", "bsp", "groups"] | None = None
+    mode: str | None = None
     D: _Natural = 0
     servers: Annotated[int, Meta(ge=0, le=MAX_RANKS)] | None = None
     pull: Literal["eager", "lazy"] = "eager"
@@ -120,9 +117,7 @@ class SyncConfig(Table, frozen=True):
 
 
 class PipelineConfig(Table, frozen=True):
-    schedule: (
-        Literal["hetpipe", "gpipe", "1f1b", "interleaved", "zero-bubble", "pipedream", "2bw"] | None
-    ) = None
+    schedule: str | None = None
     Nm: _Few | None = None
     microbatches: _Few | None = None
     chunks: _Few = 2
@@ -250,36 +245,3 @@ class Job(Table, frozen=True, kw_only=True):
     @property
     def has_splits(self) -> bool:
         return any(table.ranks > table.stages for table in self.worker)
-
-    @property
-    def microbatches(self) -> int:
-        """How many pieces a minibatch is really cut into."""
-        whole = self.pipeline.schedule in ("hetpipe", "pipedream")
-        return 1 if whole else self.pipeline.microbatches or 1
-
-    def chunks(self, worker: WorkerConfig) -> int:
-        """How many parts of the model each of a worker's stages runs."""
-        interleaves = self.pipeline.schedule == "interleaved" and worker.stages > 1
-        return self.pipeline.chunks if interleaves else 1
-
-    def delay(self, stage: int, stages: int) -> int:
-        delays = {"hetpipe": self.pipeline.Nm or 1, "pipedream": stages - stage, "2bw": 2}
-        return delays.get(self.pipeline.schedule or "", 1)
-
-    @property
-    def grouping(self) -> GroupSettings | None:
-        patience = _PATIENCE * len(self.workers)
-        return GroupSettings(self.sync.group_size, patience) if self.sync.mode == "groups" else None
-
-    @property
-    def rule(self) -> Staleness:
-        """With the longest delay of any stage."""
-        mode, in_flight = self.sync.mode, self.pipeline.Nm or 1
-        return Staleness(
-            delay=self.delay(0, max(table.stages for table in self.worker)),
-            wave=in_flight if mode == "wsp" else 1,
-            bound=None if mode in ("asp", "groups") else 0 if mode == "bsp" else self.sync.D,
-            exact=self.sync.deterministic,
-            combined=mode == "bsp",
-            stashed=self.pipeline.schedule in ("pipedream", "2bw"),
-        )

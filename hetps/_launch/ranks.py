@@ -3,22 +3,20 @@
 import os
 import signal
 import socket
-import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
 
-from hetps._comm.backends.handshake import Handshake
-from hetps._comm.backends.shared_memory import best_handshake
-from hetps._comm.transport.base import Topic, Transport
+from hetps._comm.transport.base import SHARE, Transport
 from hetps._comm.transport.channel import Channel, share, together
 from hetps._comm.transport.gpu import GpuTransport
 from hetps._comm.transport.mpi import MpiTransport
-from hetps._comm.transport.routes import bind, survey
+from hetps._comm.transport.routes import Routes, bind, survey
 from hetps._comm.transport.world import join_job, load_mpi
 from hetps._core.devices import Device, Gpu
 from hetps._core.errors import InputError, count
+from hetps._core.log import logger
 from hetps._core.threads import THREAD_VARIABLES, limit_threads, usable_cores
 from hetps._data.dataset import Dataset, load_dataset
 from hetps._data.samples import Batch
@@ -27,7 +25,6 @@ from hetps._launch import assignment
 from hetps._train.checkpoint.store import Checkpoint
 from hetps._train.plan.execution import ExecutionPlan
 from hetps._train.prepare import PlanSummary, prepare, trial
-from hetps._train.rank import needs_data
 
 START_UP_SECONDS = 1800.0
 
@@ -38,6 +35,7 @@ class RankContext(NamedTuple):
     carrier: MpiTransport | GpuTransport
     """For buffers on the device."""
     device: Device
+    routes: Routes
     plan: ExecutionPlan
     dataset: Dataset | None
 
@@ -59,9 +57,12 @@ def set_up_ranks(
     plan, dataset = together(transport, lambda: checked or _follow(told, example, transport.rank))
     transport.loop.run(share_cores(transport))
     device = bind(transport, name)
+    routes = Routes([None] * transport.size, [])
     with device.current():
-        carrier = _carrier(transport, device) if plan.job.uses_gpus else transport
-    return RankContext(transport, carrier, device, plan, dataset)
+        if plan.job.uses_gpus:
+            _note(transport, (routes := survey(transport, device)).fall_backs())
+        carrier = GpuTransport(transport, device, routes) if isinstance(device, Gpu) else transport
+    return RankContext(transport, carrier, device, routes, plan, dataset)
 
 
 async def _hand_out(
@@ -74,8 +75,8 @@ async def _hand_out(
             trial(checked[1].train),
         )
         for rank in range(transport.size):
-            Channel(transport, rank, Topic.SHARE).send(told, *inputs, targets)
-    encoded, arrays = await Channel[bytes](transport, 0, Topic.SHARE, incoming=bytes).receive()
+            Channel(transport, rank, SHARE).send(told, *inputs, targets)
+    encoded, arrays = await Channel[bytes](transport, 0, SHARE, incoming=bytes).receive()
     await transport.flush()
     return msgspec.json.decode(encoded, type=PlanSummary), Batch(tuple(arrays[:-1]), arrays[-1])
 
@@ -121,40 +122,12 @@ def _take_roles(launched: MpiTransport, job: Job) -> tuple[MpiTransport, str]:
 
 def _follow(told: PlanSummary, example: Batch, rank: int) -> tuple[ExecutionPlan, Dataset | None]:
     plan = told.plan(example)
-    dataset = load_dataset(told.job) if needs_data(plan, rank) else None
+    dataset = load_dataset(told.job) if plan.layout.reads_data(rank) else None
     if dataset and len(dataset.train) != told.samples:
         raise InputError(f"{dataset.train.samples.source} differs from rank 0's; copy it again.")
     return plan, dataset
 
 
-def shared_handshake(rank: RankContext) -> Handshake | None:
-    """Call on every rank. For those that all-reduce within a host, with nothing to do meanwhile."""
-    transport, plan = rank.transport, rank.plan
-    job, rule = plan.job, plan.rule
-    if plan.servers or not rule.combined or rule.delay > 1 or job.uses_gpus:
-        return None
-    blocks = plan.stages[transport.rank].blocks
-    owners = plan.owners[blocks[0].index] if blocks else [transport.rank]
-    suits = len({transport.hosts[n] for n in owners}) == 1 < len(owners) and all(
-        len(plan.stages[n].blocks) == 1 for n in owners
-    )
-    transport.loop.run(transport.flush())
-    comm = transport.comm.Split(owners[0] if suits else load_mpi().UNDEFINED, transport.rank)
-    if not suits:
-        return None
-    among = MpiTransport(load_mpi().Intracomm(comm), transport.timeout)
-    handshake = among.loop.run(best_handshake(among))
-    among.loop.run(among.flush())
-    comm.Free()
-    return handshake if handshake.shares_memory else None
-
-
-def _carrier(transport: MpiTransport, device: Device) -> MpiTransport | GpuTransport:
-    routes = survey(transport, device)
-    _note(transport, routes.fall_backs())
-    return GpuTransport(transport, device, routes) if isinstance(device, Gpu) else transport
-
-
 def _note(transport: MpiTransport, notes: list[str]) -> None:
     for note in notes if transport.rank == 0 else ():
-        print(f"hetps: {note}.", file=sys.stderr, flush=True)
+        logger.info(note)

@@ -4,13 +4,13 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from hetps._comm.subgroups import connected_groups
 from hetps._comm.transport import supervisor
-from hetps._comm.transport.base import Topic
+from hetps._comm.transport.base import USER
 from hetps._comm.transport.channel import Channel, meet, together
 from hetps._comm.transport.loop import wait_all
 from hetps._comm.transport.world import abort, end_job
@@ -23,25 +23,22 @@ from hetps._core.threads import threads_in_use
 from hetps._formats.job import Job
 from hetps._formats.roles import role_names
 from hetps._launch.failure_detector import FailureDetector, watching
-from hetps._launch.ranks import RankContext, set_up_ranks, shared_handshake
+from hetps._launch.ranks import RankContext, set_up_ranks
+from hetps._pipeline.processor import RealProcessor
 from hetps._train.data_checks import check_test_data
 from hetps._train.folder import RunFolder
 from hetps._train.memory_monitor import MemoryMonitor
-from hetps._train.rank import RankStatus, needs_data, run_rank
+from hetps._train.rank import RankStatus, run_rank
 from hetps._train.run_io import Display, Outcome
 
 _REPORTING_SECONDS = 30  # For rank 0 to end the job over another rank's bad data.
 
 
 def train(
-    load_job: Callable[[], Job],
-    out: Path,
-    display: Display,
-    resume: bool = False,
-    origin: bytes | None = None,
+    load_job: Callable[[], Job], folder: RunFolder, display: Display
 ) -> dict[str, Any] | None:
-    """Call on every rank. Rank 0 alone reads the job and writes `out`, and returns the summary."""
-    with RunFolder(out, resume, origin) as folder, exit_as_error():
+    """Call on every rank. Rank 0 alone reads the job, writes `folder` and returns the summary."""
+    with folder, exit_as_error():
         rank = set_up_ranks(load_job, folder.inspect)
         transport, plan, settings = rank.transport, rank.plan, rank.plan.job.train
         roles = role_names(plan.job)
@@ -87,7 +84,7 @@ def _play(
     rank: RankContext, folder: RunFolder, display: Display, status: RankStatus
 ) -> Outcome | None:
     """A failure here is one rank's, and ends the job."""
-    transport, carrier, device, plan, dataset = rank
+    transport, carrier, device, routes, plan, dataset = rank
     model, role = plan.model, role_names(plan.job)[transport.rank]
     if not plan.job.memory.saves:
         keep_freed_memory()
@@ -102,16 +99,17 @@ def _play(
             status.monitor = MemoryMonitor(
                 device, weights * (model.holds_weights and device is HOST)
             )
-            playing = run_rank(
-                carrier, device, plan, dataset, run_io, status, shared_handshake(rank)
-            )
+            members = plan.layout.process_groups
+            groups = stack.enter_context(connected_groups(transport, carrier, routes, members))
+            processor = RealProcessor(carrier)
+            playing = run_rank(processor, device, groups, plan, dataset, run_io, status)
             outcome = transport.loop.run(_hearing_of_bad_data(rank, playing))
             transport.loop.run(carrier.flush())
             return outcome
     except _ReportedError as error:
         abort(str(error), 2)
     except InputError as error:
-        if transport.rank and needs_data(plan, transport.rank):
+        if transport.rank and plan.layout.reads_data(transport.rank):
             _report_bad_data(rank, f"{role}: {error}")
         end_job(f"{role}: {error}", 2)
     except (HetpsError, OSError) as error:
@@ -138,22 +136,22 @@ async def _hearing_of_bad_data(
     transport = rank.transport
 
     async def listen(peer: int) -> None:
-        channel: Channel[str | None] = Channel(transport, peer, Topic.USER, incoming=str | None)
+        channel: Channel[str | None] = Channel(transport, peer, USER, incoming=str | None)
         if message := (await channel.receive())[0]:
             raise _ReportedError(f"rank {peer} on {transport.hosts[peer]} failed:\n{message}")
 
-    readers = [peer for peer in range(1, transport.size) if needs_data(rank.plan, peer)]
+    readers = [peer for peer in range(1, transport.size) if rank.plan.layout.reads_data(peer)]
     listeners = [transport.loop.spawn(listen(peer)) for peer in readers if not transport.rank]
     outcome = await playing
     if transport.rank in readers:
-        Channel(transport, 0, Topic.USER).send(None)
+        Channel(transport, 0, USER).send(None)
     await wait_all(listeners)
     return outcome
 
 
 def _report_bad_data(rank: RankContext, message: str) -> None:
     """Returns only if rank 0 has not ended the job in time."""
-    Channel(rank.transport, 0, Topic.USER).send(legible(message))
+    Channel(rank.transport, 0, USER).send(legible(message))
     deadline = time.monotonic() + _REPORTING_SECONDS
     while time.monotonic() < deadline:
         rank.transport.poll()  # Not the loop, whose other tasks must not go on.

@@ -183,8 +183,6 @@ class Model(ABC):
     """In 16-bit training, the dtype to which each layer's outputs and gradients are rounded."""
     holds_weights = False
     """Whether it keeps all starting values in memory, until `release`."""
-    computes = True
-    """Whether its arrays have values."""
     classes: int | None = None
     """The number of classes, if the loss is cross-entropy. Labels must be below it."""
     ignores_labels = True
@@ -250,6 +248,10 @@ class Model(ABC):
         """Returns parameters and state under the keys of PyTorch's `state_dict`."""
         named = {**weights, **{alias: weights[name] for alias, name in self.aliases.items()}}
         return {name: values for name, values in named.items() if name not in self.unsaved}
+
+    def saved_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the arrays in its `state_dict`."""
+        return self.for_saving({each.name: each.shape for each in (*self.parameters, *self.state)})
 
     @abstractmethod
     def initial(self, parameter: Parameter) -> Array:

@@ -27,8 +27,6 @@ from hetps._model.layout import Parameter
 class MetaModel(Model):
     """Each layer has one flat parameter, and passes on one array of the right number of bytes."""
 
-    computes = False
-
     def __init__(self, model: Model, merged: bool = True) -> None:
         """A split stage needs its weights as they are, not `merged`."""
         self.dtype, self.example, self.reach = model.dtype, model.example, model.reach
@@ -48,6 +46,7 @@ class MetaModel(Model):
             )
             for index, layer in enumerate(model.layers)
         ]
+        self.unsaved = frozenset(each.name for each in (*self.parameters, *self.state))
 
     def sizes(self) -> Sequence[LayerCost]:
         return self._original.profile.sizes

@@ -1,38 +1,57 @@
-"""A stage's ties to the stages before and after it."""
+"""Carries activations and their gradients between the stages of a pipeline."""
+
+from collections.abc import Sequence
 
 from hetps._comm.transport.base import Topic, Transport
 from hetps._comm.transport.channel import Channel
 from hetps._comm.transport.loop import Signal
 from hetps._core.devices import Device
 from hetps._model.interface import Activations
+from hetps._pipeline.actions import PassKey, StageProgress
 
-Piece = tuple[int, int, int]
-"""A minibatch, a micro-batch, and the part of the model that has run on it."""
-_Header = tuple[Piece, str, float] | None
+_OUTPUTS = Topic(6)
+_Header = tuple[PassKey, str, float] | None
 
 
-class Neighbour:
-    """What it sends is received in the background."""
+class StageLinks:
+    """A stage's channels to the stages with adjacent parts. It receives in the background."""
 
     def __init__(
-        self, transport: Transport, device: Device, peer: int, is_later: bool, changed: Signal
+        self,
+        transport: Transport,
+        device: Device,
+        ranks: Sequence[int],
+        progress: StageProgress,
+        changed: Signal,
     ) -> None:
-        sends, gets = (Topic.GRADIENT, Topic.ACTIVATION)[:: 1 if is_later else -1]
-        self._outgoing: Channel[None] = Channel(transport, peer, gets)
-        self._incoming: Channel[_Header] = Channel(transport, peer, sends, 0, _Header)
-        self.peer, self._changed, self._device = peer, changed, device
-        self.arrived: dict[Piece, Activations] = {}
+        """`ranks` has the rank of each stage. `changed` is notified when something has arrived."""
+        self._transport, self._device, self._progress = transport, device, progress
+        self.ranks, self._changed, at = ranks, changed, progress.position
+        near = {stage for n in at.parts for stage in at.placement[max(0, n - 1) : n + 2]}
+        self._channels: dict[int, Channel[_Header]] = {
+            stage: Channel(transport, ranks[stage], _OUTPUTS, incoming=_Header)
+            for stage in sorted(near - {at.stage})
+        }
 
-    def send(self, piece: Piece, values: Activations) -> None:
-        self._outgoing.send((piece, values.outline, values.loss_count), *values.arrays)
+    def send(self, part: int, key: PassKey, output: Activations) -> None:
+        """To the stage that has `part`, which may be this one."""
+        if channel := self._channels.get(self._progress.position.placement[part]):
+            channel.send((key, output.outline, output.loss_count), *output.arrays)
+        else:
+            self._progress.put(key, output)
 
     def close(self) -> None:
-        self._outgoing.send(None)
+        for channel in self._channels.values():
+            channel.send(None)
 
     async def run(self) -> None:
+        """Returns once the other stages have closed."""
+        await self._transport.loop.gather(map(self._listen, self._channels.values()))
+
+    async def _listen(self, channel: Channel[_Header]) -> None:
         while True:
-            header, arrays = await self._incoming.receive(self._device.empty)
+            header, arrays = await channel.receive(self._device.empty)
             if header is None:
                 return
-            self.arrived[header[0]] = Activations(tuple(arrays), *header[1:])
+            self._progress.put(header[0], Activations(tuple(arrays), *header[1:]))
             self._changed.notify()

@@ -15,6 +15,7 @@ from hetps._planner.fitting import Fit
 from hetps._planner.groupings import Grouping, devices_of
 from hetps._planner.settings import PipelineSettings
 from hetps._planner.traffic import Estimate, Servers
+from hetps._sync.strategy import strategy_of
 
 SEARCH = "search"
 
@@ -67,7 +68,8 @@ class Candidate:
             if kind.device == "cpu" or kind.hardware or len(set(gpus)) == 1:
                 return kind.device
             taken[placement] += 1
-            return f"cuda:{[n for n, name in enumerate(gpus) if name == kind.name][taken[placement] - 1]}"
+            alike = [number for number, name in enumerate(gpus) if name == kind.name]
+            return f"cuda:{alike[taken[placement] - 1]}"
 
         def worker(fit: Fit) -> WorkerConfig:
             names = (
@@ -83,7 +85,11 @@ class Candidate:
         hosts, local = self.servers
         optimizer = job.optimizer
         has_momentum = optimizer.momentum or optimizer.name != "sgd"
-        if optimizer.lookahead is None and has_momentum and job.rule.global_threshold != 0:
+        if (
+            optimizer.lookahead is None
+            and has_momentum
+            and strategy_of(job).rule.global_threshold != 0
+        ):
             optimizer = replace(optimizer, lookahead=True)
         return replace(
             self.settings.apply(job),

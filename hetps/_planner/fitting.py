@@ -16,7 +16,6 @@ from hetps._planner.groupings import Grouping, Team
 
 _MOST_ORDERS = 120
 _SPLIT_WORK = 12  # For each layer of a split stage, in plain stages.
-_IDLE_SHARES = {"gpipe": 1, "1f1b": 1, "interleaved": 1 / 2, "zero-bubble": 1 / 3}
 
 
 class Fit(NamedTuple):
@@ -39,10 +38,15 @@ class Fit(NamedTuple):
     on_cores: list[float]
     """For each part, the seconds of a minibatch that take a core."""
 
+    @property
+    def by_part(self) -> list[Placement]:
+        """Where each part of the model runs."""
+        return [self.placements[stage] for stage in self.pipeline.stage_of]
+
 
 class Fitter:
-    def __init__(self, topology: Topology, chunks: int) -> None:
-        self._topology, self._chunks = topology, chunks
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
         self._known: dict[object, tuple[tuple[int, ...], Fit] | None] = {}
         self._classes = {
             name: name
@@ -108,8 +112,7 @@ class Fitter:
     def pipeline(
         self, placements: Sequence[Placement], batch_size: int, workload: StageWorkload
     ) -> PipelineCostModel:
-        chunks = self._chunks if workload.schedule == "interleaved" and len(placements) > 1 else 1
-        return PipelineCostModel(self._topology, placements, workload, batch_size, chunks)
+        return PipelineCostModel(self._topology, placements, workload, batch_size)
 
     def fit(
         self, team: Team, batch_size: int, workload: StageWorkload, thorough: bool
@@ -137,7 +140,7 @@ class Fitter:
         smallest = self.pipeline(fit.placements, 1, workload)
         least, rooms = np.array(smallest.needs(fit.cuts)), np.array(smallest.rooms)
         share = ((rooms - least) / np.maximum(fit.needs - least, 1)).min()
-        pieces = workload.microbatches
+        pieces = workload.pipeline.microbatches
         return 0 if share < 0 else pieces * int(1 + share * (-(-fit.batch_size // pieces) - 1))
 
 
@@ -158,14 +161,15 @@ def _assess(pipeline: PipelineCostModel, cuts: tuple[int, ...]) -> Fit:
     busiest = max(pipeline.by_stage([load.computing for load in loads]))
     trip = sum(load.computing + load.receiving for load in loads)
     # So many minibatches, or micro-batches, are on their way round at once.
-    abreast = {"hetpipe": workload.in_flight, "gpipe": math.inf}.get(workload.schedule, len(loads))
+    schedule, abreast = workload.pipeline, math.inf
+    if not schedule.holds_all_activations:
+        abreast = schedule.in_flight if schedule.traits.dynamic else len(loads)
     period, latency = max(busiest, trip / abreast), trip
-    if workload.schedule != "hetpipe" and workload.schedule != "pipedream":
-        idle = (trip - period) / min(workload.microbatches, pipeline.batch_size)
-        latency = period + idle * (
-            _IDLE_SHARES.get(workload.schedule, 1) if workload.microbatches >= stages else 1
-        )
-        period = period if workload.schedule == "2bw" else latency
+    if schedule.traits.cuts_minibatch:
+        idle = (trip - period) / min(schedule.microbatches, pipeline.batch_size)
+        is_filled = schedule.flushes and schedule.microbatches >= stages
+        latency = period + idle * (schedule.bubble if is_filled else 1)
+        period = latency if schedule.flushes else period
     needs = pipeline.by_stage([load.memory for load in loads])
     short = sum(max(0, need - room) for need, room in zip(needs, pipeline.rooms, strict=True))
     on_cores = [pipeline.on_cores(part, load.computing) for part, load in enumerate(loads)]

@@ -14,8 +14,9 @@ from hetps._formats.job import Job
 from hetps._planner.candidate import SEARCH, Candidate
 from hetps._planner.refine import refine
 from hetps._planner.search import MERIT, Search
-from hetps._planner.settings import PipelineSettings, schedules_for
+from hetps._planner.settings import PipelineSettings, pipeline_named, schedules_for
 from hetps._planner.simulation import CandidateSimulation
+from hetps._sync.strategy import strategy_of
 from hetps._train.defaults import check_combination
 from hetps._train.prepare import load
 
@@ -61,7 +62,7 @@ def plan(job: Job, cluster: Cluster | None, constraints: Constraints) -> SearchR
         )
     schedules = constraints.schedules or schedules_for(job)
     if any(len(reach) > 1 for reach in model.reach.values()):
-        schedules = [each for each in schedules if each != "pipedream"] or ["2bw"]
+        schedules = [each for each in schedules if not pipeline_named(each).staggers] or ["2bw"]
     search = Search(job, topology, samples, schedules)
     search.run(constraints.origins)
     if not search.found:
@@ -135,7 +136,8 @@ def _why_none(
     if not search.closest:
         return (
             f"no {' or '.join(constraints.origins)} grouping suits these devices, "
-            f"{count(len(topology.profile), 'layer')} and {count(samples, 'sample')} a round. ED needs "
+            f"{count(len(topology.profile), 'layer')} and {count(samples, 'sample')} a round. "
+            "ED needs "
             "two kinds of device, and HD three; leave out --grouping, or raise --round."
         )
     settings, fits = search.closest
@@ -158,14 +160,15 @@ def _why_none(
         remedies.append(f"fewer samples in a round (now {samples:,}), with --round")
     if job.optimizer.name != "sgd" or job.optimizer.momentum:
         remedies.append("plain SGD, which keeps no state")
-    if job.rule.global_threshold != 0 and not job.rule.combined:
+    if strategy_of(job).rule.global_threshold != 0 and not strategy_of(job).rule.combined:
         remedies.append('sync.mode = "bsp", which keeps fewer copies of the weights')
     if job.model.dtype == "float64":
         remedies.append('model.dtype = "float32", which halves it all')
     return (
         f"the model fits nowhere: {Bytes(sum(fit.short for fit in fits))} of memory is short. The "
         f"closest job ({count(len(needs), 'device')}; {settings}) needs {Bytes(need)} on a "
-        f"{placement.kind}, which has {topology.device_costs(placement).kind.memory}. The weights take "
+        f"{placement.kind}, which has {topology.device_costs(placement).kind.memory}. "
+        "The weights take "
         f"{Bytes(weights.sum())}, and the largest layer's {Bytes(weights.max())}. What would help:"
         + "".join(f"\n  - {remedy}" for remedy in remedies)
     )

@@ -17,6 +17,7 @@ from hetps._planner.fitting import Fit, Fitter
 from hetps._planner.groupings import Grouping
 from hetps._planner.settings import PipelineSettings, all_settings, probes
 from hetps._planner.traffic import Traffic
+from hetps._sync.strategy import strategy_of
 
 MERIT = attrgetter("merit")
 
@@ -36,7 +37,7 @@ class Search:
             samples,
             schedules,
         )
-        self._fitter, self._traffic = Fitter(topology, job.pipeline.chunks), Traffic(topology)
+        self._fitter, self._traffic = Fitter(topology), Traffic(topology)
         self._splittable = any(topology.profile.graphs())
         self._tried: set[object] = set()
         self._groupings: dict[object, tuple[str, Grouping]] = {}
@@ -56,11 +57,11 @@ class Search:
             for grouping in groupings.regular(self._topology, speed):
                 self._probe(grouping, SEARCH)
         for key in named:
-            self._try_all_all_settings(key)
+            self._try_all_settings(key)
         limit = self._budget()
         for key in sorted(self._scores, key=self._scores.__getitem__, reverse=True):
             if self._fitter.work < limit or not self.found:
-                self._try_all_all_settings(key)
+                self._try_all_settings(key)
         if SEARCH in origins and self.found:
             self._climb(self._budget())
         if SEARCH in origins and self._splittable:
@@ -119,7 +120,7 @@ class Search:
                 self._probe(grouping, SEARCH, best.settings)
                 if self._fitter.work >= limit:
                     break
-            self._try_all_all_settings(self._key(max(self.found, key=MERIT).grouping))
+            self._try_all_settings(self._key(max(self.found, key=MERIT).grouping))
 
     def _key(self, grouping: Grouping) -> object:
         """The same for groupings that differ only in which of like hosts they use."""
@@ -145,7 +146,7 @@ class Search:
             if not settings.recompute or self._scores.get(key, 0) <= 0:
                 self._try(key, settings)
 
-    def _try_all_all_settings(self, key: object) -> None:
+    def _try_all_settings(self, key: object) -> None:
         for settings in self._all_settings(self._groupings[key][1]):
             self._try(key, settings)
 
@@ -179,7 +180,7 @@ class Search:
             if not self.closest or short < sum(fit.short for fit in self.closest[1]):
                 self.closest = settings, fits
             return []
-        staleness = job.rule.local_threshold + job.rule.wave - 1
+        staleness = strategy_of(job).rule.local_threshold + strategy_of(job).rule.wave - 1
         options = [
             Candidate(origin, settings, fits, servers, estimate, staleness)
             for servers, estimate in self._traffic.estimates(job, fits)

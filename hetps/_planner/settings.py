@@ -1,13 +1,19 @@
 """Ways to run a pipeline: the schedule, Nm, micro-batches and recomputation."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from hetps._core.errors import InputError
 from hetps._formats.job import Job
+from hetps._pipeline import registry
+from hetps._pipeline.registry import BASELINE
+from hetps._pipeline.schedule import Pipeline
 
-FLUSHED = ("1f1b", "zero-bubble", "interleaved", "gpipe")
 _MOST_MICROBATCHES = 128
 
 
@@ -26,14 +32,19 @@ class PipelineSettings(NamedTuple):
         )
 
     def __str__(self) -> str:
-        whole = self.schedule in ("hetpipe", "pipedream")
-        setting = f"Nm = {self.Nm}" if whole else f"microbatches = {self.microbatches}"
+        cuts = pipeline_named(self.schedule).traits.cuts_minibatch
+        setting = f"microbatches = {self.microbatches}" if cuts else f"Nm = {self.Nm}"
         return f"{self.schedule}, {setting}" + ", recompute" * self.recompute
+
+
+def pipeline_named(schedule: str) -> Pipeline:
+    return Pipeline(registry.find(schedule))
 
 
 def schedules_for(job: Job) -> list[str]:
     """The job's own, and those without local staleness. So a synchronous job stays one."""
-    return list(dict.fromkeys([job.pipeline.schedule or "", *FLUSHED]))
+    flushing = (name for name in registry.SCHEDULES if pipeline_named(name).flushes)
+    return list(dict.fromkeys([job.pipeline.schedule or "", *flushing]))
 
 
 def all_settings(
@@ -41,33 +52,38 @@ def all_settings(
 ) -> Iterator[PipelineSettings]:
     """For workers of at most `depth` stages, whose minibatches can be cut into `most_pieces`."""
     wave, uncut = job.pipeline.Nm or 1, job.pipeline.microbatches or 1
+    deep = {1, 2, 3, 4, depth, depth + 1, depth + depth // 2, 2 * depth, wave}
+    for recompute, name in product((False, True)[: 1 + (depth > 1)], schedules):
+        traits, flushes = (pipeline := pipeline_named(name)).traits, pipeline.flushes
+        # On one stage, or with recomputation, no flushing schedule has anything on 1F1B.
+        if flushes and name != BASELINE in schedules and not depth > 1 > recompute:
+            continue
+        counts = _counts(name, depth) if traits.cuts_minibatch else [uncut]
+        counts = [n for n in counts if n <= most_pieces] or counts[:1]
+        for Nm, pieces in product(sorted(deep) if traits.dynamic else [wave], counts):
+            yield PipelineSettings(name, Nm, pieces, recompute)
+
+
+@cache
+def _counts(name: str, depth: int) -> list[int]:
+    """Of micro-batches to try, from the fewest that the schedule takes."""
     counts = sorted({depth, *(1 << power for power in range(_MOST_MICROBATCHES.bit_length()))})
-    for recompute in (False, True)[: 1 + (depth > 1)]:
-        for schedule in schedules:
-            if schedule == "hetpipe":
-                in_flight = {1, 2, 3, 4, depth, depth + 1, depth + depth // 2, 2 * depth, wave}
-                yield from (
-                    PipelineSettings(schedule, Nm, uncut, recompute) for Nm in sorted(in_flight)
-                )
-            elif schedule == "pipedream":
-                yield PipelineSettings(schedule, wave, uncut, recompute)
-            # On one stage, or with recomputation, these have nothing on 1F1B.
-            elif "1f1b" not in schedules or schedule not in FLUSHED[1:] or depth > 1 > recompute:
-                least = depth if schedule == "2bw" else 1
-                pieces = (n for n in counts if least <= n <= max(least, most_pieces))
-                yield from (PipelineSettings(schedule, wave, n, recompute) for n in pieces)
+    while counts:
+        with suppress(InputError):
+            registry.check(name, Pipeline(registry.find(name), pieces=counts[0]), depth)
+            break
+        del counts[0]
+    return counts
 
 
-def probes(all_all_settings: Sequence[PipelineSettings], depth: int) -> list[PipelineSettings]:
+def probes(offered: Sequence[PipelineSettings], depth: int) -> list[PipelineSettings]:
     """A few that show what a grouping is worth: two that fill the pipeline, and the leanest."""
-    lean = [
-        settings for settings in all_all_settings if settings.schedule == "1f1b"
-    ] or all_all_settings
-    whole = [settings for settings in all_all_settings if settings.schedule == "hetpipe"]
-    cut = [settings for settings in all_all_settings if settings.schedule != "hetpipe"]
+    lean = [each for each in offered if each.schedule == BASELINE] or offered
+    dynamic = [each for each in offered if pipeline_named(each.schedule).traits.dynamic]
+    fixed = [each for each in offered if each not in dynamic]
     found = [
-        min(whole, key=lambda settings: abs(settings.Nm - depth - 1), default=None),
-        min(cut, key=lambda settings: abs(settings.microbatches - 4 * depth + 3), default=None),
-        max(lean, key=lambda settings: (settings.recompute, settings.microbatches, -settings.Nm)),
+        min(dynamic, key=lambda each: abs(each.Nm - depth - 1), default=None),
+        min(fixed, key=lambda each: abs(each.microbatches - 4 * depth + 3), default=None),
+        max(lean, key=lambda each: (each.recompute, each.microbatches, -each.Nm)),
     ]
     return list(dict.fromkeys(filter(None, found)))

@@ -6,17 +6,17 @@ import io
 
 from msgspec.structs import replace
 
-from hetps._comm.backends.executor import SLICE_BYTES
+from hetps._comm.backends.plans import TYPICAL_SLICE
 from hetps._costmodel.topology import Topology
 from hetps._data.dataset import Dataset
 from hetps._formats.job import Job, TrainConfig
 from hetps._formats.roles import role_names
 from hetps._model.interface import Model
-from hetps._model.meta import MetaModel
 from hetps._planner.candidate import Candidate
 from hetps._planner.traffic import Estimate
+from hetps._sync.strategy import strategy_of
 from hetps._train.metrics import HEADING
-from hetps._train.plan.execution import ExecutionPlan
+from hetps._train.plan.timing_only import TimingOnlyPlan
 from hetps._train.run_io import RunFiles, RunIO
 from hetps._train.simulate import SimulatedRun
 
@@ -24,27 +24,32 @@ from hetps._train.simulate import SimulatedRun
 class CandidateSimulation:
     def __init__(self, candidate: Candidate, job: Job, model: Model, topology: Topology) -> None:
         self._candidate, job = candidate, candidate.job(job, topology)
-        rule = job.rule
+        rule = strategy_of(job).rule
         cycle = rule.wave * (1 + (rule.bound or 0) * (job.sync.pull == "lazy"))
         self._first = rule.wave_end(rule.delay + rule.wave)
         self._last = self._first + cycle * max(2, -(-3 * rule.delay // cycle))
         steps = self._last + rule.wave_end(rule.delay)
         job = replace(job, train=TrainConfig(steps=steps), data=replace(job.data, shuffle=False))
         samples = steps * sum(fit.batch_size for fit in candidate.fits)
-        self._plan = ExecutionPlan(job, MetaModel(model, not job.has_splits), samples, topology)
+        self._plan = TimingOnlyPlan(job, model, samples, topology)
 
     @property
     def messages(self) -> float:
         """About how many it takes, which is what its time depends on."""
         plan, workers = self._plan, len(self._candidate.fits)
-        passes = sum(len(role.chunks) for role in plan.stages) * plan.job.microbatches
-        if plan.servers:
-            syncing = 8 * sum(map(len, plan.segments))
+        passes = (
+            sum(len(role.chunks) for role in plan.layout.stages)
+            * plan.strategy.pipeline.microbatches
+        )
+        if plan.layout.servers:
+            syncing = 8 * sum(map(len, plan.layout.segments))
         else:
-            slices = sum(1 + block.nbytes // workers // SLICE_BYTES for block in plan.blocks)
+            slices = sum(
+                1 + block.nbytes // workers // TYPICAL_SLICE for block in plan.layout.blocks
+            )
             syncing = 2 * workers * slices
-        blocks = 3 * workers * len(plan.blocks)
-        return plan.minibatches * (10 * passes + blocks + workers * syncing / plan.rule.wave)
+        blocks = 3 * workers * len(plan.layout.blocks)
+        return plan.attempt.last * (10 * passes + blocks + workers * syncing / plan.rule.wave)
 
     def run(self, dataset: Dataset) -> Candidate:
         simulated_run, rows = SimulatedRun(self._plan, dataset), io.StringIO()
@@ -57,7 +62,7 @@ class CandidateSimulation:
         ]
         seconds = (times[self._last - 1] - times[self._first - 1]) / (self._last - self._first)
         # Of all rounds at their steady pace, so that filling and draining do not count.
-        whole, job = seconds * self._plan.minibatches, self._plan.job
+        whole, job = seconds * self._plan.attempt.last, self._plan.job
         busy = {name: link.busy_seconds for name, link in simulation.links.items()}
         rank = max(range(job.ranks), key=outcome.utilisation.__getitem__)
         placement = simulated_run.placements[rank]

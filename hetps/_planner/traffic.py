@@ -1,7 +1,7 @@
 """Where the servers might go, and how long a round takes once links and servers are counted."""
 
 from collections.abc import Iterator, Sequence
-from itertools import cycle, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +9,12 @@ import numpy as np
 from hetps._core.devices import Array
 from hetps._costmodel.device import bandwidth_or_default
 from hetps._costmodel.topology import Topology
-from hetps._costmodel.workload import step_traffic
 from hetps._formats.cluster import OVERHEAD
 from hetps._formats.job import Job
 from hetps._model.costs import ADD
 from hetps._planner.fitting import Fit
+from hetps._sync.strategy import strategy_of
+from hetps._sync.updates import step_traffic
 
 
 class Servers(NamedTuple):
@@ -47,9 +48,10 @@ class Traffic:
         self._weights = topology.profile.columns["weights"]
 
     def placements(self, job: Job, fits: Sequence[Fit]) -> Iterator[Servers]:
-        if job.sync.mode in ("bsp", "groups"):
+        mode = strategy_of(job).mode
+        if not mode.needs_server:
             yield Servers()
-        if job.sync.mode == "groups":
+        if not mode.allows_server:
             return
         placements = [
             placement.host
@@ -70,11 +72,11 @@ class Traffic:
             yield Servers(used, local=True)
 
     def estimates(self, job: Job, fits: Sequence[Fit]) -> Iterator[tuple[Servers, Estimate]]:
-        rule, homes = job.rule, np.array([self._homes(fit) for fit in fits])
+        rule, homes = strategy_of(job).rule, np.array([self._homes(fit) for fit in fits])
         slowest = max(range(len(fits)), key=lambda n: fits[n].period)
         passing, on_cores = self._activations(fits), np.zeros(len(self._names))
         for fit in fits:
-            for placement, seconds in zip(cycle(fit.placements), fit.on_cores):
+            for placement, seconds in zip(fit.by_part, fit.on_cores, strict=True):
                 on_cores[self._numbers[placement.host]] += seconds
         for servers in self.placements(job, fits):
             if servers.hosts:
@@ -106,14 +108,14 @@ class Traffic:
     def _homes(self, fit: Fit) -> Array:
         """The host of each layer."""
         lengths = np.diff([0, *fit.cuts, len(self._weights)])
-        hosts = [self._numbers[placement.host] for placement in fit.placements]
-        return np.repeat(hosts * (len(lengths) // len(hosts)), lengths)
+        hosts = [self._numbers[placement.host] for placement in fit.by_part]
+        return np.repeat(hosts, lengths)
 
     def _activations(self, fits: Sequence[Fit]) -> Array:
         moved = np.zeros_like(self._pairs)
         for fit in fits:
             crossing = self._topology.profile.crossing(fit.batch_size)
-            hosts = [self._numbers[placement.host] for placement in fit.placements] * len(fit.loads)
+            hosts = [self._numbers[placement.host] for placement in fit.by_part]
             for cut, pair in zip(fit.cuts, pairwise(hosts), strict=False):
                 moved[pair] += crossing[cut]
         both_ways: Array = moved + moved.T
@@ -137,14 +139,14 @@ class Traffic:
         pushed = (owners * self._weights) @ (holders / holders.sum(axis=0)).T
         each = np.maximum(ranks, 1)
         port = (pushed.diagonal() / each / self._pairs.diagonal()).max()
-        stepping = step_traffic(job.optimizer) / len(homes) if job.rule.combined else 0
+        stepping = step_traffic(job.optimizer) / len(homes) if strategy_of(job).rule.combined else 0
         adding = ((ADD + stepping) * pushed.sum(axis=0) / each / self._memories).max()
         adding += len(homes) * OVERHEAD
         one_way = max(self._slowest_link(pushed)[0], port) + 2 * self._latencies[pushed > 0].max()
         return pushed + pushed.T, max(adding, port), 2 * one_way + adding
 
     def _by_all_reduce(self, job: Job, homes: Array) -> tuple[Array, float, float]:
-        members = min(len(homes), job.sync.group_size) if job.grouping else len(homes)
+        members = min(len(homes), job.sync.group_size) if strategy_of(job).grouping else len(homes)
         sent = self._weights * 2 * (members - 1) / members
         moved, following = np.zeros_like(self._pairs), np.roll(homes, -1, axis=0)
         np.add.at(moved, (homes, following), np.broadcast_to(sent, homes.shape))

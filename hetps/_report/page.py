@@ -14,6 +14,7 @@ from hetps._core.errors import count
 from hetps._formats import toml
 from hetps._formats.job import Job
 from hetps._report import plots, series
+from hetps._sync.strategy import strategy_of
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: white;
@@ -75,7 +76,7 @@ def run_parts(folder: Path, job: Job, summary: dict[str, Any]) -> Iterator[str]:
         "Staleness against its bound",
         "How many earlier updates the weights lacked: the worker's own (local), and "
         "those of the other worker furthest behind (global). The worst parameter counts.",
-        plots.staleness(own, {} if job.grouping else others, job.rule),
+        plots.staleness(own, {} if strategy_of(job).grouping else others, strategy_of(job).rule),
     )
     yield section(
         "Where the time went",
@@ -115,7 +116,8 @@ def section(title: str, note: str, figure: Figure) -> str:
 
 def closeup(job: Job, minibatches: int) -> range:
     """The minibatches to draw: enough to show the pattern, and few enough to tell apart."""
-    length = max(3, 4 * job.rule.delay, 2 * job.rule.wave)
+    rule = strategy_of(job).rule
+    length = max(3, 4 * rule.delay, 2 * rule.wave)
     every, middle = job.train.eval_every or 1, minibatches // 2
     if length < every < minibatches:
         middle = middle // every * every + every // 2  # Between two evaluations.

@@ -1,9 +1,14 @@
-"""The global weights and the workers' copies of them, block by block.
+"""Keeps the workers' weights in step: the staleness rule, the parameter server and the sync modes.
 
-    Replica -- Link == pushes, pulls ==> Gate -- orders --> Shard, Shard, ...
-       ^         |                                            |
-       +---------+<================ snapshots ================+
+An *update* is what one minibatch adds to the weights. A *wave* is the consecutive minibatches whose
+updates a worker sends in one *push*. A *pull* fetches a *snapshot* of the global weights, and a
+*version* is a snapshot plus the worker's own later updates. All of this happens per *block*: whole
+parameters in one flat buffer, which no worker cuts apart.
 
-A `Replica` builds the versions that a worker runs on. Its `Link` leads to servers, or to other
-workers. The `Gate` decides what the servers do and when; each `Shard` does it to its elements.
+    Replica -- Link == pushes, pulls ==> StalenessController -- orders --> ServerShard, ...
+       ^         |                                                             |
+       +---------+<========================= snapshots ========================+
+
+A `Replica` builds the versions that a worker runs on. Its `Link` leads to servers, or to the other
+workers through a process group; the `SyncMode` says which.
 """

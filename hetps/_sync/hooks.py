@@ -13,6 +13,7 @@ import numpy as np
 from hetps._core.devices import Array, Device, to_host
 from hetps._core.errors import InputError
 from hetps._formats import references
+from hetps._sync.updates import UpdateRule
 
 CUSTOM, POLICY = "optimizer.custom", "sync.policy"
 _STATE_METHODS = ("state_dict", "load_state_dict")
@@ -98,8 +99,8 @@ class Hook:
 class Corrector:
     """Calls `optimizer.custom`."""
 
-    def __init__(self, hook: Hook, rate: Callable[[int, int], float]) -> None:
-        self._function, self._rate = hook.function, rate
+    def __init__(self, hook: Hook, updates: UpdateRule) -> None:
+        self._function, self._updates = hook.function, updates
 
     def __call__(
         self,
@@ -111,7 +112,8 @@ class Corrector:
     ) -> Array:
         """`arrays` are the step and the two weights, which hold the updates `ours` and `theirs`."""
         staleness = sum(max(0, now - then) for now, then in zip(ours, theirs, strict=True))
-        step = self._function(Update(*arrays, staleness, worker, last, self._rate(worker, last)))
+        rate = self._updates.rate(last) * self._updates.share(worker, last)
+        step = self._function(Update(*arrays, staleness, worker, last, rate))
         if getattr(step, "shape", None) != arrays[0].shape:
             raise InputError("optimizer.custom's function must return an array like update.step.")
         result: Array = step.astype(arrays[0].dtype, copy=False)

@@ -10,10 +10,17 @@ from hetps._comm.transport.channel import Channel
 from hetps._comm.transport.loop import Queue, Signal
 from hetps._core.devices import Array, to_host
 from hetps._model.layout import Block, Segment
-from hetps._sync.context import COORDINATOR, CombinedStep, SyncContext
-from hetps._sync.messages import Close, GradientInfo, Publication, Pull, Push, Snapshot, pooled
-from hetps._sync.record import Addition
-from hetps._sync.ring import Huddle, Ring
+from hetps._sync.context import COORDINATOR, SyncContext
+from hetps._sync.messages import (
+    PUBLICATIONS,
+    REQUESTS,
+    SNAPSHOTS,
+    Close,
+    Publication,
+    Pull,
+    Push,
+    Snapshot,
+)
 
 H = TypeVar("H", Snapshot, Publication)
 
@@ -62,7 +69,7 @@ class ServerLink(Link):
         super().__init__(sync, block, changed)
         self._segments = segments
         self._requests: list[Channel[None]] = [
-            Channel(sync.transport, s.rank, Topic.REQUEST, block.index) for s in segments
+            Channel(sync.transport, s.rank, REQUESTS, block.index) for s in segments
         ]
 
     def push(self, push: Push, *arrays: Array) -> None:
@@ -79,7 +86,7 @@ class ServerLink(Link):
             server.send(Close())
 
     async def _answer(self) -> tuple[Snapshot, Array]:
-        return await assemble(self._sync, self._block, self._segments, Topic.SNAPSHOT, Snapshot)
+        return await assemble(self._sync, self._block, self._segments, SNAPSHOTS, Snapshot)
 
 
 async def assemble(
@@ -131,64 +138,6 @@ class PeerLink(Link):
     def _publish(self, sees: tuple[int, ...], at_rest: bool) -> None:
         if self._worker == 0:
             channel: Channel[None] = Channel(
-                self._sync.transport, COORDINATOR, Topic.PUBLICATION, self._block.index
+                self._sync.transport, COORDINATOR, PUBLICATIONS, self._block.index
             )
             channel.send(Publication(sees, at_rest), to_host(self._values))
-
-
-class AllReduceLink(PeerLink):
-    """`bsp`: a ring all-reduce with the optimizer's step between its two halves.
-
-    So each of the block's owners steps, and has the optimizer's state for, only its own segment.
-    """
-
-    def __init__(
-        self, sync: SyncContext, block: Block, changed: Signal, values: Array, stepper: CombinedStep
-    ) -> None:
-        super().__init__(sync, block, changed, values)
-        self._stepper = stepper
-        self._gradients: Queue[tuple[Push, Array] | None] = Queue()
-
-    def push(self, push: Push, *arrays: Array) -> None:
-        self._gradients.put((push, arrays[0]))
-
-    def close(self) -> None:
-        super().close()
-        self._gradients.put(None)
-
-    def _snapshot(self) -> Snapshot:
-        return Snapshot((self._steps,) * len(self._owners), self._rule.last_served_by(self._steps))
-
-    def _ring(self) -> Ring:
-        among = (self._sync.transport, self._owners, self._values, self._block.index)
-        return Huddle(*among, self._sync.handshake) if self._sync.handshake else Ring(*among)
-
-    async def _combine(self) -> None:
-        transport, log, unpublished = self._sync.transport, self._sync.log, True
-        ring, workers = self._ring(), tuple(range(len(self._owners)))
-        by_ring = not self._sync.handshake
-        others: list[Channel[GradientInfo]] = [
-            Channel(transport, rank, Topic.ORDER, self._block.index, GradientInfo)
-            for rank in self._owners
-            if rank != transport.rank
-        ]
-        while item := await self._gradients.get():
-            push, gradient = item
-            # This also waits for all to come, without holding up the rank as shared memory does:
-            # an owner that is paused may need this rank to let it go on.
-            for other in others:
-                other.send(push.gradient)
-            info = pooled([push.gradient, *[(await other.receive())[0] for other in others]])
-            await ring.reduce_scatter(gradient)
-            start = transport.loop.now()
-            await self._stepper(gradient[ring.own], info, self._values[ring.own], push.last)
-            log.trace("update", start, push.last)
-            await ring.all_gather(gradient)
-            self._advance(gradient)
-            added = (workers, push.first, push.last, by_ring)
-            log.record(Addition(transport.rank, self._block.index, *added))
-            if push.halt:
-                self._publish(self._snapshot().sees, at_rest=True)
-            unpublished = not push.halt
-        if unpublished:
-            self._publish(self._snapshot().sees, at_rest=True)

@@ -5,6 +5,10 @@ from collections.abc import Sequence
 
 import msgspec
 
+from hetps._comm.transport.base import Topic
+
+REQUESTS, ORDERS, SNAPSHOTS, PUBLICATIONS, NORMS = map(Topic, range(8, 13))
+
 
 class _Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
     pass
@@ -84,10 +88,6 @@ class Group(_Message, frozen=True):
     members: tuple[int, ...]
     steps: tuple[int, ...]
     resting: tuple[int, ...]
-
-    @property
-    def facts(self) -> tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
-        return self.number, self.members, self.steps, self.resting
 
 
 class Snapshot(_Message, frozen=True):

@@ -4,10 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from hetps._comm.transport.base import Topic, Transport
+from hetps._comm.transport.base import Transport
 from hetps._comm.transport.channel import Channel
 from hetps._comm.transport.loop import Future
 from hetps._core.devices import Array, as_real
+from hetps._sync.messages import NORMS
 
 
 def square(gradient: Array) -> float:
@@ -33,7 +34,7 @@ class GradientNorms:
     ) -> None:
         self._transport, self._callers = transport, callers
         self._channels: list[Channel[list[float]]] = [
-            Channel(transport, rank, Topic.NORM, conversation, list[float])
+            Channel(transport, rank, NORMS, conversation, list[float])
             for rank in ranks
             if rank != transport.rank
         ]

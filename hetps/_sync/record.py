@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from hetps._comm.group import ProcessGroup
 from hetps._core.errors import InputError
 from hetps._sync.mixing import GroupSettings
 from hetps._sync.staleness import Staleness
@@ -72,11 +73,15 @@ class Addition(msgspec.Struct, tag="add", omit_defaults=True, gc=False):
     workers: tuple[_Count, ...]
     first: _Number
     last: _Number
+    algorithm: str = "ring"
+    """Of the collective that summed several workers' gradients."""
+    hosts: tuple[_Count, ...] = ()
+    """Which of those workers share a host, where only some do."""
     ring: bool = True
-    """Whether several workers' were summed round a ring, or else in their order."""
+    """False is how older records say that the algorithm is "direct"."""
 
 
-class Averaging(msgspec.Struct, tag="group", gc=False):
+class Averaging(msgspec.Struct, tag="group", omit_defaults=True, gc=False):
     """A holder averaged its weights with the members', each with that many of its own updates."""
 
     holder: _Count
@@ -86,6 +91,9 @@ class Averaging(msgspec.Struct, tag="group", gc=False):
     steps: tuple[_Count, ...]
     resting: tuple[_Count, ...]
     """The workers that had come to a halt when the group was formed."""
+    algorithm: str = "ring"
+    hosts: tuple[_Count, ...] = ()
+    """As in `Addition`."""
 
     @property
     def facts(self) -> tuple[object, ...]:
@@ -111,6 +119,11 @@ Entry = Header | Use | Addition | Averaging | Ending
 
 class _Format(msgspec.Struct):
     format: int
+
+
+def hosts_of(group: ProcessGroup) -> tuple[int, ...]:
+    """For an entry. They decide the order of a sum."""
+    return group.team.hosts if 1 < len(set(group.team.hosts)) < group.size else ()
 
 
 def encode(entry: Entry) -> bytes:

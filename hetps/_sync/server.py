@@ -12,10 +12,14 @@ from hetps._core.devices import Array, to_host
 from hetps._formats import trace
 from hetps._model.costs import ADD, OpCost
 from hetps._model.layout import Block, Segment
-from hetps._sync.context import COORDINATOR, CombinedStep, SyncContext
+from hetps._sync.context import COORDINATOR, SyncContext
 from hetps._sync.controller import StalenessController
 from hetps._sync.hooks import Corrector, Policy
 from hetps._sync.messages import (
+    ORDERS,
+    PUBLICATIONS,
+    REQUESTS,
+    SNAPSHOTS,
     Answer,
     Apply,
     Close,
@@ -29,6 +33,7 @@ from hetps._sync.messages import (
     pooled,
 )
 from hetps._sync.record import Addition
+from hetps._sync.step import CombinedStep
 
 
 class ShardHooks(NamedTuple):
@@ -85,8 +90,8 @@ class ServerShard:
         await self._sync.transport.loop.gather([*listening, self._obey(), *following])
 
     async def _listen(self, worker: int) -> None:
-        requests: Channel[Request] = self._channel(self._owners[worker], Topic.REQUEST, Request)
-        followers = [self._channel(rank, Topic.ORDER) for rank in self._servers[1:]]
+        requests: Channel[Request] = self._channel(self._owners[worker], REQUESTS, Request)
+        followers = [self._channel(rank, ORDERS) for rank in self._servers[1:]]
         request = None
         while not isinstance(request, Close):
             request, arrays = await requests.receive(self._sync.lease)
@@ -98,7 +103,7 @@ class ServerShard:
                     follower.send(order)
 
     async def _follow(self) -> None:
-        orders: Channel[Order] = self._channel(self._servers[0], Topic.ORDER, Order)
+        orders: Channel[Order] = self._channel(self._servers[0], ORDERS, Order)
         order = None
         while not isinstance(order, Finish):
             order, _ = await orders.receive()
@@ -110,14 +115,10 @@ class ServerShard:
                 await self._apply(order.worker, *await self._pushes[order.worker].get())
             elif isinstance(order, Answer):
                 snapshot = Snapshot(tuple(self.sees), order.serves_until, order.bound)
-                self._channel(self._owners[order.worker], Topic.SNAPSHOT).send(
-                    snapshot, self.values
-                )
+                self._channel(self._owners[order.worker], SNAPSHOTS).send(snapshot, self.values)
             else:
                 publication = Publication(tuple(self.sees), order.at_rest)
-                self._channel(COORDINATOR, Topic.PUBLICATION).send(
-                    publication, to_host(self.values)
-                )
+                self._channel(COORDINATOR, PUBLICATIONS).send(publication, to_host(self.values))
 
     async def _apply(self, worker: int, push: Push, arrays: Sequence[Array]) -> None:
         transport, log, (stepper, correct, _) = (
@@ -147,7 +148,7 @@ class ServerShard:
 
     async def _add(self, one: Array, other: Array, out: Array) -> Array:
         op_cost = OpCost(traffic=ADD * out.nbytes)
-        return await self._sync.transport.compute(lambda: np.add(one, other, out=out), op_cost)
+        return await self._sync.processor.compute(lambda: np.add(one, other, out=out), op_cost)
 
     def _channel(self, peer: int, topic: Topic, incoming: object = None) -> Channel[Any]:
         return Channel(self._sync.transport, peer, topic, self.block, incoming)

@@ -2,6 +2,10 @@
 
 import msgspec
 
+from hetps._comm.transport.base import Topic
+
+COMMANDS, LOGS, BUFFERS, TRAIN_STATE = map(Topic, range(13, 17))
+
 
 class Pause(msgspec.Struct, tag=True):
     """Start nothing more, and report your position."""

@@ -13,7 +13,6 @@ from operator import attrgetter
 import msgspec
 import numpy as np
 
-from hetps._comm.transport.base import Topic
 from hetps._comm.transport.channel import Channel
 from hetps._comm.transport.loop import Queue, Signal
 from hetps._core.devices import Array, to_host
@@ -22,13 +21,12 @@ from hetps._formats import toml, trace
 from hetps._model.layout import named
 from hetps._sync.context import SyncContext
 from hetps._sync.links import assemble
-from hetps._sync.messages import Publication
+from hetps._sync.messages import PUBLICATIONS, Publication
 from hetps._sync.record import Ending
 from hetps._sync.staleness import FOREVER
 from hetps._train.checkpoint.checkpointer import AsyncCheckpointer
 from hetps._train.checkpoint.store import CheckpointManifest
-from hetps._train.checkpoint.train_state import spare_room
-from hetps._train.commands import Command, Pause, Run, Save, Stop
+from hetps._train.commands import BUFFERS, COMMANDS, Command, Pause, Run, Save, Stop
 from hetps._train.evaluation import OnDemand, Score, evaluate, on_device
 from hetps._train.metrics import Metrics, MetricsState
 from hetps._train.plan.execution import ExecutionPlan
@@ -74,7 +72,7 @@ class Coordinator:
         """Worker 0's, at the latest pause."""
         self._held: dict[int, PeakUsage] = {}
         self._spent: dict[int, dict[str, float]] = {}
-        self._memory, self._room = [0] * plan.job.ranks, spare_room(plan)
+        self._memory, self._room = dict[int, int](), plan.spare_room()
         self._drains: list[list[int]] = []
         self._reported = Signal()
         self._evaluated = min(plan.attempt.start)
@@ -121,7 +119,7 @@ class Coordinator:
             self._first_bad_loss,
             [self._held[rank] for rank in sorted(self._held)],
             [self._spent[rank] for rank in sorted(self._spent)],
-            self._memory,
+            [self._memory[rank] for rank in sorted(self._memory)],
             self._checkpointer.saved if self._checkpointer else None,
         )
 
@@ -160,21 +158,21 @@ class Coordinator:
         return reason
 
     def _reason_to_end(self, news: _Published) -> Reason | None:
-        weights = news.weights if self._plan.model.computes else {}
+        weights = self._plan.model.for_saving(news.weights)
         if self._first_bad_loss or not all(np.isfinite(w).all() for w in weights.values()):
             return "diverged"
-        if min(news.sees) == self._plan.minibatches:
+        if min(news.sees) == self._plan.attempt.last:
             return "completed"
         return "target_accuracy" if self._at_target else self._cut_short
 
     def _evaluate(self, news: _Published, seconds: float) -> None:
         self._evaluating, start = True, self._log.seconds()
         if test := self._dataset.test:
-            size = max(worker.batch_size or 1 for worker in self._plan.workers)
+            size = max(worker.batch_size or 1 for worker in self._plan.layout.workers)
             state = {name: values.copy() for name, values in self._state.items()}
             device, lazily = self._sync.device, bool(self._plan.job.memory.budget)
             weights = (OnDemand if lazily else on_device)(news.weights | state, device)
-            size = -(-size // self._plan.job.microbatches) if lazily else size
+            size = -(-size // self._plan.strategy.pipeline.microbatches) if lazily else size
             self._score = evaluate(self._plan.model, weights, test, device, size)
         self._evaluated, target = min(news.sees), self._settings.target_accuracy
         self._at_target = bool(target and self._score and (self._score.accuracy or 0) >= target)
@@ -199,7 +197,7 @@ class Coordinator:
             self._tell_all(Save())
             await self._reported.until(lambda: len(self._positions) == plan.job.ranks)
             manifest = CheckpointManifest(
-                milestone=plan.milestone(news.sees),
+                milestone=plan.attempt.resume_point(news.sees),
                 ending=msgspec.structs.replace(self._ending(news), job=toml.dumps(plan.job)),
                 samples=plan.attempt.samples,
                 data=self._dataset.fingerprint,
@@ -220,37 +218,37 @@ class Coordinator:
         return self._plan.model.for_saving(whole)
 
     def _ending(self, news: _Published) -> Ending:
-        timing_only = not self._plan.model.computes
+        timing_only = not self._plan.model.saved_shapes()
         return Ending(list(news.sees), None, self._run_io.threads, list(self._drains), timing_only)
 
     async def _pause(self, why: str) -> None:
         self._positions.clear()
-        self._tell([Pause(why)] * len(self._plan.workers))
-        await self._reported.until(lambda: len(self._positions) == len(self._plan.stages))
-        for rank, role in enumerate(self._plan.stages):
-            if role.worker == 0 and self._plan.state_of(role):
+        self._tell([Pause(why)] * len(self._plan.layout.workers))
+        await self._reported.until(lambda: len(self._positions) == len(self._plan.layout.stages))
+        for rank, role in enumerate(self._plan.layout.stages):
+            if role.worker == 0 and role.state:
                 channel: Channel[list[str]] = Channel(
-                    self._sync.transport, rank, Topic.STATE, incoming=list[str]
+                    self._sync.transport, rank, BUFFERS, incoming=list[str]
                 )
                 self._state |= zip(*await channel.receive(self._sync.device.empty), strict=True)
 
     def _tell(self, by_worker: Sequence[Command]) -> None:
-        for rank, role in enumerate(self._plan.stages):
-            Channel(self._sync.transport, rank, Topic.CONTROL).send(by_worker[role.worker])
+        for rank, role in enumerate(self._plan.layout.stages):
+            Channel(self._sync.transport, rank, COMMANDS).send(by_worker[role.worker])
 
     def _tell_all(self, command: Save | Stop) -> None:
         for rank in range(self._plan.job.ranks):
-            Channel(self._sync.transport, rank, Topic.CONTROL).send(command)
+            Channel(self._sync.transport, rank, COMMANDS).send(command)
 
     async def _fetch(self) -> None:
-        blocks, segments = self._plan.blocks, self._plan.segments
+        blocks, segments = self._plan.layout.blocks, self._plan.layout.segments
         sync = replace(self._sync, device=self._room)
         parts = await self._sync.transport.loop.gather(
-            assemble(sync, block, segments[block.index], Topic.PUBLICATION, Publication)
+            assemble(sync, block, segments[block.index], PUBLICATIONS, Publication)
             for block in blocks
         )
         header, weights = parts[0][0], named(blocks, (values for _, values in parts))
-        weights = self._plan.unsharded(weights, self._room)
+        weights = self._plan.layout.unsharded(weights, self._room)
         self._news.put(_Published(weights, header.sees, header.at_rest))
 
     def _take(self, rank: int, batch: LogBatch) -> None:
@@ -265,7 +263,8 @@ class Coordinator:
         self._metrics.write_before(min(self._next_evaluation(), *self._limits.by_worker))
         if batch.held:
             self._held[rank] = batch.held
-        self._memory[rank] = batch.memory
+        if batch.memory is not None:
+            self._memory[rank] = batch.memory
         if batch.spent is not None:
             self._spent[rank] = batch.spent
         if batch.position is not None:

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from hetps._core.errors import InputError
 from hetps._data.dataset import Dataset, DataSplit
 from hetps._data.images import ImageFolder
 from hetps._data.samples import Batch
+from hetps._model.interface import Model
 from hetps._model.loss import IGNORED
 from hetps._train.plan.execution import ExecutionPlan
 
@@ -24,14 +25,13 @@ def check_test_data(plan: ExecutionPlan, dataset: Dataset) -> None:
     NaN passes if the loss stays finite: a model or a loss may take it for a missing value.
     """
     model, test = plan.model, dataset.test
-    if not model.computes or not test or isinstance(test.samples, ImageFolder):
+    if not test or isinstance(test.samples, ImageFolder):
         return
     weights, deadline = functools.cache(model.scratch_weights), time.monotonic() + _READING_SECONDS
     for rows in _test_batches(plan, test):
         with np.errstate(all="ignore"):
             batch = test.batch(rows)
-            if model.classes:
-                _check_labels(test, rows, batch.targets, model.classes)
+            check_labels(model, batch.targets, rows, test.samples.source)
             fault = _not_finite(test, rows, batch)
             if fault and not math.isfinite(model.score(weights(), *batch).total):
                 raise InputError(f"{fault}; mend or remove it.")
@@ -49,11 +49,11 @@ def bad_training_sample(
     plan: ExecutionPlan, train: DataSplit, worker: int, minibatch: int
 ) -> str | None:
     """Names the minibatch's first one that is not finite."""
-    return _read(train, plan.sampler.rows(worker, minibatch), minibatch)
+    return _read(train, plan.attempt.sampler.rows(worker, minibatch), minibatch)
 
 
 def _test_batches(plan: ExecutionPlan, test: DataSplit) -> Iterator[Array]:
-    size = max(worker.batch_size or 1 for worker in plan.workers)
+    size = max(worker.batch_size or 1 for worker in plan.layout.workers)
     return (np.arange(start, min(start + size, len(test))) for start in range(0, len(test), size))
 
 
@@ -70,9 +70,13 @@ def _not_finite(feed: DataSplit, rows: Array, batch: Batch) -> str | None:
     return None
 
 
-def _check_labels(feed: DataSplit, rows: Array, labels: Array, classes: int) -> None:
-    for place in np.argwhere(((labels < 0) | (labels >= classes)) & (labels != IGNORED)):
+def check_labels(model: Model, labels: Array, rows: Sequence[int] | Array, source: str) -> None:
+    """Refuses a label that is none of the model's classes. `rows` are the samples' numbers."""
+    if not (classes := model.classes):
+        return
+    for place in np.argwhere(((labels < 0) | (labels >= classes)) & (labels != IGNORED))[:1]:
         raise InputError(
-            f"{feed.samples.source}: sample {rows[place[0]]} has the label {labels[*place]}, but "
-            f"the model's classes are 0 to {classes - 1}; mend it, or add outputs to the model."
+            f"{source}: sample {rows[place[0]]} has the label {labels[*place]}, but the model's "
+            f"classes are 0 to {classes - 1}; number the labels from 0, or give the model's last "
+            "layer one output per class."
         )

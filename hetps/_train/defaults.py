@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hetps._core.errors import InputError, count
+from hetps._core.errors import InputError, count, suggest
 from hetps._formats.job import (
     MAX_RANKS,
     DataConfig,
@@ -24,6 +24,9 @@ from hetps._formats.job import (
     WorkerConfig,
 )
 from hetps._formats.references import locate
+from hetps._pipeline import registry
+from hetps._sync.modes import DEFAULT_MODE, MODES, SYNCHRONOUS_MODE
+from hetps._sync.strategy import pipeline_of
 
 _MOST_SYNTHETIC_VALUES = 1 << 24
 _MODEL_KEYS = {
@@ -44,14 +47,14 @@ _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
 
 def complete(job: Job, folder: Path) -> Job:
     """`folder` is where relative paths start."""
-    sync, pipeline = _sync_and_pipeline(job)
+    sync, pipeline = _sync_and_pipeline(job, folder)
     job = replace(
         job,
         model=_model(job.model, folder),
         data=_data(job.data, folder),
         train=_train(job.train),
         optimizer=_optimizer(job.optimizer, folder),
-        sync=replace(sync, policy=locate(sync.policy, "sync.policy", folder)),
+        sync=sync,
         pipeline=pipeline,
         memory=_memory(job.memory, folder),
         worker=tuple(_worker(table, n, job.train) for n, table in enumerate(job.worker)),
@@ -65,8 +68,11 @@ def complete(job: Job, folder: Path) -> Job:
 
 
 def check_combination(job: Job) -> None:
+    pipeline = pipeline_of(job)
+    for stages in {worker.stages for worker in job.worker}:
+        registry.check(job.pipeline.schedule or "", pipeline, stages)
     for number, worker in enumerate(job.worker):
-        chunks = job.chunks(worker)
+        chunks = pipeline.chunks_of(worker.stages)
         if worker.cuts is not None and len(worker.cuts) != chunks * worker.stages - 1:
             parts = count(worker.stages, "stage") + f" of {chunks} chunks" * (chunks > 1)
             raise InputError(
@@ -86,37 +92,18 @@ def check_combination(job: Job) -> None:
 
 
 def _refusal(job: Job) -> str | None:
-    sync, schedule = job.sync, job.pipeline.schedule
-    stages = max(worker.stages for worker in job.worker)
-    if sync.mode == "groups" and sync.servers:
-        return '"groups" has no server; remove sync.servers'
-    if sync.mode == "groups" and (sync.deterministic or sync.pull == "lazy"):
+    name, pipeline = job.pipeline.schedule, pipeline_of(job)
+    if (job.optimizer.clip_norm or job.model.dtype == "float16") and not pipeline.can_share_norm:
+        if job.optimizer.clip_norm:
+            return (
+                f'"{name}" updates each stage as soon as its backward pass ends, before the global '
+                'norm is known; remove optimizer.clip_norm, or use "2bw"'
+            )
         return (
-            '"groups" joins whoever is ready, and pulls nothing, so it cannot be deterministic or '
-            'lazy; remove that, or use "ssp"'
-        )
-    if schedule == "pipedream" and job.optimizer.clip_norm:
-        return (
-            '"pipedream" updates each stage as soon as its backward pass ends, before the global '
-            'norm is known; remove optimizer.clip_norm, or use "2bw"'
-        )
-    if schedule == "pipedream" and job.model.dtype == "float16":
-        return (
-            '"pipedream" updates each stage before it is known whether another overflowed, so it '
+            f'"{name}" updates each stage before it is known whether another overflowed, so it '
             'cannot scale the loss for float16; use "bfloat16", or "2bw"'
         )
-    if schedule == "2bw" and job.microbatches < stages:
-        return (
-            '"2bw" needs as many micro-batches as stages, or it would need a third version; set '
-            f"pipeline.microbatches to {stages} or more"
-        )
-    if job.optimizer.custom and sync.mode in ("bsp", "groups"):
-        return 'optimizer.custom corrects stale pushes at a server; use "wsp", "ssp" or "asp"'
-    if sync.policy and sync.mode not in ("wsp", "ssp"):
-        return 'sync.policy varies D; use "wsp" or "ssp"'
-    if sync.policy and sync.deterministic:
-        return "sync.policy follows the timing, so the run cannot be deterministic; remove one"
-    return None
+    return MODES[job.sync.mode or ""].refusal(job)
 
 
 def _device(name: str, where: str) -> str:
@@ -220,30 +207,27 @@ def _optimizer(optimizer: OptimizerConfig, folder: Path) -> OptimizerConfig:
     )
 
 
-def _sync_and_pipeline(job: Job) -> tuple[SyncConfig, PipelineConfig]:
-    sync, pipeline = job.sync, job.pipeline
-    stages = max(table.stages for table in job.worker)
-    # Where only one of the two is given, the other is its published partner.
-    mode = sync.mode or ("wsp" if pipeline.schedule in (None, "hetpipe") else "bsp")
-    schedule = pipeline.schedule or ("hetpipe" if mode == "wsp" or pipeline.Nm else "1f1b")
-    servers = int(mode not in ("bsp", "groups")) if sync.servers is None else sync.servers
-    if mode not in ("bsp", "groups") and not servers:
-        raise InputError(
-            f'mode "{mode}" needs a parameter server; set sync.servers to 1 or more, '
-            'or use "bsp", which can all-reduce.'
-        )
-    if mode == "asp" and (sync.deterministic or sync.pull == "lazy"):
-        option = "deterministic = true" if sync.deterministic else 'pull = "lazy"'
-        raise InputError(
-            f'mode "asp" has no bound, so with {option} the workers would never see each '
-            'other\'s updates; remove that, or use "ssp".'
-        )
+def _sync_and_pipeline(job: Job, folder: Path) -> tuple[SyncConfig, PipelineConfig]:
+    """Where only one of the mode and the schedule is given, the other is its published partner."""
+    sync, pipeline, usual = job.sync, job.pipeline, MODES[DEFAULT_MODE].partner
+    stages, schedule = max(table.stages for table in job.worker), pipeline.schedule
+    if schedule is not None:
+        is_users = ":" in schedule
+        schedule = locate(schedule, "pipeline.schedule", folder) if is_users else schedule.lower()
+        registry.find(schedule or "")
+    name = DEFAULT_MODE if schedule in (None, usual) else SYNCHRONOUS_MODE
+    if not (mode := MODES.get(name := name if sync.mode is None else sync.mode.lower())):
+        raise InputError(f"sync.mode cannot be {sync.mode!r}. {suggest(name, MODES)}")
     return replace(
-        sync, mode=mode, servers=servers, device=_device(sync.device, "sync.device")
+        sync,
+        mode=name,
+        servers=int(mode.needs_server) if sync.servers is None else sync.servers,
+        device=_device(sync.device, "sync.device"),
+        policy=locate(sync.policy, "sync.policy", folder),
     ), replace(
         pipeline,
-        schedule=schedule,
-        Nm=pipeline.Nm or (1 if mode == "bsp" else stages),
+        schedule=schedule or (usual if pipeline.Nm else mode.partner),
+        Nm=pipeline.Nm or mode.default_in_flight(stages),
         microbatches=pipeline.microbatches or (max(4, stages) if stages > 1 else 1),
     )
 

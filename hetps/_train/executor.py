@@ -5,21 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from hetps._comm.group import ProcessGroup
 from hetps._core.devices import Array, ScalarFuture
-from hetps._core.errors import InputError
 from hetps._data.loader import Loader
 from hetps._data.samples import Batch
 from hetps._model.gradients import GradientAccumulator
 from hetps._model.interface import Activations, Fill, Gradients, PassContext, Weights
 from hetps._model.layout import named
-from hetps._model.loss import IGNORED
-from hetps._pipeline.schedules.built_in import Action, Work
+from hetps._pipeline.actions import Action, Work
 from hetps._sync.context import SyncContext
 from hetps._sync.messages import GradientInfo
 from hetps._sync.record import Use
 from hetps._sync.replica import Replica, Version
 from hetps._train.checkpoint.train_state import TrainState
-from hetps._train.plan.execution import ExecutionPlan, StageRole
+from hetps._train.data_checks import check_labels
+from hetps._train.plan.execution import ExecutionPlan
+from hetps._train.plan.layout import StageRole
 from hetps._train.rank_log import PeakUsage, RankLog
 
 _POLL_SECONDS = 5e-4
@@ -58,11 +59,12 @@ class StageExecutor:
         sync: SyncContext,
         log: RankLog,
         train_state: TrainState,
+        group: ProcessGroup | None,
     ) -> None:
-        self._plan, self._role, self._replicas = plan, role, replicas
+        self._plan, self._role, self.replicas = plan, role, replicas
         self._sync, self._log = sync, log
         self.device, self.loader, self.train_state = sync.device, loader, train_state
-        self._stages = plan.programs(role, sync.transport, self.device)
+        self._stages = plan.stages(role, group, self.device)
         self._scale, self.state = train_state.loss_scale(role), train_state.state(role)
         self._optimizers = [train_state.optimizer(block) for block in role.blocks]
         self._next_poll = 0.0
@@ -71,10 +73,13 @@ class StageExecutor:
 
     def begin(self, minibatch: int) -> None:
         worker = self._role.worker
-        versions = [replica.version(minibatch) for replica in self._replicas]
+        versions = [replica.version(minibatch) for replica in self.replicas]
         weights = named(self._role.blocks, (version.values for version in versions)) | self.state
-        pieces = self._plan.pieces(worker, minibatch)
-        batch = self._checked(self.loader.take(minibatch)) if self.loader and pieces else None
+        pieces = self._plan.updates.pieces(worker, minibatch)
+        batch = self.loader.take(minibatch) if self.loader and pieces else None
+        if batch and self._plan.job.data.dataset:  # The labels in files have been checked.
+            rows = self._plan.attempt.sampler.rows(worker, minibatch)
+            check_labels(self._plan.model, batch.targets, rows, "the training dataset")
         gradients = GradientAccumulator(self.device)
         self.in_flight[minibatch] = _InFlight(versions, weights, pieces, batch, gradients)
         self._record(minibatch, "forward")
@@ -83,20 +88,14 @@ class StageExecutor:
         buffers = {id(each.versions[0].values) for each in self.in_flight.values() if versions}
         self.held.versions = max(self.held.versions, len(buffers))
 
-    def _checked(self, batch: Batch) -> Batch:
-        classes = self._plan.model.classes
-        if classes and self._plan.job.data.dataset:  # Files' labels have been checked.
-            labels = batch.targets[batch.targets != IGNORED]
-            for label in labels[(labels < 0) | (labels >= classes)]:
-                raise InputError(
-                    f"the dataset has the label {label}, outside the classes 0 to {classes - 1}."
-                )
-        return batch
-
     def run(self, action: Action, given: Activations) -> Activations:
         """A pass, from what its neighbour gave to what goes on to the other one."""
+        if action.minibatch not in self.in_flight:
+            self.begin(action.minibatch)
+        if action.microbatch >= len(pieces := self.in_flight[action.minibatch].pieces):
+            return Activations()  # It still travels, so that no stage overtakes the one before it.
         if self._role.member:  # The leader has the samples. A follower is told only how many.
-            piece = self.in_flight[action.minibatch].pieces[action.microbatch]
+            piece = pieces[action.microbatch]
             blank = self.device.empty((piece.stop - piece.start, 0), self._plan.model.dtype)
             given = Activations((blank,) * (1 + (action.work is Work.FORWARD)))
         if action.work is Work.WEIGHTS:
@@ -116,10 +115,13 @@ class StageExecutor:
         outputs, saved = self._stages[chunk].forward(state.weights, inputs, self._context(action))
         if self._role.last and chunk == len(self._stages) - 1:
             model, worker = self._plan.model, self._role.worker
-            divisor, scale = self._plan.divisor(worker, minibatch), self._scale.of(minibatch)
+            divisor, scale = (
+                self._plan.updates.divisor(worker, minibatch),
+                self._scale.of(minibatch),
+            )
             total, loss_errors, count = model.loss(outputs, targets, divisor, scale)
             state.gradients.counts[microbatch] = count
-            state.losses += [self.device.read(total)] * model.computes
+            state.losses += filter(None, [self.device.read(total)])
             if microbatch == len(state.pieces) - 1:
                 samples = state.pieces[-1].stop
                 self._log.loss(worker, minibatch, samples, state.gradients.count, state.losses)
@@ -134,7 +136,7 @@ class StageExecutor:
         given = errors.arrays if tape.errors is None else tape.errors
         count = state.gradients.counts.setdefault(action.microbatch, errors.loss_count)
         context, blocks = self._context(action), self._role.chunks[action.chunk].blocks
-        if self._plan.splits_backward:
+        if self._plan.strategy.pipeline.traits.splits_backward:
             postpone = state.postponed.setdefault(key, []).append
             return Activations(
                 stage.backward(tape.saved, given, postpone, context), loss_count=count
@@ -160,14 +162,14 @@ class StageExecutor:
         """Gives each block's replica what this minibatch adds to it."""
         self._record(minibatch, "backward")
         state, plan, worker = self.in_flight.pop(minibatch), self._plan, self._role.worker
-        factor = plan.factor(worker, minibatch, count, norm, self._scale)
+        factor = plan.updates.factor(worker, minibatch, count, norm, self._scale)
         self.held.overflows = self._scale.overflows
         for replica, optimizer, used in zip(
-            self._replicas, self._optimizers, state.versions, strict=True
+            self.replicas, self._optimizers, state.versions, strict=True
         ):
             gradient = state.gradients.total(replica.block)
             info = GradientInfo(count, state.gradients.unused(replica.block))
-            pushed = plan.contribution(
+            pushed = plan.updates.contribution(
                 optimizer, gradient, info, used.values, used.sees, worker, minibatch, factor
             )
             replica.add(gradient, used, pushed)
@@ -180,7 +182,7 @@ class StageExecutor:
         """Not after every one of many tiny layers, which that would slow down."""
         if (now := time.perf_counter()) > self._next_poll:
             self._next_poll = now + _POLL_SECONDS
-            self._sync.transport.poll()
+            self._sync.processor.poll()
             self._log.watch_memory()
 
     def _record(self, minibatch: int, during: Literal["forward", "backward"]) -> None:

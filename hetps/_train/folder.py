@@ -14,6 +14,7 @@ from hetps._core import durable
 from hetps._core.errors import HetpsError, InputError, warn
 from hetps._data.dataset import Dataset
 from hetps._formats import toml, trace
+from hetps._formats.job import Job
 from hetps._formats.roles import role_names
 from hetps._formats.tensorfile import save_tensors
 from hetps._sync import record
@@ -27,6 +28,9 @@ SUMMARY = "summary.json"
 REPORT = "report.html"
 ORIGIN = "origin.json"
 RUNS = Path("runs")
+
+Render = Callable[[Path, Job, dict[str, Any]], str]
+"""From a run's folder, job and summary to its report."""
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EIO)
 _LOCK_SECONDS = 3  # For the ranks of a job that has just been killed to be gone.
@@ -82,9 +86,16 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
 class RunFolder(ExitStack):
     """Nothing in it changes before `start`. Until it is left, no other run can take it."""
 
-    def __init__(self, path: Path, resume: bool = False, origin: bytes | None = None) -> None:
-        """`origin` is the file that says which job file the run is of."""
+    def __init__(
+        self,
+        path: Path,
+        resume: bool = False,
+        origin: bytes | None = None,
+        render: Render | None = None,
+    ) -> None:
+        """`origin` is the file that says which job file the run is of. `render` draws it."""
         super().__init__()
+        self._render = render
         self._origin, self._record = origin, path / record.FILE_NAME
         self.path, self._resume, self._store = path, resume, CheckpointStore(path)
         self._held, self._lock = False, ExitStack()
@@ -126,7 +137,7 @@ class RunFolder(ExitStack):
         if not self._held or not (summary := read_summary(self.path)):
             return None
         same = job_file.load(self.path / job_file.FILE_NAME) == plan.job
-        whole = (self.path / WEIGHTS).exists() or not plan.model.computes
+        whole = (self.path / WEIGHTS).exists() or not plan.model.saved_shapes()
         if same and whole and summary["stopped"] != "interrupted":
             return summary
         if not self.checkpoint:
@@ -190,7 +201,7 @@ class RunFolder(ExitStack):
         simulated: bool = False,
     ) -> Iterator[RunIO]:
         """With the files that grow during the run."""
-        store = self._store if plan.model.computes else None
+        store = self._store if plan.model.saved_shapes() else None
         timings = ["simulated"] * simulated + ["emulated"] * plan.job.emulated + ["measured"]
         timings += [self.checkpoint.manifest.timing] if self.checkpoint else []
         timing = max(timings, key=["measured", "emulated", "simulated"].index)
@@ -234,12 +245,10 @@ class RunFolder(ExitStack):
                 "are untouched; make room, and go on with --resume."
             ) from None
 
-    def finish(
-        self, plan: ExecutionPlan, outcome: Outcome, dataset: Dataset, simulated: bool = False
-    ) -> dict[str, Any]:
+    def finish(self, plan: ExecutionPlan, outcome: Outcome, dataset: Dataset) -> dict[str, Any]:
         """Writes the weights, and last the summary, which marks the run as ended."""
         with self._on_disk():
-            if outcome.reason != "diverged" and plan.model.computes:
+            if outcome.reason != "diverged" and outcome.weights:
                 with durable.drafting(self.path / WEIGHTS) as draft:
                     outcome.ending.weights_sha256 = save_tensors(draft, outcome.weights)
             with self._record.open("ab") as entries:
@@ -248,7 +257,7 @@ class RunFolder(ExitStack):
                 raise HetpsError(
                     summaries.explain_divergence(self.path, plan, outcome, dataset.train)
                 )
-            summary = summaries.summarise(plan, outcome, simulated)
+            summary = summaries.summarise(plan, outcome)
             durable.replace(self.path / SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
         if dataset.test and summary.get("test_loss", 0) is None:
             cause = data_checks.bad_test_sample(plan, dataset.test)
@@ -256,7 +265,7 @@ class RunFolder(ExitStack):
         return summary
 
     def write_report(self, plan: ExecutionPlan, summary: dict[str, Any]) -> None:
-        from hetps._report.page import render  # Matplotlib is slow to import.
-
         with self._on_disk():
-            durable.replace(self.path / REPORT, render(self.path, plan.job, summary).encode())
+            if self._render:
+                page = self._render(self.path, plan.job, summary)
+                durable.replace(self.path / REPORT, page.encode())

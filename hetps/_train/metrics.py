@@ -35,7 +35,7 @@ class MetricsState(msgspec.Struct):
 
 class Metrics:
     def __init__(self, file: TextIO, plan: ExecutionPlan, tally: MetricsState) -> None:
-        self._rows, self._workers = csv.writer(file, lineterminator="\n"), len(plan.workers)
+        self._rows, self._workers = csv.writer(file, lineterminator="\n"), len(plan.layout.workers)
         self._tally = copy.deepcopy(tally)
         self.samples = tally.samples + sum(each.samples for each in tally.open.values())
         self.loss: float | None = None

@@ -19,11 +19,12 @@ from hetps._formats.job import Job
 from hetps._model.build import build_model, check_init
 from hetps._model.interface import Model
 from hetps._model.loss import IGNORED
-from hetps._model.meta import MetaModel
 from hetps._train import job_file
 from hetps._train.checkpoint.store import Checkpoint
+from hetps._train.data_checks import check_labels
 from hetps._train.plan.attempt import ResumePoint
 from hetps._train.plan.execution import ExecutionPlan
+from hetps._train.plan.timing_only import TimingOnlyPlan
 from hetps._train.verify import check_minibatches, verify
 
 _TRIAL_SAMPLES = 3  # Tracing takes a length of 0 or 1 for a constant.
@@ -73,12 +74,11 @@ def prepare(
         _check_resumable(job, model, samples, resumed)
         if not job.checkpoint.allow_changed_data:
             _check_same_data(dataset, resumed)
-    shape = MetaModel(model, merged=not job.has_splits) if timing_only else model
-    plan = ExecutionPlan(
-        job, shape, samples, topology, resumed.manifest.milestone if resumed else None
-    )
-    if not timing_only:
-        check_minibatches(plan)
+    if timing_only:
+        plan: ExecutionPlan = TimingOnlyPlan(job, model, samples, topology)
+    else:
+        after = resumed.manifest.milestone if resumed else None
+        check_minibatches(plan := ExecutionPlan(job, model, samples, topology, after))
         if job.model.check:
             verify(plan, dataset.train)
     if job.train.target_accuracy and dataset.test is None:
@@ -112,7 +112,8 @@ def load(
     for split in filter(None, (dataset.train, dataset.test)):
         _check_range(model, split)
         model.check(*trial(split), split.samples.source)
-        _check_labels(model, split)
+        if (known := split.samples.y) is not None:
+            check_labels(model, known, range(len(known)), split.samples.source)
     if model.classes and labels is not None:
         model.ignores_labels = bool(labels.min() == IGNORED)
     return job, model, dataset
@@ -143,8 +144,7 @@ def _check_resumable(job: Job, model: Model, samples: int, checkpoint: Checkpoin
             "the weights' dtype": job.model.wide,
         } | {f"the shape of {name}": shape for name, shape in shapes.items()}
 
-    shapes = model.for_saving({each.name: each.shape for each in (*model.parameters, *model.state)})
-    now = facts(job, samples, shapes)
+    now = facts(job, samples, model.saved_shapes())
     then = facts(earlier, checkpoint.manifest.samples, checkpoint.shapes())
     for key in (key for key in now | then if now.get(key) != then.get(key)):
         raise InputError(
@@ -176,17 +176,6 @@ def _check_range(model: Model, split: DataSplit) -> None:
         if largest > float(np.finfo(model.dtype).max):
             raise InputError(
                 f"{samples.source} holds {largest:g}, which {model.dtype} cannot; scale the data."
-            )
-
-
-def _check_labels(model: Model, split: DataSplit) -> None:
-    if model.classes and (labels := split.samples.y) is not None:
-        lowest, highest = int(labels.min(initial=0, where=labels != IGNORED)), int(labels.max())
-        if lowest < 0 or highest >= model.classes:
-            raise InputError(
-                f"{split.samples.source} has the label {lowest if lowest < 0 else highest}, but "
-                f"the model's classes are 0 to {model.classes - 1}; number the labels from 0, or "
-                "give the model's last layer one output per class."
             )
 
 

@@ -9,11 +9,12 @@ from collections.abc import Callable
 import msgspec
 import numpy as np
 
-from hetps._comm.transport.base import Topic, Transport
+from hetps._comm.transport.base import Transport
 from hetps._comm.transport.channel import Channel
 from hetps._core.devices import ScalarFuture
 from hetps._formats import trace
 from hetps._sync import record
+from hetps._train.commands import LOGS
 from hetps._train.memory_monitor import MemoryMonitor
 
 _BATCH_SECONDS = 0.25
@@ -50,7 +51,7 @@ class LogBatch(msgspec.Struct, array_like=True):
     held: PeakUsage | None = None
     spent: dict[str, float] | None = None
     """With the last batch: the seconds of each kind of span in the trace."""
-    memory: int = 0
+    memory: int | None = None
     """The most bytes that training has added so far."""
     interrupted: bool = False
     """A signal has asked this rank to stop."""
@@ -66,7 +67,7 @@ class RankLog:
     ) -> None:
         self._monitor, self._interrupted = monitor, interrupted
         self._rank, self._now = transport.rank, transport.loop.now
-        self._channel: Channel[None] = Channel(transport, writer, Topic.JOURNAL)
+        self._channel: Channel[None] = Channel(transport, writer, LOGS)
         self._batch = LogBatch()
         self._losses: deque[tuple[LossReport, list[ScalarFuture]]] = deque()
         self._spent: defaultdict[str, float] = defaultdict(float)
@@ -109,7 +110,7 @@ class RankLog:
     def send(self, position: int | None = None, last: bool = False) -> None:
         batch, self._batch, self._sent = self._batch, LogBatch(), self._now()
         batch.position, batch.last, batch.spent = position, last, self._spent if last else None
-        batch.memory = self._monitor.peak if self._monitor else 0
+        batch.memory = self._monitor.peak if self._monitor else None
         batch.interrupted = self._interrupted()
         while self._losses and (
             last or position is not None or all(part.arrived() for part in self._losses[0][1])
@@ -130,7 +131,7 @@ async def collect(transport: Transport, take: Callable[[int, LogBatch], object])
     decoder = msgspec.msgpack.Decoder(LogBatch)
 
     async def listen(rank: int) -> None:
-        channel: Channel[None] = Channel(transport, rank, Topic.JOURNAL)
+        channel: Channel[None] = Channel(transport, rank, LOGS)
         batch = LogBatch()
         while not batch.last:
             _, (encoded,) = await channel.receive()

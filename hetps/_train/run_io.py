@@ -7,7 +7,7 @@ from typing import IO, Any, BinaryIO, Literal, TextIO
 
 from hetps._core.devices import Array
 from hetps._formats import trace
-from hetps._pipeline.schedules.built_in import Work
+from hetps._pipeline.actions import Work
 from hetps._sync import record
 from hetps._train import metrics
 from hetps._train.checkpoint.store import Checkpoint, CheckpointStore

@@ -1,19 +1,19 @@
 """Runs a job's real workers and servers in this process, on a virtual clock."""
 
 import dataclasses
-from collections.abc import Callable
-from contextlib import nullcontext
-from pathlib import Path
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
+from hetps._comm.subgroups import plain_groups
+from hetps._comm.transport.base import Transport
 from hetps._comm.transport.simulated import Simulation
 from hetps._core import interruption
-from hetps._core.devices import HOST, META, Array
+from hetps._core.devices import META, Array
 from hetps._core.threads import threads_in_use
-from hetps._costmodel.hardware import ClusterHardware
+from hetps._costmodel.hardware import ClusterNetwork, SimulatedProcessor
 from hetps._costmodel.topology import Placement
 from hetps._data.dataset import Dataset, DataSplit
 from hetps._data.samples import Batch
@@ -37,41 +37,33 @@ class SimulatedRun:
     """A blueprint on its site, or without one on the job's own devices at typical speeds."""
 
     def __init__(self, plan: ExecutionPlan, dataset: Dataset) -> None:
-        job, model, self.plan = plan.job, plan.model, plan
-        topology = plan.budget.topology
-        self.placements = [
-            placement
-            for w in plan.workers
-            for stage in plan.budget.pipeline(w).placements
-            for placement in stage.members
-        ]
+        job, self.plan, self._topology = plan.job, plan, plan.costs.topology
+        stages = (s for worker in job.workers for s in plan.costs.pipeline(worker).placements)
+        self.placements = [placement for stage in stages for placement in stage.members]
         hosts = job.hosts or [self.placements[0].host] * job.ranks
-        self.placements += [Placement(hosts[rank]) for rank in plan.servers]
-        self._hardware = ClusterHardware(topology, self.placements)
+        self.placements += [Placement(hosts[rank]) for rank in plan.layout.servers]
         # Loaders are processes, which would let the wall clock into the order of events.
-        feed = dataclasses.replace(dataset.train, settings=replace(job.data, loaders=0))
-        unread = _Unread(feed.samples, feed.settings, feed.dtype, feed.seed)
-        self.dataset = (
-            dataclasses.replace(dataset, train=feed) if model.computes else Dataset(unread, None)
-        )
+        train = dataclasses.replace(dataset.train, settings=replace(job.data, loaders=0))
+        self.dataset = dataclasses.replace(dataset, train=train)
+        if plan.host is META:
+            self.dataset = Dataset(_Unread(train.samples, job.data, train.dtype, train.seed), None)
 
     def run(
         self, run_io: RunIO, seed: int, interrupted: Callable[[], bool] = lambda: False
     ) -> tuple[Outcome, Simulation]:
         """`seed` is for the cluster's noise."""
-        plan, device = self.plan, HOST if self.plan.model.computes else META
-        simulation = Simulation(plan.job.ranks, self._hardware, seed)
+        plan, topology = self.plan, self._topology
+        simulation = Simulation(ClusterNetwork(topology, self.placements), seed)
+
+        def rank(transport: Transport) -> Coroutine[Any, Any, Outcome | None]:
+            me, status = transport.rank, RankStatus(None, interrupted)
+            processor = SimulatedProcessor(simulation, me, topology, self.placements[me])
+            groups = plain_groups(transport, plan.layout.process_groups)
+            own_io = None if me else run_io
+            return run_rank(processor, plan.host, groups, plan, self.dataset, own_io, status)
+
         with np.errstate(all="ignore"):
-            outcome, *_ = simulation.run(
-                lambda t: run_rank(
-                    t,
-                    device,
-                    plan,
-                    self.dataset,
-                    None if t.rank else run_io,
-                    RankStatus(None, interrupted),
-                )
-            )
+            outcome, *_ = simulation.run(rank)
         assert outcome
         return outcome, simulation
 
@@ -87,23 +79,23 @@ def prepare_simulation(
 
 def simulate(
     simulated_run: SimulatedRun,
-    out: Path | RunFolder,
+    folder: RunFolder,
     display: Display = no_display,
     seed: int | None = None,
 ) -> dict[str, Any]:
-    """Writes the run's folder but for its report, and returns the summary."""
+    """Writes the run's folder, and returns the summary."""
     plan = simulated_run.plan
-    with RunFolder(out) if isinstance(out, Path) else nullcontext(out) as folder:
-        if summary := folder.finished(plan):
-            return summary
-        check_test_data(plan, simulated_run.dataset)
-        folder.start(plan)
-        threads = threads_in_use() if plan.model.computes else 1
-        with (
-            interruption.deferred() as interrupted,
-            display(plan) as show,
-            folder.run_io(plan, show, threads, simulated=True) as run_io,
-        ):
-            seed = plan.job.train.seed if seed is None else seed
-            outcome, _ = simulated_run.run(run_io, seed, interrupted)
-        return folder.finish(plan, outcome, simulated_run.dataset, simulated=True)
+    with folder:
+        if not (summary := folder.finished(plan)):
+            check_test_data(plan, simulated_run.dataset)
+            folder.start(plan)
+            with (
+                interruption.deferred() as interrupted,
+                display(plan) as show,
+                folder.run_io(plan, show, threads_in_use(), simulated=True) as run_io,
+            ):
+                seed = plan.job.train.seed if seed is None else seed
+                outcome, _ = simulated_run.run(run_io, seed, interrupted)
+            summary = folder.finish(plan, outcome, simulated_run.dataset)
+        folder.write_report(plan, summary)
+    return summary

@@ -20,7 +20,7 @@ class StopPoints:
 
     def saved(self, ends: Sequence[int], clock: float) -> None:
         """Sets the next checkpoint's round or time."""
-        rule, last = self._rule, self._plan.minibatches
+        rule, last = self._rule, self._plan.attempt.last
         self._round, self._time, self.asked = FOREVER, math.inf, False
         if not self.periodic:
             return
@@ -38,7 +38,7 @@ class StopPoints:
             return False
         # A limit would make unbounded workers wait for each other, so they stop where they are.
         drifts = self._rule.bound is None and self._round != FOREVER
-        counted = drifts and samples >= self._plan.sampler.samples_through(self._round)
+        counted = drifts and samples >= self._plan.attempt.sampler.samples_through(self._round)
         self.asked = counted or clock >= self._time
         return self.asked
 
@@ -46,17 +46,17 @@ class StopPoints:
         return self.asked or min(ends) >= self._round
 
     def open(self, next_evaluation: int) -> None:
-        limit = self._plan.minibatches
+        limit = self._plan.attempt.last
         if self._rule.exact and self._plan.job.train.target_accuracy:
             limit = min(limit, next_evaluation)  # Else timing would decide where the run stops.
         if self._rule.bound is not None:
             limit = min(limit, self._round)
-        self.by_worker = [limit] * len(self._plan.workers)
+        self.by_worker = [limit] * len(self._plan.layout.workers)
 
     def narrow(self, positions: Mapping[int, int]) -> None:
         """To the soonest that each worker can come to rest without leaving another stranded."""
         started = [0] * len(self.by_worker)
-        for rank, role in enumerate(self._plan.stages):
+        for rank, role in enumerate(self._plan.layout.stages):
             started[role.worker] = max(started[role.worker], positions[rank])
         ends = [
             min(limit, self._rule.wave_end(position + 1))

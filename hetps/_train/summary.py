@@ -5,7 +5,7 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from hetps import __version__
+from hetps._core.version import __version__
 from hetps._data.dataset import DataSplit
 from hetps._formats import trace
 from hetps._sync import record
@@ -18,7 +18,7 @@ FORMAT = 1
 DIVERGED = "NaN or infinite"
 
 
-def summarise(plan: ExecutionPlan, outcome: Outcome, simulated: bool) -> dict[str, Any]:
+def summarise(plan: ExecutionPlan, outcome: Outcome) -> dict[str, Any]:
     job, rule = plan.job, plan.rule
     summary = {
         "format": FORMAT,
@@ -40,10 +40,10 @@ def summarise(plan: ExecutionPlan, outcome: Outcome, simulated: bool) -> dict[st
         ),
     }
     summary["memory_predicted"] = plan.memory
-    if not simulated:
+    if outcome.memory:
         summary["memory_measured"] = outcome.memory
     if job.model.dtype == "float16":
-        firsts = zip(outcome.held, plan.stages, strict=True)
+        firsts = zip(outcome.held, plan.layout.stages, strict=True)
         summary["overflows"] = [held.overflows for held, role in firsts if role.first]
     if job.plan.samples_per_second:
         summary["predicted_samples_per_second"] = job.plan.samples_per_second

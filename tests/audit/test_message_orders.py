@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hetps._formats import trace
-from hetps._pipeline.schedules.built_in import SCHEDULES
+from hetps._pipeline.registry import SCHEDULES
 from hetps._sync.controller import StalenessController
 from hetps._sync.staleness import Staleness
 from hetps._train import job_file
+from hetps._train.folder import RunFolder
 from hetps._train.simulate import prepare_simulation, simulate
 
 from support import Run, noisy_cluster, scratch, worker, write_job
@@ -31,7 +32,7 @@ def audited_orders(seed, orders):
         job = write_job(folder, workers, sync=sync, pipeline=pipeline, train={"steps": 4})
         simulated_run = prepare_simulation(job_file.load(job), noisy_cluster(2), timing_only=True)
         for order in range(orders):
-            simulate(simulated_run, folder / str(order), seed=order)
+            simulate(simulated_run, RunFolder(folder / str(order)), seed=order)
             run = Run(folder / str(order))
             events = sorted((e for _, e in trace.read(run.folder)), key=lambda event: event.ts)
             yield run.failures(replay=False), tuple((event.pid, event.name) for event in events)

@@ -112,9 +112,9 @@ def test_a_floor_decides_the_exit_status(words, status, message):
 def test_where_there_is_a_compiler_launched_ranks_run_on_the_c_extension(tmp_path):
     """The build is optional, so a mistake in it would otherwise only make hetps slow."""
     (tmp_path / "no_python.py").write_text("""
-from hetps._comm import _native, dispatcher
-from hetps._comm.backends import handshake, shared_memory
-handshake.Handshake.direct = shared_memory.SharedMemoryHandshake.meet = dispatcher.execute = None
+from hetps._comm import _native
+from hetps._comm.backends import handshake, plans, shared_memory
+handshake.Handshake.direct = shared_memory.SharedMemoryHandshake.meet = plans.execute = None
 """)
     result = hetps("bench", "all_reduce", *QUICK, "--load", tmp_path / "no_python.py")
     assert result.returncode == 0, result.stderr

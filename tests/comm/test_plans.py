@@ -12,7 +12,7 @@ from hetps._comm.algorithms.collective import COLLECTIVES, Team
 from hetps._comm.backends.executor import execute
 from hetps._comm.call import Call, agree
 from hetps._comm.operands import form_of
-from hetps._comm.transport.simulated import Hardware, Simulation
+from hetps._comm.transport.simulated import Network, Simulation
 
 from arrays import CASES, inputs, outcome
 
@@ -53,7 +53,7 @@ def test_every_plan_equals_numpy_in_any_order_of_messages(
         assert expected is None or (out == expected).all()
         assert out is x or (x == arrays[team.rank]).all()
 
-    Simulation(ranks, Hardware(noise=2), order).run(program)
+    Simulation(Network(hosts, noise=2), order).run(program)
 
 
 @pytest.mark.parametrize("algorithm", ["ring", "two-level"])

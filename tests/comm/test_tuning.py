@@ -33,8 +33,8 @@ def test_auto_follows_the_saved_tuning(tmp_path):
     script = """
 import numpy as np, hetps
 from hetps._comm.backends import mpi
-comm, run, sizes = hetps.init(), mpi.run, []
-mpi.run = lambda *args: sizes.append(args[1].nbytes) or run(*args)
+comm, run, sizes = hetps.init(), mpi._call, []
+mpi._call = lambda *args: sizes.append(args[1].nbytes) or run(*args)
 for length in (99, 99, 100, 100):
     assert (comm.all_reduce(np.ones(length)) == 2).all()
 assert sizes == [800, 800], sizes
@@ -47,8 +47,8 @@ def test_a_stored_tuning_opens_and_survives_the_tuning_of_another_cluster(tmp_pa
     monkeypatch.setenv("HETPS_TUNING", str(path := tmp_path / "tuning.json"))
     path.write_bytes((FORMATS / "tuning-1.json").read_bytes())
     tuning.save("another", {"reduce": [tuning.Band(0, "tree")]})
-    table = tuning.load("MPICH 5.0.2; hosts x ranks: 4 x 1; MPI messages")
+    table = tuning.table_of(tuning.load(), "MPICH 5.0.2; hosts x ranks: 4 x 1; MPI messages")
     assert [band.algorithm for band in table["all_reduce"]] == ["direct", "doubling", "ring"]
     path.write_text(path.read_text().replace("tree", "bush"))
     with pytest.raises(InputError, match=r"'bush'.*Remove it"):
-        tuning.load("another")
+        tuning.table_of(tuning.load(), "another")

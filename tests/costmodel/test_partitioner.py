@@ -15,6 +15,8 @@ from hetps._costmodel.topology import Topology
 from hetps._costmodel.workload import StageWorkload
 from hetps._formats.cluster import Cluster, DeviceKind, Host, LinkSpeed
 from hetps._model.costs import LayerCost, ModelProfile
+from hetps._pipeline.registry import SCHEDULES
+from hetps._pipeline.schedule import Pipeline
 from hetps._planner.fitting import Fitter
 from hetps._train import job_file
 from hetps._train.prepare import prepare
@@ -91,14 +93,17 @@ def slowest_stage(topology, order, parts, batch=4, in_flight=3, copies=2):
 @given(SEEDS)
 def test_order_and_cuts_on_unequal_devices_links_and_memories_equal_brute_force(seed):
     topology = random_topology(np.random.default_rng(seed))
-    team, workload = tuple(topology.devices), StageWorkload("hetpipe", 3, 1, False, 0, 2)
+    team, workload = (
+        tuple(topology.devices),
+        StageWorkload(Pipeline(SCHEDULES["hetpipe"], 3, 1), False, 0, 2),
+    )
     ways = dict(every_way(len(topology.profile), len(team)))
     best = min(
         slowest_stage(topology, order, parts)
         for order in itertools.permutations(team)
         for parts in ways.values()
     )
-    fit = Fitter(topology, 1).fit(team, 4, workload, thorough=True)
+    fit = Fitter(topology).fit(team, 4, workload, thorough=True)
     assert (fit.short > 0) == math.isinf(best)
     assert math.isclose(slowest_stage(topology, fit.placements, ways[fit.cuts]), best)
     assert math.isclose(PipelineCostModel(topology, fit.placements, workload, 4).slowest(), best)
@@ -125,7 +130,10 @@ def deep_pipeline(layers, seed, memory=None):
     profile = ModelProfile([""] * layers, sizes, weights, [0] * layers, 10)
     topology = Topology(Cluster(kind=kinds, host=(host,)), profile)
     return PipelineCostModel(
-        topology, topology.devices, StageWorkload("hetpipe", 3, 1, False, 0, 2), 4
+        topology,
+        topology.devices,
+        StageWorkload(Pipeline(SCHEDULES["hetpipe"], 3, 1), False, 0, 2),
+        4,
     )
 
 

@@ -16,8 +16,11 @@ from hetps._formats import cluster_file
 from hetps._formats.job import ModelConfig
 from hetps._model.build import build_model
 from hetps._model.tensor_parallel.types import TYPES, Split, products
+from hetps._pipeline.registry import SCHEDULES
+from hetps._pipeline.schedule import Pipeline
 from hetps._planner.plan import Constraints, plan
 from hetps._train import job_file
+from hetps._train.folder import RunFolder
 from hetps._train.simulate import prepare_simulation, simulate
 
 from support import KINDS, WIRE, scratch, write_cluster, write_job
@@ -59,7 +62,7 @@ def test_the_choice_of_types_is_that_of_brute_force_through_residual_branches(se
     with scratch() as folder:
         hosts = [{"name": "a", "devices": ["fast", "slow", "fast"], "inside": wire}]
         topology = Topology(cluster_file.load(write_cluster(folder, host=hosts)), model.profile)
-    workload, layers = StageWorkload("1f1b", 1, 1, False, 2, 1), range(3, 5)
+    workload, layers = StageWorkload(Pipeline(SCHEDULES["1f1b"], 1, 1), False, 2, 1), range(3, 5)
     placements, samples = (
         topology.devices[: random.integers(2, 4)],
         int(random.choice([4, 64, 512])),
@@ -97,7 +100,7 @@ def test_a_faster_device_gets_a_larger_share_and_timing_only_agrees(tmp_path):
     )
     cluster = cluster_file.load(write_cluster(tmp_path))
     real, meta = (
-        simulate(prepare_simulation(job, cluster, only), tmp_path / str(only))["seconds"]
+        simulate(prepare_simulation(job, cluster, only), RunFolder(tmp_path / str(only)))["seconds"]
         for only in (False, True)
     )
     assert meta == pytest.approx(real, rel=0.1)
@@ -113,7 +116,7 @@ def test_the_planner_splits_a_layer_that_fits_on_no_device(tmp_path):
         job_file.load(write_job(tmp_path, sync={"mode": "bsp"}, **WIDE)), cluster, Constraints()
     )
     assert found.job.has_splits
-    simulate(prepare_simulation(found.job, cluster, timing_only=True), tmp_path / "run")
+    simulate(prepare_simulation(found.job, cluster, timing_only=True), RunFolder(tmp_path / "run"))
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert max(summary["memory_predicted"]) <= 20e6
     assert math.isclose(

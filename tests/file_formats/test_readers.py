@@ -126,7 +126,7 @@ def read_weights(path):
 def read_tuning(path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HETPS_TUNING", str(path))
-        tuning.load("MPICH 5.0.2; hosts x ranks: 4 x 1; MPI messages")
+        tuning.table_of(tuning.load(), "MPICH 5.0.2; hosts x ranks: 4 x 1; MPI messages")
 
 
 def read_image(path):

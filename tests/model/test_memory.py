@@ -13,8 +13,9 @@ from hetps._cli import main
 from hetps._core.devices import HOST
 from hetps._core.devices.offload import FileStore
 from hetps._model.memory.offload import ActivationOffload
-from hetps._pipeline.schedules.built_in import SCHEDULES
+from hetps._pipeline.registry import SCHEDULES
 from hetps._train import job_file
+from hetps._train.folder import RunFolder
 from hetps._train.prepare import prepare
 from hetps._train.simulate import prepare_simulation, simulate
 
@@ -101,7 +102,7 @@ def test_the_arrays_that_a_stage_really_holds_are_those_predicted(tmp_path, memo
     simulated_run = prepare_simulation(job_file.load(job))
     tracemalloc.start()
     try:
-        simulate(simulated_run, tmp_path / "run")
+        simulate(simulated_run, RunFolder(tmp_path / "run"))
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -10,8 +10,8 @@ import torch
 
 from hetps._cli import main
 from hetps._model.memory import loss_scaling
-from hetps._pipeline.p2p import Neighbour
-from hetps._pipeline.schedules.built_in import SCHEDULES
+from hetps._pipeline.p2p import StageLinks
+from hetps._pipeline.registry import SCHEDULES
 
 import models
 import reference
@@ -48,13 +48,13 @@ def rounded_descent(half_dtype, steps, scale):
 def test_16_bits_round_as_in_pytorch_and_halve_the_messages(
     tmp_path, monkeypatch, dtype, scale, own
 ):
-    sent, send = set(), Neighbour.send
+    sent, send = set(), StageLinks.send
 
-    def note(neighbour, piece, values):
+    def note(links, part, key, values):
         sent.add(values.arrays[0].dtype)
-        send(neighbour, piece, values)
+        send(links, part, key, values)
 
-    monkeypatch.setattr(Neighbour, "send", note)
+    monkeypatch.setattr(StageLinks, "send", note)
     model = {"dtype": dtype}
     model |= {"name": None, "sizes": None, "torch": f"{models.__file__}:{own}"} if own else {}
     keys = {

@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hetps._cli import main
-from hetps._comm.transport.base import Topic
+from hetps._comm.transport.base import PLAN, Topic
 from hetps._comm.transport.simulated import Simulation
 from hetps._formats.job import ModelConfig
 from hetps._model.build import build_model
 from hetps._model.tensor_parallel.types import TYPES, portions, products
-from hetps._pipeline.schedules.built_in import SCHEDULES
+from hetps._pipeline.registry import SCHEDULES
 
 import models
 import reference
@@ -44,7 +44,7 @@ def test_the_bytes_on_the_wire_are_those_of_accpars_table(tmp_path, monkeypatch,
     fetched, post = Counter(), Simulation.post
 
     def count(simulation, buffer, route, sending):
-        if sending and route[2] // 2 % len(Topic) == Topic.PLAN:
+        if sending and route[2] % (2 * Topic.COUNT) == PLAN.tag():
             fetched[route[1]] += buffer.nbytes // 8
         return post(simulation, buffer, route, sending)
 

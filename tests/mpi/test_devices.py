@@ -15,7 +15,6 @@ from mpi4py import MPI
 import hetps
 from hetps._comm.algorithms import registry
 from hetps._comm.algorithms.collective import COLLECTIVES
-from hetps._comm.backends import plans as slices
 from hetps._comm.transport.routes import TransferPath, mpi_is_cuda_aware
 from hetps._core.devices import HOST, gpu, on_gpu, to_host
 from hetps._core.devices.cuda import count_gpus
@@ -124,7 +123,9 @@ class TestContract:
         rows = 1_200_000 * (2 if algorithm == "auto" else 3)
         x = device.put(np.arange(rows, dtype=np.int32) + comm.rank)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(slices, "ON_GPUS", (13 if algorithm == "doubling" else 1) << 20)
+            width = (13 if algorithm == "doubling" else 1) << 20
+            if comm._dispatcher.gpus:
+                patch.setattr(comm._dispatcher.group._gpu_plans, "slice_bytes", width)
             comm.all_reduce(x, out=x, algorithm=algorithm)
         check(x, np.arange(rows, dtype=np.int32) * comm.size + sum(range(comm.size)), device)
 
@@ -264,9 +265,9 @@ def test_nccl_runs_every_collective_even_and_uneven(name):
 def test_auto_takes_nccl_only_where_its_results_are_exact(monkeypatch):
     with setting("nccl") as (comm, device):
         nccl, used = comm._dispatcher.gpus.nccl, []
-        run = nccl.run
+        run = nccl.bind
         monkeypatch.setattr(
-            nccl, "run", lambda *args: used.append(args[0].dtype.name) or run(*args)
+            nccl, "bind", lambda *args: used.append(args[0].dtype.name) or run(*args)
         )
         for dtype in ("float32", "float16", "int16", "int64"):
             comm.all_reduce(device.put(np.ones(5, dtype)))

@@ -1,58 +1,89 @@
-"""The schedules as pure functions, and what runs under them really hold."""
+"""The schedules against the papers' formulas, and what runs under them really hold."""
 
 import itertools
-from collections import Counter
 
 import pytest
 
+import hetps
 from hetps._cli import main
-from hetps._core.errors import HetpsError, InputError
-from hetps._pipeline.checker import timetable
-from hetps._pipeline.schedules.built_in import SCHEDULES, StagePosition, Work
+from hetps._core.errors import InputError
+from hetps._pipeline import registry
+from hetps._pipeline.registry import SCHEDULES
+from hetps._pipeline.schedule import Pipeline
 
-from support import simulated, worker, write_job
+import reference
+from support import START, X, Y, assert_close, simulated, worker, write_job
 
 DEEP = {"sizes": [5, *[4] * 7, 3], "init": None}
 
 
-def table(name, stages, pieces, chunks=1, minibatches=1):
-    delays = {"hetpipe": [stages] * stages, "pipedream": range(stages, 0, -1), "2bw": [2] * stages}
-    place = StagePosition(0, stages, range(1, minibatches + 1), pieces, chunks)
-    return timetable(SCHEDULES[name], place, delays.get(name, [1] * stages), name == "zero-bubble")
+def assert_sound(rows, placement, pieces, minibatches, splits):
+    """From the meaning of a pipeline, without the rule that the timetable itself goes by."""
+    times, parts = {}, range(len(placement))
+    for stage, row in enumerate(rows):
+        assert all(one[1] <= after[0] for one, after in itertools.pairwise(row))
+        own = [part for part in parts if placement[part] == stage]
+        for start, end, (work, p, m, chunk) in row:
+            key = (work, p, stage) if work == "update" else (work, p, m, own[chunk])
+            assert times.setdefault(key, (start, end)) == (start, end)
+    assert len(times) == sum(map(len, rows))
+    assert len(times) == minibatches * (len(rows) + pieces * len(parts) * (2 + splits))
+    for p, m in itertools.product(range(1, minibatches + 1), range(pieces)):
+        trip = [times["forward", p, m, n] for n in parts]
+        trip += [times["backward", p, m, n] for n in reversed(parts)]
+        assert all(one[1] <= after[0] for one, after in itertools.pairwise(trip))
+        for part in parts:
+            last = times["weight gradient" if splits else "backward", p, m, part]
+            assert times["backward", p, m, part][0] <= last[0]
+            assert last[1] <= times["update", p, placement[part]][0]
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_no_schedule_deadlocks_and_each_does_every_action_once(name):
-    widths = [1] if name in ("hetpipe", "pipedream") else range(1, 11)
-    depths = [1, 2, 3] if name == "interleaved" else [1]
-    for stages, pieces, chunks in itertools.product(range(1, 7), widths, depths):
-        if name == "2bw" and pieces < stages:
+def test_each_schedule_does_every_action_once_and_after_its_inputs(name):
+    for stages, pieces, chunks in itertools.product(range(1, 6), (1, 2, 3, 5, 8, 11), (2, 3)):
+        if (name == "2bw" and pieces < stages) or (chunks == 3 and name != "interleaved"):
             continue
-        passes = 3 * pieces * chunks
-        due = {Work.FORWARD: passes, Work.BACKWARD: passes, Work.UPDATE: 3}
-        due |= {Work.WEIGHTS: passes} if name == "zero-bubble" else {}
-        for row in table(name, stages, pieces, chunks, minibatches=3):
-            assert Counter(action.work for action in {action for _, _, action in row}) == due
+        pipeline = Pipeline(SCHEDULES[name], stages, pieces, chunks)
+        rows, width = pipeline.play(stages, range(1, 4)), pipeline.microbatches
+        assert width == (1 if name in ("hetpipe", "pipedream") else pieces)
+        assert_sound(rows, pipeline.placement(stages), width, 3, name.startswith("zero"))
 
 
-def test_a_schedule_that_deadlocks_is_found():
-    def backward_first(place):
-        return [iter(sorted(SCHEDULES["gpipe"](place)[0], key=lambda action: action.work.name))]
+def idle_share(name, stages, pieces):
+    """Once the pipeline is steady, with a backward pass twice as long as a forward one."""
+    rows = Pipeline(SCHEDULES[name], stages, pieces).play(stages, range(1, 4 * stages))
+    updates = [end for _, end, action in rows[0] if action.work == "update"]
+    start, stop = updates[stages], updates[2 * stages]
+    busy = sum(max(0, min(b, stop) - max(a, start)) for row in rows for a, b, _ in row)
+    return 1 - busy / (stages * (stop - start))
 
-    with pytest.raises(HetpsError, match="deadlocks: stage 0 at backward"):
-        timetable(backward_first, StagePosition(0, 2, range(1, 2), 2), [1, 1])
+
+@pytest.mark.parametrize(("K", "M"), [(2, 4), (4, 8), (3, 9)])
+def test_idle_shares_are_those_of_the_papers(K, M):
+    bubbles = {"gpipe": 1, "1f1b": 1, "interleaved": 1 / 2, "zero-bubble": 1 / 3}
+    for name in SCHEDULES:
+        idle = bubbles.get(name, 0) * (K - 1)
+        assert idle_share(name, K, M) == pytest.approx(idle / (M + idle)), name
+        if (pipeline := Pipeline(SCHEDULES[name])).flushes:
+            assert pipeline.bubble == pytest.approx(bubbles.get(name, 0))
 
 
-@pytest.mark.parametrize(("stages", "pieces"), [(2, 4), (4, 8), (3, 9)])
-def test_idle_ticks_are_those_of_the_formulas(stages, pieces):
-    def idle(name, chunks=1, width=pieces, minibatches=1):
-        rows = table(name, stages, width, chunks, minibatches)
-        return max(row[-1][1] for row in rows) / chunks - 3 * width * minibatches
-
-    fill = 3 * (stages - 1)
-    assert idle("gpipe") == idle("1f1b") == 2 * idle("interleaved", 2) == fill
-    assert idle("zero-bubble") == stages - 1
-    assert idle("2bw", minibatches=9) == idle("pipedream", width=1, minibatches=9) == fill
+@pytest.mark.parametrize(
+    ("name", "delays", "traits"),
+    [
+        ("hetpipe", [5] * 3, {"can_share_norm"}),
+        ("gpipe", [1] * 3, {"can_share_norm", "flushes", "holds_all_activations"}),
+        ("1f1b", [1] * 3, {"can_share_norm", "flushes"}),
+        ("interleaved", [1] * 3, {"can_share_norm", "flushes"}),
+        ("zero-bubble", [1] * 3, {"can_share_norm", "flushes"}),
+        ("pipedream", [3, 2, 1], {"stashes", "staggers"}),
+        ("2bw", [2] * 3, {"can_share_norm", "stashes"}),
+    ],
+)
+def test_the_traits_that_follow_from_the_actions_are_the_published_ones(name, delays, traits):
+    pipeline = Pipeline(SCHEDULES[name], in_flight=5, pieces=6)
+    known = ("can_share_norm", "flushes", "holds_all_activations", "stashes", "staggers")
+    assert (pipeline.delays(3), {n for n in known if getattr(pipeline, n)}) == (delays, traits)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +101,8 @@ def test_what_each_stage_holds(tmp_path, schedule, versions, activations):
     tables = [worker(4, batch_size=12, cuts=[4, 8, 12])]
     summary = simulated(tmp_path, tables, model=DEEP, pipeline=pipeline).summary
     assert (summary["versions_held"], summary["activations_held"]) == (versions, activations)
+    peaks = [Pipeline(SCHEDULES[schedule], pieces=6).peak(stage, 4)[:2] for stage in range(4)]
+    assert peaks == [*zip(versions, activations, strict=True)]
 
 
 def test_a_dry_run_draws_the_schedule(tmp_path, capsys):
@@ -86,6 +119,8 @@ def test_a_dry_run_draws_the_schedule(tmp_path, capsys):
         ({"pipeline": {"schedule": "2bw", "microbatches": 1}}, "microbatches to 2 or more"),
         ({"pipeline": {"schedule": "pipedream"}, "optimizer": {"clip_norm": 1}}, "global norm"),
         ({"pipeline": {"schedule": "interleaved", "chunks": 3}}, "2 stages of 3 chunks, but"),
+        ({"pipeline": {"schedule": "gpip"}}, "Did you mean 'gpipe'"),
+        ({"pipeline": {"schedule": "json:dumps"}}, "not a hetps.Schedule"),
         ({"sync": {"mode": "groups", "servers": 1}}, "has no server"),
         ({"sync": {"mode": "groups", "deterministic": True}}, "whoever is ready"),
         ({"sync": {"mode": "asp", "policy": "a:b"}}, "varies D"),
@@ -96,3 +131,63 @@ def test_a_dry_run_draws_the_schedule(tmp_path, capsys):
 def test_what_does_not_combine_is_refused_with_the_reason(tmp_path, tables, message):
     with pytest.raises(InputError, match=message):
         simulated(tmp_path, **tables)
+
+
+@pytest.fixture(autouse=True)
+def _no_registered_schedules(monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+
+
+def passes(stage, minibatch, works=("forward", "backward")):
+    return [hetps.Action(w, minibatch, m) for w in works for m in range(stage.microbatches)]
+
+
+def two_at_a_time(stage):
+    """It never flushes, and fills the pipeline with two whole minibatches."""
+    actions, last = [], stage.minibatches.stop - 1
+    for p in range(stage.minibatches.start, last + 2):
+        actions += [hetps.Action("forward", p)] * (p <= last)
+        if p - 1 in stage.minibatches:
+            actions += [hetps.Action("backward", p - 1), hetps.Action("update", p - 1)]
+    return [actions]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "delay"), [(hetps.Schedule.flushed(passes), 1), (hetps.Schedule(two_at_a_time), 2)]
+)
+def test_a_registered_schedule_trains_with_the_delay_of_its_actions(tmp_path, schedule, delay):
+    hetps.register_schedule("mine", schedule)
+    run = simulated(tmp_path, [worker(3), worker(2)], pipeline={"schedule": "mine"})
+    expected = reference.delayed_descent(START, X, Y, [4, 4], 12, lambda *_: delay, 0.05)
+    assert_close(run.weights, expected)
+    assert (run.summary["local_staleness_bound"], run.failures()) == (delay - 1, {})
+    with pytest.raises(hetps.HetpsError, match="is taken"):
+        hetps.register_schedule("mine", schedule)
+
+
+def flushed(change, **options):
+    return hetps.Schedule.flushed(lambda stage, p: change(passes(stage, p), stage), **options)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        (flushed(lambda each, _: each[::-1]), "stage 0 waits for ever to run 'backward'"),
+        (flushed(lambda each, _: each[:-1]), "waits for ever to run 'update'"),
+        (flushed(lambda each, _: each[:1] + each), "run 'forward' of minibatch 1, micro-batch 0"),
+        (flushed(lambda each, _: [hetps.Action("sideways", 1), *each]), "cannot run Action"),
+        (flushed(lambda each, at: each[: -1 if at.stages == 3 else None]), "with 3 stages"),
+        (flushed(lambda each, _: each, placement=lambda n, _: range(n)[::-1]), "stage 0 must"),
+        (hetps.Schedule(lambda stage: [passes(stage, 1)]), "never updates"),
+        (passes, "is a function, not a hetps.Schedule"),
+    ],
+)
+def test_a_faulty_schedule_is_refused_when_it_is_registered(schedule, message):
+    with pytest.raises(hetps.HetpsError, match=message):
+        hetps.register_schedule("faulty", schedule)
+
+
+def test_a_users_schedule_is_proved_again_on_the_jobs_pipeline(tmp_path):
+    hetps.register_schedule("mine", flushed(lambda each, _: each[:16]))
+    with pytest.raises(InputError, match="2 stages and 9 micro-batches"):
+        simulated(tmp_path, pipeline={"schedule": "mine", "microbatches": 9})

@@ -36,7 +36,7 @@ def test_the_testbed_is_grouped_as_the_paper_groups_it():
         cluster_file.load(HETPIPE / "testbed.toml"),
         Constraints(origins=["ED"], schedules=["hetpipe"]),
     )
-    named = groupings.named(found.topology, fitting.Fitter(found.topology, 1).speed)
+    named = groupings.named(found.topology, fitting.Fitter(found.topology).speed)
     letters = {name: ["".join(s.host for s in team) for team in g] for name, g in named.items()}
     assert letters == {
         "NP": ["VVVV", "RRRR", "GGGG", "QQQQ"],

@@ -13,6 +13,7 @@ from hetps._comm.transport import simulated as simulated_transport
 from hetps._comm.transport.network import VirtualClock
 from hetps._train import coordinator, job_file
 from hetps._train.executor import StageExecutor
+from hetps._train.folder import RunFolder
 from hetps._train.simulate import prepare_simulation, simulate
 
 from support import Run, X, Y, assert_close, scratch, simulated, worker
@@ -77,7 +78,7 @@ def test_the_saved_job_runs_again_from_anywhere(tmp_path):
     moved = tmp_path / "elsewhere" / "job.toml"
     moved.parent.mkdir()
     moved.write_bytes((first.folder / "job.toml").read_bytes())
-    simulate(prepare_simulation(job_file.load(moved)), tmp_path / "again")
+    simulate(prepare_simulation(job_file.load(moved)), RunFolder(tmp_path / "again"))
     assert_close(Run(tmp_path / "again").weights, first.weights)
     assert (tmp_path / "again" / "job.toml").read_bytes() == moved.read_bytes()
 

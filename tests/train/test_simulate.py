@@ -6,8 +6,9 @@ import pytest
 
 from hetps._cli import main
 from hetps._formats import cluster_file
-from hetps._pipeline.schedules.built_in import SCHEDULES
+from hetps._pipeline.registry import SCHEDULES
 from hetps._train import job_file
+from hetps._train.folder import RunFolder
 from hetps._train.simulate import prepare_simulation, simulate
 
 from support import ROOT, WIRE, Run, noisy_cluster, worker, write_cluster, write_job
@@ -18,7 +19,7 @@ SYNTHETIC = {"train": None, "test": None, "name": "synthetic", "shape": [5], "cl
 def timed(folder, workers, cluster, timing_only=True, **tables):
     job = job_file.load(write_job(folder, workers, **tables))
     simulated_run = prepare_simulation(job, cluster, timing_only)
-    simulate(simulated_run, out := folder / f"run{len([*folder.iterdir()])}")
+    simulate(simulated_run, RunFolder(out := folder / f"run{len([*folder.iterdir()])}"))
     return simulated_run, Run(out)
 
 
@@ -88,10 +89,8 @@ def test_timing_only_keeps_the_time_of_real_arithmetic_and_the_plans_memory(
     assert meta.failures(replay=False) == {}
     assert not (meta.folder / "weights.safetensors").exists()
     assert {row["loss"] for row in meta.metrics} == {""}
-    for rank, role in enumerate(simulated_run.plan.stages):
-        versions, tapes = simulated_run.plan.budget.workload.held(
-            role.stage, role.stages, len(role.chunks)
-        )
+    for rank, role in enumerate(simulated_run.plan.layout.stages):
+        versions, tapes, _ = simulated_run.plan.strategy.pipeline.peak(role.stage, role.stages)
         assert real.summary["versions_held"][rank] <= versions
         held = real.summary["activations_held"][rank]
         assert held <= tapes if schedule == "hetpipe" else held == tapes

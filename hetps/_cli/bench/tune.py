@@ -31,9 +31,8 @@ def check(args: argparse.Namespace, ranks: int) -> None:
 
 def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
     dispatcher, table = comm._dispatcher, {}
-    # An earlier tuning must not bias this one.
-    dispatcher.choosers[False] = tuning.Chooser(dispatcher.handshake, {})
-    key = dispatcher.tuning_key(gpu=bool(dispatcher.gpus))
+    dispatcher.group.tuning = {}  # An earlier tuning must not bias this one.
+    key = dispatcher.group.tuning_key(gpu=bool(dispatcher.gpus))
     say(f"# Tuning for {key}; measured, in microseconds, fastest first")
     for name in _names(args):
         measured = {}

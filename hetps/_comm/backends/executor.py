@@ -15,32 +15,20 @@ import numpy as np
 
 from hetps._comm.algorithms.plan import Plan, Step
 from hetps._comm.algorithms.task import Task
-from hetps._comm.backends import plans as slices
-from hetps._comm.transport.base import Topic, Transport
+from hetps._comm.transport.base import PLAN, Transport
 from hetps._comm.transport.loop import Future, wait_all
 from hetps._core.devices import Array, Device, device_of, overlap
 
 LANES = 3
-SLICE_BYTES = 512 << 10
+LONGEST_SLICE = 2 << 20
 
-_POOLED_BYTES = range(64 << 10, slices.LONGEST + 1)
+_POOLED_BYTES = range(64 << 10, LONGEST_SLICE + 1)
 
 
 async def execute(
-    plan: Plan,
-    task: Task,
-    transport: Transport,
-    x: Array,
-    out: Array,
-    ranks: Sequence[int] | None = None,
-    conversation: int = 0,
-    slice_bytes: int = SLICE_BYTES,
+    plan: Plan, task: Task, transport: Transport, x: Array, out: Array, slice_bytes: int
 ) -> None:
-    """Runs `plan` from flat `x` into `out`, which are apart or have the same chunks in one place.
-
-    `ranks` are the team's in `transport`. Plans that run between the same ranks at the same time
-    need different `conversation`s.
-    """
+    """Runs `plan` from flat `x` into `out`, which are apart or hold a chunk in the same place."""
     lengths = task.cut_into(plan.chunks)
     inputs = {c: x[span] for c, span in task.spans(task.collective.has, lengths).items()}
     results = {c: out[span] for c, span in task.spans(task.collective.wants, lengths).items()}
@@ -51,13 +39,13 @@ async def execute(
     starts = range(0, longest, width)
 
     async def run_lane(lane: int) -> None:
-        tag = Topic.PLAN.tag(conversation * LANES + lane)
+        tag = PLAN.tag(lane)
         for start in starts[lane::LANES]:
             cut = slice(start, start + width)
             homes = {chunk: result[cut] for chunk, result in results.items()}
             values = {c: homes[c] if c in in_place else whole[cut] for c, whole in inputs.items()}
             sizes = [len(range(length)[cut]) for length in lengths]
-            await _Slice(task, dtype, device, transport, tag, sizes, values, homes).run(plan, ranks)
+            await _Slice(task, dtype, device, transport, tag, sizes, values, homes).run(plan)
 
     if len(starts) == 1:
         await run_lane(0)
@@ -89,16 +77,15 @@ class _Slice:
         self._sends: list[Future[None]] = []
         self._reading_home: dict[int, list[Future[None]]] = {}
 
-    async def run(self, plan: Plan, ranks: Sequence[int] | None) -> None:
+    async def run(self, plan: Plan) -> None:
         for step, spent in zip(plan.steps, _last_uses(plan), strict=True):
-            peer = ranks[step.peer] if ranks else step.peer
             if step.verb == "send":
-                self._send(step.chunks, peer)
+                self._send(step.chunks, step.peer)
             else:
                 if step.verb == "receive":
                     await wait_all(self._reading_home.get(step.chunks[0], ()))
                 buffer = self._buffer_for(step)
-                await self._transport.receive(buffer, peer, self._tag)
+                await self._transport.receive(buffer, step.peer, self._tag)
                 self._take(step, buffer)
             for chunk in spent:
                 if chunk not in self._homes:

@@ -1,26 +1,30 @@
 """How the ranks of a communicator meet. It depends on the communicator, never on a call."""
 
 import functools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from hetps._comm.algorithms.task import Task
+from hetps._comm.backends.base import Backend, Operation
 from hetps._comm.call import Call
-from hetps._comm.transport.base import Topic
-from hetps._comm.transport.mpi import MpiTransport
+from hetps._comm.transport.base import HANDSHAKE, Transport
+from hetps._comm.transport.loop import run_blocking
 from hetps._core.devices import Array
 
 Rooms = tuple[Sequence[Array], Sequence[Array]]
 
+# No call has these digests. The first says that a rank cannot tell what the others are doing.
+UNSURE, AGREED = 0, 1
+
 _DIGEST_BYTES = 16  # Twice what it needs, which keeps every dtype aligned.
 _PAGE_BYTES, _PAGES_PER_RANK = 4096, 8
-_TAG = Topic.OPENING.tag()
+_TAG = HANDSHAKE.tag()
 
 
-class Handshake(ABC):
+class Handshake(Backend):
     """Rounds in which every rank gives every other a digest and up to `capacity` bytes.
 
     Every call opens with one, whatever its arguments, so ranks that disagree still meet, and a
@@ -30,9 +34,9 @@ class Handshake(ABC):
 
     description: str
     capacity: int
-    shares_memory = False
+    shares_memory, on_host = False, True
 
-    def __init__(self, transport: MpiTransport) -> None:
+    def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._peers = [rank for rank in range(transport.size) if rank != transport.rank]
 
@@ -43,6 +47,12 @@ class Handshake(ABC):
     @abstractmethod
     def _round(self, digest: int, nbytes: Sequence[int]) -> bool:
         """`nbytes` is the size of the payload for each of the other ranks."""
+
+    def prepare(self, algorithm: str, task: Task) -> Operation:
+        async def run(x: Array, out: Array) -> None:
+            await run_blocking(lambda: self.direct(AGREED, task, x, out))
+
+        return run
 
     def meet(self, digest: int, /) -> bool:
         return self._round(digest, [0] * len(self._peers))
@@ -81,14 +91,14 @@ class Handshake(ABC):
         """A stand-in for `Engine.call` that makes the common calls itself, if it can."""
         return general
 
-    def learn(self, call: Call, task: Task, most_bytes: int) -> None:  # noqa: B027
+    def learn(self, call: Call, task: Task, most_bytes: int) -> None:
         """Lets the stand-in take calls like this one, of any shape and root, up to that size."""
 
 
 class MessageHandshake(Handshake):
     description = "MPI messages"
 
-    def __init__(self, transport: MpiTransport) -> None:
+    def __init__(self, transport: Transport) -> None:
         super().__init__(transport)
         self.capacity = _PAGE_BYTES * max(1, _PAGES_PER_RANK // max(1, len(self._peers)))
         rows = np.empty((2, transport.size, _DIGEST_BYTES + self.capacity), np.uint8)

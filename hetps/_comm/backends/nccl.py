@@ -1,16 +1,18 @@
-"""The algorithm "nccl": NVIDIA's own collectives, through CuPy."""
+"""The backend "nccl": NVIDIA's own collectives, through CuPy."""
 
 import importlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from hetps._comm.algorithms.task import Task
+from hetps._comm.backends.base import Backend, Operation
+from hetps._comm.transport.base import Transport
 from hetps._comm.transport.channel import share, together
-from hetps._comm.transport.mpi import MpiTransport
 from hetps._comm.transport.routes import Routes
 from hetps._core.devices import Array, Gpu, address, dtype_name
 from hetps._core.devices.wheels import nccl_advice
@@ -28,19 +30,15 @@ def lacks(op: str | None, dtype: str) -> str | None:
     return f"NCCL has no {op} of {dtype}"
 
 
-def is_exact(task: Task) -> bool:
-    """Whether NCCL gives what hetps promises. It sums 16-bit floats in 16 bits, and drops NaNs."""
-    if task.reduction is None:
-        return True
-    op, dtype = task.reduction.op, dtype_name(task.dtype)
-    return op in _OPS and dtype in _TYPES and not (op in ("min", "max") and task.dtype.kind == "f")
+class NcclBackend(Backend):
+    """Construct it on every rank. If NCCL cannot be used, all raise the same error.
 
+    If `concurrent`, its kernels get a stream of their own, so that they hold up no other work.
+    """
 
-class Nccl:
-    """Construct it on every rank. If NCCL cannot be used, all raise the same error."""
-
-    def __init__(self, transport: MpiTransport, device: Gpu, routes: Routes) -> None:
+    def __init__(self, transport: Transport, device: Gpu, routes: Routes, concurrent: bool) -> None:
         self._transport, self._gpu = transport, device
+        self._stream = device.side_stream() if concurrent else None
         self._api = together(transport, partial(_load, device))
         self.version = str(self._api.get_version())
         _refuse_shared_gpus(transport, routes, self._api.get_version())
@@ -58,7 +56,7 @@ class Nccl:
 
         # NCCL's start has no deadline of its own.
         threading.Thread(target=join, daemon=True).start()
-        transport.wait(joined.done, self._peers)
+        transport.loop.block_on(transport.when(joined.done, self._peers))
         try:
             self._comm = together(transport, joined.result)
         except BaseException:
@@ -73,18 +71,43 @@ class Nccl:
         else:
             self._comm.destroy()
 
-    def run(self, task: Task, x: Array, out: Array) -> None:
-        try:
-            # Divided afterwards, since NCCL's own average rounds each rank's share.
+    def obstacle(self, task: Task) -> str | None:
+        return lacks(task.reduction.op if task.reduction else None, dtype_name(task.dtype))
+
+    def is_exact(self, task: Task) -> bool:
+        """NCCL sums 16-bit floats in 16 bits, and drops a NaN from a minimum or maximum."""
+        if task.reduction is None:
+            return True
+        ordered_floats = task.reduction.op in ("min", "max") and task.dtype.kind == "f"
+        return dtype_name(task.dtype) in _TYPES and not ordered_floats
+
+    def prepare(self, algorithm: str, task: Task) -> Operation:
+        return partial(self._run, task)
+
+    async def _run(self, task: Task, x: Array, out: Array) -> None:
+        if self._stream:
+            self._stream.wait_event(self._gpu.mark())
+        with self._aborting(), self._stream or nullcontext():
             self.bind(task, x, out)()
-            self._wait(self._gpu.mark())
-        except BaseException as error:
-            self._comm.abort()  # Or its kernels would hold the stream for ever.
-            if isinstance(error, self._api.NcclError):
-                raise HetpsError(f"NCCL failed ({error}); NCCL_DEBUG=WARN shows why") from None
-            raise
+            queued = self._gpu.mark()
+
+        def finished() -> bool:
+            with self._aborting():
+                self._comm.check_async_error()
+                return self._gpu.reached(queued)
+
+        await self._transport.when(finished, self._peers)
+        # Divided afterwards, since NCCL's own average rounds each rank's share.
         if task.reduction and task.reduction.op == "mean":
             task.reduction.finish(task.reduction.widen(out), task.team.size, out)
+
+    @contextmanager
+    def _aborting(self) -> Iterator[None]:
+        try:
+            yield
+        except self._api.NcclError as error:
+            self._comm.abort()
+            raise HetpsError(f"NCCL failed ({error}); NCCL_DEBUG=WARN shows why") from None
 
     def bind(self, task: Task, x: Array, out: Array, mean: str = "SUM") -> Callable[[], None]:
         """The bare call, which only queues its work. `mean` is the op that stands for a mean."""
@@ -126,13 +149,6 @@ class Nccl:
 
         return run
 
-    def _wait(self, event: Any) -> None:
-        def finished() -> bool:
-            self._comm.check_async_error()
-            return self._gpu.reached(event)
-
-        self._transport.wait(finished, self._peers)
-
     def _peers(self) -> list[int]:
         return [rank for rank in range(self._transport.size) if rank != self._transport.rank]
 
@@ -153,7 +169,7 @@ def _load(device: Gpu) -> Any:
     return api
 
 
-def _refuse_shared_gpus(transport: MpiTransport, routes: Routes, version: int) -> None:
+def _refuse_shared_gpus(transport: Transport, routes: Routes, version: int) -> None:
     """NCCL's own refusal gives no reason, and may leave the ranks that share nothing waiting."""
     host = os.environ.get("NCCL_HOSTID", transport.hosts[transport.rank])  # As NCCL sees it.
     allowed = version >= _SHARES_GPUS and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"

@@ -1,41 +1,70 @@
-"""How long the slices of a plan should be, on the links at hand."""
+"""The backend that runs hetps's own algorithms, such as the ring, over a transport."""
 
 import time
 
 import numpy as np
 
-from hetps._comm.transport.base import Topic
+from hetps._comm.algorithms import registry
+from hetps._comm.algorithms.task import Task
+from hetps._comm.backends.base import Backend, Operation
+from hetps._comm.backends.executor import LONGEST_SLICE, execute
+from hetps._comm.transport.base import PROBE, Transport
 from hetps._comm.transport.channel import share
 from hetps._comm.transport.loop import wait_all
-from hetps._comm.transport.mpi import MpiTransport
+from hetps._core.devices import Array
 
 # A little under a power of two, so that with its header a slice is within an MPI's eager limit.
 _HEADER_BYTES = 1 << 10
-SHORTEST, LONGEST = (64 << 10) - _HEADER_BYTES, 2 << 20
-ON_GPUS = 32 << 20  # A GPU moves this in about the time that Python takes over a step.
+_SHORTEST_SLICE = (64 << 10) - _HEADER_BYTES
+TYPICAL_SLICE = 512 << 10
+GPU_SLICE = 32 << 20  # A GPU moves this in about the time that Python takes over a step.
 
 _SLICE_SECONDS = 0.5e-3
 _PROBE_BYTES = 1 << 20
 
 
-async def fitting_slice(transport: MpiTransport) -> int:
-    """The bytes that the slowest link carries in about half a millisecond, the same on all ranks.
+class PlanBackend(Backend):
+    """Long arrays go through a plan in slices of `slice_bytes`. None has that length measured.
 
-    Shorter slices would keep Python busy. Longer ones fill the network's queues, where they hold
-    up the handshakes of the slices that follow.
+    `order` is the ranks in the order of the best ring, if one is known.
     """
-    if len(set(transport.hosts)) == 1:
-        return LONGEST
-    # The first try also opens the connections.
-    seconds = min([await _pass_on(transport), await _pass_on(transport)])
-    slowest = max(await share(transport, seconds, float))
-    carried = int(_PROBE_BYTES * _SLICE_SECONDS / slowest)
-    return min(max((1 << carried.bit_length()) // 2 - _HEADER_BYTES, SHORTEST), LONGEST)
 
+    def __init__(
+        self, transport: Transport, slice_bytes: int | None, order: tuple[int, ...] = ()
+    ) -> None:
+        self._transport, self.slice_bytes, self._order = transport, slice_bytes, order
 
-async def _pass_on(transport: MpiTransport) -> float:
-    outgoing, incoming = np.ones((2, _PROBE_BYTES), np.uint8)
-    after, before = ((transport.rank + step) % transport.size for step in (1, -1))
-    start, tag = time.perf_counter(), Topic.PROBE.tag()
-    await wait_all([transport.receive(incoming, before, tag), transport.send(outgoing, after, tag)])
-    return time.perf_counter() - start
+    def prepare(self, algorithm: str, task: Task) -> Operation:
+        plan = registry.plan_for(task.collective, algorithm, task.team._replace(order=self._order))
+        is_short = task.longest * task.dtype.itemsize <= _SHORTEST_SLICE
+
+        async def run(x: Array, out: Array) -> None:
+            width = self.slice_bytes or (LONGEST_SLICE if is_short else await self.measure())
+            await execute(plan, task, self._transport, x, out, width)
+
+        return run
+
+    async def measure(self) -> int:
+        """Sets the slice to what the slowest link carries in about half a millisecond.
+
+        Shorter slices would keep Python busy. Longer ones fill the network's queues, where they
+        hold up the acknowledgements that later slices wait for.
+        """
+        self.slice_bytes = LONGEST_SLICE
+        if len(set(self._transport.hosts)) > 1:
+            # The first try also opens the connections.
+            seconds = min([await self._pass_on(), await self._pass_on()])
+            slowest = max(await share(self._transport, seconds, float))
+            carried = int(_PROBE_BYTES * _SLICE_SECONDS / slowest)
+            fitting = (1 << carried.bit_length()) // 2 - _HEADER_BYTES
+            self.slice_bytes = min(max(fitting, _SHORTEST_SLICE), LONGEST_SLICE)
+        return self.slice_bytes
+
+    async def _pass_on(self) -> float:
+        transport, (outgoing, incoming) = self._transport, np.ones((2, _PROBE_BYTES), np.uint8)
+        after, before = ((transport.rank + step) % transport.size for step in (1, -1))
+        start, tag = time.perf_counter(), PROBE.tag()
+        await wait_all(
+            [transport.receive(incoming, before, tag), transport.send(outgoing, after, tag)]
+        )
+        return time.perf_counter() - start

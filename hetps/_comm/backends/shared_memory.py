@@ -24,8 +24,8 @@ from hetps._comm.algorithms.collective import KINDS
 from hetps._comm.algorithms.task import Task
 from hetps._comm.backends.handshake import Handshake, MessageHandshake, Rooms, typed_rooms
 from hetps._comm.call import Call, seed
+from hetps._comm.transport.base import Transport
 from hetps._comm.transport.channel import share
-from hetps._comm.transport.mpi import MpiTransport
 from hetps._comm.transport.shared_memory import map_shared
 from hetps._core.devices import Array, as_bytes, dtype_name
 
@@ -36,6 +36,7 @@ _SKEW_BYTES = 2048  # Large arrays start near a page's edge, and copy badly to t
 _ROUND, _DIGEST = 0, 1
 _NO_KERNEL = -1
 _SPINS = 300  # Tens of microseconds, where every rank has a core.
+_YIELDS, _FEW_YIELDS = 2000, 20  # In C, before Python takes over a wait and lets other tasks run.
 
 
 def has_extension() -> bool:
@@ -46,7 +47,7 @@ def has_extension() -> bool:
     return os.environ.get("HETPS_EXTENSION") != "0"
 
 
-async def best_handshake(transport: MpiTransport) -> Handshake:
+async def best_handshake(transport: Transport, concurrent: bool) -> Handshake:
     """The fastest medium that every rank can use."""
     size = transport.size
     if size == 1 or len(set(transport.hosts)) > 1:
@@ -60,14 +61,16 @@ async def best_handshake(transport: MpiTransport) -> Handshake:
     if not all(willing) or not (mapping := await map_shared(transport, nbytes)):
         return MessageHandshake(transport)
     memory = memoryview(mapping)[_SKEW_BYTES:]
-    return (NativeHandshake if all(native) else SharedMemoryHandshake)(transport, memory)
+    if not all(native):
+        return SharedMemoryHandshake(transport, memory)
+    return NativeHandshake(transport, memory, _FEW_YIELDS if concurrent else _YIELDS)
 
 
 class SharedMemoryHandshake(Handshake):
     description = "shared memory, in Python"
     shares_memory = True
 
-    def __init__(self, transport: MpiTransport, memory: memoryview) -> None:
+    def __init__(self, transport: Transport, memory: memoryview) -> None:
         super().__init__(transport)
         boxes = np.frombuffer(memory, np.uint8).reshape(transport.size, transport.size, -1)
         self.capacity = boxes.shape[2] - _HEADER_BYTES
@@ -110,18 +113,24 @@ class SharedMemoryHandshake(Handshake):
 class NativeHandshake(SharedMemoryHandshake):
     description = "shared memory, with the C extension"
 
-    def __init__(self, transport: MpiTransport, memory: memoryview) -> None:
+    def __init__(self, transport: Transport, memory: memoryview, yields: int) -> None:
         from hetps._comm import _native
 
         super().__init__(transport, memory)
         self._kernels = {names: index for index, names in enumerate(_native.kernels())}
         self._recipes: list[dict[str | None, dict[np.dtype[Any], bytes]]]
         self._recipes = [{} for _ in KINDS]
-        self._board = board = _native.Context(
-            memory, transport.rank, transport.size, self._spins > 1, 2000, self._wait, self._recipes
+        self._context = context = _native.Context(
+            memory,
+            transport.rank,
+            transport.size,
+            self._spins > 1,
+            yields,
+            self._wait,
+            self._recipes,
         )
         # Bound here and not wrapped: a Python call costs as much as a small collective.
-        self.meet, self.speed_up = board.meet, board.bind  # type: ignore[method-assign]
+        self.meet, self.speed_up = context.meet, context.bind  # type: ignore[method-assign]
 
     def direct(self, digest: int, task: Task, x: Array, out: Array) -> bool:
         kernel = self._kernel(task)
@@ -129,7 +138,7 @@ class NativeHandshake(SharedMemoryHandshake):
             return super().direct(digest, task, x, out)
         kind, longest = KINDS.index(task.collective), task.longest * x.itemsize
         arrays = (as_bytes(x), as_bytes(out))
-        return self._board.run(
+        return self._context.run(
             digest, kind, task.team.root, kernel, _packed(task), longest, *arrays
         )
 

@@ -1,15 +1,13 @@
-"""What one rank can do: send, receive and compute. MPI and the simulator both provide it."""
+"""The interface of a transport: one rank's end of a network."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from enum import IntEnum, auto
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import ClassVar
 
-from hetps._comm.transport.loop import Future, Loop
+import numpy as np
+
+from hetps._comm.transport.loop import Future, Loop, wait_all
 from hetps._core.devices import Array
-from hetps._model.costs import OpCost
-
-T = TypeVar("T")
 
 # A wait spins, then lets other ranks have the core, then sleeps: quick on free cores, fair on
 # shared ones, and nearly idle when long.
@@ -17,35 +15,34 @@ SPIN_SECONDS = 20e-6
 YIELD_SECONDS = 5e-3
 NAP_SECONDS = 1e-3
 
+PIECE_BYTES = 4 << 20
+"""Longer buffers travel in pieces: Open MPI counts in 32 bits, and a waiting rank stays awake
+only while it sees transfers finish."""
 
-class Topic(IntEnum):
-    """Keeps conversations between the same two ranks apart."""
+Ranks = Callable[[], Iterable[int]]
 
-    USER = auto()
-    OPENING = auto()
-    SHARE = auto()
-    PLAN = auto()
-    ACTIVATION = auto()
-    GRADIENT = auto()
-    REQUEST = auto()
-    ORDER = auto()
-    SNAPSHOT = auto()
-    PUBLICATION = auto()
-    JOURNAL = auto()
-    CONTROL = auto()
-    PROBE = auto()
-    NORM = auto()
-    STATE = auto()
-    ACTION = auto()
-    CHECKPOINT = auto()
-    CLOSING = auto()
+
+class Topic:
+    """A family of message tags, which keeps one kind of conversation apart from all others.
+
+    Each layer defines its own topics. Their numbers are written out, so that they do not depend on
+    the order in which a rank imports its modules.
+    """
+
+    COUNT = 20
+    _taken: ClassVar[set[int]] = set()
+
+    def __init__(self, number: int) -> None:
+        assert number in range(self.COUNT) and number not in self._taken, number  # noqa: PT018
+        self._taken.add(number)
+        self._number = number
 
     def tag(self, index: int = 0) -> int:
         """The tag of one of several conversations on this topic."""
-        return 2 * (index * _TOPICS + self)
+        return 2 * (index * self.COUNT + self._number)
 
 
-_TOPICS = len(Topic)
+USER, HANDSHAKE, SHARE, PLAN, PROBE, CLOSING = map(Topic, range(6))
 
 
 def reply_tag(tag: int) -> int:
@@ -53,8 +50,14 @@ def reply_tag(tag: int) -> int:
     return tag + 1
 
 
+def pieces(memory: Array) -> list[Array]:
+    if len(memory) <= PIECE_BYTES:
+        return [memory]
+    return [memory[start : start + PIECE_BYTES] for start in range(0, len(memory), PIECE_BYTES)]
+
+
 class Transport(ABC):
-    """One rank's end of a network.
+    """Non-blocking sends and receives between ranks, and the event loop that completes them.
 
     Buffers are C-contiguous and must be left alone until their transfer is done. Messages with
     the same ranks and tag match in order. A receive may be longer than its message only if
@@ -63,6 +66,8 @@ class Transport(ABC):
 
     rank: int
     size: int
+    hosts: Sequence[str]
+    """The name of each rank's host."""
     loop: Loop
 
     @abstractmethod
@@ -76,20 +81,24 @@ class Transport(ABC):
         """Moves transfers along in the middle of a computation. True if any has finished."""
 
     @abstractmethod
-    def when(self, condition: Callable[[], bool]) -> Future[None]:
-        """For what happens in a GPU or in another process: `condition` is polled."""
+    def when(self, condition: Callable[[], bool], awaited: Ranks = tuple) -> Future[None]:
+        """Polls `condition`, for events in a GPU or in shared memory. A timeout names `awaited`."""
 
-    @abstractmethod
-    async def compute(self, work: Callable[[], T], op_cost: OpCost, slowdown: float = 1.0) -> T:
-        """Runs `work` as a device `slowdown` times slower would. `op_cost` is for the simulator."""
+    def wait_for(self, absent: Callable[[], list[int]]) -> None:
+        """Blocks until no rank is `absent` from something that takes no messages."""
+        self.loop.block_on(self.when(lambda: not absent(), absent))
 
-
-PIECE_BYTES = 4 << 20
-"""Longer buffers travel in pieces: Open MPI counts in 32 bits, and a waiting rank stays awake
-only while it sees transfers finish."""
-
-
-def pieces(memory: Array) -> list[Array]:
-    if len(memory) <= PIECE_BYTES:
-        return [memory]
-    return [memory[start : start + PIECE_BYTES] for start in range(0, len(memory), PIECE_BYTES)]
+    def exchange(
+        self,
+        peers: Sequence[int],
+        messages: Sequence[memoryview],
+        rooms: Sequence[memoryview],
+        tag: int,
+    ) -> None:
+        """Blocks until a short message has gone to each peer, and one has come from each."""
+        transfers = [
+            start(np.asarray(buffer), peer, tag)
+            for start, buffers in ((self.send, messages), (self.receive, rooms))
+            for peer, buffer in zip(peers, buffers, strict=True)
+        ]
+        self.loop.block_on(wait_all(transfers))

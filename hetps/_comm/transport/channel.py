@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import numpy as np
 
-from hetps._comm.transport.base import Topic, Transport
+from hetps._comm.transport.base import SHARE, Topic, Transport
 from hetps._comm.transport.loop import wait_all
 from hetps._core.devices import Array, dtype_name, dtype_named
 from hetps._core.errors import HetpsError, InputError
@@ -70,7 +70,7 @@ class Channel(Generic[T]):
 async def share(transport: Transport, value: T, kind: Any) -> list[T]:
     """Every rank's `value`, of type `kind`, in rank order. For set-up and for errors."""
     channels: list[Channel[T]] = [
-        Channel(transport, peer, Topic.SHARE, incoming=kind) for peer in range(transport.size)
+        Channel(transport, peer, SHARE, incoming=kind) for peer in range(transport.size)
     ]
     for channel in channels:
         channel.send(value)
@@ -81,11 +81,11 @@ async def share(transport: Transport, value: T, kind: Any) -> list[T]:
 async def meet(transport: Transport, value: T, kind: Any) -> T:
     """Rank 0's `value`, once every rank has come. It takes two messages a rank, unlike `share`."""
     if transport.rank:
-        channel: Channel[T] = Channel(transport, 0, Topic.SHARE, incoming=kind)
+        channel: Channel[T] = Channel(transport, 0, SHARE, incoming=kind)
         channel.send(None)
         return (await channel.receive())[0]
     others: list[Channel[None]] = [
-        Channel(transport, peer, Topic.SHARE) for peer in range(1, transport.size)
+        Channel(transport, peer, SHARE) for peer in range(1, transport.size)
     ]
     await transport.loop.gather(other.receive() for other in others)
     for other in others:

@@ -12,18 +12,15 @@ ranks with IPC, a message must be on the GPU at both ends or at neither.
 """
 
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from hetps._comm.transport.base import Transport, pieces, reply_tag
+from hetps._comm.transport.base import Ranks, Transport, pieces, reply_tag
 from hetps._comm.transport.loop import Future, Queue, wait_all
 from hetps._comm.transport.mpi import MpiTransport
 from hetps._comm.transport.routes import SLOTS, Routes, TransferPath
 from hetps._core.devices import Array, Gpu, as_bytes, on_gpu
-from hetps._model.costs import OpCost
-
-T = TypeVar("T")
 
 _Mover = Callable[[Array, int, int], Coroutine[Any, Any, None]]
 
@@ -32,8 +29,8 @@ _SIGNAL = np.empty(0, np.uint8)
 
 class GpuTransport(Transport):
     def __init__(self, mpi: MpiTransport, device: Gpu, routes: Routes) -> None:
-        self.rank, self.size, self.loop = mpi.rank, mpi.size, mpi.loop
-        self._mpi, self._gpu, self._mailboxes = mpi, device, routes.mailboxes
+        self.rank, self.size, self.hosts, self.loop = mpi.rank, mpi.size, mpi.hosts, mpi.loop
+        self._mpi, self.device, self._mailboxes = mpi, device, routes.mailboxes
         self._ways = [routes.way(self.rank, peer) for peer in range(self.size)]
         self._outward, self._inward = device.side_stream(), device.side_stream()
         self._latest: dict[tuple[bool, int, int], Future[None]] = {}
@@ -52,11 +49,8 @@ class GpuTransport(Transport):
     def poll(self) -> bool:
         return self._mpi.poll()
 
-    def when(self, condition: Callable[[], bool]) -> Future[None]:
-        return self._mpi.when(condition)
-
-    async def compute(self, work: Callable[[], T], op_cost: OpCost, slowdown: float = 1.0) -> T:
-        return await self._mpi.compute(work, op_cost, slowdown)
+    def when(self, condition: Callable[[], bool], awaited: Ranks = tuple) -> Future[None]:
+        return self._mpi.when(condition, awaited)
 
     async def flush(self) -> None:
         await wait_all([last for (sending, _, _), last in self._latest.items() if sending])
@@ -70,7 +64,7 @@ class GpuTransport(Transport):
         before = self._latest.get((sending, peer, tag))
         if not on_gpu(buffer) and (before is None or before.done):
             return plain(buffer, peer, tag)
-        queued = self._gpu.mark() if on_gpu(buffer) else None
+        queued = self.device.mark() if on_gpu(buffer) else None
 
         async def transfer() -> None:
             if before:
@@ -86,16 +80,16 @@ class GpuTransport(Transport):
         return started
 
     def _reached(self, event: Any) -> Future[None]:
-        return self.when(lambda: self._gpu.reached(event))
+        return self.when(lambda: self.device.reached(event))
 
     async def _copy(self, target: Array, source: Array, stream: Any) -> None:
-        await self._reached(self._gpu.copy(target, source, stream))
+        await self._reached(self.device.copy(target, source, stream))
 
     async def _send_staged(self, memory: Array, peer: int, tag: int) -> None:
         sends: list[Future[None]] = []
         for piece in pieces(memory):
             await wait_all(sends[-2:-1])  # Two buffers: one fills while the other is on the wire.
-            room = self._gpu.pinned(len(piece))
+            room = self.device.pinned(len(piece))
             await self._copy(room, piece, self._outward)
             sends.append(self._mpi.send(room, peer, tag))
         await wait_all(sends)
@@ -104,7 +98,7 @@ class GpuTransport(Transport):
         copies: list[Future[None]] = []
         for piece in pieces(memory):
             await wait_all(copies[-2:-1])
-            room = self._gpu.pinned(len(piece))
+            room = self.device.pinned(len(piece))
             await self._mpi.receive(room, peer, tag)
             copies.append(self.loop.spawn(self._copy(piece, room, self._inward)))
         await wait_all(copies)

@@ -12,6 +12,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
 from typing import Any, Generic, TypeVar, cast
 
+from greenlet import getcurrent, greenlet
+
 T = TypeVar("T")
 
 
@@ -79,6 +81,13 @@ class Loop:
         heapq.heappush(self._timers, (time, next(self._order), timer))
         return timer
 
+    def block_on(self, awaitable: Awaitable[object]) -> None:
+        """Waits, in a plain function. Within `run_blocking`, other tasks go on meanwhile."""
+        if isinstance(current := getcurrent(), _Blocking):
+            current.parent.switch(awaitable)
+        else:
+            self.run(wait_all([awaitable]))
+
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         main, ready, timers = self.spawn(coroutine), self._ready, self._timers
         while True:
@@ -89,6 +98,26 @@ class Loop:
             self._advance(timers[0][0] if timers else math.inf)
             if not ready and timers and timers[0][0] <= self.now():
                 heapq.heappop(timers)[2].set(None)
+
+
+class _Blocking(greenlet):  # type: ignore[misc]
+    """The stack of a function that `run_blocking` runs."""
+
+
+async def run_blocking(
+    work: Callable[[], T], resume: Callable[[Callable[[], Any]], Awaitable[Any]] | None = None
+) -> T:
+    """Runs a plain function that calls `Loop.block_on`, as if it were a coroutine.
+
+    Each stretch of it between two waits goes through `resume`, if that is given.
+    """
+    stack = _Blocking(work)
+    stack.gr_context = getcurrent().gr_context  # NumPy keeps its error settings there.
+    while True:
+        result = await resume(stack.switch) if resume else stack.switch()
+        if stack.dead:
+            return cast(T, result)
+        await result
 
 
 async def wait_all(awaitables: Iterable[Awaitable[object]]) -> None:

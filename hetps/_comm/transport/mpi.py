@@ -9,14 +9,15 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from hetps._comm.transport import departures
 from hetps._comm.transport.base import (
+    CLOSING,
     NAP_SECONDS,
     SPIN_SECONDS,
     YIELD_SECONDS,
-    Topic,
+    Ranks,
     Transport,
     pieces,
 )
@@ -25,19 +26,14 @@ from hetps._comm.transport.loop import Future, Loop, wait_all
 from hetps._comm.transport.world import load_mpi
 from hetps._core.devices import Array, as_bytes, device_of, on_gpu, to_host
 from hetps._core.errors import HetpsError, PeerTimeoutError
-from hetps._model.costs import OpCost
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-T = TypeVar("T")
 _Ends = deque[tuple[Array, Future[None]]]
 
 # What a rank sent before it left has this long to arrive.
 _GRACE_SECONDS = 3.0
-
-# The most oversleep that later emulated steps make up for.
-_MAX_CREDIT_SECONDS = 2e-3
 
 
 @dataclass(slots=True)
@@ -55,8 +51,7 @@ class MpiTransport(Transport):
         self._mpi = load_mpi()
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
         self.timeout = timeout
-        self.hosts: list[str] = []
-        """Each rank's host."""
+        self.hosts = []
         self._start_idle()
         self.comm = self.duplicate(comm)
         self.hosts = self.loop.run(share(self, socket.gethostname(), str))
@@ -70,13 +65,10 @@ class MpiTransport(Transport):
         )
         self._exchanging: tuple[list[MPI.Request], list[MPI.Request]] = ([], [])
         """The sends and the receives of the latest `exchange`."""
-        self._watched: list[tuple[Callable[[], bool], Future[None]]] = []
-        self._overslept = 0.0
+        self._watched: list[tuple[Callable[[], bool], Future[None], Ranks]] = []
         self.waiting_since: float | None = None
         """The start of a wait that has grown long."""
-        self._polling: float | None = None
-        """Within an emulated step, the CPU time of moving messages. That is not slowed down."""
-        self.suspects: Callable[[], Iterable[int]] = self.awaited
+        self.suspects: Ranks = self.awaited
         """Whom to blame for a long wait. A role that listens to everyone may know better."""
 
     def for_another_thread(self) -> "MpiTransport":
@@ -95,6 +87,11 @@ class MpiTransport(Transport):
         """MPI's call has no deadline, so all ranks must be known to be here."""
         with self._making_a_communicator():
             return cast("MPI.Intracomm", self.comm.Split(color, self.rank))
+
+    def among(self, ranks: Sequence[int]) -> "MPI.Intracomm":
+        """An MPI communicator of `ranks`. Only they call this."""
+        with self._making_a_communicator():
+            return self.comm.Create_group(self.comm.group.Incl(ranks))
 
     @contextmanager
     def _making_a_communicator(self) -> Iterator[None]:
@@ -145,7 +142,7 @@ class MpiTransport(Transport):
         rooms: Sequence[memoryview],
         tag: int,
     ) -> None:
-        """A short message to and from each peer. The loop would cost more than they do."""
+        """Without the event loop, which would cost more than the messages do."""
         comm, byte, test = self.comm, self._mpi.BYTE, self._mpi.Request.Testall
         sends, receives = [], []
         for peer, message, room in zip(peers, messages, rooms, strict=True):
@@ -158,20 +155,12 @@ class MpiTransport(Transport):
                 lambda: [p for p, each in zip(peers, receives, strict=True) if not each.Test()],
             )
 
-    def when(self, condition: Callable[[], bool]) -> Future[None]:
+    def when(self, condition: Callable[[], bool], awaited: Ranks = tuple) -> Future[None]:
         future: Future[None] = Future()
-        self._watched.append((condition, future))
+        self._watched.append((condition, future, awaited))
         return future
 
     def poll(self) -> bool:
-        if self._polling is None:
-            return self._poll()
-        start = time.thread_time()
-        moved = self._poll()
-        self._polling += time.thread_time() - start
-        return moved
-
-    def _poll(self) -> bool:
         finished = self._mpi.Request.Testsome(self._requests) or ()
         for index in sorted(finished, reverse=True):
             del self._requests[index]
@@ -181,25 +170,11 @@ class MpiTransport(Transport):
                 transfer.future.set(None)
         if not self._watched:
             return bool(finished)
-        met = [future for condition, future in self._watched if condition()]
+        met = [future for condition, future, _ in self._watched if condition()]
         for future in met:
             future.set(None)
         self._watched = [watch for watch in self._watched if not watch[1].done]
         return bool(finished or met)
-
-    async def compute(self, work: Callable[[], T], op_cost: OpCost, slowdown: float = 1.0) -> T:
-        if slowdown == 1:
-            result = work()
-            await self.loop.sleep_until(0)
-            return result
-        # CPU time leaves out the wait for a shared core, which the emulated step then absorbs.
-        start, cpu_start, self._polling = time.perf_counter(), time.thread_time(), 0.0
-        result = work()
-        computed, self._polling = time.thread_time() - cpu_start - self._polling, None
-        end = start + slowdown * computed - self._overslept
-        await self.loop.sleep_until(end)
-        self._overslept = min(time.perf_counter() - end, _MAX_CREDIT_SECONDS)
-        return result
 
     async def flush(self) -> None:
         """Waits until all that was sent has left."""
@@ -222,7 +197,7 @@ class MpiTransport(Transport):
         Messages that nobody received are discarded first. MPI would leave their senders waiting,
         and could deliver them to a later communicator that gets the same context.
         """
-        mpi, last, status = self._mpi, Topic.CLOSING.tag(), self._mpi.Status()
+        mpi, last, status = self._mpi, CLOSING.tag(), self._mpi.Status()
         sending = set(range(self.size)) - {self.rank}
         requests = [self.comm.Isend(b"", peer, last) for peer in sending]
         for each in (self, *sharing):
@@ -242,8 +217,6 @@ class MpiTransport(Transport):
             each._start_idle()  # Lets go of the buffers.
 
     def wait_for(self, absent: Callable[[], list[int]]) -> None:
-        """Waits until no rank is `absent` from something outside MPI, such as shared memory."""
-
         def arrived() -> bool:
             # An absent rank may be stuck on a send of ours or the user's that needs MPI to run.
             self.comm.Iprobe()
@@ -260,10 +233,11 @@ class MpiTransport(Transport):
 
     def awaited(self) -> set[int]:
         sources = {transfer.peer for transfer in self._transfers if not transfer.sending}
-        peers = sources or {transfer.peer for transfer in self._transfers}
+        watched = {rank for *_, ranks in self._watched for rank in ranks()}
+        peers = watched or sources or {transfer.peer for transfer in self._transfers}
         return peers - {self.rank} or peers
 
-    def wait(self, finished: Callable[[], bool], awaited: Callable[[], Iterable[int]]) -> None:
+    def wait(self, finished: Callable[[], bool], awaited: Ranks) -> None:
         """Polls `finished`. If that takes too long, the error names the `awaited` ranks."""
         start, next_roll_call = time.perf_counter(), _GRACE_SECONDS
         while not finished():

@@ -5,7 +5,7 @@ import os
 import secrets
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
@@ -56,6 +56,11 @@ class Routes:
         return (
             TransferPath.MPI if (seat := self.seats[rank]) and seat.aware else TransferPath.STAGED
         )
+
+    def among(self, ranks: Sequence[int]) -> "Routes":
+        """As a subgroup of these ranks sees them."""
+        reaches = [[n for n, peer in enumerate(ranks) if peer in self.reaches[r]] for r in ranks]
+        return Routes([self.seats[rank] for rank in ranks], reaches)
 
     def pairs(self) -> dict[TransferPath, list[tuple[int, int]]]:
         found = defaultdict(list)

@@ -8,12 +8,11 @@ from collections.abc import Callable, Coroutine, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
-from hetps._comm.transport.base import NAP_SECONDS, YIELD_SECONDS, Transport
+from hetps._comm.transport.base import NAP_SECONDS, YIELD_SECONDS, Ranks, Transport
 from hetps._comm.transport.loop import Future, Loop
 from hetps._comm.transport.network import Event, SharedLink, VirtualClock
 from hetps._core.devices import Array, MetaArray, as_bytes
 from hetps._core.errors import PeerTimeoutError
-from hetps._model.costs import OpCost
 
 T = TypeVar("T")
 
@@ -29,23 +28,12 @@ class NetworkPath(NamedTuple):
     """Their names and bandwidths. Paths share the links that have one name."""
 
 
-class ComputeTime(NamedTuple):
-    seconds: float
-    """If it has a core whenever it needs one."""
-    cores: tuple[str, float] | None = None
-    """Their name and number. Tasks share them as flows share a link."""
-    core_seconds: float = 0
+class Network:
+    """Where the ranks are, and the paths between them. Here every message takes a microsecond."""
 
-
-class Hardware:
-    """How long things take. Here everything takes a microsecond."""
-
-    def __init__(self, noise: float = 0.0) -> None:
-        """Each duration is multiplied by a log-normal number with mean 1 and this sigma."""
-        self.noise = noise
-
-    def task(self, rank: int, op_cost: OpCost, slowdown: float) -> ComputeTime:
-        return ComputeTime(1e-6 * slowdown)
+    def __init__(self, hosts: Sequence[str], noise: float = 0.0) -> None:
+        """Each duration is multiplied by a log-normal number with mean 1 and the sigma `noise`."""
+        self.hosts, self.noise = hosts, noise
 
     def path(self, source: int, dest: int) -> NetworkPath:
         return NetworkPath(1e-6, ())
@@ -59,10 +47,10 @@ class Simulation:
     at once, and arrives one latency after the last of them has carried it.
     """
 
-    def __init__(self, size: int, hardware: Hardware | None = None, seed: int = 0) -> None:
-        self.hardware, self._clock = hardware or Hardware(), VirtualClock()
+    def __init__(self, network: Network, seed: int = 0) -> None:
+        self._network, self._clock = network, VirtualClock()
         self.loop = Loop(lambda: self._clock.now, self._advance)
-        self.ranks = [_SimulatedRank(self, rank, size) for rank in range(size)]
+        self.ranks = [_SimulatedRank(self, n, network.hosts) for n in range(len(network.hosts))]
         self.links: dict[str, SharedLink] = {}
         self._random, self._path = random.Random(seed), cache(self._find_path)
         self._sends: defaultdict[_Route, deque[_End]] = defaultdict(deque)
@@ -73,7 +61,7 @@ class Simulation:
         return self.loop.run(self.loop.gather(program(rank) for rank in self.ranks))
 
     def varied(self, amount: float) -> float:
-        sigma = self.hardware.noise
+        sigma = self._network.noise
         return amount * self._random.lognormvariate(-sigma * sigma / 2, sigma) if sigma else amount
 
     def post(self, buffer: Array, route: _Route, sending: bool) -> Future[None]:
@@ -96,7 +84,7 @@ class Simulation:
         return future
 
     def _find_path(self, source: int, dest: int) -> tuple[float, list[SharedLink]]:
-        latency, links = self.hardware.path(source, dest) if source != dest else NetworkPath(0, ())
+        latency, links = self._network.path(source, dest) if source != dest else NetworkPath(0, ())
         return latency, [self.shared(*link) for link in links]
 
     def shared(self, name: str, rate: float) -> SharedLink:
@@ -131,9 +119,9 @@ class Simulation:
 
 
 class _SimulatedRank(Transport):
-    def __init__(self, simulation: Simulation, rank: int, size: int) -> None:
-        self._simulation, self._busy_until = simulation, 0.0
-        self.rank, self.size, self.loop = rank, size, simulation.loop
+    def __init__(self, simulation: Simulation, rank: int, hosts: Sequence[str]) -> None:
+        self._simulation, self.hosts = simulation, hosts
+        self.rank, self.size, self.loop = rank, len(hosts), simulation.loop
 
     def send(self, buffer: Array, dest: int, tag: int) -> Future[None]:
         return self._simulation.post(buffer, (self.rank, dest, tag), sending=True)
@@ -144,20 +132,7 @@ class _SimulatedRank(Transport):
     def poll(self) -> bool:
         return False
 
-    def when(self, condition: Callable[[], bool]) -> Future[None]:
+    def when(self, condition: Callable[[], bool], awaited: Ranks = tuple) -> Future[None]:
         while not condition():  # The virtual clock stands still meanwhile.
             time.sleep(1e-4)
         return self.loop.sleep_until(self.loop.now())
-
-    async def compute(self, work: Callable[[], T], op_cost: OpCost, slowdown: float = 1.0) -> T:
-        simulation, result = self._simulation, work()
-        seconds, cores, core_seconds = simulation.hardware.task(self.rank, op_cost, slowdown)
-        # A rank computes one thing at a time, whichever of its tasks asks.
-        self._busy_until = max(self._busy_until, self.loop.now()) + simulation.varied(seconds)
-        ended = self.loop.sleep_until(self._busy_until)
-        if cores:
-            served: Future[None] = Future()
-            simulation.shared(*cores).carry(core_seconds, lambda: served.set(None))
-            await served
-        await ended
-        return result

@@ -61,7 +61,7 @@ class Device:
         """Copies a host array to this device. One that is already there is returned as it is."""
         return array
 
-    def read(self, number: Array) -> ScalarFuture:
+    def read(self, number: Array) -> ScalarFuture | None:
         """Starts copying a scalar to the host, without waiting for the device."""
         return ScalarFuture(lambda: True, lambda: float(number))
 
@@ -86,6 +86,9 @@ class _MetaDevice(Device):
 
     def lease(self, size: int, dtype: DTypeLike) -> Array:
         return self.empty(size, dtype)
+
+    def read(self, number: Array) -> None:
+        """There is no value to read."""
 
 
 HOST, META = Device(), _MetaDevice()

@@ -1,48 +1,27 @@
 """The devices that share a stage, and the collectives between their layers.
 
-A stage's passes are plain functions, which cannot await. So a split pass runs in a greenlet, and
-hands each collective to the stage loop. Recomputing and swapping can then wrap it like any other.
+A stage's passes are plain functions, which cannot await. So a split pass runs under `run_blocking`,
+and other tasks go on during its collectives. Recomputation and offloading wrap it like any other.
 """
 
 import math
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 import numpy as np
-from greenlet import getcurrent, greenlet
 
-from hetps._comm.algorithms.collective import COLLECTIVES, Team
-from hetps._comm.algorithms.reductions import reduction
-from hetps._comm.algorithms.registry import plan_for
-from hetps._comm.algorithms.task import Task
-from hetps._comm.backends.executor import execute
-from hetps._comm.transport.base import Transport
+from hetps._comm.group import ProcessGroup
 from hetps._core.devices import Array, device_of
 from hetps._model.tensor_parallel.types import TensorLayout, portions
-
-T = TypeVar("T")
 
 Region = tuple[slice, slice]
 """Samples and channels."""
 
 
-async def in_turns(
-    work: Callable[[], T], compute: Callable[[Callable[[], Any]], Awaitable[Any]]
-) -> T:
-    """Runs `work`. Each stretch between two of its collectives goes through `compute`."""
-    runner = greenlet(work)
-    while True:
-        result = await compute(runner.switch)
-        if runner.dead:
-            return result  # type: ignore[no-any-return]
-        await result
-
-
 class TensorParallelGroup:
-    def __init__(self, transport: Transport, ranks: Sequence[int], shares: Sequence[float]) -> None:
-        self._transport, self._ranks, self.shares = transport, ranks, shares
-        self.me = ranks.index(transport.rank)
-        self._team = Team(self.me, len(ranks), 0, (0,) * len(ranks))
+    """One device's view of a split stage. `shares` has each device's share of the work."""
+
+    def __init__(self, group: ProcessGroup, shares: Sequence[float]) -> None:
+        self._group, self.shares, self.me = group, shares, group.rank
         self.samples = 0
         """Of the micro-batch at hand."""
 
@@ -65,7 +44,7 @@ class TensorParallelGroup:
         if source is TensorLayout.WHOLE:
             return x[self.region(target, channels)].copy()
         has, wants = (
-            [self.region(layout, channels, member) for member in range(self._team.size)]
+            [self.region(layout, channels, member) for member in range(self._group.size)]
             for layout in (source, target)
         )
         common = [[_overlap(theirs, wanted) for wanted in wants] for theirs in has]
@@ -73,7 +52,7 @@ class TensorParallelGroup:
         outgoing = [x[_within(part, has[self.me])].reshape(-1) for part in common[self.me]]
         result = device_of(x).empty((*_extent(wants[self.me]), *rest), x.dtype)
         incoming, start = device_of(x).empty(result.size, x.dtype), 0
-        self._run("all_to_all", "pairwise", np.concatenate(outgoing), incoming, lengths)
+        self._run("all_to_all", np.concatenate(outgoing), incoming, lengths)
         for row in common:
             part = result[_within(row[self.me], wants[self.me])]
             part[...] = incoming[start : (start := start + part.size)].reshape(part.shape)
@@ -82,30 +61,17 @@ class TensorParallelGroup:
     def sum(self, x: Array) -> Array:
         """The same bits on every device. It may overwrite `x`."""
         flat = x.reshape(-1)
-        self._run("all_reduce", "ring", flat, flat, [flat.size])
+        self._run("all_reduce", flat, flat)
         return flat.reshape(x.shape)
 
     def broadcast(self, flat: Array) -> None:
-        self._run("broadcast", "tree", flat, flat, [flat.size])
+        self._run("broadcast", flat[:0] if self.me else flat, flat)
 
     def reduce(self, flat: Array) -> None:
-        self._run("reduce", "tree", flat, flat, [flat.size])
+        self._run("reduce", flat, flat[:0] if self.me else flat)
 
-    def _run(self, name: str, algorithm: str, x: Array, out: Array, lengths: list[int]) -> None:
-        collective, loop = COLLECTIVES[name], getcurrent().parent
-        how = reduction("sum", x.dtype) if collective.reduces else None
-        task = Task(collective, self._team, x.dtype, tuple(lengths), how)
-        assert loop, "a split pass runs `in_turns`"
-        loop.switch(
-            execute(
-                plan_for(collective, algorithm, self._team),
-                task,
-                self._transport,
-                x,
-                out,
-                self._ranks,
-            )
-        )
+    def _run(self, name: str, x: Array, out: Array, lengths: list[int] | None = None) -> None:
+        self._group.transport.loop.block_on(self._group.run(name, x, out, lengths))
 
 
 def _overlap(one: Region, other: Region) -> Region:

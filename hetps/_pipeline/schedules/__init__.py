@@ -1,0 +1,1 @@
+"""The built-in schedules. Each only orders actions, and `registry` gives it its name."""

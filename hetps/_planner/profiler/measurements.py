@@ -51,7 +51,7 @@ class RankMeasurements(NamedTuple):
 
 
 def as_cluster(
-    reports: list[RankMeasurements], hosts: list[str], model: Model, sizes: Sequence[int]
+    reports: list[RankMeasurements], hosts: Sequence[str], model: Model, sizes: Sequence[int]
 ) -> Cluster:
     by_sort = defaultdict(list)
     for report in reports:

@@ -10,7 +10,7 @@ from contextlib import suppress
 import numpy as np
 
 from hetps._bench.links import LinkProber, rounds
-from hetps._comm.transport.base import Topic
+from hetps._comm.transport.base import USER
 from hetps._comm.transport.channel import Channel, meet, share, together
 from hetps._core.devices import HOST, Gpu
 from hetps._core.errors import InputError
@@ -29,7 +29,7 @@ def profile(load_job: Callable[[], Job], batch_sizes: Sequence[int]) -> Cluster 
     """Call on every rank. Rank 0 returns the cluster."""
     rank = set_up_ranks(load_job)
     transport, plan = rank.transport, rank.plan
-    largest = max(worker.batch_size or 1 for worker in plan.workers)
+    largest = max(worker.batch_size or 1 for worker in plan.layout.workers)
     sizes = sorted({*batch_sizes} or {max(2, largest * n // 16) for n in (1, 4, 16, 32)})
     with rank.device.current(), np.errstate(all="ignore"):
         batch = transport.loop.run(_shared_batch(rank, sizes[-1]))
@@ -43,29 +43,29 @@ def profile(load_job: Callable[[], Job], batch_sizes: Sequence[int]) -> Cluster 
 async def _shared_batch(rank: RankContext, samples: int) -> Batch:
     transport = rank.transport
     if transport.rank or not rank.dataset:
-        _, arrays = await Channel(transport, 0, Topic.USER).receive()
+        _, arrays = await Channel(transport, 0, USER).receive()
         return Batch(tuple(arrays[:-1]), arrays[-1])
     batch = rank.dataset.train.batch(np.arange(samples) % len(rank.dataset.train))
     for peer in range(1, transport.size):
-        Channel(transport, peer, Topic.USER).send(None, *batch.inputs, batch.targets)
+        Channel(transport, peer, USER).send(None, *batch.inputs, batch.targets)
     await transport.flush()
     return batch
 
 
 def _measure(rank: RankContext, batch: Batch, sizes: Sequence[int]) -> RankMeasurements:
     """All ranks at once, as in a run: they compete for the same memory and cores."""
-    transport, _, device, plan, _ = rank
+    transport, device, plan = rank.transport, rank.device, rank.plan
     run, model = transport.loop.run, plan.model
     on_host = run(LayerTimer(transport, HOST, model, 1).bandwidth())
-    if transport.rank in plan.servers:
+    if transport.rank in plan.layout.servers:
         return RankMeasurements(None, usable_cores(), _features(), 0, 0, on_host, [], [])
-    role = plan.stages[transport.rank]
-    slowdown = plan.slowdown(role)
+    role = plan.layout.stages[transport.rank]
+    slowdown = role.slowdown
     stopwatch, figures = LayerTimer(transport, device, model, slowdown), []
     for size in sizes:
         some = Batch(tuple(array[:size].copy() for array in batch.inputs), batch.targets[:size])
         try:
-            figures.append(run(stopwatch.layers(plan.parts(role.worker), some)))
+            figures.append(run(stopwatch.layers(plan.layout.parts(role.worker), some)))
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise

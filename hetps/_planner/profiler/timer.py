@@ -23,6 +23,7 @@ from hetps._data.samples import Batch
 from hetps._model.costs import ADD, OpCost, Pass
 from hetps._model.interface import Activations, Fill, Gradients, Model, PassContext, Stage, Weights
 from hetps._model.memory.offload import kept_bytes
+from hetps._pipeline.processor import RealProcessor
 from hetps._train.plan.stages import plain
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ class LayerTimer:
     """Holds one part of the model at a time, as the job's stages do."""
 
     def __init__(self, transport: Transport, device: Device, model: Model, slowdown: float) -> None:
-        self._transport, self._device = transport, device
+        self._processor, self._device = RealProcessor(transport), device
         self._model, self._slowdown = model, slowdown
         # CPU time leaves out the wait for a shared core, which the simulator adds by itself.
         alone = device is HOST and threads_in_use() == 1
@@ -167,4 +168,4 @@ class LayerTimer:
             self._times[name, span, paced].append(self._clock() - start)
             return result
 
-        return await self._transport.compute(timed, OpCost(), self._slowdown if paced else 1)
+        return await self._processor.compute(timed, OpCost(), self._slowdown if paced else 1)

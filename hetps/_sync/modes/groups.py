@@ -9,17 +9,53 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from hetps._comm.transport.base import Topic
+from hetps._comm.group import ProcessGroup
 from hetps._comm.transport.channel import Channel
-from hetps._comm.transport.loop import Queue, Signal
+from hetps._comm.transport.loop import Queue
 from hetps._core.devices import Array
-from hetps._model.layout import Block
+from hetps._formats.job import Job
 from hetps._sync.context import COORDINATOR, SyncContext
-from hetps._sync.links import PeerLink
-from hetps._sync.messages import Close, Finish, Group, Push, Snapshot
+from hetps._sync.links import Link, PeerLink
+from hetps._sync.messages import ORDERS, REQUESTS, Close, Finish, Group, Push, Snapshot
 from hetps._sync.mixing import ConnectedComponents, GroupSettings
-from hetps._sync.record import Averaging
-from hetps._sync.ring import Ring
+from hetps._sync.modes.base import LocalBlock, SyncMode
+from hetps._sync.record import Averaging, hosts_of
+from hetps._sync.staleness import Staleness
+
+_PATIENCE = 4  # Groups for each worker; it lets the others run about 8 steps ahead of a straggler.
+
+
+class PartialAllReduce(SyncMode):
+    """Prague's partial all-reduce. There are no global weights, and no barrier."""
+
+    needs_server = allows_server = False
+
+    def rule(self, job: Job, delay: int) -> Staleness:
+        return Staleness(delay, 1, None)
+
+    def refusal(self, job: Job) -> str | None:
+        if job.sync.deterministic or job.sync.pull == "lazy":
+            return (
+                '"groups" joins whoever is ready, and pulls nothing, so it cannot be deterministic '
+                'or lazy; remove that, or use "ssp"'
+            )
+        return super().refusal(job)
+
+    def grouping(self, job: Job) -> GroupSettings:
+        return GroupSettings(job.sync.group_size, _PATIENCE * sum(w.count for w in job.worker))
+
+    def weight(self, workers: int) -> int:
+        return workers  # Averaging thins an update out over all the workers' copies.
+
+    def counts_that_matter(self, worker: int, sees: Sequence[int]) -> Sequence[int]:
+        return [sees[worker]]
+
+    def link(self, sync: SyncContext, local: LocalBlock) -> Link:
+        assert local.owners
+        return GroupLink(sync, local, local.owners)
+
+    async def coordinate(self, sync: SyncContext, job: Job) -> None:
+        await _generate_groups(sync, self.grouping(job))
 
 
 class GroupGenerator:
@@ -75,14 +111,14 @@ class GroupGenerator:
         return Group(self._formed, tuple(members), tuple(self._steps[n] for n in members), resting)
 
 
-async def generate_groups(sync: SyncContext, grouping: GroupSettings) -> None:
+async def _generate_groups(sync: SyncContext, grouping: GroupSettings) -> None:
     """Runs on one rank. Each worker's first block speaks for it."""
     transport, workers = sync.transport, len(sync.owners[0])
     generator = GroupGenerator(sync.starts, grouping)
 
     async def listen(worker: int) -> None:
         offers: Channel[Push | Close] = Channel(
-            transport, sync.owners[0][worker], Topic.REQUEST, incoming=Push | Close
+            transport, sync.owners[0][worker], REQUESTS, incoming=Push | Close
         )
         offer = None
         while not isinstance(offer, Close):
@@ -90,16 +126,18 @@ async def generate_groups(sync: SyncContext, grouping: GroupSettings) -> None:
             for order in generator.handle(worker, offer):
                 for member in order.members if isinstance(order, Group) else range(workers):
                     for block, owners in enumerate(sync.owners):
-                        Channel(transport, owners[member], Topic.ORDER, block).send(order)
+                        Channel(transport, owners[member], ORDERS, block).send(order)
 
     await transport.loop.gather(listen(worker) for worker in range(workers))
 
 
 class GroupLink(PeerLink):
-    def __init__(self, sync: SyncContext, block: Block, changed: Signal, values: Array) -> None:
+    """Adds each update to the worker's own weights, and averages those with its group's."""
+
+    def __init__(self, sync: SyncContext, local: LocalBlock, owners: ProcessGroup) -> None:
         self._updates: Queue[Array] = Queue()
-        self._averaging = False
-        super().__init__(sync, block, changed, values)
+        self._all, self._averaging = owners, False
+        super().__init__(sync, local.block, local.changed, local.make_weights())
 
     @property
     def settled(self) -> bool:
@@ -115,7 +153,7 @@ class GroupLink(PeerLink):
 
     def _offer(self, offer: Push | Close) -> None:
         if self._block.index == 0:
-            Channel(self._sync.transport, COORDINATOR, Topic.REQUEST).send(offer)
+            Channel(self._sync.transport, COORDINATOR, REQUESTS).send(offer)
 
     def _snapshot(self) -> Snapshot:
         sees = tuple(self._steps * (n == self._worker) for n in range(len(self._owners)))
@@ -124,7 +162,7 @@ class GroupLink(PeerLink):
     async def _combine(self) -> None:
         transport, log, index = self._sync.transport, self._sync.log, self._block.index
         orders: Channel[Group | Finish] = Channel(
-            transport, COORDINATOR, Topic.ORDER, index, Group | Finish
+            transport, COORDINATOR, ORDERS, index, Group | Finish
         )
         while isinstance(group := (await orders.receive())[0], Group):
             self._averaging = True
@@ -134,10 +172,11 @@ class GroupLink(PeerLink):
                 np.add(self._values, await self._updates.get(), out=values)
             else:
                 values[...] = self._values
-            members = [self._owners[n] for n in group.members]
-            await Ring(transport, members, values, index).all_reduce(values)
-            values /= len(group.members)
-            log.record(Averaging(transport.rank, index, *group.facts))
+            members = self._all.subgroup(group.members)
+            algorithm = await members.run("all_reduce", values, values)
+            values /= members.size
+            formed = (group.number, group.members, group.steps, group.resting)
+            log.record(Averaging(transport.rank, index, *formed, algorithm, hosts_of(members)))
             if stepped:
                 self._advance(values)
             self._values, self._averaging = values, False

@@ -10,7 +10,7 @@ from hetps._core.devices import Array
 from hetps._core.errors import warn
 from hetps._train.checkpoint.state_dict import HOOK, OPTIMIZER, Counters, LocalStateDict
 from hetps._train.checkpoint.store import WEIGHTS, CheckpointManifest, CheckpointStore, worker_file
-from hetps._train.checkpoint.train_state import allocator, spare_room
+from hetps._train.checkpoint.train_state import allocator
 from hetps._train.plan.execution import ExecutionPlan
 
 
@@ -19,7 +19,7 @@ class AsyncCheckpointer:
 
     def __init__(self, plan: ExecutionPlan, transport: Transport, store: CheckpointStore) -> None:
         self._plan, self._transport, self._store = plan, transport, store
-        self._room = spare_room(plan)
+        self._room = plan.spare_room()
         self._writing: Future[None] | None = None
         self._failure: OSError | None = None
         self.saved = plan.attempt.after.step if plan.attempt.after else None
@@ -36,13 +36,13 @@ class AsyncCheckpointer:
     async def _write(self, manifest: CheckpointManifest, weights: Mapping[str, Array]) -> None:
         plan, store, self._failure = self._plan, self._store, None
         await self._on_disk(partial(store.add_file, manifest, WEIGHTS, weights))
-        shared, manifest.counters = LocalStateDict(), [Counters()] * len(plan.workers)
-        for rank in plan.servers:
+        shared, manifest.counters = LocalStateDict(), [Counters()] * len(plan.layout.workers)
+        for rank in plan.layout.servers:
             await self._take(rank, shared, shared)
-        for worker in reversed(range(len(plan.workers))):
+        for worker in reversed(range(len(plan.layout.workers))):
             # Worker 0 comes last, since `bsp`'s one optimizer is filed as its own.
             own = LocalStateDict() if worker else shared
-            for rank in (n for n, role in enumerate(plan.stages) if role.worker == worker):
+            for rank in (n for n, role in enumerate(plan.layout.stages) if role.worker == worker):
                 await self._take(rank, own, shared)
             manifest.counters[worker] = own.counters
             name, arrays = worker_file(worker), own.by_name(plan, self._room)
@@ -63,7 +63,7 @@ class AsyncCheckpointer:
         own.counters = own.counters.joined(part.counters)
         own.state |= part.state
         for index, slots in part.blocks.items():
-            block, span = plan.blocks[index], plan.stepped_by(rank, index)
+            block, span = plan.layout.blocks[index], plan.layout.stepped_by(rank, index)
             sharded = (HOOK, OPTIMIZER) if plan.rule.combined else (HOOK,)
             for slot, values in slots.items():
                 if span and slot.startswith(sharded):

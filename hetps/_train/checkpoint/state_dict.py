@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple
 
-from hetps._comm.transport.base import Topic, Transport
+from hetps._comm.transport.base import Transport
 from hetps._comm.transport.channel import Allocate, Channel
 from hetps._core.devices import Array, Device
 from hetps._model.layout import Block, Parameter
-from hetps._model.memory.loss_scaling import LossScaleState
+from hetps._model.memory.loss_scaling import LossScale, LossScaleState
 from hetps._model.optimizers import Optimizer
 from hetps._sync.hooks import Hook
+from hetps._train.commands import TRAIN_STATE
 from hetps._train.plan.execution import ExecutionPlan
 
 WEIGHTS, STATE, OPTIMIZER, PAST, HOOK = "weights", "state/", "optimizer ", "past ", "hook "
@@ -61,11 +62,15 @@ class LocalStateDict:
     def optimizer(
         self, plan: ExecutionPlan, block: Block, device: Device, span: slice | None = None
     ) -> Optimizer:
-        optimizer, skipped = plan.optimizer(block, span), self.counters.skipped
+        optimizer, skipped = plan.updates.optimizer(block, span), self.counters.skipped
         optimizer.skipped.update({name: skipped[name] for name in block.wholes & skipped.keys()})
         optimizer.state = {n: device.put(each) for n, each in self.take(block, OPTIMIZER).items()}
         optimizer.steps = self.counters.steps
         return optimizer
+
+    def loss_scale(self, plan: ExecutionPlan, worker: int) -> LossScale:
+        dynamic, start = plan.job.model.dtype == "float16", plan.attempt.start[worker]
+        return LossScale(plan.rule.delay, dynamic, start, self.counters.scaling)
 
     def hooks(self, plan: ExecutionPlan, block: Block, device: Device) -> dict[str, Hook]:
         hooks, state = plan.hooks(), self.take(block, HOOK)
@@ -93,11 +98,11 @@ class LocalStateDict:
         slots = [(block, slot) for block, slots in self.blocks.items() for slot in slots]
         arrays = (*(self.blocks[block][slot] for block, slot in slots), *self.state.values())
         inventory = (slots, list(self.state), self.counters)
-        Channel(transport, peer, Topic.CHECKPOINT).send(inventory, *arrays)
+        Channel(transport, peer, TRAIN_STATE).send(inventory, *arrays)
 
     @classmethod
     async def receive(cls, transport: Transport, peer: int, allocate: Allocate) -> "LocalStateDict":
-        channel: Channel[_Inventory] = Channel(transport, peer, Topic.CHECKPOINT, 0, _Inventory)
+        channel: Channel[_Inventory] = Channel(transport, peer, TRAIN_STATE, 0, _Inventory)
         (slots, names, counters), arrays = await channel.receive(allocate)
         local_state = cls(
             state=dict(zip(names, arrays[len(slots) :], strict=True)), counters=counters
@@ -111,10 +116,12 @@ class LocalStateDict:
         slots: defaultdict[str, dict[str, Array]] = defaultdict(dict)
         for block, held in self.blocks.items():
             for slot, flat in held.items():
-                slots[slot] |= plan.blocks[block].views(flat)
+                slots[slot] |= plan.layout.blocks[block].views(flat)
         named = {STATE + name: values for name, values in self.state.items()}
         for slot, shards in slots.items():
-            named |= {f"{slot}/{n}": values for n, values in plan.unsharded(shards, room).items()}
+            named |= {
+                f"{slot}/{n}": values for n, values in plan.layout.unsharded(shards, room).items()
+            }
         return named
 
 
@@ -139,7 +146,7 @@ class FullStateDict:
         for block in blocks:
             slots = local_state.blocks[block.index]
             slots |= _slots(plan, block, self.workers[stepper], OPTIMIZER)
-            slots |= _slots(plan, block, own, PAST) if plan.seamless else {}
+            slots |= _slots(plan, block, own, PAST) if plan.attempt.seamless else {}
         for name in (part.name for part in state):
             if STATE + name in own or name in self.weights:
                 frozen = STATE + name not in own
@@ -147,7 +154,7 @@ class FullStateDict:
         return local_state
 
     def weights_of(self, plan: ExecutionPlan, block: Block) -> Array:
-        return plan.flattened(block, ((name, self.weights[name]) for name in block.wholes))
+        return plan.layout.flattened(block, ((name, self.weights[name]) for name in block.wholes))
 
     def for_shard(self, plan: ExecutionPlan, block: Block, span: slice) -> dict[str, Array]:
         """The slots of its hooks. A shard that is new takes what is not sharded from the first."""
@@ -160,22 +167,24 @@ class FullStateDict:
         return {slot: flat[span].copy() for slot, flat in whole.items()} | own
 
     def for_rank(self, plan: ExecutionPlan, rank: int) -> LocalStateDict:
-        if rank in plan.servers:
+        if rank in plan.layout.servers:
             local_state = LocalStateDict(counters=self.counters[0])
-            spans = [(each, plan.stepped_by(rank, each.index)) for each in plan.blocks]
+            spans = [
+                (each, plan.layout.stepped_by(rank, each.index)) for each in plan.layout.blocks
+            ]
             blocks = [block for block, span in spans if span]
             local_state.blocks |= {b.index: self.for_shard(plan, b, s) for b, s in spans if s}
             for block in blocks if plan.rule.combined else ():
                 local_state.blocks[block.index] = _slots(plan, block, self.workers[0], OPTIMIZER)
         else:
-            role = plan.stages[rank]
-            blocks, state = role.blocks, plan.state_of(role)
+            role = plan.layout.stages[rank]
+            blocks, state = role.blocks, role.state
             local_state = self.for_worker(plan, role.worker, blocks, state)
         for block in blocks:
-            slots, span = local_state.blocks[block.index], plan.stepped_by(rank, block.index)
+            slots, span = local_state.blocks[block.index], plan.layout.stepped_by(rank, block.index)
             if span:
                 weights = self.weights_of(plan, block)
-                slots[WEIGHTS] = weights[span].copy() if plan.servers else weights
+                slots[WEIGHTS] = weights[span].copy() if plan.layout.servers else weights
             if plan.rule.combined:
                 whole = local_state.take(block, OPTIMIZER)
                 own = {name: flat[span].copy() for name, flat in whole.items() if span}
@@ -192,6 +201,6 @@ def _slots(
 ) -> dict[str, Array]:
     pairs = (key.partition("/") for key in named if key.startswith(prefix))
     return {
-        slot: plan.flattened(block, ((n, named[f"{slot}/{n}"]) for n in block.wholes))
+        slot: plan.layout.flattened(block, ((n, named[f"{slot}/{n}"]) for n in block.wholes))
         for slot in sorted({slot for slot, _, name in pairs if name in block.wholes})
     }

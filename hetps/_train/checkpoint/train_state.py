@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from hetps._comm.transport.channel import Allocate
-from hetps._core.devices import HOST, META, Array, Device, to_host
-from hetps._core.devices.offload import FileBackedDevice
+from hetps._core.devices import Array, Device, to_host
 from hetps._model.layout import Block
 from hetps._model.memory.loss_scaling import LossScale
 from hetps._model.optimizers import Optimizer
@@ -15,15 +14,8 @@ from hetps._sync.context import COORDINATOR, SyncContext
 from hetps._sync.hooks import Hook
 from hetps._sync.replica import Replica
 from hetps._train.checkpoint.state_dict import OPTIMIZER, PAST, WEIGHTS, Counters, LocalStateDict
-from hetps._train.plan.execution import ExecutionPlan, StageRole
-
-
-def spare_room(plan: ExecutionPlan) -> Device:
-    """For copies that training itself does not need. Under a budget they lie in files."""
-    memory = plan.job.memory
-    if not plan.model.computes:
-        return META
-    return FileBackedDevice(memory.swap_folder) if memory.budget else HOST
+from hetps._train.plan.execution import ExecutionPlan
+from hetps._train.plan.layout import StageRole
 
 
 def allocator(room: Device) -> Allocate:
@@ -53,7 +45,7 @@ class TrainState:
     def optimizer(self, block: Block) -> Optimizer:
         if block.index not in self._optimizers:
             plan, rank = self._plan, self._sync.transport.rank
-            span = plan.stepped_by(rank, block.index) if plan.rule.combined else None
+            span = plan.layout.stepped_by(rank, block.index) if plan.rule.combined else None
             self._optimizers[block.index] = self._inherited.optimizer(
                 plan, block, self._sync.device, span
             )
@@ -65,23 +57,23 @@ class TrainState:
 
     def adopt(self, replica: Replica) -> Replica:
         past = self._on_device(self._inherited.take(replica.block, PAST))
-        replica.restore(past, len(self._plan.workers))
+        replica.restore(past, len(self._plan.layout.workers))
         self._replicas.append(replica)
         return replica
 
     def state(self, role: StageRole) -> dict[str, Array]:
         inherited, self._inherited.state = self._inherited.state, {}
-        new = [part for part in self._plan.state_of(role) if part.name not in inherited]
+        new = [part for part in role.state if part.name not in inherited]
         self._state = self._on_device(self._plan.starting_state(new) | inherited)
         return self._state
 
     def loss_scale(self, role: StageRole) -> LossScale:
-        self._scale = self._plan.loss_scale(role.worker, self._inherited.counters.scaling)
+        self._scale = self._inherited.loss_scale(self._plan, role.worker)
         return self._scale
 
     def send(self) -> None:
         """At rest. What training will change in place is copied, so that it can go on at once."""
-        plan, allocate = self._plan, allocator(spare_room(self._plan))
+        plan, allocate = self._plan, allocator(self._plan.spare_room())
 
         def copies(arrays: dict[str, Array]) -> dict[str, Array]:
             made = {name: allocate(values.shape, values.dtype) for name, values in arrays.items()}

@@ -39,13 +39,13 @@ class ResumePoint(msgspec.Struct, frozen=True):
 class Attempt:
     """The same workers go on where each one stopped. Others start level, and deal what is left."""
 
-    def __init__(self, job: Job, samples: int, after: ResumePoint | None) -> None:
-        self.after, self.samples, self._rule = after, samples, job.rule
+    def __init__(self, job: Job, rule: Staleness, samples: int, after: ResumePoint | None) -> None:
+        self.after, self.samples, self._rule = after, samples, rule
         self._sizes = sizes = [worker.batch_size or 0 for worker in job.workers]
         deals = after.deals if after else [SamplerState(sizes, [0] * len(sizes))]
         ends = deals[-1].ends
         # Another rule may not allow for the lead that some workers have.
-        level = len(set(ends)) == 1 or (after is not None and after.rule == job.rule)
+        level = len(set(ends)) == 1 or (after is not None and after.rule == rule)
         self.same_workers = deals[-1].batch_sizes == sizes and level
         self._closed = deals[:-1] if self.same_workers else deals
         self.start = ends if self.same_workers else [max(ends)] * len(sizes)
@@ -74,11 +74,16 @@ class Attempt:
         """Its number, and the last, had these workers made the whole run. For the learning rate."""
         return max(1, minibatch + self._unbroken - self.last), self._unbroken
 
-    def follows_exactly(self, stagger: dict[str, list[int]]) -> bool:
-        after, rule = self.after, self._rule
-        if not (after and self.same_workers and rule.fixed):
-            return False
-        return (after.rule, after.stagger) == (rule, stagger)
+    def join(self, stagger: dict[str, list[int]]) -> None:
+        """`stagger` has each worker's delay by parameter, if the stages differ in that."""
+        after, self._stagger = self.after, stagger
+        alike = after and self.same_workers and (after.rule, after.stagger) == (self._rule, stagger)
+        self.seamless = bool(alike and self._rule.fixed)
+        """Whether it goes on with the old versions that the earlier attempt left for it."""
+        self.floor = after.floor if after and self.seamless else self.start
+        """The updates in the oldest weights that it has."""
 
-    def deals(self, ends: Sequence[int]) -> list[SamplerState]:
-        return [*self._closed, SamplerState(self._sizes, list(ends))]
+    def resume_point(self, ends: Sequence[int]) -> ResumePoint:
+        """For when each worker has stopped after that many minibatches."""
+        deals = [*self._closed, SamplerState(self._sizes, list(ends))]
+        return ResumePoint(deals, self._rule, self._stagger, self.floor)

@@ -9,6 +9,7 @@ from hetps._formats.job import WorkerConfig
 from hetps._model.interface import Model
 from hetps._model.layout import Block, Parameter, Shard, ShardedParameter, shard
 from hetps._model.tensor_parallel.types import portions, products
+from hetps._pipeline.schedule import Pipeline
 
 _Span = tuple[int, slice]
 """An axis of a weight as a matrix, and a member's part of it."""
@@ -24,16 +25,17 @@ class Chunk(NamedTuple):
 class _WorkerPartition:
     """One way to cut and to split the model."""
 
-    def __init__(self, worker: WorkerConfig, model: Model) -> None:
+    def __init__(self, worker: WorkerConfig, model: Model, pipeline: Pipeline) -> None:
         edges = [0, *map(int, worker.cuts or ()), len(model.layers)]
         self.parts = [range(*edge) for edge in pairwise(edges)]
         self.part_of = [number for number, part in enumerate(self.parts) for _ in part]
-        self.widths = worker.widths * (len(self.parts) // worker.stages)
+        placement = pipeline.placement(worker.stages)
+        self.widths = [worker.widths[stage] for stage in placement]
         self.spans: dict[str, list[_Span]] = {}
         """For each weight of type II or III, by member."""
         if not isinstance(worker.splits, dict):
             return
-        shares = worker.by_stage(worker.each("shares")) * len(self.parts)
+        shares = worker.by_stage(worker.each("shares"))
         for index, graph in enumerate(model.profile.graphs()):
             shapes = {
                 p.name: (p.shape[0], p.size // p.shape[0])
@@ -45,7 +47,7 @@ class _WorkerPartition:
                     name, axis = f"{product.name}.weight", int(kind == "II")
                     channels = (product.outputs, product.inputs)[axis]
                     each = shapes[name][axis] // channels
-                    cut = portions(channels, shares[self.part_of[index]])
+                    cut = portions(channels, shares[placement[self.part_of[index]]])
                     self.spans[name] = [(axis, slice(s.start * each, s.stop * each)) for s in cut]
 
     def member(self, piece: Parameter) -> int:
@@ -58,10 +60,10 @@ class _WorkerPartition:
 class Ownership:
     """A block is the pieces that, in every worker, lie in one chunk of one rank."""
 
-    def __init__(self, workers: Sequence[WorkerConfig], model: Model) -> None:
+    def __init__(self, workers: Sequence[WorkerConfig], model: Model, pipeline: Pipeline) -> None:
         self._keys = [repr((w.widths, w.cuts, w.shares, w.splits)) for w in workers]
         tables = dict(zip(self._keys, workers, strict=True))
-        plans = {key: _WorkerPartition(worker, model) for key, worker in tables.items()}
+        plans = {key: _WorkerPartition(worker, model, pipeline) for key, worker in tables.items()}
         self.sharded_parameters: dict[str, ShardedParameter] = {}
         """Every weight that some worker splits."""
         groups: defaultdict[tuple[tuple[int, int], ...], list[Parameter]] = defaultdict(list)

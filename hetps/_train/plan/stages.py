@@ -1,7 +1,7 @@
 """Puts together what a rank runs: its layers, inside the wrappers that the job calls for."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -37,6 +37,11 @@ def plain(model: Model, layers: range, split: bool) -> Stage:
     """With no savings but those of 16 bits."""
     stage = _stashed(model, model.stage(layers, split), None)
     return _bounded(model, layers, _buffered(model, layers, stage))
+
+
+def whole(model: Model, parts: Iterable[range], split: bool) -> Stage:
+    """The whole model in one process, cut into `parts` as some worker cuts it."""
+    return StageChain([plain(model, layers, split) for layers in parts])
 
 
 class StageBuilder:

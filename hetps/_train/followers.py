@@ -7,7 +7,9 @@ from typing import NamedTuple
 from hetps._comm.transport.base import Topic, Transport
 from hetps._comm.transport.channel import Channel
 from hetps._comm.transport.loop import Signal
-from hetps._pipeline.schedules.built_in import Action
+from hetps._pipeline.actions import Action
+
+_ACTIONS = Topic(7)
 
 
 class _Order(NamedTuple):
@@ -19,9 +21,7 @@ class _Order(NamedTuple):
 
 class Leader:
     def __init__(self, transport: Transport, followers: Sequence[int]) -> None:
-        self._channels: list[Channel[None]] = [
-            Channel(transport, n, Topic.ACTION) for n in followers
-        ]
+        self._channels: list[Channel[None]] = [Channel(transport, n, _ACTIONS) for n in followers]
 
     def announce(self, action: Action, limit: int | None, loss_count: float = 0.0) -> None:
         for channel in self._channels:
@@ -39,19 +39,19 @@ class Follower:
         self, transport: Transport, leader: int, changed: Signal, give_norm: Callable[[int], object]
     ) -> None:
         self._channel: Channel[_Order | None] = Channel(
-            transport, leader, Topic.ACTION, 0, _Order | None
+            transport, leader, _ACTIONS, 0, _Order | None
         )
         self._orders: deque[_Order] = deque()
         self._changed, self._give_norm = changed, give_norm
         self.limit: int | None = None
         self.loss_count = 0.0
 
-    def next_within(self, limit: int) -> Action | None:
+    def head(self, limit: int) -> Action | None:
         while self._orders and self._orders[0].limit is None:
             self._give_norm(self._orders.popleft().action.minibatch)
         return self._orders[0].action if self._orders else None
 
-    def strike(self, action: Action) -> None:
+    def remove(self, action: Action) -> None:
         _, self.limit, self.loss_count = self._orders.popleft()
 
     async def run(self) -> None:

@@ -1,0 +1,186 @@
+"""The process group, through which every collective goes: a user's, a benchmark's or training's."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from hetps._comm import tuning
+from hetps._comm.algorithms import registry
+from hetps._comm.algorithms.collective import COLLECTIVES, Team
+from hetps._comm.algorithms.reductions import reduction
+from hetps._comm.algorithms.registry import DIRECT, MPI, NCCL
+from hetps._comm.algorithms.task import Task
+from hetps._comm.backends.base import Backend, Operation, Unavailable
+from hetps._comm.backends.gpus import GpuContext
+from hetps._comm.backends.handshake import Handshake
+from hetps._comm.backends.mpi import MpiBackend
+from hetps._comm.backends.plans import GPU_SLICE, TYPICAL_SLICE, PlanBackend
+from hetps._comm.backends.shared_memory import best_handshake
+from hetps._comm.transport.base import Transport
+from hetps._comm.transport.subgroup import SubgroupTransport
+from hetps._core.devices import Array, device_of, to_host
+from hetps._core.errors import HetpsError
+from hetps._core.ranges import split_evenly
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_SMALL_BYTES = 64 << 10  # Below this the number of hops counts for more than the bytes.
+_FOR_LATENCY = {"all_reduce": "doubling", "reduce_scatter": "halving", "all_gather": "doubling"}
+_NOT_CONNECTED = Unavailable("this group has only hetps's own algorithms")
+_NO_GPUS = Unavailable("NCCL takes only GPU buffers; move the arrays to a GPU")
+
+
+class Choice(NamedTuple):
+    """How a group runs a task."""
+
+    algorithm: str
+    backend: Backend
+    run: Operation
+
+
+class ProcessGroup:
+    """Asynchronous collectives among the ranks of a transport, real or simulated.
+
+    A new group runs hetps's own algorithms over the transport, and takes no communication to make.
+    `connect` adds shared memory and MPI's collectives, and `use_gpus` adds NCCL. A group runs one
+    collective at a time, and trusts that all ranks call alike; `Dispatcher` checks that for users.
+    """
+
+    def __init__(self, transport: Transport, slice_bytes: int | None = TYPICAL_SLICE) -> None:
+        self.transport, self.rank, self.size = transport, transport.rank, transport.size
+        numbers = {host: number for number, host in enumerate(dict.fromkeys(transport.hosts))}
+        self.team = Team(self.rank, self.size, 0, tuple(numbers[h] for h in transport.hosts))
+        self.handshake: Handshake | None = None
+        self.gpus: GpuContext | None = None
+        self.tuning: tuning.Tuning = {}
+        self.plans = PlanBackend(transport, slice_bytes)
+        self._gpu_plans = self.plans
+        self._backends: dict[str, Backend] = dict.fromkeys((DIRECT, MPI, NCCL), _NOT_CONNECTED)
+        self._choices: dict[object, Choice] = {}
+
+    def connect(self, comm: "Intracomm", tuned: tuning.Tuning, concurrent: bool) -> Handshake:
+        """Call on every rank, outside the event loop. `comm` has the same ranks.
+
+        `concurrent` says that other tasks will need the rank while a collective waits.
+        """
+        self.handshake = self.transport.loop.run(best_handshake(self.transport, concurrent))
+        self._backends |= {
+            DIRECT: self.handshake,
+            MPI: MpiBackend(self.transport, comm, concurrent),
+        }
+        self.tuning = tuned
+        self.table(gpu=False)  # Refuses a bad file now, on every rank.
+        return self.handshake
+
+    def use_gpus(self, gpus: GpuContext) -> None:
+        self.gpus, self._backends[NCCL] = gpus, gpus.nccl or Unavailable(gpus.why_no_nccl)
+        self._gpu_plans = PlanBackend(gpus.transport, GPU_SLICE, gpus.order)
+
+    def subgroup(self, ranks: Sequence[int]) -> "ProcessGroup":
+        """Of some of its ranks, for while it is idle itself. It takes no communication to make."""
+        carrier, plans = self.gpus.transport if self.gpus else self.transport, self._gpu_plans
+        group = ProcessGroup(SubgroupTransport(carrier, ranks), plans.slice_bytes)
+        group.tuning = self.tuning
+        return self if len(ranks) == self.size else group
+
+    def close(self, abort: bool = False) -> None:
+        """Call on every rank, for its groups in one order. With `abort` it waits for nobody."""
+        self._backends[NCCL].close(abort)
+
+    async def run(
+        self,
+        name: str,
+        x: Array,
+        out: Array,
+        lengths: Sequence[int] | None = None,
+        algorithm: str = "auto",
+    ) -> str:
+        """Runs a collective on flat arrays, and returns the name of the algorithm that it took.
+
+        A reduction is a sum, and the root is rank 0. `lengths` are those of the chunks, for a
+        collective that has several.
+        """
+        shape = (out.size or x.size,) if lengths is None else tuple(lengths)
+        if self.size == 1:
+            out[...] = x
+            return DIRECT
+        if (key := (name, x.dtype, shape, algorithm)) not in self._choices:
+            self._choices[key] = self.choose(self._task(name, x.dtype, shape), algorithm)
+        algorithm, backend, run = self._choices[key]
+        if backend.on_host and self.gpus:
+            await run(to_host(x), staged := np.empty(out.size, out.dtype))
+            out[...] = device_of(out).put(staged)
+        else:
+            await run(x, out)
+        return algorithm
+
+    async def reduce_step_gather(
+        self, values: Array, step: Callable[[slice], Awaitable[object]], algorithm: str = "auto"
+    ) -> str:
+        """An all-reduce in place, with `step` between its reduce-scatter and its all-gather.
+
+        `step` gets the span of `values` in which this rank has the sum, and may change it. So each
+        rank does a share of an optimizer's work, as in ZeRO. Returns the algorithm of the sum.
+        """
+        spans = split_evenly(values.size, self.size)
+        lengths, own = [span.stop - span.start for span in spans], values[spans[self.rank]]
+        half = self._task("reduce_scatter", values.dtype, tuple(lengths))
+        if algorithm == "auto" and not self._tuned(half):
+            whole = self._task("all_reduce", values.dtype, (values.size,))
+            algorithm = self.choose(whole, "auto").algorithm if self._tuned(whole) else "auto"
+        if algorithm in ("auto", *registry.names(half.collective, gpu=True)):
+            algorithm = await self.run("reduce_scatter", values, own, lengths, algorithm)
+        else:
+            algorithm = await self.run("all_reduce", values, values, None, algorithm)
+        await step(spans[self.rank])
+        await self.run("all_gather", own, values, lengths)
+        return algorithm
+
+    def choose(self, task: Task, asked: str) -> Choice:
+        """For "auto": the tuned algorithm, or else NCCL, or else the rule of thumb."""
+        name = (self._tuned(task) or NCCL) if asked == "auto" else asked
+        obstacle = (backend := self._backend(name, task)).obstacle(task)
+        if obstacle and asked == NCCL:
+            raise HetpsError(f"{obstacle}. Or use the algorithm 'auto' or 'ring'.")
+        if obstacle or not (asked == name or backend.is_exact(task)):
+            backend = self._backend(name := self._by_rule(task), task)
+        if task.gpu and self.gpus and backend is self._gpu_plans:
+            self.gpus.announce_fall_backs(from_nccl=asked == "auto")
+        return Choice(name, backend, backend.prepare(name, task))
+
+    def tuning_key(self, gpu: bool) -> str:
+        means = "GPUs" if gpu else self.handshake.description if self.handshake else "MPI messages"
+        return tuning.cluster_key(self.transport.hosts, means)
+
+    def table(self, gpu: bool) -> tuning.Table:
+        """What is tuned for this group's buffers on GPUs, or on the host."""
+        return tuning.table_of(self.tuning, self.tuning_key(gpu)) if self.tuning else {}
+
+    def _tuned(self, task: Task) -> str | None:
+        bands = reversed(self.table(task.gpu).get(task.collective.name, []))
+        return next((band.algorithm for band in bands if band.from_bytes <= task.nbytes), None)
+
+    def _by_rule(self, task: Task) -> str:
+        name, hosts = task.collective.name, len(set(self.team.hosts))
+        if self.handshake and not task.gpu:
+            fits = task.longest * task.dtype.itemsize <= self.handshake.capacity
+            if fits or self.handshake.shares_memory:
+                return DIRECT
+        nested = 1 < hosts < self.size
+        if task.nbytes < _SMALL_BYTES:
+            liked = ["two-level-tree"] * nested + [_FOR_LATENCY.get(name, "tree")]
+        else:
+            liked = ["two-level"] * nested + ["ring", "server"]
+        known = registry.names(task.collective)
+        return next(each for each in [*liked, "pairwise"] if each in known)
+
+    def _backend(self, name: str, task: Task) -> Backend:
+        if name == NCCL and not task.gpu:
+            return _NO_GPUS
+        return self._backends.get(name) or (self._gpu_plans if task.gpu else self.plans)
+
+    def _task(self, name: str, dtype: np.dtype[Any], lengths: tuple[int, ...]) -> Task:
+        how = reduction("sum", dtype) if COLLECTIVES[name].reduces else None
+        return Task(COLLECTIVES[name], self.team, dtype, lengths, how, bool(self.gpus))

@@ -1,0 +1,54 @@
+"""Runs a rank's computations, and makes them take as long as on the device that it stands for."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeVar
+
+from hetps._comm.transport.base import Transport
+from hetps._model.costs import OpCost
+
+T = TypeVar("T")
+
+_MOST_CREDIT_SECONDS = 2e-3  # The most oversleep that later emulated steps make up for.
+
+
+class Processor(ABC):
+    """A rank's device, on the wall clock or on a simulation's."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+
+    @abstractmethod
+    async def compute(self, work: Callable[[], T], cost: OpCost, slowdown: float = 1.0) -> T:
+        """Runs `work` as a device `slowdown` times slower would. `cost` is for a simulation."""
+
+    def poll(self) -> None:
+        """Moves transfers along. Call it from within `work`."""
+        self.transport.poll()
+
+
+class RealProcessor(Processor):
+    """Emulates a slower device by sleeping after the work."""
+
+    _overslept = _polling = 0.0
+
+    async def compute(self, work: Callable[[], T], cost: OpCost, slowdown: float = 1.0) -> T:
+        if slowdown == 1:
+            result = work()
+            await self.transport.loop.sleep_until(0)
+            return result
+        # CPU time leaves out the wait for a shared core, which the emulated step then absorbs.
+        start, cpu_start, self._polling = time.perf_counter(), time.thread_time(), 0.0
+        result = work()
+        computed = time.thread_time() - cpu_start - self._polling
+        end = start + slowdown * computed - self._overslept
+        await self.transport.loop.sleep_until(end)
+        self._overslept = min(time.perf_counter() - end, _MOST_CREDIT_SECONDS)
+        return result
+
+    def poll(self) -> None:
+        """Moving messages is not slowed down."""
+        start = time.thread_time()
+        self.transport.poll()
+        self._polling += time.thread_time() - start

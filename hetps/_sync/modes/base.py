@@ -1,0 +1,88 @@
+"""The interface of a sync mode."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from hetps._comm.group import ProcessGroup
+from hetps._comm.transport.loop import Signal
+from hetps._core.devices import Array
+from hetps._formats.job import Job
+from hetps._model.layout import Block, Segment
+from hetps._pipeline.registry import BASELINE
+from hetps._sync.context import SyncContext
+from hetps._sync.links import Link, ServerLink
+from hetps._sync.mixing import GroupSettings
+from hetps._sync.staleness import Staleness
+from hetps._sync.step import CombinedStep
+
+
+class LocalBlock(NamedTuple):
+    """A block on a worker's rank, with all that a link may need for it."""
+
+    block: Block
+    changed: Signal
+    """To be notified when new weights have arrived."""
+    segments: Sequence[Segment]
+    """Where the servers keep it, if there are any."""
+    owners: ProcessGroup | None
+    """Without servers: the ranks that have it in each worker."""
+    make_weights: Callable[[], Array]
+    make_step: Callable[[], CombinedStep]
+
+
+class SyncMode(ABC):
+    """How workers exchange their updates, and how stale their weights may be.
+
+    The defaults are those of a mode in which each worker pushes its own updates to a server.
+    """
+
+    partner = BASELINE
+    """The schedule that it was published with."""
+    needs_server = allows_server = True
+    settings: Sequence[str] = ()
+    """Which of "Nm" and "D" shape its rule."""
+
+    @abstractmethod
+    def rule(self, job: Job, delay: int) -> Staleness:
+        """`delay` is the schedule's."""
+
+    def default_in_flight(self, stages: int) -> int:
+        """For `pipeline.Nm`."""
+        return stages
+
+    def refusal(self, job: Job) -> str | None:
+        """Why the job's other settings do not go with this mode."""
+        name = job.sync.mode
+        if self.needs_server and not job.sync.servers:
+            return (
+                f'mode "{name}" needs a parameter server; set sync.servers to 1 or more, or use '
+                '"bsp", which can all-reduce'
+            )
+        if job.sync.servers and not self.allows_server:
+            return f'"{name}" has no server; remove sync.servers'
+        if job.optimizer.custom and not self.needs_server:
+            return 'optimizer.custom corrects stale pushes at a server; use "wsp", "ssp" or "asp"'
+        if job.sync.policy and "D" not in self.settings:
+            return 'sync.policy varies D; use "wsp" or "ssp"'
+        if job.sync.policy and job.sync.deterministic:
+            return "sync.policy follows the timing, so the run cannot be deterministic; remove one"
+        return None
+
+    def grouping(self, job: Job) -> GroupSettings | None:
+        """For a mode in which only some workers exchange at a time."""
+        return None
+
+    def weight(self, workers: int) -> int:
+        """What each update is multiplied by, besides its share of the round."""
+        return 1
+
+    def counts_that_matter(self, worker: int, sees: Sequence[int]) -> Sequence[int]:
+        """Of the updates that some weights hold by worker, those that tell how stale they are."""
+        return sees
+
+    def link(self, sync: SyncContext, local: LocalBlock) -> Link:
+        return ServerLink(sync, local.block, local.changed, local.segments)
+
+    async def coordinate(self, sync: SyncContext, job: Job) -> None:  # noqa: B027
+        """Runs on the coordinator's rank, until every worker has closed."""

@@ -1,0 +1,39 @@
+"""The modes in which a server adds each worker's updates as they come: WSP, SSP and ASP."""
+
+from hetps._formats.job import Job
+from hetps._sync.modes.base import SyncMode
+from hetps._sync.staleness import Staleness
+
+
+class Wsp(SyncMode):
+    """HetPipe's wave synchronous parallel: one push per Nm minibatches, at most D waves apart."""
+
+    partner, settings = "hetpipe", ("Nm", "D")
+
+    def rule(self, job: Job, delay: int) -> Staleness:
+        return Staleness(delay, job.pipeline.Nm or 1, job.sync.D)
+
+
+class Ssp(SyncMode):
+    """Stale synchronous parallel: one push per minibatch, at most D minibatches apart."""
+
+    settings = ("D",)
+
+    def rule(self, job: Job, delay: int) -> Staleness:
+        return Staleness(delay, 1, job.sync.D)
+
+
+class Asp(SyncMode):
+    """Asynchronous parallel: no worker waits for another."""
+
+    def rule(self, job: Job, delay: int) -> Staleness:
+        return Staleness(delay, 1, None)
+
+    def refusal(self, job: Job) -> str | None:
+        if job.sync.deterministic or job.sync.pull == "lazy":
+            option = "deterministic = true" if job.sync.deterministic else 'pull = "lazy"'
+            return (
+                f'mode "asp" has no bound, so with {option} the workers would never see each '
+                'other\'s updates; remove that, or use "ssp"'
+            )
+        return super().refusal(job)
