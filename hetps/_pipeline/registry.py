@@ -10,7 +10,7 @@ from hetps._core.errors import InputError, suggest
 from hetps._formats import references
 from hetps._pipeline.actions import Action, StagePosition, Work
 from hetps._pipeline.schedule import Pipeline, Queues, Schedule
-from hetps._pipeline.schedules import built_in
+from hetps._pipeline.schedules import built_in, zero_bubble_v
 from hetps._pipeline.timetable import ScheduleError
 
 SCHEDULES = {
@@ -19,6 +19,7 @@ SCHEDULES = {
     "zero-bubble": built_in.zero_bubble,
     "interleaved": built_in.interleaved,
     "gpipe": built_in.gpipe,
+    "zero-bubble-v": zero_bubble_v.zero_bubble_v,
     "pipedream": built_in.pipedream,
     "2bw": built_in.double_buffered,
 }
