@@ -27,6 +27,7 @@ from hetps._train.simulate import prepare_simulation, simulate
 
 ROOT = Path(__file__).parent.parent
 FORMATS = ROOT / "tests/formats"
+CHUNKED = ("interleaved", "zero-bubble-v")  # The schedules that give a stage two chunks.
 SIZES = [5, 7, 6, 3]
 
 _random = np.random.default_rng(0)

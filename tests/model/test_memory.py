@@ -20,7 +20,7 @@ from hetps._train.prepare import prepare
 from hetps._train.simulate import prepare_simulation, simulate
 
 import models
-from support import assert_close, scratch, simulated, worker, write_job
+from support import CHUNKED, assert_close, scratch, simulated, worker, write_job
 
 OWN = {"name": None, "sizes": None, "init": None}
 IMAGES = {"name": "synthetic", "shape": [1, 8, 8], "train": None, "test": None}
@@ -58,7 +58,7 @@ def least_budget(folder, workers, **tables):
 def test_every_memory_optimisation_gives_the_same_bits_with_dropout_and_batch_norm(
     name, schedule, dtype
 ):
-    cuts = [2, 4, 6] if schedule == "interleaved" else [6 if name == "vgg" else 4]
+    cuts = [2, 4, 6] if schedule in CHUNKED else [6 if name == "vgg" else 4]
     workers, tables = [worker(2, batch_size=8, cuts=cuts)], MODELS[name] | {"train": {"steps": 3}}
     tables |= {"model": tables["model"] | {"dtype": dtype}, "sync": {"deterministic": True}}
     tables["pipeline"] = {"schedule": schedule, "microbatches": 2}

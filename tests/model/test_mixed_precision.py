@@ -15,7 +15,7 @@ from hetps._pipeline.registry import SCHEDULES
 
 import models
 import reference
-from support import START, X, Y, simulated, worker, write_job
+from support import CHUNKED, START, X, Y, simulated, worker, write_job
 
 
 def rounded_descent(half_dtype, steps, scale):
@@ -82,7 +82,7 @@ def test_stages_agree_on_a_loss_scale_that_overflows_and_grows(
     monkeypatch.setattr(loss_scaling, "GROWTH_INTERVAL", 2)
     run = simulated(
         tmp_path,
-        [worker(2), worker(2 if schedule == "interleaved" else 3)],
+        [worker(2), worker(2 if schedule in CHUNKED else 3)],
         model={"dtype": "float16"},
         train={"steps": 30},
         optimizer={"clip_norm": 1.0},

@@ -9,7 +9,7 @@ from hetps._formats.job import OptimizerConfig
 from hetps._model.optimizers import make_optimizer
 
 import reference
-from support import START, X, Y, assert_close, simulated, worker
+from support import CHUNKED, START, X, Y, assert_close, simulated, worker
 
 
 def test_adam_looks_ahead_as_if_the_gradient_had_come_again():
@@ -70,7 +70,7 @@ def plain_pytorch(make_optimizer, make_scheduler=None, batch_size=11, clip=None)
 def test_bsp_equals_torch_optim(tmp_path, settings, kind, servers, clip, schedule):
     run = simulated(
         tmp_path,
-        [worker(2, batch_size=8), worker(1 if schedule == "interleaved" else 3, batch_size=3)],
+        [worker(2, batch_size=8), worker(1 if schedule in CHUNKED else 3, batch_size=3)],
         optimizer=settings | {"clip_norm": clip},
         sync={"servers": servers},
         pipeline={"schedule": schedule, "microbatches": 3},

@@ -17,7 +17,7 @@ from hetps._model.pytorch import export, units
 import awkward
 import reference
 from awkward import CLASSES, LAYERS, LOSSES, TOKENS, WIDTH
-from support import assert_close, crash, scratch, simulated, worker
+from support import CHUNKED, assert_close, crash, scratch, simulated, worker
 
 _random = np.random.default_rng(0)
 X = _random.normal(size=(24, WIDTH))
@@ -105,11 +105,11 @@ def test_a_traced_layer_trains_as_in_pytorch(tmp_path, name):
 def jobs(draw):
     names = draw(st.lists(st.sampled_from(sorted(LAYERS)), min_size=1, max_size=4))
     layers = 3 + sum(len(LAYERS[name]()) for name in names)
-    schedule = draw(st.sampled_from(["gpipe", "1f1b", "interleaved", "zero-bubble"]))
+    schedule = draw(st.sampled_from(["gpipe", "1f1b", "zero-bubble", *CHUNKED]))
     workers = []
     for _ in range(draw(st.integers(1, 3))):
-        stages = draw(st.integers(1, 2 if schedule == "interleaved" else 3))
-        parts = 4 if schedule == "interleaved" and stages == 2 else stages
+        stages = draw(st.integers(1, 2 if schedule in CHUNKED else 3))
+        parts = 4 if schedule in CHUNKED and stages == 2 else stages
         cuts = draw(st.permutations(range(1, layers)))[: parts - 1]
         workers.append(worker(stages, cuts=sorted(cuts), batch_size=draw(st.sampled_from([4, 8]))))
     tables = {

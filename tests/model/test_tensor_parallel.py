@@ -19,7 +19,7 @@ from hetps._pipeline.registry import SCHEDULES
 
 import models
 import reference
-from support import START, X, Y, assert_close, scratch, simulated, worker, write_job
+from support import CHUNKED, START, X, Y, assert_close, scratch, simulated, worker, write_job
 
 PAIRS = list(itertools.product(TYPES, repeat=2))
 OWN = {"name": None, "sizes": None, "init": None}
@@ -108,7 +108,7 @@ def split_workers(draw):
 def test_splits_work_under_every_schedule_beside_workers_that_split_otherwise(
     schedule, tables, mode, clip, memory, order
 ):
-    if schedule == "interleaved":
+    if schedule in CHUNKED:
         tables = [
             {"devices": [["cpu"] * 2, "cpu"], "cuts": [1, 2, 4], "batch_size": 5},
             worker(batch_size=3),

@@ -12,7 +12,7 @@ from hetps._pipeline.registry import SCHEDULES
 from hetps._pipeline.schedule import Pipeline
 
 import reference
-from support import START, X, Y, assert_close, simulated, worker, write_job
+from support import CHUNKED, START, X, Y, assert_close, simulated, worker, write_job
 
 DEEP = {"sizes": [5, *[4] * 7, 3], "init": None}
 
@@ -76,6 +76,7 @@ def test_idle_shares_are_those_of_the_papers(K, M):
         ("1f1b", [1] * 3, {"can_share_norm", "flushes"}),
         ("interleaved", [1] * 3, {"can_share_norm", "flushes"}),
         ("zero-bubble", [1] * 3, {"can_share_norm", "flushes"}),
+        ("zero-bubble-v", [1] * 3, {"can_share_norm", "flushes"}),
         ("pipedream", [3, 2, 1], {"stashes", "staggers"}),
         ("2bw", [2] * 3, {"can_share_norm", "stashes"}),
     ],
@@ -92,13 +93,14 @@ def test_the_traits_that_follow_from_the_actions_are_the_published_ones(name, de
         ("gpipe", [1] * 4, [6] * 4),
         ("1f1b", [1] * 4, [4, 3, 2, 1]),
         ("zero-bubble", [1] * 4, [4] * 4),
+        ("zero-bubble-v", [1] * 4, [8] * 4),
         ("pipedream", [4, 3, 2, 1], [4, 3, 2, 1]),
         ("2bw", [2] * 4, [4, 3, 2, 1]),
     ],
 )
 def test_what_each_stage_holds(tmp_path, schedule, versions, activations):
     pipeline = {"schedule": schedule, "microbatches": 6}
-    tables = [worker(4, batch_size=12, cuts=[4, 8, 12])]
+    tables = [worker(4, batch_size=12, cuts=[*range(2, 15, 2 if schedule in CHUNKED else 4)])]
     summary = simulated(tmp_path, tables, model=DEEP, pipeline=pipeline).summary
     assert (summary["versions_held"], summary["activations_held"]) == (versions, activations)
     peaks = [Pipeline(SCHEDULES[schedule], pieces=6).peak(stage, 4)[:2] for stage in range(4)]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from hetps._pipeline.registry import SCHEDULES
 
 import reference
-from support import START, X, Y, assert_close, scratch, simulated, worker
+from support import CHUNKED, START, X, Y, assert_close, scratch, simulated, worker
 
 SGD = {"lr": 0.05, "momentum": 0.5, "weight_decay": 0.01}
 CUTS = {1: [[], [], []], 2: [[2], [1], [4]], 3: [[1, 2], [2, 4], [3, 4]]}
@@ -73,7 +73,7 @@ def test_bsp_with_a_delay_takes_the_remedies_and_replays(tmp_path):
 
 def fitted(tables, schedule):
     """Five layers make only two stages of two chunks."""
-    if schedule != "interleaved":
+    if schedule not in CHUNKED:
         return tables
     deep = {"devices": ["cpu"] * 2, "cuts": [1, 2, 4]}
     return [table | deep if table["cuts"] else table for table in tables]

@@ -11,7 +11,7 @@ from hetps._train import job_file
 from hetps._train.folder import RunFolder
 from hetps._train.simulate import prepare_simulation, simulate
 
-from support import ROOT, WIRE, Run, noisy_cluster, worker, write_cluster, write_job
+from support import CHUNKED, ROOT, WIRE, Run, noisy_cluster, worker, write_cluster, write_job
 
 SYNTHETIC = {"train": None, "test": None, "name": "synthetic", "shape": [5], "classes": 3}
 
@@ -80,7 +80,7 @@ def test_timing_only_keeps_the_time_of_real_arithmetic_and_the_plans_memory(
         "optimizer": {"name": "adam"},
         "memory": {"recompute": mode == "bsp"},
     }
-    workers = [worker(2, slowdown=[1, 9]), worker(2 if schedule == "interleaved" else 3)]
+    workers = [worker(2, slowdown=[1, 9]), worker(2 if schedule in CHUNKED else 3)]
     (_, real), (simulated_run, meta) = (
         timed(tmp_path, workers, noisy_cluster(0), timing_only, **keys)
         for timing_only in (False, True)
