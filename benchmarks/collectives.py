@@ -1,4 +1,4 @@
-"""Reproduces the tables of collectives in docs/measurements.md.
+"""Reproduces the tables of collectives in docs/reference/measurements.md.
 
 python benchmarks/collectives.py              all parts, in about half an hour
 python benchmarks/collectives.py hosts        one part; this one needs root and iproute2

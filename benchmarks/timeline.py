@@ -1,6 +1,6 @@
 """Draws the README's picture from a real run with emulated device speeds.
 
-python benchmarks/timeline.py docs/timeline.svg
+python benchmarks/timeline.py docs/images/timeline.svg
 """
 
 import sys

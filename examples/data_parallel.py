@@ -16,11 +16,11 @@ y = (x[:, 0] * x[:, 1] > 0).long()
 
 model = torch.nn.Sequential(torch.nn.Linear(20, 64), torch.nn.ReLU(), torch.nn.Linear(64, 2))
 for parameter in model.parameters():
-    comm.broadcast(parameter, out=parameter)  # 1. Start alike.
+    comm.broadcast(parameter, out=parameter)  # 1. Start from rank 0's weights.
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
 
 for _ in range(300):
-    batch = torch.randint(len(x), (240,))[comm.rank :: comm.size]  # 2. Take a share.
+    batch = torch.randint(len(x), (240,))[comm.rank :: comm.size]  # 2. Take this rank's share.
     optimizer.zero_grad()
     torch.nn.functional.cross_entropy(model(x[batch]), y[batch]).backward()
     gradients = [parameter.grad for parameter in model.parameters()]

@@ -8,7 +8,7 @@ LAMBDA = 0.04
 
 def make():
     def correct(update):
-        """The gradient at today's weights, to first order, with g * g for the Hessian."""
+        """Estimates the gradient at the current weights, taking g * g for the Hessian."""
         gradient = update.step / -update.lr if update.lr else update.step
         drift = update.weights - update.stale_weights
         return -update.lr * (gradient + LAMBDA * gradient * gradient * drift)

@@ -1,4 +1,4 @@
-"""A D that follows the workers: strict at the start, and then as loose as their gap has been.
+"""A staleness bound D that is 0 at first, and then follows the usual gap between the workers.
 
 hetps train job.toml --set sync.D=4 --set sync.policy=examples/dynamic_bound.py:make
 """

@@ -1,4 +1,4 @@
-"""DistilGPT-2, unmodified, and Python's own reference manual for it to learn."""
+"""The model, data and loss of finetune-gpt2.toml: DistilGPT-2 learns Python's reference manual."""
 
 from pydoc_data.topics import topics
 

@@ -1,4 +1,4 @@
-"""Microsoft's pretrained ResNet-18, unmodified, and Fashion-MNIST in colour for it to learn."""
+"""The model and data of finetune-resnet.toml: a pretrained ResNet-18 learns Fashion-MNIST."""
 
 import gzip
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""An all-reduce of your own, proved right when it is registered. Time it with:
+"""An all-reduce algorithm of your own, which hetps checks when it is registered. Time it with:
 
 hetps bench all_reduce --load examples/own_algorithm.py --impl relay,ring --ranks 3 -e 2M
 """
@@ -8,7 +8,7 @@ from hetps import Plan, Step
 
 
 def relay(team):
-    """The sum grows from the first rank to the last, and is then handed back."""
+    """Passes a growing sum from the first rank to the last, and then passes the result back."""
     before, after = team.rank - 1, team.rank + 1
     steps = []
     if after < team.size:

@@ -1,4 +1,4 @@
-"""Fits a linear model in a loop of one's own, under a staleness bound that can be audited.
+"""Fits a linear model in your own training loop, under a staleness bound that can be audited.
 
 mpirun -n 4 python examples/parameter_server.py runs/linear
 hetps audit runs/linear

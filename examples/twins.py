@@ -1,6 +1,6 @@
-"""PyTorch twins of the built-in vgg and resnet: `twin.load_state_dict(weights)` takes a run's.
+"""PyTorch equivalents of the built-in vgg and resnet, into which a run's weights can be loaded.
 
-At 224 x 224 and the default width, torchvision's own models are the twins.
+For 224 x 224 images and the default width, torchvision's own models serve as well.
 """
 
 from collections import OrderedDict

@@ -72,7 +72,7 @@ def random_topology(random):
 
 
 def slowest_stage(topology, order, parts, batch=4, in_flight=3, copies=2):
-    """From the definitions in docs/planning.md."""
+    """From the definitions in docs/design/planner.md."""
     sizes, weights, worst = topology.profile.sizes, topology.profile.weights, 0
     for stage, (first, stop) in parts:
         kind, held = topology.kinds[order[stage].kind], in_flight if stop < len(sizes) else 1

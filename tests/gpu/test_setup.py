@@ -86,7 +86,7 @@ def test_the_containers_run_line_gives_nccl_its_shared_memory():
 
 
 def test_the_slurm_advice_leaves_the_other_ranks_gpus_visible():
-    advice = " ".join((ROOT / "docs/gpus.md").read_text().split())
+    advice = " ".join((ROOT / "docs/how-to/use-gpus.md").read_text().split())
     assert re.search(r"--gpus-per-\w+", advice)[0] == "--gpus-per-node"
     assert advice.count("--gpus-per-task") == advice.count("`--gpus-per-task=1` hides")
 

@@ -157,7 +157,7 @@ def test_the_example_in_the_docs_equals_a_plain_loop(shared_folder, monkeypatch)
         optimizer.zero_grad()
         loss(plain(x), y).backward()
         optimizer.step()
-    page = (Path(__file__).parents[2] / "docs/parameter-server.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/how-to/use-the-parameter-server.md").read_text()
     monkeypatch.chdir(shared_folder)
     mine = [] if WORLD.rank else batches
     names = {"hetps": hetps, "model": model, "loss": loss, "my_batches": mine}
