@@ -10,6 +10,9 @@ import pytest
 from mpi4py import MPI
 
 import hetps
+from hetps._core.processes import keep_freed_memory
+
+keep_freed_memory()  # Or page faults on new arrays would take a quarter of the time.
 
 SETUPS = {
     "extension": {},

@@ -65,7 +65,9 @@ def test_any_call_equals_numpy(teams, name, data):
 
 @pytest.mark.parametrize(("name", "algorithm"), EVERY)
 def test_large_arrays_in_and_out_of_place(comm, name, algorithm):
-    for rows in [9_001, 50_003 * comm.size][: 1 if "whole" in algorithm else 2]:
+    # The larger gives each rank several slices. Its cost grows as the cube of the ranks.
+    sliced = "whole" not in algorithm and (comm.size <= 3 or algorithm == "auto")
+    for rows in [9_001, 50_003 * comm.size][: 1 + sliced]:
         arrays, root = inputs([(rows, 3)] * comm.size, np.float64), comm.size - 1
         x, expected = arrays[comm.rank], outcome(name, arrays, comm.rank, "sum", root)
         assert_same(call(comm, name, x, root=root, algorithm=algorithm), expected)

@@ -37,7 +37,7 @@ def serial(tables, steps, sees, combine="mean", clip=None):
 
 @pytest.mark.parametrize(
     ("count", "stages", "Nm", "D"),
-    # Any two values meet, and so do any three that include Nm.
+    # A third of all combinations, in which any values of any three of these meet.
     [(*each, sum(each) % 3) for each in itertools.product([1, 2, 3], [1, 2, 3], [1, 2, 3, 4])],
 )
 def test_deterministic_wsp_equals_the_serial_loop(tmp_path, count, stages, Nm, D):

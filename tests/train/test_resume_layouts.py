@@ -57,10 +57,10 @@ def assert_same_bits(run, whole):
     assert untimed[0] == untimed[1]
 
 
-@pytest.mark.parametrize("method", REPEATABLE)
-@settings(max_examples=2)
-@given(st.integers(1, 7), st.lists(st.integers(0, 9), min_size=1, max_size=2), st.integers(0, 99))
-def test_a_repeatable_run_ends_with_the_uninterrupted_runs_bits(method, every, crashes, order):
+@pytest.mark.parametrize(("order", "method"), list(enumerate(REPEATABLE)))
+def test_a_repeatable_run_ends_with_the_uninterrupted_runs_bits(order, method):
+    # The steps between checkpoints, and how many checkpoints each crash leaves.
+    every, crashes = [(3, [2, 3]), (1, [7]), (5, [0, 1]), (2, [3]), (7, [1])][order % 5]
     clips = method.get("pipeline", {}).get("schedule") != "pipedream"
     optimizer = ADAM if clips else {"momentum": 0.5}
     tables = method | {"optimizer": optimizer, "data": {"shuffle": True}, "train": {"steps": 17}}
