@@ -174,5 +174,5 @@ class _WorkerReplay:
             loss = plan.model.loss(outputs, targets[piece], divisor, scale)
             sums.counts[microbatch] = loss.counted
             with sums.adding(plan.layout.blocks) as room:
-                self._model.backward(tape, loss.errors, lambda fill: fill(room), context)
+                self._model.backward(tape, loss.grads, lambda fill: fill(room), context)
         return sums

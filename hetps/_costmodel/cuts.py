@@ -67,7 +67,7 @@ def _checked(cuts: Sequence[int], number: int, job: Job, model: Model) -> tuple[
             f"worker[{number}].cuts is {list(job.worker[number].cuts or ())}, but cuts must rise, "
             f"and lie from 1 to {layers - 1} for a model of {count(layers, 'layer')}."
         )
-    for name, reach in model.reach.items() if pipeline_of(job).staggers else ():
+    for name, reach in model.layers_using.items() if pipeline_of(job).staggers else ():
         if any(cut in reach[1:] for cut in cuts):
             raise InputError(
                 f'"{job.pipeline.schedule}" runs each stage on weights of another age, so {name} '

@@ -70,7 +70,7 @@ class Loss(NamedTuple):
 
     total: Array
     """The sum, as a scalar on the stage's device. Reading it would wait for a GPU."""
-    errors: Gradients
+    grads: Gradients
     """The gradients of the last stage's outputs."""
     counted: float
 
@@ -200,7 +200,7 @@ class Model(ABC):
     """The state that a file of weights leaves out, such as non-persistent buffers."""
     frozen: frozenset[str] = frozenset()
     """The state that no pass changes: the frozen parameters."""
-    reach: Mapping[str, range] = {}
+    layers_using: Mapping[str, range] = {}
     """For each parameter, the layers from the first that uses it to the last."""
 
     @property

@@ -118,7 +118,7 @@ class Block:
         return self.size * self.dtype.itemsize
 
     @cached_property
-    def wholes(self) -> set[str]:
+    def unsharded_names(self) -> set[str]:
         """The parameters' names in the model. For a shard, that is the name of its weight."""
         return {each.whole if isinstance(each, Shard) else each.name for each in self.parameters}
 

@@ -29,7 +29,7 @@ class MetaModel(Model):
 
     def __init__(self, model: Model, merged: bool = True) -> None:
         """A split stage needs its weights as they are, not `merged`."""
-        self.dtype, self.example, self.reach = model.dtype, model.example, model.reach
+        self.dtype, self.example, self.layers_using = model.dtype, model.example, model.layers_using
         self._original, self.fewest_samples = model, model.fewest_samples
 
         def merge(name: str, parts: Sequence[Parameter]) -> tuple[Parameter, ...]:

@@ -61,7 +61,7 @@ def plan(job: Job, cluster: Cluster | None, constraints: Constraints) -> SearchR
             )
         )
     schedules = constraints.schedules or schedules_for(job)
-    if any(len(reach) > 1 for reach in model.reach.values()):
+    if any(len(reach) > 1 for reach in model.layers_using.values()):
         schedules = [each for each in schedules if not pipeline_named(each).staggers] or ["2bw"]
     search = Search(job, topology, samples, schedules)
     search.run(constraints.origins)

@@ -113,7 +113,7 @@ def test_a_job_without_cuts_gives_a_slower_stage_fewer_layers(tmp_path):
     def wide_layers_before_the_cut(*slowdown):
         model = {"sizes": [5, *[512] * 9, 3], "init": None}
         job = write_job(tmp_path, [worker(2, slowdown=[*slowdown], batch_size=256)], model=model)
-        return (prepare(job_file.load(job))[0].workers[0].cuts[0] - 1) // 2
+        return (prepare(job_file.load(job))[0].job.worker[0].cuts[0] - 1) // 2
 
     assert [wide_layers_before_the_cut(*each) for each in ((1, 1), (3, 1), (1, 3))] == [4, 2, 6]
 

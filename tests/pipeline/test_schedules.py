@@ -100,7 +100,8 @@ def test_the_traits_that_follow_from_the_actions_are_the_published_ones(name, de
 )
 def test_what_each_stage_holds(tmp_path, schedule, versions, activations):
     pipeline = {"schedule": schedule, "microbatches": 6}
-    tables = [worker(4, batch_size=12, cuts=[*range(2, 15, 2 if schedule in CHUNKED else 4)])]
+    step = 2 if schedule in CHUNKED else 4
+    tables = [worker(4, batch_size=12, cuts=[*range(step, 15, step)])]
     summary = simulated(tmp_path, tables, model=DEEP, pipeline=pipeline).summary
     assert (summary["versions_held"], summary["activations_held"]) == (versions, activations)
     peaks = [Pipeline(SCHEDULES[schedule], pieces=6).peak(stage, 4)[:2] for stage in range(4)]

@@ -22,7 +22,7 @@ def layer_sizes(
         operations = _rises(staged(whole), weights, example, counter.get_total_flops)
     sizes, entering = [], sum(array.nbytes for array in model.example) / samples
     for index, values in enumerate(crossing(model, staged, weights)):
-        tied = (name for name, reach in model.reach.items() if index + 1 in reach[1:])
+        tied = (name for name, reach in model.layers_using.items() if index + 1 in reach[1:])
         carried = sum(weights[name].nbytes for name in tied)
         nbytes = sum(array.nbytes for array in values.arrays) if values else math.inf
         leaving = (nbytes - carried) / samples

@@ -78,7 +78,7 @@ class TorchModel(Model):
             if isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
         )
         self._defined, self._last_read = self._lifetimes()
-        self.reach = {
+        self.layers_using = {
             name: range(self._defined[name], last + 1)
             for name, last in self._last_read.items()
             if name in parts.tensors and parts.tensors[name].requires_grad
@@ -112,7 +112,7 @@ class TorchModel(Model):
         return tuple(
             Parameter(name, tuple(tensor.shape), view(tensor).dtype)
             for name, tensor in self._parts.tensors.items()
-            if self._defined[name] == index and (name in self.reach) == trained
+            if self._defined[name] == index and (name in self.layers_using) == trained
         )
 
     def initial(self, parameter: Parameter) -> Array:

@@ -155,7 +155,7 @@ class Reference:
             with _deterministic(), _as_stages(), sums.adding(blocks) as buffers:
                 outputs, saved = stage.forward({**start, **state}, given, context)
                 loss = model.loss(outputs, targets[piece], len(targets))
-                stage.backward(saved, loss.errors, lambda fill: fill(buffers), context)
+                stage.backward(saved, loss.grads, lambda fill: fill(buffers), context)
             total, sums.counts[number] = total + float(loss.total), loss.counted
         gradients: dict[str, Array] = {}
         for block in blocks:

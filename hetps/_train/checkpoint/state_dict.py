@@ -63,7 +63,9 @@ class LocalStateDict:
         self, plan: ExecutionPlan, block: Block, device: Device, span: slice | None = None
     ) -> Optimizer:
         optimizer, skipped = plan.updates.optimizer(block, span), self.counters.skipped
-        optimizer.skipped.update({name: skipped[name] for name in block.wholes & skipped.keys()})
+        optimizer.skipped.update(
+            {name: skipped[name] for name in block.unsharded_names & skipped.keys()}
+        )
         optimizer.state = {n: device.put(each) for n, each in self.take(block, OPTIMIZER).items()}
         optimizer.steps = self.counters.steps
         return optimizer
@@ -154,7 +156,9 @@ class FullStateDict:
         return local_state
 
     def weights_of(self, plan: ExecutionPlan, block: Block) -> Array:
-        return plan.layout.flattened(block, ((name, self.weights[name]) for name in block.wholes))
+        return plan.layout.flattened(
+            block, ((name, self.weights[name]) for name in block.unsharded_names)
+        )
 
     def for_shard(self, plan: ExecutionPlan, block: Block, span: slice) -> dict[str, Array]:
         """The slots of its hooks. A shard that is new takes what is not sharded from the first."""
@@ -201,6 +205,8 @@ def _slots(
 ) -> dict[str, Array]:
     pairs = (key.partition("/") for key in named if key.startswith(prefix))
     return {
-        slot: plan.layout.flattened(block, ((n, named[f"{slot}/{n}"]) for n in block.wholes))
-        for slot in sorted({slot for slot, _, name in pairs if name in block.wholes})
+        slot: plan.layout.flattened(
+            block, ((n, named[f"{slot}/{n}"]) for n in block.unsharded_names)
+        )
+        for slot in sorted({slot for slot, _, name in pairs if name in block.unsharded_names})
     }

@@ -103,7 +103,7 @@ class ExecutionPlan:
         return [cost._replace(stalled=0) for cost in costs]
 
     def starting_weights(self, block: Block) -> Array:
-        wanted = (each for each in self.model.parameters if each.name in block.wholes)
+        wanted = (each for each in self.model.parameters if each.name in block.unsharded_names)
         return self.layout.flattened(block, starting_values(self.model, self.init, wanted))
 
     def starting_state(self, parts: Sequence[Parameter]) -> dict[str, Array]:
