@@ -378,7 +378,7 @@ class ParameterServer:
 
     def _run(self, call: str, coroutine: Coroutine[Any, Any, T]) -> T:
         with closing(coroutine):
-            return self._dispatcher.run(call, lambda: coroutine)
+            return self._dispatcher.guard(call, lambda: self._sync.transport.loop.run(coroutine))
 
     def _require(self, call: str, worker: bool) -> None:
         if self._over:

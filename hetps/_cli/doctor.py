@@ -92,13 +92,10 @@ def _try_gpus(comm: Communicator) -> Iterator[Line]:
         yield "note", f"no GPUs: {error}"
         return
     gpus = comm._dispatcher.use_gpu(device)
-    for rank, placement in enumerate(gpus.routes.seats):
-        yield (
-            "ok",
-            f"rank {rank} has {placement and placement.label} on {placement and placement.host}",
-        )
-    for way, text in gpus.routes.describe():
-        yield "note" if way is TransferPath.STAGED else "ok", text
+    for rank, info in enumerate(gpus.routes.gpus):
+        yield "ok", f"rank {rank} has {info and info.label} on {info and info.host}"
+    for path, text in gpus.routes.describe():
+        yield "note" if path is TransferPath.STAGED else "ok", text
     yield ("ok", f"NCCL {gpus.nccl.version}") if gpus.nccl else ("note", gpus.why_no_nccl)
     for algorithm in ["ring", *["nccl"] * bool(gpus.nccl)]:
         total = comm.all_reduce(device.put(np.ones(1 << 16)), algorithm=algorithm)

@@ -1,3 +1,5 @@
+"""The C extension, whose source is in native/."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,8 @@ def kernels() -> list[tuple[str, str]]:
     """The op and dtype of each kernel, by index."""
 
 class Context:
+    """One rank's view of a communicator's shared memory. `NativeHandshake` is its only user."""
+
     def __init__(
         self,
         memory: memoryview,

@@ -21,6 +21,7 @@ class Background:
         self._last_finished: threading.Event | None = None
 
     def start(self, action: Callable[[], T]) -> futures.Future[T]:
+        """Queues `action`. It will run on the CUDA streams that are current now."""
         if not allows_threads():
             result: futures.Future[T] = futures.Future()
             try:
@@ -44,7 +45,7 @@ class Background:
         return result
 
     def wait(self) -> bool:
-        """Waits for all actions. Within one of them, it returns False at once."""
+        """Waits for all queued actions. Called from one of them, it returns False at once."""
         if self._thread and threading.current_thread() is self._thread:
             return False
         if self._last_finished:

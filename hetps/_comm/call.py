@@ -1,4 +1,4 @@
-"""What a rank passed to a collective, and what the ranks' calls come to together.
+"""Describes one rank's call to a collective, and checks that the ranks' calls fit together.
 
 A call opens with a 64-bit digest of its arguments. Equal digests mean that every rank made the
 same call. Otherwise the ranks exchange the calls themselves, which may still fit together: a rank
@@ -20,12 +20,16 @@ from hetps._core.errors import HetpsError, MismatchError
 from hetps._core.ranges import split_evenly
 
 Shape = tuple[int, ...]
+Axes = tuple[int, int]
+"""The `split_axis` and the `concat_axis` of an all-to-all."""
 
 _MULTIPLIER = 0x9E3779B97F4A7C15
 _RANKS_LISTED = 8
 
 
 class ArraySpec(NamedTuple):
+    """The dtype and shape of an array, and whether it is on a GPU."""
+
     dtype: str
     shape: Shape
     gpu: bool = False
@@ -35,12 +39,14 @@ class ArraySpec(NamedTuple):
 
 
 class Call(NamedTuple):
+    """The arguments that one rank passed, with an `ArraySpec` in place of each array."""
+
     name: str
-    """A collective's name; for any other call, all there is to say about it."""
+    """A collective's name; for any other call, its full description."""
     op: str | None = None
     root: int = 0
     algorithm: str = "auto"
-    axes: tuple[int, int] = (0, 0)
+    axes: Axes = (0, 0)
     x: ArraySpec | None = None
     out: ArraySpec | None = None
     tensor: bool = False
@@ -52,23 +58,22 @@ class Call(NamedTuple):
             return f"{self.name} with bad arguments: {self.problem}"
         if not (collective := COLLECTIVES.get(self.name)):
             return self.name
-        settings = [f"op={self.op!r}"] * collective.reduces + [
-            f"root={self.root}"
-        ] * collective.rooted
+        settings = [f"op={self.op!r}"] * collective.reduces
+        settings += [f"root={self.root}"] * collective.rooted
         if collective.has is Distribution.ROW:
             settings.append(f"split_axis={self.axes[0]}, concat_axis={self.axes[1]}")
         return f"{self.name}({', '.join([*settings, f'algorithm={self.algorithm!r}'])}) of {self.x}"
 
 
 def seed(call: Call) -> int:
-    """The digest of all but the root and the shape."""
+    """A hash of all of a call but its root and its shape, which `digest` then mixes in."""
     facts = (call.name, call.op, call.algorithm, call.axes, call.x and call.x._replace(shape=()))
     return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest())
 
 
 @functools.lru_cache(maxsize=1024)
 def digest(call: Call) -> int:
-    """native/module.c does the same from the seed on."""
+    """A 64-bit hash of a call. native/module.c computes the same from the seed."""
     mixed = seed(call)
     for number in (call.root, *(call.x.shape if call.x else ())):
         mixed = (mixed + number + 1) * _MULTIPLIER % 2**64
@@ -77,13 +82,15 @@ def digest(call: Call) -> int:
 
 
 class Agreement(NamedTuple):
+    """The outcome of calls that fit together: the task to run, and this rank's result."""
+
     task: Task
     result: ArraySpec | None
-    """What this rank gets."""
+    """None if this rank gets nothing."""
 
 
 def guess(call: Call, ranks: int) -> Call | None:
-    """The call that all ranks made, if this one is typical. None if it gives nothing to go by."""
+    """The call that all ranks made, if their arrays are alike. None if this one cannot tell."""
     x = call.x or call.out
     if call.problem or x is None:
         return None
@@ -94,12 +101,12 @@ def guess(call: Call, ranks: int) -> Call | None:
 
 @functools.lru_cache(maxsize=1024)
 def agree_on(call: Call, team: Team) -> Agreement:
-    """What it comes to if every rank makes `call`."""
+    """The agreement if every rank makes `call`."""
     return agree([call] * team.size, team)
 
 
 def agree(calls: Sequence[Call], team: Team) -> Agreement:
-    """What the ranks' calls come to. Every rank raises the same error if they do not fit."""
+    """Combines the calls of all ranks. Every rank raises the same error if they do not fit."""
     first = calls[team.root]
     if len({call.problem for call in calls}) == 1 and first.problem:
         raise HetpsError(first.problem)
@@ -126,9 +133,8 @@ def _fits(call: Call, first: Call) -> bool:
     if call.x is None:
         return True
     # Lengths may differ along the axis on which the ranks' arrays are joined.
-    joined = (
-        call.axes[1] if COLLECTIVES[call.name].has in (Distribution.OWN, Distribution.ROW) else None
-    )
+    joins = COLLECTIVES[call.name].has in (Distribution.OWN, Distribution.ROW)
+    joined = call.axes[1] if joins else None
     ours, theirs = (
         [n for axis, n in enumerate(x.shape) if axis != joined] for x in (call.x, first.x)
     )
@@ -167,6 +173,7 @@ def _join(shapes: Sequence[Shape], axis: int) -> Shape:
 
 
 def mismatch(calls: Sequence[Call]) -> MismatchError:
+    """The error that lists which ranks made which call."""
     callers = defaultdict(list)
     for rank, call in enumerate(calls):
         callers[str(call)].append(str(rank))

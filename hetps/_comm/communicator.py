@@ -17,17 +17,8 @@ from hetps._comm.transport.base import USER
 from hetps._comm.transport.channel import Channel
 from hetps._comm.transport.mpi import MpiTransport
 from hetps._comm.transport.world import join_job, load_mpi, world
-from hetps._core.devices import (
-    HOST,
-    Array,
-    as_tensor,
-    device_of,
-    gpu,
-    is_tensor,
-    on_gpu,
-    to_host,
-    view,
-)
+from hetps._core import devices
+from hetps._core.devices import HOST, Array, as_tensor, device_of, is_tensor, on_gpu, to_host, view
 from hetps._core.errors import HetpsError
 
 if TYPE_CHECKING:
@@ -35,6 +26,7 @@ if TYPE_CHECKING:
 
 DEFAULT_TIMEOUT = 1800.0
 
+# Indices into `KINDS`.
 _ALL_REDUCE, _REDUCE, _REDUCE_SCATTER, _BROADCAST, _SCATTER, _GATHER, _ALL_GATHER, _ALL_TO_ALL = (
     range(8)
 )
@@ -299,9 +291,8 @@ class Communicator:
         """
         if split_axis == 0 == concat_axis:
             return self._dispatcher.shortcut(_ALL_TO_ALL, x, None, 0, out, algorithm)
-        return self._dispatcher.call(
-            _ALL_TO_ALL, x, None, 0, out, algorithm, axes=(split_axis, concat_axis)
-        )
+        axes = (split_axis, concat_axis)
+        return self._dispatcher.call(_ALL_TO_ALL, x, None, 0, out, algorithm, axes=axes)
 
     def all_reduce_many(
         self,
@@ -333,14 +324,11 @@ class Communicator:
             PeerTimeoutError: A rank did not arrive in time.
             HetpsError: An argument is invalid.
         """
-        return fusion.all_reduce_many(
-            self._dispatcher,
-            lambda x, into: self.all_reduce(x, op, into, algorithm),
-            arrays,
-            op,
-            out,
-            bucket_bytes,
-        )
+
+        def reduce(x: Array, into: Array) -> None:
+            self.all_reduce(x, op, into, algorithm)
+
+        return fusion.all_reduce_many(self._dispatcher, reduce, arrays, op, out, bucket_bytes)
 
     def barrier(self, algorithm: str = "auto") -> None:
         """Waits until every rank has called it.
@@ -354,9 +342,8 @@ class Communicator:
             HetpsError: An argument is invalid.
         """
         problem = f"a barrier has only the algorithm 'auto', not {algorithm!r}"
-        self._dispatcher.insist(
-            _BARRIER if algorithm == "auto" else Call("barrier", problem=problem), "barrier"
-        )
+        call = _BARRIER if algorithm == "auto" else Call("barrier", problem=problem)
+        self._dispatcher.insist(call, "barrier")
 
     def split(self, color: int | str | None) -> "Communicator | None":
         """Divides the ranks into groups, as `MPI_Comm_split` does. Every rank must call it.
@@ -377,10 +364,8 @@ class Communicator:
         problem = f"color must be a whole number, text or None, not {type(color).__name__}"
         fine = isinstance(color, int | str | None)
         self._dispatcher.insist(_SPLIT if fine else Call("split", problem=problem), "split")
-        colors, transport = (
-            self._dispatcher.share("split", repr(color), str),
-            self._dispatcher.transport,
-        )
+        colors = self._dispatcher.share("split", repr(color), str)
+        transport = self._dispatcher.transport
         lifetimes.close_dropped(self._dispatcher, "split")
         part = transport.split(colors.index(repr(color)))
         try:
@@ -435,7 +420,7 @@ class Communicator:
             return out
         try:
             gpus = self._dispatcher.gpus
-            usual = (gpus.device if gpus else gpu()) if was_on_gpu and out is None else HOST
+            usual = (gpus.device if gpus else devices.gpu()) if was_on_gpu and out is None else HOST
             device = usual if target is None else device_of(target)
             with device.current():
                 result = device.put(array)

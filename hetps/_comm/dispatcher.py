@@ -2,8 +2,9 @@
 
 import contextvars
 import secrets
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import msgspec
@@ -28,22 +29,35 @@ from hetps._core.errors import HetpsError, PeerTimeoutError
 
 T = TypeVar("T")
 
-_NOTE_BYTES = 240
+_SHARED_BYTES = 240  # `share` takes a second all-gather for a longer value.
 _REMEMBERED = 1024
 _ANY_SIZE = 2**62
 _NON_BLOCKING = Call("a non-blocking call")
 
 
 class _Prepared(NamedTuple):
-    """All of a call but its arrays."""
+    """All that is needed to run a call, except its arrays. It is cached for repeated calls."""
 
     opening: int
+    """The digest that this rank gives in the handshake."""
     task: Task
     result: ArraySpec | None
     choice: Choice
 
 
 class Dispatcher:
+    """The inside of a `Communicator`: checks each call across the ranks, and then runs it.
+
+    A call enters at `shortcut`, and takes the first of three paths that can handle it:
+
+    - the C extension, for plain arrays within one host;
+    - `_repeat`, for plain arrays like those of an earlier call;
+    - `call`, which takes anything, and explains what is wrong.
+
+    All three open with the same handshake, so the ranks need not take the same path. In these
+    methods `kind` is a collective's index in `KINDS`, and `name` is the call that an error names.
+    """
+
     def __init__(self, transport: MpiTransport) -> None:
         self.transport = transport
         self.point_to_point = transport.for_another_thread()
@@ -52,7 +66,7 @@ class Dispatcher:
         self.handshake = self.group.connect(transport.comm, tuning.shared(transport), False)
         self.team = self.group.team
         self._fastest = self.handshake.speed_up(
-            self._repeat, lambda k, e: self.fail(KINDS[k].name, e)
+            self._repeat, lambda kind, error: self.fail(KINDS[kind].name, error)
         )
         self.shortcut = self._fastest
         self.background = Background()
@@ -60,18 +74,18 @@ class Dispatcher:
         """Why no more calls can be made."""
         self._cut_short = False
         self._remembered: dict[tuple[object, ...], _Prepared] = {}
-        # Overflow gives infinity without a word, as it does in C and in MPI.
+        # Overflow gives infinity without a warning, as it does in C and in MPI.
         self._quietly = contextvars.Context().run
         self._quietly(np.seterr, all="ignore")
         self.identity = self.share("Communicator", secrets.token_hex(16), str)[0]
-        """The same on all ranks, and no other engine's."""
+        """The same on all ranks, and no other dispatcher's."""
 
     @property
     def gpus(self) -> GpuContext | None:
         return self.group.gpus
 
     def close(self) -> None:
-        """Frees all that it holds. Every rank calls it, for its engines in the same order."""
+        """Frees all that it holds. Every rank must close its dispatchers in the same order."""
         self.retire()
         if self.gpus:
             self.gpus.close_ipc()
@@ -154,21 +168,23 @@ class Dispatcher:
         opened: bool = False,
         axes: Any = (0, 0),
     ) -> Any:
-        """`opened` says that `shortcut` has already found that the ranks' digests differ."""
+        """The general path. `opened` says that a handshake already found the digests unequal."""
         self.take_turn()
-        collective = KINDS[kind]
-        call, source, target = describe(collective, self.team, x, op, root, out, algorithm, axes)
+        name = KINDS[kind].name
+        call, source, target = describe(Call(name, op, root, algorithm, axes), self.team, x, out)
         device = next((device_of(array) for array in (source, target) if array is not None), None)
         if self.gpus and device not in (None, HOST, self.gpus.device):
             problem = f"this communicator works on {self.gpus.device.name}; move the array there"
             call = Call(call.name, problem=problem)
-        team, name = self.team._replace(root=call.root), collective.name
+        team = self.team._replace(root=call.root)
         # Setting up for GPUs takes all ranks, so they must first know that they agree.
         typical = None if opened or not (self.gpus or device is HOST) else guess(call, team.size)
         expected = agree_on(typical, team) if typical else None
         done, calls, prepared = False, None, None
         if typical and expected and call.out in (None, expected.result):
-            prepared = self._try_to_prepare(digest(typical), call, expected)
+            # The other ranks may be making another call, and must not be left waiting.
+            with suppress(HetpsError):
+                prepared = self._prepare(digest(typical), call, expected)
         if typical and prepared:
             if call.axes == (0, 0) and not prepared.task.gpu:
                 self._remember(kind, typical, prepared)
@@ -203,15 +219,15 @@ class Dispatcher:
         """Every rank's `value`. All ranks must know by now that they are here."""
         self.take_turn()
         encoded = msgspec.msgpack.encode(value)
-        notes = self._all_gather(name, len(encoded).to_bytes(8) + encoded, _NOTE_BYTES)
-        ends = [8 + int.from_bytes(note[:8]) for note in notes]
-        if max(ends) > _NOTE_BYTES:
-            notes = self._all_gather(name, len(encoded).to_bytes(8) + encoded, max(ends))
-        return [
-            msgspec.msgpack.decode(n[8:end], type=kind) for n, end in zip(notes, ends, strict=True)
-        ]
+        framed = len(encoded).to_bytes(8) + encoded
+        rows = self._all_gather(name, framed, _SHARED_BYTES)
+        ends = [8 + int.from_bytes(row[:8]) for row in rows]
+        if max(ends) > _SHARED_BYTES:
+            rows = self._all_gather(name, framed, max(ends))
+        return [msgspec.msgpack.decode(rows[n][8:end], type=kind) for n, end in enumerate(ends)]
 
     def together(self, action: Callable[[], T]) -> T:
+        """Runs `action` on every rank. If it fails on any, it raises on all."""
         self.take_turn()
         return together(self.transport, action)
 
@@ -221,11 +237,8 @@ class Dispatcher:
         if self.unusable:
             raise HetpsError(self.unusable)
 
-    def run(self, name: str, coroutine: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        return self.guard(name, lambda: self.transport.loop.run(coroutine()))
-
     def guard(self, name: str, action: Callable[..., T], *arguments: object) -> T:
-        """Runs what talks to other ranks. Cut short, it leaves them out of step for good."""
+        """Runs an action that communicates. If it raises, the communicator becomes unusable."""
         if self.unusable:
             raise HetpsError(self.unusable)
         try:
@@ -234,6 +247,7 @@ class Dispatcher:
             self.fail(name, error)
 
     def fail(self, name: str, error: BaseException) -> NoReturn:
+        """Refuses all further calls, since the ranks are now out of step, and raises `error`."""
         self.unusable = (
             f"this communicator cannot be used since its {name} was cut short; "
             "end the job, or make a new hetps.Communicator on every rank"
@@ -248,25 +262,19 @@ class Dispatcher:
         raise error
 
     def use_gpu(self, device: Device | None) -> GpuContext:
-        """Call on every rank. A rank without a `device` takes its current one."""
+        """Sets up for GPU buffers. Call it on every rank; `None` means the current GPU."""
         if self.gpus:
             return self.gpus
         mine = self.together(lambda: device if isinstance(device, Gpu) else gpu())
 
         def set_up() -> GpuContext:
             routes = survey(self.transport, mine)
-            return GpuContext(GpuTransport(self.transport, mine, routes), mine, routes)
+            transport = GpuTransport(self.transport, mine, routes)
+            return GpuContext(transport, mine, routes, concurrent=False, use_nccl=True)
 
         with mine.current():
             self.group.use_gpus(gpus := self.guard("the set-up for GPUs", set_up))
         return gpus
-
-    def _try_to_prepare(self, opening: int, call: Call, agreed: Agreement) -> _Prepared | None:
-        """The other ranks may be making another call, and must not be left waiting."""
-        try:
-            return self._prepare(opening, call, agreed)
-        except HetpsError:
-            return None
 
     def _prepare(self, opening: int, call: Call, agreed: Agreement) -> _Prepared:
         return _Prepared(opening, *agreed, self.group.choose(agreed.task, call.algorithm))
@@ -274,7 +282,7 @@ class Dispatcher:
     def _carry_out(
         self, prepared: _Prepared, call: Call, source: Array | None, target: Array | None
     ) -> tuple[bool, Array | None, Call]:
-        """Whether the ranks agreed; the result; and what this rank has to say if they did not."""
+        """Returns whether the ranks agreed, the result, and the call to report if they did not."""
         task = prepared.task
         home = self.gpus.device if task.gpu and self.gpus else HOST
         device = HOST if prepared.choice.backend.on_host else home

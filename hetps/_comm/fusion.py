@@ -12,18 +12,15 @@ from hetps._comm.operands import builtin, form_of, like, view_out
 from hetps._core.devices import Array, Device, device_of, overlapping_pairs, view, view_key
 from hetps._core.errors import HetpsError
 
+_Reduce = Callable[[Array, Array], object]
+
 _NAME = "all_reduce_many"
 
 
 def all_reduce_many(
-    dispatcher: Dispatcher,
-    reduce: Callable[[Array, Array], object],
-    arrays: Any,
-    op: str,
-    out: Any,
-    bucket_bytes: int,
+    dispatcher: Dispatcher, reduce: _Reduce, arrays: Any, op: str, out: Any, bucket_bytes: int
 ) -> Any:
-    """`reduce(x, out)` is the all-reduce for one bucket."""
+    """Implements `Communicator.all_reduce_many`. `reduce(x, out)` all-reduces one bucket."""
     dispatcher.take_turn()  # An earlier call may still be writing the inputs.
     op, bucket_bytes = builtin(op), builtin(bucket_bytes)
     try:
@@ -54,11 +51,9 @@ def all_reduce_many(
     if out is not None:
         return out
     results = {key: like(arrays[key], target) for key, target in zip(keys, targets, strict=True)}
-    return (
-        {key: results[key] for key in arrays}
-        if isinstance(arrays, Mapping)
-        else list(results.values())
-    )
+    if isinstance(arrays, Mapping):
+        return {key: results[key] for key in arrays}
+    return list(results.values())
 
 
 def _keys(what: str, arrays: object) -> list[Any]:
@@ -78,12 +73,10 @@ def _views(arrays: Any, op: str, out: Any) -> tuple[list[Any], list[Array], list
         try:
             sources.append(source := view(arrays[key]))
             reduction(op, source.dtype)
-            fresh = out is None
-            targets.append(
-                device_of(source).empty(source.shape, source.dtype)
-                if fresh
-                else view_out(out[key], form_of(source))
-            )
+            if out is None:
+                targets.append(device_of(source).empty(source.shape, source.dtype))
+            else:
+                targets.append(view_out(out[key], form_of(source)))
         except HetpsError as error:
             raise HetpsError(f"array {key!r}: {error}") from None
     return keys, sources, targets
@@ -122,8 +115,11 @@ def _without_aliases(
 
 
 def _buckets(arrays: Sequence[Array], bucket_bytes: int) -> Iterator[list[int]]:
-    """Indices of arrays of one dtype and device. One that would take a good part of a bucket
-    goes alone: copying it twice would cost more than a call of its own."""
+    """Groups the indices of arrays that have one dtype and device.
+
+    An array that would fill a good part of a bucket goes alone: copying it twice would cost more
+    than a call of its own.
+    """
     filling: dict[tuple[np.dtype[Any], Device], tuple[list[int], int]] = {}
     for index, array in enumerate(arrays):
         if array.nbytes > bucket_bytes // 16:

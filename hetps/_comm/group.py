@@ -33,7 +33,7 @@ _NO_GPUS = Unavailable("NCCL takes only GPU buffers; move the arrays to a GPU")
 
 
 class Choice(NamedTuple):
-    """How a group runs a task."""
+    """The algorithm and the backend that a group has chosen for a task, ready to run."""
 
     algorithm: str
     backend: Backend
@@ -61,27 +61,30 @@ class ProcessGroup:
         self._choices: dict[object, Choice] = {}
 
     def connect(self, comm: "Intracomm", tuned: tuning.Tuning, concurrent: bool) -> Handshake:
-        """Call on every rank, outside the event loop. `comm` has the same ranks.
+        """Adds the handshake and MPI's collectives. Call it on every rank, outside the event loop.
 
-        `concurrent` says that other tasks will need the rank while a collective waits.
+        `comm` has the same ranks as the group. `concurrent` says that the loop's other tasks must
+        go on while a collective waits.
         """
         self.handshake = self.transport.loop.run(best_handshake(self.transport, concurrent))
-        self._backends |= {
-            DIRECT: self.handshake,
-            MPI: MpiBackend(self.transport, comm, concurrent),
-        }
+        self._backends[DIRECT] = self.handshake
+        self._backends[MPI] = MpiBackend(self.transport, comm, concurrent)
         self.tuning = tuned
         self.table(gpu=False)  # Refuses a bad file now, on every rank.
         return self.handshake
 
     def use_gpus(self, gpus: GpuContext) -> None:
+        """Lets the group take GPU buffers, and adds NCCL if `gpus` has it."""
         self.gpus, self._backends[NCCL] = gpus, gpus.nccl or Unavailable(gpus.why_no_nccl)
         self._gpu_plans = PlanBackend(gpus.transport, GPU_SLICE, gpus.order)
 
     def subgroup(self, ranks: Sequence[int]) -> "ProcessGroup":
-        """Of some of its ranks, for while it is idle itself. It takes no communication to make."""
-        carrier, plans = self.gpus.transport if self.gpus else self.transport, self._gpu_plans
-        group = ProcessGroup(SubgroupTransport(carrier, ranks), plans.slice_bytes)
+        """A group of some of the ranks, made without communication.
+
+        It shares this group's tags, so the two must not run collectives at the same time.
+        """
+        transport, plans = self.gpus.transport if self.gpus else self.transport, self._gpu_plans
+        group = ProcessGroup(SubgroupTransport(transport, ranks), plans.slice_bytes)
         group.tuning = self.tuning
         return self if len(ranks) == self.size else group
 
@@ -139,7 +142,7 @@ class ProcessGroup:
         return algorithm
 
     def choose(self, task: Task, asked: str) -> Choice:
-        """For "auto": the tuned algorithm, or else NCCL, or else the rule of thumb."""
+        """Resolves a name. "auto" is the tuned algorithm, else NCCL, else a rule of thumb."""
         name = (self._tuned(task) or NCCL) if asked == "auto" else asked
         obstacle = (backend := self._backend(name, task)).obstacle(task)
         if obstacle and asked == NCCL:
@@ -151,6 +154,7 @@ class ProcessGroup:
         return Choice(name, backend, backend.prepare(name, task))
 
     def tuning_key(self, gpu: bool) -> str:
+        """The name of this group's entry in the tuning file."""
         means = "GPUs" if gpu else self.handshake.description if self.handshake else "MPI messages"
         return tuning.cluster_key(self.transport.hosts, means)
 
@@ -170,11 +174,11 @@ class ProcessGroup:
                 return DIRECT
         nested = 1 < hosts < self.size
         if task.nbytes < _SMALL_BYTES:
-            liked = ["two-level-tree"] * nested + [_FOR_LATENCY.get(name, "tree")]
+            preferred = ["two-level-tree"] * nested + [_FOR_LATENCY.get(name, "tree")]
         else:
-            liked = ["two-level"] * nested + ["ring", "server"]
+            preferred = ["two-level"] * nested + ["ring", "server"]
         known = registry.names(task.collective)
-        return next(each for each in [*liked, "pairwise"] if each in known)
+        return next(each for each in [*preferred, "pairwise"] if each in known)
 
     def _backend(self, name: str, task: Task) -> Backend:
         if name == NCCL and not task.gpu:
@@ -182,5 +186,5 @@ class ProcessGroup:
         return self._backends.get(name) or (self._gpu_plans if task.gpu else self.plans)
 
     def _task(self, name: str, dtype: np.dtype[Any], lengths: tuple[int, ...]) -> Task:
-        how = reduction("sum", dtype) if COLLECTIVES[name].reduces else None
-        return Task(COLLECTIVES[name], self.team, dtype, lengths, how, bool(self.gpus))
+        reducer = reduction("sum", dtype) if COLLECTIVES[name].reduces else None
+        return Task(COLLECTIVES[name], self.team, dtype, lengths, reducer, bool(self.gpus))

@@ -22,6 +22,7 @@ _PROCESS = os.getpid()
 
 
 def register(dispatcher: Dispatcher) -> None:
+    """Notes a new communicator, so that its sends are flushed at exit."""
     _open[dispatcher.identity] = dispatcher
 
 
@@ -38,14 +39,15 @@ def drop(dispatcher: Dispatcher) -> None:
 
 
 def close_dropped(meeting: Dispatcher, call: str) -> None:
-    """Call on every rank of `meeting`, once they know that all are here."""
+    """Closes the communicators that all of their ranks have dropped.
+
+    Call it on every rank of `meeting`, once all are known to have arrived.
+    """
     # Taken out, so that no other thread offers the same ones at another meeting.
     mine = {key: dispatcher for key in list(_dropped) if (dispatcher := _dropped.pop(key, None))}
     try:
         offers = Counter(key for keys in meeting.share(call, list(mine), list[str]) for key in keys)
-        for key in sorted(
-            key for key, dispatcher in mine.items() if offers[key] == dispatcher.team.size
-        ):
+        for key in sorted(key for key in mine if offers[key] == mine[key].team.size):
             mine[key].transport.timeout = meeting.transport.timeout
             meeting.guard(call, close, mine.pop(key))
     finally:
@@ -57,11 +59,11 @@ def _at_exit() -> None:
     """Other ranks may be far from done. MPI itself frees its communicators as it ends."""
     if os.getpid() != _PROCESS:
         return
-    engines = [dispatcher for _, dispatcher in sorted(_open.items())]
-    for dispatcher in engines if engines and not load_mpi().Is_finalized() else ():
+    dispatchers = [dispatcher for _, dispatcher in sorted(_open.items())]
+    for dispatcher in dispatchers if dispatchers and not load_mpi().Is_finalized() else ():
         try:
             dispatcher.flush()
         except PeerTimeoutError as error:
             logger.info("in the last send, %s", error)
-    for dispatcher in engines:
+    for dispatcher in dispatchers:
         dispatcher.close_group()

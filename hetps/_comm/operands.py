@@ -6,25 +6,12 @@ from typing import Any
 import numpy as np
 
 from hetps._comm.algorithms import registry
-from hetps._comm.algorithms.collective import Collective, Distribution, Team
+from hetps._comm.algorithms.collective import COLLECTIVES, Distribution, Team
 from hetps._comm.algorithms.reductions import reduction
 from hetps._comm.algorithms.task import Task
-from hetps._comm.call import ArraySpec, Call
-from hetps._core.devices import (
-    HOST,
-    Array,
-    Device,
-    address,
-    as_tensor,
-    device_of,
-    dtype_name,
-    is_tensor,
-    on_gpu,
-    overlap,
-    overlaps_itself,
-    to_host,
-    view,
-)
+from hetps._comm.call import ArraySpec, Axes, Call
+from hetps._core import devices
+from hetps._core.devices import HOST, Array, Device, as_tensor, device_of, is_tensor, on_gpu, view
 from hetps._core.errors import HetpsError, suggest
 from hetps._core.ranges import split_evenly
 
@@ -45,7 +32,7 @@ def builtin(value: Any) -> Any:
 def writable_view(out: Any) -> Array:
     target = view(out, for_writing=True)
     locked = isinstance(out, np.generic) or not (on_gpu(target) or target.flags.writeable)
-    if locked or overlaps_itself(target):
+    if locked or devices.overlaps_itself(target):
         raise HetpsError(
             "out is read-only or broadcast, or its elements share memory; pass an array that can "
             "be written to"
@@ -54,10 +41,11 @@ def writable_view(out: Any) -> Array:
 
 
 def form_of(array: Array) -> ArraySpec:
-    return ArraySpec(dtype_name(array.dtype), array.shape, on_gpu(array))
+    return ArraySpec(devices.dtype_name(array.dtype), array.shape, on_gpu(array))
 
 
 def view_out(out: Any, form: ArraySpec) -> Array:
+    """A writable view of `out`, which must match `form`."""
     target = writable_view(out)
     if form_of(target) != form:
         raise HetpsError(
@@ -66,20 +54,15 @@ def view_out(out: Any, form: ArraySpec) -> Array:
     return target
 
 
-def describe(
-    collective: Collective,
-    team: Team,
-    x: Any,
-    op: Any,
-    root: Any,
-    out: Any,
-    algorithm: Any,
-    axes: Any,
-) -> tuple[Call, Array | None, Array | None]:
-    """The call, with views of x and out. Bad arguments are not raised: the others must hear."""
-    op, algorithm = builtin(op), builtin(algorithm)
+def describe(given: Call, team: Team, x: Any, out: Any) -> tuple[Call, Array | None, Array | None]:
+    """Checks a call's arguments as the user gave them, and returns it with views of x and out.
+
+    A bad argument goes in the call's `problem` and is not raised, since all ranks must hear of it.
+    """
+    collective, op, algorithm = COLLECTIVES[given.name], builtin(given.op), builtin(given.algorithm)
+    axes = given.axes
     try:
-        root = checked_rank(root, team.size)
+        root = checked_rank(given.root, team.size)
         if algorithm != "auto" and algorithm not in (known := registry.names(collective, gpu=True)):
             advice = suggest(algorithm, ["auto", *known])
             raise HetpsError(f"{collective.name} has no algorithm {algorithm!r}. {advice}")
@@ -94,15 +77,12 @@ def describe(
             if collective.reduces:
                 reduction(op, source.dtype)
             if collective.chunks(team.size):
-                axes = tuple(_checked_axis(axis, source) for axis in axes)
+                axes = _checked_axis(axes[0], source), _checked_axis(axes[1], source)
     except HetpsError as problem:
         return Call(collective.name, problem=str(problem)), None, None
     x_form, out_form = (None if array is None else form_of(array) for array in (source, target))
-    return (
-        Call(collective.name, op, root, algorithm, axes, x_form, out_form, is_tensor(x)),
-        source,
-        target,
-    )
+    call = Call(given.name, op, root, algorithm, axes, x_form, out_form, is_tensor(x))
+    return call, source, target
 
 
 def _checked_axis(axis: object, x: Array) -> int:
@@ -116,18 +96,13 @@ class Operands:
     """`x` and `out` as flat, contiguous arrays, copied only where their form requires it."""
 
     def __init__(
-        self,
-        task: Task,
-        axes: tuple[int, int],
-        source: Array | None,
-        target: Array | None,
-        device: Device,
+        self, task: Task, axes: Axes, source: Array | None, target: Array | None, device: Device
     ) -> None:
         """`device` is where the algorithm runs: that of the arrays, or the host."""
         nothing = device.empty(0, task.dtype)
         if source is None or not task.collective.has.of(task.team, 1):
             source = nothing
-        source = to_host(source) if device is HOST else source
+        source = devices.to_host(source) if device is HOST else source
         self._target = nothing if target is None else target
         if axes != (0, 0):
             # Pieces travel with the axis to join them on first, so that they line up on arrival.
@@ -139,22 +114,20 @@ class Operands:
             )
         self._direct = _is_plain(self._target) and device_of(self._target) is device
         self.x = (source if _is_plain(source) else source.copy()).reshape(-1)
-        self.out = (
-            self._target.reshape(-1)
-            if self._direct
-            else device.empty(self._target.size, task.dtype)
-        )
-        if overlap(self.x, self.out) and not self._in_place(task):
+        flat = self._target.reshape(-1) if self._direct else None
+        self.out = device.empty(self._target.size, task.dtype) if flat is None else flat
+        if devices.overlap(self.x, self.out) and not self._in_place(task):
             self.x = self.x.copy()
 
     def _in_place(self, task: Task) -> bool:
         """Whether this rank's own chunks lie in the same place in both, and no others overlap."""
         given, gotten = task.routes[task.team.rank]
         ours, theirs = self.x[given], self.out[gotten]
-        same = ours.size > 0 and address(ours) == address(theirs)
+        same = ours.size > 0 and devices.address(ours) == devices.address(theirs)
         return same and task.collective.has is not Distribution.ROW
 
     def write_back(self) -> None:
+        """Copies the result to the user's `out`, unless it was written there directly."""
         if not self._direct:
             self._target[...] = device_of(self._target).put(self.out).reshape(self._target.shape)
 

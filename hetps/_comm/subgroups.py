@@ -1,4 +1,4 @@
-"""Connects process groups that will be in use at once, as training's are."""
+"""Makes several process groups that are in use at the same time, as training's are."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -32,14 +32,17 @@ def plain_groups(transport: Transport, members: Members) -> Groups:
 def connected_groups(
     world: MpiTransport, carrier: Transport, routes: Routes, members: Members
 ) -> Iterator[Groups]:
-    """Call on every rank of `world`. `carrier` moves the buffers of this rank's device."""
+    """Groups with every backend that their ranks can use. Enter it on every rank of `world`.
+
+    `carrier` is the transport that takes buffers on this rank's device.
+    """
     groups, comms, have_nccl = plain_groups(carrier, members), [], set[int]()
     tuned = tuning.shared(world) if members else {}
     for key, ranks in members.items():
-        gpus = sum(bool(routes.seats[rank]) for rank in ranks)
+        gpus = sum(bool(routes.gpus[rank]) for rank in ranks)
         # Two NCCL communicators on one GPU can deadlock unless all ranks use them in one order.
-        may_use_nccl = gpus == len(ranks) > 1 and have_nccl.isdisjoint(ranks)
-        have_nccl.update(ranks if may_use_nccl else ())
+        use_nccl = gpus == len(ranks) > 1 and have_nccl.isdisjoint(ranks)
+        have_nccl.update(ranks if use_nccl else ())
         if not (group := groups.get(key)) or group.size == 1:
             continue
         if gpus in (0, len(ranks)):
@@ -47,7 +50,7 @@ def connected_groups(
             group.connect(comms[-1], tuned, concurrent=True)
         if gpus == len(ranks) and isinstance(carrier, GpuTransport):
             on_ranks = group.transport, carrier.device, routes.among(ranks)
-            group.use_gpus(GpuContext(*on_ranks, concurrent=True, may_use_nccl=may_use_nccl))
+            group.use_gpus(GpuContext(*on_ranks, concurrent=True, use_nccl=use_nccl))
         else:
             world.loop.run(group.plans.measure())  # Now, while the links are idle.
     yield groups

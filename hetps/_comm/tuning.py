@@ -22,6 +22,8 @@ _ADVICE = "Remove it, and run `hetps bench --tune` again."
 
 
 class Band(msgspec.Struct, frozen=True):
+    """A range of sizes and its fastest algorithm. It ends where the next band begins."""
+
     from_bytes: int
     algorithm: str
 
@@ -33,6 +35,8 @@ Tuning = dict[str, Table]
 
 
 class _TuningFile(msgspec.Struct):
+    """The contents of the file."""
+
     format: int
     clusters: Tuning = {}
 
@@ -43,7 +47,7 @@ def tuning_path() -> Path:
 
 
 def cluster_key(hosts: Sequence[str], means: str) -> str:
-    """Tuning holds for this MPI and this shape of job, whichever hosts it lands on."""
+    """Names an MPI library and a layout of ranks. The tuning holds on any hosts that match."""
     shapes = Counter(Counter(hosts).values())
     layout = " + ".join(f"{alike} x {ranks}" for ranks, alike in sorted(shapes.items()))
     return f"{library_name()}; hosts x ranks: {layout}; {means}"
@@ -67,7 +71,7 @@ def load() -> Tuning:
 
 
 def table_of(tuning: Tuning, key: str) -> Table:
-    """Checked and sorted. What is tuned for other clusters does not matter here."""
+    """One cluster's table, checked and sorted. The other clusters' tables are not checked."""
     table = tuning.get(key, {})
     for name, bands in table.items():
         known = registry.names(COLLECTIVES[name], True, gpu=True) if name in COLLECTIVES else []
@@ -80,13 +84,13 @@ def table_of(tuning: Tuning, key: str) -> Table:
 
 
 def shared(transport: Transport) -> Tuning:
-    """Rank 0's, on every rank. Other hosts may have another file, and all must choose alike."""
+    """Rank 0's tuning, on every rank. Other hosts' files may differ, and all must choose alike."""
     tuning = together(transport, lambda: {} if transport.rank else load())
     return transport.loop.run(meet(transport, tuning, Tuning))
 
 
 def save(key: str, table: Table) -> None:
-    """Keeps what is tuned for other clusters and collectives."""
+    """Adds a table to the file, and keeps what is tuned for other clusters and collectives."""
     tuning, path = _read(), tuning_path()
     tuning.clusters[key] = tuning.clusters.get(key, {}) | table
     try:

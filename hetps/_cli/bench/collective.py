@@ -39,7 +39,7 @@ def _missing(names: list[str], comm: Communicator) -> dict[str, str]:
     gpus, reasons = comm._dispatcher.gpus, {}
     if gpus and not gpus.nccl:
         reasons["nccl"] = gpus.why_no_nccl
-    if gpus and not all(placement and placement.aware for placement in gpus.routes.seats):
+    if gpus and not all(info and info.aware for info in gpus.routes.gpus):
         reasons["mpi"] = (
             "this MPI does not say that it takes GPU buffers; if it does take them, set "
             "HETPS_CUDA_AWARE_MPI=1"

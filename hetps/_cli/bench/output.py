@@ -23,7 +23,7 @@ def facts(comm: Communicator) -> dict[str, Any]:
     versions |= {name: metadata.version(name) for name in ("numpy", "mpi4py")}
     devices = ["cpu"] * comm.size
     if gpus := comm._dispatcher.gpus:
-        devices = [placement.label for placement in gpus.routes.seats if placement]
+        devices = [info.label for info in gpus.routes.gpus if info]
         versions["cupy"] = gpus.device.cupy.__version__
         versions |= {"nccl": gpus.nccl.version} if gpus.nccl else {}
     hosts = comm._dispatcher.transport.hosts
@@ -32,8 +32,8 @@ def facts(comm: Communicator) -> dict[str, Any]:
 
 def means(comm: Communicator) -> str:
     gpus = comm._dispatcher.gpus
-    ways = gpus.routes.pairs() if gpus else ()
-    return " and ".join(way.value for way in ways) or comm._dispatcher.handshake.description
+    paths = gpus.routes.pairs() if gpus else ()
+    return " and ".join(path.value for path in paths) or comm._dispatcher.handshake.description
 
 
 def save(comm: Communicator, path: Path | None, found: msgspec.Struct) -> None:

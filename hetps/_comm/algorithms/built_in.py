@@ -1,18 +1,10 @@
-"""The algorithms, each a pure function from a team to one rank's plan."""
+"""The built-in algorithms, each a pure function from a team to one rank's plan."""
 
+from collections.abc import Iterable
 from functools import partial
 
 from hetps._comm.algorithms.collective import Team
-from hetps._comm.algorithms.patterns import (
-    Chunks,
-    backwards,
-    chain,
-    doubling,
-    ring,
-    sends_first,
-    star,
-    tree,
-)
+from hetps._comm.algorithms.patterns import Chunks, backwards, chain, doubling, ring, star, tree
 from hetps._comm.algorithms.plan import Algorithm, Plan, Step, Verb
 
 
@@ -26,12 +18,12 @@ def _by_host(team: Team) -> list[list[int]]:
     return list(groups.values())
 
 
-def _circle(team: Team) -> list[int]:
+def _ring_order(team: Team) -> list[int]:
     """All ranks from the root on, in an order that enters each host once."""
     return [rank for group in _by_host(team) for rank in group]
 
 
-def _neighbours(team: Team) -> list[int]:
+def _local_ranks(team: Team) -> list[int]:
     return next(group for group in _by_host(team) if team.rank in group)
 
 
@@ -46,6 +38,11 @@ def _only(chunk: int, rank: int) -> Chunks:
 _everything = partial(_only, 0)  # Of an array that is one chunk.
 
 
+def _sends_first(steps: Iterable[Step]) -> list[Step]:
+    """Reorders steps that do not depend on each other, so that no send waits behind a receive."""
+    return sorted(steps, key=lambda step: step.verb != "send")
+
+
 def ring_all_reduce(team: Team) -> Plan:
     """Each chunk goes round once to be reduced, and once more to be handed out.
 
@@ -55,20 +52,20 @@ def ring_all_reduce(team: Team) -> Plan:
 
 
 def ring_all_gather(team: Team) -> Plan:
-    return Plan(team.size, ring(team.rank, _circle(team), _own))
+    return Plan(team.size, ring(team.rank, _ring_order(team), _own))
 
 
 def ring_reduce_scatter(team: Team) -> Plan:
-    # Backwards round the reversed circle, so that data flows the same way as in the all-gather.
-    return Plan(team.size, backwards(ring(team.rank, _circle(team)[::-1], _own)))
+    # Backwards round the reversed ring, so that data flows the same way as in the all-gather.
+    return Plan(team.size, backwards(ring(team.rank, _ring_order(team)[::-1], _own)))
 
 
 def ring_broadcast(team: Team) -> Plan:
-    return Plan(1, chain(team.rank, _circle(team), [0]))
+    return Plan(1, chain(team.rank, _ring_order(team), [0]))
 
 
 def tree_broadcast(team: Team) -> Plan:
-    return Plan(1, tree(team.rank, _circle(team), _everything))
+    return Plan(1, tree(team.rank, _ring_order(team), _everything))
 
 
 def server_broadcast(team: Team) -> Plan:
@@ -76,7 +73,7 @@ def server_broadcast(team: Team) -> Plan:
 
 
 def tree_scatter(team: Team) -> Plan:
-    return Plan(team.size, tree(team.rank, _circle(team), _own))
+    return Plan(team.size, tree(team.rank, _ring_order(team), _own))
 
 
 def server_scatter(team: Team) -> Plan:
@@ -84,7 +81,7 @@ def server_scatter(team: Team) -> Plan:
 
 
 def doubling_all_gather(team: Team) -> Plan:
-    return Plan(team.size, doubling(team.rank, _circle(team), _own))
+    return Plan(team.size, doubling(team.rank, _ring_order(team), _own))
 
 
 def doubling_all_reduce(team: Team) -> Plan:
@@ -114,7 +111,7 @@ def two_level_all_reduce(team: Team, by_tree: bool = False) -> Plan:
     The array is cut into as many rails as the smallest host has ranks. Each rail has one rank on
     every host, which shares out the work and, where there are several, the network cards.
     """
-    me, groups, here = team.rank, _by_host(team), _neighbours(team)
+    me, groups, here = team.rank, _by_host(team), _local_ranks(team)
     rails, hosts = min(map(len, groups)), len(groups)
     width = 1 if by_tree else hosts
     inside = [
@@ -131,22 +128,20 @@ def two_level_all_reduce(team: Team, by_tree: bool = False) -> Plan:
     spread = partial(tree if by_tree else ring, me)
     collect = backwards(spread(members if by_tree else members[::-1], owned))
     between = [*collect, *spread(members, owned)]
-    return Plan(rails * width, [*sends_first(backwards(inside)), *between, *sends_first(inside)])
+    return Plan(rails * width, [*_sends_first(backwards(inside)), *between, *_sends_first(inside)])
 
 
 def two_level_broadcast(team: Team, by_tree: bool = False) -> Plan:
-    me, leaders, here = team.rank, [group[0] for group in _by_host(team)], _neighbours(team)
+    me, leaders, here = team.rank, [group[0] for group in _by_host(team)], _local_ranks(team)
     between = tree(me, leaders, _everything) if by_tree else chain(me, leaders, [0])
     return Plan(1, [*between, *tree(me, here, _everything)])
 
 
 def two_level_all_gather(team: Team) -> Plan:
-    me, here = team.rank, _neighbours(team)
+    me, here = team.rank, _local_ranks(team)
     groups = {group[0]: group for group in _by_host(team)}
-    steps = [
-        *backwards(star(me, here[0], here, _own), "receive"),
-        *ring(me, list(groups), groups.__getitem__),
-    ]
+    steps = list(backwards(star(me, here[0], here, _own), "receive"))
+    steps += ring(me, list(groups), groups.__getitem__)
     for chunk in range(team.size):
         steps += chain(me, [rank for rank in here if rank != chunk or rank == here[0]], [chunk])
     return Plan(team.size, steps)

@@ -16,14 +16,16 @@ SIZES = range(1, 34)
 
 
 class _Value(NamedTuple):
+    """A symbol that stands for the contents of a chunk."""
+
     ranks: frozenset[int]
     """Whose inputs are in it."""
-    recipe: int
+    ordering: int
     """Equal for values that were combined in the same order, and so have the same bits."""
 
 
 class _Flaw(Exception):
-    pass
+    """What is wrong with a plan. `check` adds the team for which it is wrong."""
 
 
 def prove(collective: Collective, algorithm: Algorithm, sizes: Iterable[int] = SIZES) -> None:
@@ -44,6 +46,7 @@ def _placements(size: int) -> Iterator[tuple[int, ...]]:
 
 
 def check(collective: Collective, algorithm: Algorithm, team: Team) -> None:
+    """Raises `HetpsError` unless the plans of all ranks of this team are correct together."""
     teams, root, hosts = [team._replace(rank=n) for n in range(team.size)], team.root, team.hosts
     try:
         _SymbolicRun(collective, teams, [algorithm(team) for team in teams]).verify()
@@ -54,6 +57,8 @@ def check(collective: Collective, algorithm: Algorithm, team: Team) -> None:
 
 
 class _SymbolicRun:
+    """Runs the plans of all ranks on `_Value`s, with a queue of messages for each pair."""
+
     def __init__(self, collective: Collective, teams: list[Team], plans: list[Plan]) -> None:
         _check_form(collective, plans)
         self._collective, self._teams, self._chunks = collective, teams, plans[0].chunks
@@ -66,30 +71,27 @@ class _SymbolicRun:
         for rank, values in enumerate(self._values):
             for chunk in values:
                 self._sources[chunk].add(rank)
-        self._mail: defaultdict[tuple[int, int], deque[tuple[Step, list[_Value]]]]
-        self._mail = defaultdict(deque)
+        self._messages: defaultdict[tuple[int, int], deque[tuple[Step, list[_Value]]]]
+        self._messages = defaultdict(deque)
         self._unread: list[Counter[int]] = [Counter() for _ in teams]
-        self._recipes: dict[tuple[int, int], int] = {}
+        self._orderings: dict[tuple[int, int], int] = {}
 
     def verify(self) -> None:
         while sum(self._advance(rank) for rank in range(len(self._teams))):
             pass
-        if stuck := [
-            f"rank {n} waits in {steps[0]}" for n, steps in enumerate(self._steps) if steps
-        ]:
+        stuck = [f"rank {n} waits in {steps[0]}" for n, steps in enumerate(self._steps) if steps]
+        if stuck:
             raise _Flaw(f"it deadlocks: {'; '.join(stuck[:4])}")
-        for (sender, _), unread in self._mail.items():
+        for (sender, _), unread in self._messages.items():
             if unread:
                 raise _Flaw(f"nobody receives rank {sender}'s {unread[0][0]}")
-        recipes: dict[int, int] = {}
+        orderings: dict[int, int] = {}
         for rank, team in enumerate(self._teams):
             for chunk in self._collective.wants.of(team, self._chunks):
                 value = self._values[rank].get(chunk, _Value(frozenset(), 0))
-                if missing := self._sources[chunk] - value.ranks:
-                    raise _Flaw(
-                        f"rank {rank} ends without chunk {chunk} of ranks {sorted(missing)}"
-                    )
-                if recipes.setdefault(chunk, value.recipe) != value.recipe:
+                if missing := sorted(self._sources[chunk] - value.ranks):
+                    raise _Flaw(f"rank {rank} ends without chunk {chunk} of ranks {missing}")
+                if orderings.setdefault(chunk, value.ordering) != value.ordering:
                     raise _Flaw(
                         f"ranks reduce chunk {chunk} in different orders, so bits will differ"
                     )
@@ -102,33 +104,35 @@ class _SymbolicRun:
             if step.verb != "receive" and not all(chunk in values for chunk in step.chunks):
                 raise _Flaw(f"rank {rank} does not yet hold the chunks of its {step}")
             if step.verb == "send":
-                self._mail[rank, step.peer].append((step, [values[c] for c in step.chunks]))
+                self._messages[rank, step.peer].append((step, [values[c] for c in step.chunks]))
                 self._unread[rank].update(step.chunks)
                 continue
-            sent, arrivals = self._mail[step.peer, rank].popleft()
+            sent, arrivals = self._messages[step.peer, rank].popleft()
             self._unread[step.peer].subtract(sent.chunks)
             if sent.chunks != step.chunks:
                 raise _Flaw(f"rank {rank}'s {step} meets rank {step.peer}'s {sent}")
             for chunk, theirs in zip(step.chunks, arrivals, strict=True):
-                reduces = step.verb == "reduce"
-                values[chunk] = (
-                    self._reduce(rank, step, values[chunk], theirs) if reduces else theirs
-                )
+                if step.verb == "reduce":
+                    theirs = self._reduce(rank, step, values[chunk], theirs)
+                values[chunk] = theirs
         return before - len(steps)
 
     def _can_take(self, rank: int, step: Step) -> bool:
         if step.verb == "receive" and any(self._unread[rank][chunk] for chunk in step.chunks):
             return False
-        return step.verb == "send" or bool(self._mail[step.peer, rank])
+        return step.verb == "send" or bool(self._messages[step.peer, rank])
 
     def _reduce(self, rank: int, step: Step, ours: _Value, theirs: _Value) -> _Value:
         if twice := ours.ranks & theirs.ranks:
             raise _Flaw(f"rank {rank}'s {step} counts ranks {sorted(twice)} twice")
         # As in the executor, the lower rank's value comes first.
-        order = (theirs.recipe, ours.recipe) if step.peer < rank else (ours.recipe, theirs.recipe)
-        return _Value(
-            ours.ranks | theirs.ranks, self._recipes.setdefault(order, len(self._recipes))
+        order = (
+            (theirs.ordering, ours.ordering)
+            if step.peer < rank
+            else (ours.ordering, theirs.ordering)
         )
+        ordering = self._orderings.setdefault(order, len(self._orderings))
+        return _Value(ours.ranks | theirs.ranks, ordering)
 
 
 def _check_form(collective: Collective, plans: list[Plan]) -> None:

@@ -1,6 +1,6 @@
 """What each collective means: the chunks that a rank starts with, and those it must end with.
 
-The checker, the executor and the shared-memory forms all work from this one table.
+The checker, the executor and the other backends all work from this one table.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from hetps._core.errors import HetpsError, suggest
 
 
 class Team(NamedTuple):
-    """All that an algorithm is told."""
+    """The ranks that take part in a collective, as one of them sees it. An algorithm's input."""
 
     rank: int
     size: int
@@ -23,6 +23,8 @@ class Team(NamedTuple):
 
 
 class Distribution(Enum):
+    """Which chunks each rank holds, before a collective or after it."""
+
     ALL = auto()
     ALL_ON_ROOT = auto()
     OWN = auto()
@@ -32,6 +34,7 @@ class Distribution(Enum):
     COLUMN = auto()
 
     def of(self, team: Team, chunks: int) -> range:
+        """The chunks of `team.rank`, out of `chunks` in all."""
         rank, size = team.rank, team.size
         match self:
             case Distribution.OWN:
@@ -45,6 +48,8 @@ class Distribution(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Collective:
+    """A collective, defined by the chunks that each rank has before it and wants after it."""
+
     name: str
     has: Distribution
     wants: Distribution

@@ -1,4 +1,4 @@
-"""The reductions on a GPU. All take flat, contiguous arrays, and queue on the current stream."""
+"""The CUDA kernels of the reductions. All take flat arrays, and queue on the current stream."""
 
 import functools
 from collections.abc import Iterator
@@ -13,21 +13,14 @@ from hetps._core.devices.cuda import load_cupy
 OPTIONS = ("--std=c++17", "--fmad=false")  # A fused multiply and add would round differently.
 
 _THREADS, _MOST_BLOCKS, _BYTES_PER_THREAD = 256, 1 << 16, 16
-_INTEGERS = {
-    "bool": "bool",
-    "int8": "signed char",
-    "uint8": "unsigned char",
-    "int16": "short",
-    "uint16": "unsigned short",
-    "int32": "int",
-    "uint32": "unsigned int",
-    "int64": "long long",
-    "uint64": "unsigned long long",
-}
+_WIDTHS = {8: "char", 16: "short", 32: "int", 64: "long long"}
+_SIGNED = {f"int{bits}": f"signed {name}" for bits, name in _WIDTHS.items()}
+_UNSIGNED = {f"uint{bits}": f"unsigned {name}" for bits, name in _WIDTHS.items()}
+_INTEGERS = {"bool": "bool"} | _SIGNED | _UNSIGNED
 _FLOATS = {"float32": "float", "float64": "double"}
 _COMPLEX = {"complex64": "Complex<float>", "complex128": "Complex<double>"}
-_NARROW = {"float16": "__half", "bfloat16": "__nv_bfloat16"}
-_TYPES = _INTEGERS | _FLOATS | _COMPLEX | _NARROW
+_16_BIT = {"float16": "__half", "bfloat16": "__nv_bfloat16"}
+_TYPES = _INTEGERS | _FLOATS | _COMPLEX | _16_BIT
 
 
 def _definitions() -> Iterator[str]:
@@ -38,7 +31,7 @@ def _definitions() -> Iterator[str]:
     ):
         yield from (f"COMBINE({op}_{name}, {op}, {types[name]})" for op in ops for name in types)
     # Between each dtype and those in which it may be combined, and onto itself for a mean.
-    pairs = [(name, "bool") for name in _TYPES] + [(name, "float32") for name in _NARROW]
+    pairs = [(name, "bool") for name in _TYPES] + [(name, "float32") for name in _16_BIT]
     pairs += [(name, name) for name in _FLOATS | _COMPLEX]
     for a, b in sorted({*pairs, *(pair[::-1] for pair in pairs)}):
         yield f"CONVERT({a}_to_{b}, {_TYPES[b]}, {_TYPES[a]})"

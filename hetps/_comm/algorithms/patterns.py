@@ -1,4 +1,4 @@
-"""Ways to spread chunks among some of the ranks. Every algorithm is made of these.
+"""The communication patterns of which all built-in algorithms are made.
 
 Each yields the steps of rank `me`, and none if it is not one of the `members`. Only spreading is
 written out: the same messages in reverse collect, or reduce.
@@ -13,13 +13,9 @@ Steps = Iterable[Step]
 
 
 def backwards(steps: Steps, arrival: Verb = "reduce") -> Iterator[Step]:
+    """The same messages in the opposite order and direction. Each is taken with `arrival`."""
     for step in reversed(list(steps)):
         yield Step(arrival if step.verb == "send" else "send", step.chunks, step.peer)
-
-
-def sends_first(steps: Steps) -> list[Step]:
-    """For steps that do not depend on each other, so that no send waits behind a receive."""
-    return sorted(steps, key=lambda step: step.verb != "send")
 
 
 def ring(me: int, members: Sequence[int], owned: Callable[[int], Chunks]) -> Iterator[Step]:
@@ -36,7 +32,7 @@ def ring(me: int, members: Sequence[int], owned: Callable[[int], Chunks]) -> Ite
 
 
 def doubling(me: int, members: Sequence[int], owned: Callable[[int], Chunks]) -> Iterator[Step]:
-    """The same in log2(n) hops, for any n, as Bruck showed: each hop doubles what a rank has."""
+    """Bruck's all-gather: log2(n) hops for any n, each of which doubles what a rank has."""
     if me in members:
         at = members.index(me)
         turned, size = [*members[at:], *members[:at]], len(members)

@@ -13,24 +13,26 @@ from hetps._core.errors import HetpsError, suggest
 _BITWISE = {"bor": np.bitwise_or, "band": np.bitwise_and, "bxor": np.bitwise_xor}
 _LOGICAL = {"lor": np.logical_or, "land": np.logical_and, "lxor": np.logical_xor}
 _ORDERED = {"min": np.minimum, "max": np.maximum}
-OPS: dict[str, np.ufunc] = {
-    "sum": np.add,
-    "prod": np.multiply,
-    "mean": np.add,
-    **_ORDERED,
-    **_LOGICAL,
-    **_BITWISE,
-}
+_ARITHMETIC = {"sum": np.add, "prod": np.multiply, "mean": np.add}
+OPS: dict[str, np.ufunc] = {**_ARITHMETIC, **_ORDERED, **_LOGICAL, **_BITWISE}
 
 
 @dataclass(frozen=True)
 class Reduction:
+    """An op for arrays of one dtype, on the host or on a GPU. Make one with `reduction`."""
+
     op: str
     ufunc: np.ufunc
     dtype: np.dtype[Any]
     """What the values are converted to while they are combined."""
 
+    @property
+    def orders_floats(self) -> bool:
+        """Whether it is a minimum or maximum of floats, from which MPI and NCCL may drop a NaN."""
+        return self.op in _ORDERED and self.dtype.kind == "f"
+
     def widen(self, values: Array) -> Array:
+        """Converts values to the dtype in which they are combined."""
         if values.dtype == self.dtype or not on_gpu(values):
             return values.astype(self.dtype, copy=False)
         kernels.convert(values, wide := device_of(values).empty(values.size, self.dtype))

@@ -47,12 +47,14 @@ def register_algorithm(
 
 
 def names(collective: Collective, built_in: bool = False, gpu: bool = False) -> list[str]:
+    """The names of a collective's algorithms. `built_in` omits users', and `gpu` adds NCCL."""
     added = (name for of, name in _registered if of == collective.name and not built_in)
     return [DIRECT, *ALGORITHMS[collective.name], *added, MPI, *[NCCL] * gpu]
 
 
 @functools.lru_cache(maxsize=256)
 def plan_for(collective: Collective, name: str, team: Team) -> Plan:
+    """This rank's plan. A user's algorithm is first checked for this very team."""
     if algorithm := _registered.get((collective.name, name)):
         checker.check(collective, algorithm, team)
         return algorithm(team)

@@ -16,6 +16,8 @@ NOTHING = slice(0, 0)
 
 @dataclass(frozen=True, eq=False)
 class Task:
+    """One collective to run: all that a backend needs to know, except the arrays."""
+
     collective: Collective
     team: Team
     dtype: np.dtype[Any]
@@ -35,13 +37,14 @@ class Task:
         return max(self.lengths)
 
     def cut_into(self, chunks: int) -> tuple[int, ...]:
+        """The lengths of the chunks, for a plan that has this many."""
         if chunks == len(self.lengths):
             return self.lengths
         return tuple(piece.stop - piece.start for piece in split_evenly(self.lengths[0], chunks))
 
-    def spans(self, holding: Distribution, lengths: tuple[int, ...]) -> dict[int, slice]:
+    def spans(self, distribution: Distribution, lengths: tuple[int, ...]) -> dict[int, slice]:
         """Where this rank's chunks lie in its x, or in its out."""
-        held = holding.of(self.team, len(lengths))
+        held = distribution.of(self.team, len(lengths))
         edges = pairwise(accumulate((lengths[chunk] for chunk in held), initial=0))
         return {chunk: slice(*edge) for chunk, edge in zip(held, edges, strict=True)}
 
@@ -56,9 +59,8 @@ class Task:
             return next((mine[c] for c in shared if c in mine and c in theirs), NOTHING)
 
         peers = (self.team._replace(rank=rank) for rank in range(self.team.size))
-        return [
-            (common(in_x, wants.of(p, chunks)), common(in_out, has.of(p, chunks))) for p in peers
-        ]
+        theirs = ((wants.of(peer, chunks), has.of(peer, chunks)) for peer in peers)
+        return [(common(in_x, wanted), common(in_out, held)) for wanted, held in theirs]
 
     def routes_from(self, start: int, width: int) -> list[tuple[slice, slice]]:
         """Of each route, at most `width` elements from `start` on."""

@@ -1,0 +1,10 @@
+"""The backends, which run a collective once the ranks agree on it.
+
+- `plans`, `executor`: hetps's own algorithms, as sends and receives over any transport.
+- `handshake`, `shared_memory`: the algorithm "direct", whose data travels with the digests.
+- `mpi`, `nccl`: those libraries' own collectives.
+- `gpus`, `nvlink`: the state that a process group needs for GPU buffers.
+
+A *slice* is the part of a long chunk that goes through a plan at one time. A *round* is one
+exchange of a handshake, between every pair of ranks.
+"""

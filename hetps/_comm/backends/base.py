@@ -13,17 +13,20 @@ Operation = Callable[[Array, Array], Coroutine[Any, Any, None]]
 
 
 class Backend(ABC):
-    """One way to run collectives. Its answers depend only on what all ranks agree on."""
+    """Something that runs collectives, such as hetps's plans or NCCL.
+
+    Its answers depend only on what the ranks agree on, so all of them choose the same backend.
+    """
 
     on_host = False
     """Whether GPU buffers must first be copied to the host."""
 
     def obstacle(self, task: Task) -> str | None:
-        """Why it cannot run the task."""
+        """Why it cannot run the task, or None if it can."""
         return None
 
     def is_exact(self, task: Task) -> bool:
-        """Whether its result is what hetps promises. If not, only a caller can choose it."""
+        """Whether its result is the one that hetps promises. If not, "auto" never chooses it."""
         return True
 
     @abstractmethod

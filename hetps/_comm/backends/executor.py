@@ -9,6 +9,7 @@ once, each in its own lane, so that one lane's message is on the wire while anot
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -53,29 +54,25 @@ async def execute(
         await transport.loop.gather(run_lane(lane) for lane in range(min(LANES, len(starts))))
 
 
+@dataclass(slots=True)
 class _Slice:
-    """A chunk's value is read from x until it is first written, which saves copying x to out.
+    """One run of a plan, over one slice of every chunk.
 
-    New values go to their home in out. While a send is still reading that, a reduction goes to a
-    spare buffer instead, so that two ranks can swap.
+    A chunk's value is read from x until it is first written, which saves copying x to out. New
+    values go to the chunk's *home*, its place in out. While a send is still reading that, a
+    reduction goes to a spare buffer instead, so that two ranks can swap.
     """
 
-    def __init__(
-        self,
-        task: Task,
-        dtype: np.dtype[Any],
-        device: Device,
-        transport: Transport,
-        tag: int,
-        sizes: list[int],
-        values: dict[int, Array],
-        homes: dict[int, Array],
-    ) -> None:
-        self._task, self._dtype, self._transport, self._tag = task, dtype, transport, tag
-        self._sizes, self._values, self._homes = sizes, values, homes
-        self._device = device
-        self._sends: list[Future[None]] = []
-        self._reading_home: dict[int, list[Future[None]]] = {}
+    task: Task
+    dtype: np.dtype[Any]
+    device: Device
+    transport: Transport
+    tag: int
+    sizes: list[int]
+    values: dict[int, Array]
+    homes: dict[int, Array]
+    _sends: list[Future[None]] = field(default_factory=list)
+    _reading_home: dict[int, list[Future[None]]] = field(default_factory=dict)
 
     async def run(self, plan: Plan) -> None:
         for step, spent in zip(plan.steps, _last_uses(plan), strict=True):
@@ -85,54 +82,54 @@ class _Slice:
                 if step.verb == "receive":
                     await wait_all(self._reading_home.get(step.chunks[0], ()))
                 buffer = self._buffer_for(step)
-                await self._transport.receive(buffer, step.peer, self._tag)
+                await self.transport.receive(buffer, step.peer, self.tag)
                 self._take(step, buffer)
             for chunk in spent:
-                if chunk not in self._homes:
-                    del self._values[chunk]
+                if chunk not in self.homes:
+                    del self.values[chunk]
         await wait_all(self._sends)
-        for chunk, home in self._homes.items():
-            if self._task.reduction:
-                self._task.reduction.finish(self._value(chunk), self._task.team.size, home)
-            elif self._values[chunk] is not home:
-                home[...] = self._values[chunk]
+        for chunk, home in self.homes.items():
+            if self.task.reduction:
+                self.task.reduction.finish(self._value(chunk), self.task.team.size, home)
+            elif self.values[chunk] is not home:
+                home[...] = self.values[chunk]
 
     def _send(self, chunks: Sequence[int], peer: int) -> None:
         values = [self._value(chunk) for chunk in chunks]
-        message = values[0] if len(values) == 1 else np.concatenate(values, dtype=self._dtype)
-        self._sends.append(sent := self._transport.send(message, peer, self._tag))
-        if message is self._homes.get(chunks[0]):
+        message = values[0] if len(values) == 1 else np.concatenate(values, dtype=self.dtype)
+        self._sends.append(sent := self.transport.send(message, peer, self.tag))
+        if message is self.homes.get(chunks[0]):
             self._reading_home.setdefault(chunks[0], []).append(sent)
 
     def _buffer_for(self, step: Step) -> Array:
         chunk, *others = step.chunks
         home = None if others else self._free_home(chunk)
-        if home is not None and (step.verb == "receive" or home is not self._values[chunk]):
+        if home is not None and (step.verb == "receive" or home is not self.values[chunk]):
             return home
-        size = sum(self._sizes[chunk] for chunk in step.chunks)
-        if size * self._dtype.itemsize not in _POOLED_BYTES:
-            return self._device.empty(size, self._dtype)
-        return self._device.lease(1 << (size - 1).bit_length(), self._dtype)[:size]
+        size = sum(self.sizes[chunk] for chunk in step.chunks)
+        if size * self.dtype.itemsize not in _POOLED_BYTES:
+            return self.device.empty(size, self.dtype)
+        return self.device.lease(1 << (size - 1).bit_length(), self.dtype)[:size]
 
     def _take(self, step: Step, buffer: Array) -> None:
         start = 0
         for chunk in step.chunks:
-            stop = start + self._sizes[chunk]
+            stop = start + self.sizes[chunk]
             value = buffer if len(step.chunks) == 1 else buffer[start:stop]
-            if step.verb == "reduce" and (reduction := self._task.reduction):
+            if step.verb == "reduce" and (reduction := self.task.reduction):
                 # The lower rank's value first, so that two ranks that swap get the same bits.
-                a, b = (value, self._value(chunk))[:: 1 if step.peer < self._task.team.rank else -1]
+                a, b = (value, self._value(chunk))[:: 1 if step.peer < self.task.team.rank else -1]
                 home = self._free_home(chunk)
                 value = reduction.combine(a, b, out=value if home is None else home)
-            self._values[chunk], start = value, stop
+            self.values[chunk], start = value, stop
 
     def _value(self, chunk: int) -> Array:
-        value, reduction = self._values[chunk], self._task.reduction
+        value, reduction = self.values[chunk], self.task.reduction
         return reduction.widen(value) if reduction else value
 
     def _free_home(self, chunk: int) -> Array | None:
-        home = self._homes.get(chunk)
-        if home is None or home.dtype != self._dtype:
+        home = self.homes.get(chunk)
+        if home is None or home.dtype != self.dtype:
             return None
         return home if all(sent.done for sent in self._reading_home.get(chunk, ())) else None
 

@@ -19,19 +19,14 @@ class GpuContext:
     """
 
     def __init__(
-        self,
-        transport: Transport,
-        device: Gpu,
-        routes: Routes,
-        concurrent: bool = False,
-        may_use_nccl: bool = True,
+        self, transport: Transport, device: Gpu, routes: Routes, concurrent: bool, use_nccl: bool
     ) -> None:
         self.transport, self.device, self.routes = transport, device, routes
         self._fall_backs, self.order = routes.fall_backs(), self._ring_order()
         self.nccl: NcclBackend | None = None
         self.why_no_nccl = "NCCL serves another group of these ranks"
         try:
-            if may_use_nccl:
+            if use_nccl:
                 self.nccl, self.why_no_nccl = NcclBackend(transport, device, routes, concurrent), ""
         except PeerTimeoutError:
             raise
@@ -55,13 +50,11 @@ class GpuContext:
                 logger.info(note)
 
     def _ring_order(self) -> tuple[int, ...]:
-        hosts, seats = self.transport.hosts, self.routes.seats
+        hosts, gpus = self.transport.hosts, self.routes.gpus
         groups = {host: [n for n, h in enumerate(hosts) if h == host] for host in hosts}
         near = groups[hosts[self.transport.rank]]
-        found = nvlink.linked_to(self.device.bus, [seat.bus for n in near if (seat := seats[n])])
+        found = nvlink.linked_to(self.device.bus, [gpu.bus for n in near if (gpu := gpus[n])])
         mine = {rank for rank, linked in zip(near, found, strict=True) if linked}
         links = self.transport.loop.run(share(self.transport, mine, set[int]))
-        circles = (
-            nvlink.ring_order(group, lambda a, b: b in links[a]) for group in groups.values()
-        )
-        return tuple(rank for circle in circles for rank in circle)
+        rings = [nvlink.ring_order(each, lambda a, b: b in links[a]) for each in groups.values()]
+        return tuple(rank for ring in rings for rank in ring)

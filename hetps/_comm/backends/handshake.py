@@ -1,4 +1,7 @@
-"""How the ranks of a communicator meet. It depends on the communicator, never on a call."""
+"""The handshake that opens every call, and the algorithm "direct" that rides on it.
+
+Its pattern of messages depends only on the communicator, never on a call's arguments.
+"""
 
 import functools
 from abc import abstractmethod
@@ -14,7 +17,8 @@ from hetps._comm.transport.base import HANDSHAKE, Transport
 from hetps._comm.transport.loop import run_blocking
 from hetps._core.devices import Array
 
-Rooms = tuple[Sequence[Array], Sequence[Array]]
+Buffers = tuple[Sequence[Array], Sequence[Array]]
+"""The outgoing and the incoming buffer for each rank."""
 
 # No call has these digests. The first says that a rank cannot tell what the others are doing.
 UNSURE, AGREED = 0, 1
@@ -25,7 +29,7 @@ _TAG = HANDSHAKE.tag()
 
 
 class Handshake(Backend):
-    """Rounds in which every rank gives every other a digest and up to `capacity` bytes.
+    """An exchange, in rounds, of a digest and up to `capacity` bytes between all pairs of ranks.
 
     Every call opens with one, whatever its arguments, so ranks that disagree still meet, and a
     timeout knows exactly who is absent. The methods return whether all digests were the same.
@@ -38,15 +42,15 @@ class Handshake(Backend):
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._peers = [rank for rank in range(transport.size) if rank != transport.rank]
+        self._peers = transport.peers()
 
     @abstractmethod
-    def _rooms(self, dtype: np.dtype[Any]) -> Rooms:
+    def _buffers(self, dtype: np.dtype[Any]) -> Buffers:
         """For the next round: where the payload for each rank goes, and where each one's lands."""
 
     @abstractmethod
     def _round(self, digest: int, nbytes: Sequence[int]) -> bool:
-        """`nbytes` is the size of the payload for each of the other ranks."""
+        """Runs one round. `nbytes` is the size of the payload for each of the other ranks."""
 
     def prepare(self, algorithm: str, task: Task) -> Operation:
         async def run(x: Array, out: Array) -> None:
@@ -55,6 +59,7 @@ class Handshake(Backend):
         return run
 
     def meet(self, digest: int, /) -> bool:
+        """Runs one round without a payload."""
         return self._round(digest, [0] * len(self._peers))
 
     def direct(self, digest: int, task: Task, x: Array, out: Array) -> bool:
@@ -62,7 +67,7 @@ class Handshake(Backend):
         me, width = self._transport.rank, self.capacity // x.itemsize
         for start in range(0, task.longest or 1, width):
             routes = task.routes if task.longest <= width else task.routes_from(start, width)
-            (outgoing, incoming), nbytes = self._rooms(x.dtype), []
+            (outgoing, incoming), nbytes = self._buffers(x.dtype), []
             for peer in self._peers:
                 payload = x[routes[peer][0]]
                 outgoing[peer][: len(payload)] = payload
@@ -71,7 +76,7 @@ class Handshake(Backend):
                 return False
             own, home = x[routes[me][0]], out[routes[me][1]]
             if task.reduction:
-                values = [room[: len(home)] for room in incoming]
+                values = [buffer[: len(home)] for buffer in incoming]
                 values[me] = own
                 task.reduction.fold(values, home)
                 continue
@@ -88,37 +93,38 @@ class Handshake(Backend):
     def speed_up(
         self, general: Callable[..., Any], fail: Callable[[int, BaseException], object], /
     ) -> Callable[..., Any]:
-        """A stand-in for `Engine.call` that makes the common calls itself, if it can."""
+        """A fast path that makes the common calls itself, and passes the others to `general`."""
         return general
 
     def learn(self, call: Call, task: Task, most_bytes: int) -> None:
-        """Lets the stand-in take calls like this one, of any shape and root, up to that size."""
+        """Lets the fast path take calls like this one, of any shape and root, up to that size."""
 
 
 class MessageHandshake(Handshake):
+    """A handshake by point-to-point messages, for ranks that do not all share memory."""
+
     description = "MPI messages"
 
     def __init__(self, transport: Transport) -> None:
         super().__init__(transport)
         self.capacity = _PAGE_BYTES * max(1, _PAGES_PER_RANK // max(1, len(self._peers)))
         rows = np.empty((2, transport.size, _DIGEST_BYTES + self.capacity), np.uint8)
-        self._outgoing, self._incoming = (
-            [side[peer].data for peer in self._peers] for side in rows
-        )
-        self._typed = typed_rooms(*rows[:, :, _DIGEST_BYTES:])
+        self._outgoing = [rows[0, peer].data for peer in self._peers]
+        self._incoming = [rows[1, peer].data for peer in self._peers]
+        self._typed = typed_buffers(*rows[:, :, _DIGEST_BYTES:])
 
-    def _rooms(self, dtype: np.dtype[Any]) -> Rooms:
+    def _buffers(self, dtype: np.dtype[Any]) -> Buffers:
         return self._typed(dtype)
 
     def _round(self, digest: int, nbytes: Sequence[int]) -> bool:
         head, messages = digest.to_bytes(_DIGEST_BYTES), []
-        for room, length in zip(self._outgoing, nbytes, strict=True):
-            room[:_DIGEST_BYTES] = head
-            messages.append(room[: _DIGEST_BYTES + length])
+        for buffer, length in zip(self._outgoing, nbytes, strict=True):
+            buffer[:_DIGEST_BYTES] = head
+            messages.append(buffer[: _DIGEST_BYTES + length])
         self._transport.exchange(self._peers, messages, self._incoming, _TAG)
-        return all(room[:_DIGEST_BYTES] == head for room in self._incoming)
+        return all(buffer[:_DIGEST_BYTES] == head for buffer in self._incoming)
 
 
-def typed_rooms(outgoing: Array, incoming: Array) -> Callable[[np.dtype[Any]], Rooms]:
+def typed_buffers(outgoing: Array, incoming: Array) -> Callable[[np.dtype[Any]], Buffers]:
     """From rows of bytes, one for each rank, to the same rows in any dtype."""
     return functools.cache(lambda dtype: (list(outgoing.view(dtype)), list(incoming.view(dtype))))

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 class MpiBackend(Backend):
-    """`comm` has the ranks of `transport`. Unless `concurrent`, it makes MPI's blocking calls."""
+    """Runs collectives on `comm`, which has the ranks of `transport`.
+
+    It makes MPI's non-blocking calls if `concurrent`, and otherwise the blocking ones.
+    """
 
     on_host = True
 
@@ -27,10 +30,9 @@ class MpiBackend(Backend):
             return "not every MPI takes an array of this size"
         if task.reduction is None:
             return None
-        # Some drop a NaN from a minimum, and some saturate narrower integers where NumPy wraps.
-        ordered_floats = task.reduction.op in ("min", "max") and task.dtype.kind == "f"
+        # Some MPIs saturate 8-bit and 16-bit integers, where NumPy wraps.
         plain = task.dtype.kind in "iuf" and task.dtype.itemsize in (4, 8)
-        exact = plain and task.reduction.dtype == task.dtype and not ordered_floats
+        exact = plain and task.reduction.dtype == task.dtype and not task.reduction.orders_floats
         return None if exact else "not every MPI gives NumPy's result"
 
     def prepare(self, algorithm: str, task: Task) -> Operation:

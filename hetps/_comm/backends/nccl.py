@@ -19,21 +19,23 @@ from hetps._core.devices.wheels import nccl_advice
 from hetps._core.errors import HetpsError
 
 _TYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float32", "float64")
-_NARROW = ("float16", "bfloat16")
+_16_BIT = ("float16", "bfloat16")
 _OPS = {"sum": "SUM", "mean": None, "prod": "PROD", "min": "MIN", "max": "MAX"}
 _SHARES_GPUS = 23003  # The first version that has NCCL_MULTI_RANK_GPU_ENABLE.
 
 
 def lacks(op: str | None, dtype: str) -> str | None:
-    if op is None or (op in _OPS and dtype in _TYPES + _NARROW):
+    """Why NCCL cannot reduce this dtype with this op, or None if it can."""
+    if op is None or (op in _OPS and dtype in _TYPES + _16_BIT):
         return None
     return f"NCCL has no {op} of {dtype}"
 
 
 class NcclBackend(Backend):
-    """Construct it on every rank. If NCCL cannot be used, all raise the same error.
+    """Runs collectives on an NCCL communicator of the transport's ranks.
 
-    If `concurrent`, its kernels get a stream of their own, so that they hold up no other work.
+    Construct it on every rank. If NCCL cannot be used, all raise the same error. If `concurrent`,
+    its kernels get a stream of their own, so that they hold up no other work.
     """
 
     def __init__(self, transport: Transport, device: Gpu, routes: Routes, concurrent: bool) -> None:
@@ -56,7 +58,7 @@ class NcclBackend(Backend):
 
         # NCCL's start has no deadline of its own.
         threading.Thread(target=join, daemon=True).start()
-        transport.loop.block_on(transport.when(joined.done, self._peers))
+        transport.loop.block_on(transport.when(joined.done, transport.peers))
         try:
             self._comm = together(transport, joined.result)
         except BaseException:
@@ -76,10 +78,8 @@ class NcclBackend(Backend):
 
     def is_exact(self, task: Task) -> bool:
         """NCCL sums 16-bit floats in 16 bits, and drops a NaN from a minimum or maximum."""
-        if task.reduction is None:
-            return True
-        ordered_floats = task.reduction.op in ("min", "max") and task.dtype.kind == "f"
-        return dtype_name(task.dtype) in _TYPES and not ordered_floats
+        reduction = task.reduction
+        return not reduction or (dtype_name(task.dtype) in _TYPES and not reduction.orders_floats)
 
     def prepare(self, algorithm: str, task: Task) -> Operation:
         return partial(self._run, task)
@@ -96,7 +96,7 @@ class NcclBackend(Backend):
                 self._comm.check_async_error()
                 return self._gpu.reached(queued)
 
-        await self._transport.when(finished, self._peers)
+        await self._transport.when(finished, self._transport.peers)
         # Divided afterwards, since NCCL's own average rounds each rank's share.
         if task.reduction and task.reduction.op == "mean":
             task.reduction.finish(task.reduction.widen(out), task.team.size, out)
@@ -149,9 +149,6 @@ class NcclBackend(Backend):
 
         return run
 
-    def _peers(self) -> list[int]:
-        return [rank for rank in range(self._transport.size) if rank != self._transport.rank]
-
     def _try(self, function: str, *arguments: object) -> Any:
         try:
             return getattr(self._api, function)(*arguments)
@@ -175,7 +172,7 @@ def _refuse_shared_gpus(transport: Transport, routes: Routes, version: int) -> N
     allowed = version >= _SHARES_GPUS and os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1"
     told = transport.loop.run(share(transport, (host, allowed, version), tuple[str, bool, int]))
     hosts, allowances, versions = zip(*told, strict=True)
-    gpus = [(host, seat and seat.identity) for host, seat in zip(hosts, routes.seats, strict=True)]
+    gpus = [(host, gpu and gpu.identity) for host, gpu in zip(hosts, routes.gpus, strict=True)]
     for rank, each in enumerate(gpus):
         if gpus.index(each) != rank and not all(allowances):
             oldest = min(versions)

@@ -26,20 +26,20 @@ def linked_to(bus: str, others: Sequence[str]) -> list[bool]:
 
 
 def ring_order(ranks: Sequence[int], linked: Callable[[int, int], bool]) -> list[int]:
-    """The circle with the most links that a bounded search finds. Linked ranks are tried first."""
+    """The ring with the most links that a bounded search finds. Linked ranks are tried first."""
 
-    def circles(path: list[int], left: list[int]) -> Iterator[list[int]]:
+    def rings(path: list[int], left: list[int]) -> Iterator[list[int]]:
         if not left:
             yield path
         for rank in [r for r in left if linked(path[-1], r)] or left[:1]:
-            yield from circles([*path, rank], [other for other in left if other != rank])
+            yield from rings([*path, rank], [other for other in left if other != rank])
 
-    def links(circle: list[int]) -> int:
-        return sum(linked(circle[n - 1], rank) for n, rank in enumerate(circle))
+    def links(ring: list[int]) -> int:
+        return sum(linked(ring[n - 1], rank) for n, rank in enumerate(ring))
 
     best = list(ranks)
-    for circle in islice(circles(best[:1], best[1:]), _MOST_TRIES // len(ranks)):
+    for ring in islice(rings(best[:1], best[1:]), _MOST_TRIES // len(ranks)):
         if links(best) == len(ranks):
             break
-        best = max(best, circle, key=links)
+        best = max(best, ring, key=links)
     return best

@@ -24,7 +24,7 @@ _PROBE_BYTES = 1 << 20
 
 
 class PlanBackend(Backend):
-    """Long arrays go through a plan in slices of `slice_bytes`. None has that length measured.
+    """Runs plans, on long arrays in slices of `slice_bytes`. If that is None, it is measured.
 
     `order` is the ranks in the order of the best ring, if one is known.
     """
@@ -64,7 +64,6 @@ class PlanBackend(Backend):
         transport, (outgoing, incoming) = self._transport, np.ones((2, _PROBE_BYTES), np.uint8)
         after, before = ((transport.rank + step) % transport.size for step in (1, -1))
         start, tag = time.perf_counter(), PROBE.tag()
-        await wait_all(
-            [transport.receive(incoming, before, tag), transport.send(outgoing, after, tag)]
-        )
+        received = transport.receive(incoming, before, tag)
+        await wait_all([received, transport.send(outgoing, after, tag)])
         return time.perf_counter() - start

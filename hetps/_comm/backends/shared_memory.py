@@ -22,7 +22,7 @@ import numpy as np
 
 from hetps._comm.algorithms.collective import KINDS
 from hetps._comm.algorithms.task import Task
-from hetps._comm.backends.handshake import Handshake, MessageHandshake, Rooms, typed_rooms
+from hetps._comm.backends.handshake import Buffers, Handshake, MessageHandshake, typed_buffers
 from hetps._comm.call import Call, seed
 from hetps._comm.transport.base import Transport
 from hetps._comm.transport.channel import share
@@ -48,7 +48,7 @@ def has_extension() -> bool:
 
 
 async def best_handshake(transport: Transport, concurrent: bool) -> Handshake:
-    """The fastest medium that every rank can use."""
+    """The fastest kind of handshake that every rank can use. Call it on every rank."""
     size = transport.size
     if size == 1 or len(set(transport.hosts)) > 1:
         return MessageHandshake(transport)
@@ -67,6 +67,8 @@ async def best_handshake(transport: Transport, concurrent: bool) -> Handshake:
 
 
 class SharedMemoryHandshake(Handshake):
+    """A handshake through the boxes in shared memory, written in Python."""
+
     description = "shared memory, in Python"
     shares_memory = True
 
@@ -77,12 +79,12 @@ class SharedMemoryHandshake(Handshake):
         # The boxes that this rank reads after an even round, and after an odd one.
         turns = (boxes[:, transport.rank], boxes[transport.rank])
         self._headers = [[box[:_HEADER_BYTES].data.cast("Q") for box in turn] for turn in turns]
-        rooms = [turn[:, _HEADER_BYTES:] for turn in turns]
-        self._typed = (typed_rooms(*rooms), typed_rooms(*rooms[::-1]))
+        payloads = [turn[:, _HEADER_BYTES:] for turn in turns]
+        self._typed = (typed_buffers(*payloads), typed_buffers(*payloads[::-1]))
         self._own = self._headers[0][transport.rank]
         self._spins = _SPINS if transport.size <= (os.cpu_count() or 1) else 1
 
-    def _rooms(self, dtype: np.dtype[Any]) -> Rooms:
+    def _buffers(self, dtype: np.dtype[Any]) -> Buffers:
         last: int = self._own[_ROUND]
         return self._typed[last % 2](dtype)
 
@@ -111,6 +113,11 @@ class SharedMemoryHandshake(Handshake):
 
 
 class NativeHandshake(SharedMemoryHandshake):
+    """The same handshake in the C extension, which also runs whole calls without Python.
+
+    A *recipe* is what the extension needs for one collective, op and dtype; see native/module.c.
+    """
+
     description = "shared memory, with the C extension"
 
     def __init__(self, transport: Transport, memory: memoryview, yields: int) -> None:
@@ -120,15 +127,9 @@ class NativeHandshake(SharedMemoryHandshake):
         self._kernels = {names: index for index, names in enumerate(_native.kernels())}
         self._recipes: list[dict[str | None, dict[np.dtype[Any], bytes]]]
         self._recipes = [{} for _ in KINDS]
-        self._context = context = _native.Context(
-            memory,
-            transport.rank,
-            transport.size,
-            self._spins > 1,
-            yields,
-            self._wait,
-            self._recipes,
-        )
+        rank, size, spin = transport.rank, transport.size, self._spins > 1
+        context = _native.Context(memory, rank, size, spin, yields, self._wait, self._recipes)
+        self._context = context
         # Bound here and not wrapped: a Python call costs as much as a small collective.
         self.meet, self.speed_up = context.meet, context.bind  # type: ignore[method-assign]
 
@@ -137,10 +138,8 @@ class NativeHandshake(SharedMemoryHandshake):
         if task.reduction and kernel == _NO_KERNEL:
             return super().direct(digest, task, x, out)
         kind, longest = KINDS.index(task.collective), task.longest * x.itemsize
-        arrays = (as_bytes(x), as_bytes(out))
-        return self._context.run(
-            digest, kind, task.team.root, kernel, _packed(task), longest, *arrays
-        )
+        arguments = (kind, task.team.root, kernel, _packed(task), longest)
+        return self._context.run(digest, *arguments, as_bytes(x), as_bytes(out))
 
     def learn(self, call: Call, task: Task, most_bytes: int) -> None:
         kernel = self._kernel(task)

@@ -12,7 +12,7 @@ typedef enum {
 enum {
     BLOCK_BYTES = 8 << 10,      /* Stays in the first-level cache. */
     GIL_BYTES = 32 << 10,       /* Smaller calls are over sooner than the GIL changes hands. */
-    ONE_ROUND_BYTES = 32 << 10, /* Sent to all peers; above it, two rounds move less. */
+    ONE_ROUND_BYTES = 32 << 10, /* If more goes to all peers together, two rounds move less. */
     STREAM_BYTES = 8 << 20,     /* On one route; the ranks' arrays then overflow most caches. */
 };
 
@@ -137,7 +137,8 @@ static Outcome reduce_in_pieces(Call *call, size_t bytes, int root) {
     return AGREED;
 }
 
-/* `longest` is the most bytes on any route of any rank, so all ranks choose alike. */
+/* Chooses an algorithm and runs it. `longest` is the most bytes on any route of any rank, so all
+ * ranks choose alike. */
 static Outcome run(Call *call, Kind kind, int root, const Route *routes, size_t longest) {
     Context *ctx = call->ctx;
     call->round = atomic_load_explicit(&inbox(call, ctx->rank)->round, memory_order_relaxed);

@@ -50,7 +50,7 @@ PER_CPU static void copy_bytes(char *to, const char *from, size_t bytes) {
     memcpy(to + bytes - 64, from + bytes - 64, 64);
 }
 
-/* Past the caches, for a result that is too large to stay in them. */
+/* Copies with non-temporal stores, for a result that is too large to stay in the caches. */
 static void stream_bytes(char *to, const char *from, size_t bytes) {
     size_t at = 0;
 #ifdef __x86_64__
@@ -69,6 +69,7 @@ typedef void Combine(void *out, const void *left, const void *right, size_t byte
 typedef void Divide(void *values, int divisor, size_t bytes);
 typedef void Convert(void *to, const void *from, size_t count);
 
+/* The functions for one op and dtype. */
 typedef struct {
     const char *op, *dtype;
     size_t itemsize;

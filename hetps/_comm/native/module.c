@@ -11,6 +11,7 @@
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #include <numpy/ndarraytypes.h>
 
+/* The fields of a NumPy array. */
 typedef struct {
     char *data;
     const Py_ssize_t *shape;
@@ -18,7 +19,7 @@ typedef struct {
     size_t bytes;
 } View;
 
-/* False unless the array is aligned, contiguous, and has these further flags. */
+/* Fills `view`. False unless the array is aligned, contiguous, and has these further flags. */
 static bool look_at(PyObject *object, int flags, size_t itemsize, View *view) {
     PyArrayObject *array = (PyArrayObject *)object;
     *view = (View){PyArray_BYTES(array), PyArray_DIMS(array), PyArray_NDIM(array), itemsize};
@@ -94,7 +95,7 @@ static void lay_routes(Context *ctx, const Regular *call) {
     }
 }
 
-/* The arrays are either apart or have this rank's own piece in one place. */
+/* Whether the arrays are either apart or have this rank's own piece in one place. */
 static bool placed_well(const Context *ctx, const View *x, const View *out) {
     uintptr_t from = (uintptr_t)x->data, to = (uintptr_t)out->data;
     const Route *own = &ctx->routes[ctx->rank];
@@ -124,7 +125,8 @@ static PyObject *dtype_of(const Context *ctx, PyObject *array) {
     return plain ? (PyObject *)PyArray_DESCR((PyArrayObject *)array) : NULL;
 }
 
-/* The result; False if the ranks' digests differ; NotImplemented if the call is not regular. */
+/* Runs a regular call. Returns its result, False if the ranks' digests differ, or NotImplemented if
+ * the call is not regular. */
 static PyObject *attempt(Context *ctx, PyObject *const *args) {
     PyObject *x = args[1], *op = args[2], *out = args[4];
     Kind kind = (Kind)(PyLong_AsSize_t(args[0]) % KINDS);
@@ -169,7 +171,8 @@ static PyObject *attempt(Context *ctx, PyObject *const *args) {
     return outcome == FAILED ? NULL : Py_NewRef(Py_False);
 }
 
-/* Takes the kind, x, op, root, out and algorithm as the user gave them. */
+/* The fast path of `Dispatcher.shortcut`. Takes the kind, x, op, root, out and algorithm as the
+ * user gave them, and passes to `general` whatever it cannot finish. */
 static PyObject *ctx_shortcut(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     Context *ctx = (Context *)self;
     if (count != 6 || !ctx->general)

@@ -1,4 +1,4 @@
-/* The boxes and rounds that backends/shared_memory.py explains. */
+/* The handshake through shared memory. backends/shared_memory.py explains its boxes and rounds. */
 
 #pragma once
 
@@ -27,6 +27,7 @@ enum {
     SPINS = 1000, /* Tens of microseconds, where every rank has a core. */
 };
 
+/* What one rank posts to another in a round. */
 typedef struct {
     _Atomic uint64_t round;
     uint64_t digest;
@@ -43,13 +44,14 @@ typedef struct {
     Span send, receive;
 } Route;
 
+/* One rank's view of a communicator's shared memory: the Python type `_native.Context`. */
 typedef struct {
     PyObject_HEAD
     Py_buffer memory;
     int rank, size;
     int spins, yields;   /* After so many of each, Python takes over a wait. */
     size_t box_bytes;
-    Route *routes;       /* Room for one per rank, and so is `operands`. */
+    Route *routes;       /* Scratch space with one entry per rank, as is `operands`. */
     const char **operands;
     PyObject *wait;      /* wait(round) returns when every rank has posted it, or raises. */
     PyObject *recipes;   /* recipes[collective][op][dtype] is a packed Recipe. */
@@ -60,6 +62,7 @@ typedef struct {
 
 typedef enum { FAILED = -1, DISAGREED, AGREED } Outcome;
 
+/* One collective in progress. */
 typedef struct {
     Context *ctx;
     const Kernel *kernel;

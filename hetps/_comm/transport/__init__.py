@@ -1,1 +1,11 @@
-"""Moving buffers between ranks, over MPI or a simulated network, and waiting for them."""
+"""Point-to-point messages between ranks, and the event loop that waits for them.
+
+A *transport* is one rank's end of a network: it sends and receives buffers without blocking. A
+*topic* is a family of message tags. A *channel* carries typed headers and arrays to one peer.
+
+- `base`, `loop`, `channel`: the interface, the event loop, and typed messages.
+- `mpi`, `gpu`, `routes`, `subgroup`: transports for host buffers, GPU buffers and some ranks.
+- `simulated`, `network`: all ranks in one process, on a virtual clock.
+- `shared_memory`, `dev_shm`: memory that the ranks of one host share.
+- `world`, `departures`, `supervisor`: the MPI job, and how its ranks start and end.
+"""

@@ -9,9 +9,8 @@ import numpy as np
 from hetps._comm.transport.loop import Future, Loop, wait_all
 from hetps._core.devices import Array
 
-# A wait spins, then lets other ranks have the core, then sleeps: quick on free cores, fair on
-# shared ones, and nearly idle when long.
-SPIN_SECONDS = 20e-6
+# A wait lets other ranks have the core for `YIELD_SECONDS`, and then sleeps between polls: fair
+# on shared cores, and nearly idle when long.
 YIELD_SECONDS = 5e-3
 NAP_SECONDS = 1e-3
 
@@ -84,21 +83,21 @@ class Transport(ABC):
     def when(self, condition: Callable[[], bool], awaited: Ranks = tuple) -> Future[None]:
         """Polls `condition`, for events in a GPU or in shared memory. A timeout names `awaited`."""
 
+    def peers(self) -> list[int]:
+        """All ranks but this one."""
+        return [rank for rank in range(self.size) if rank != self.rank]
+
     def wait_for(self, absent: Callable[[], list[int]]) -> None:
         """Blocks until no rank is `absent` from something that takes no messages."""
         self.loop.block_on(self.when(lambda: not absent(), absent))
 
     def exchange(
-        self,
-        peers: Sequence[int],
-        messages: Sequence[memoryview],
-        rooms: Sequence[memoryview],
-        tag: int,
+        self, peers: list[int], outgoing: list[memoryview], incoming: list[memoryview], tag: int
     ) -> None:
         """Blocks until a short message has gone to each peer, and one has come from each."""
         transfers = [
             start(np.asarray(buffer), peer, tag)
-            for start, buffers in ((self.send, messages), (self.receive, rooms))
+            for start, buffers in ((self.send, outgoing), (self.receive, incoming))
             for peer, buffer in zip(peers, buffers, strict=True)
         ]
         self.loop.block_on(wait_all(transfers))

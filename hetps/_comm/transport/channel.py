@@ -29,7 +29,11 @@ def _decoder(header_type: Any) -> msgspec.msgpack.Decoder[Any]:
 
 
 class Channel(Generic[T]):
-    """One conversation with one peer. `incoming` is the type of the headers that it receives."""
+    """An ordered stream of messages to and from one peer, on one tag of a topic.
+
+    A message is a header, which msgspec encodes, and any number of arrays. `incoming` is the type
+    of the headers that this end receives.
+    """
 
     def __init__(
         self, transport: Transport, peer: int, topic: Topic, index: int = 0, incoming: Any = None
@@ -69,9 +73,7 @@ class Channel(Generic[T]):
 
 async def share(transport: Transport, value: T, kind: Any) -> list[T]:
     """Every rank's `value`, of type `kind`, in rank order. For set-up and for errors."""
-    channels: list[Channel[T]] = [
-        Channel(transport, peer, SHARE, incoming=kind) for peer in range(transport.size)
-    ]
+    channels = [Channel[T](transport, peer, SHARE, incoming=kind) for peer in range(transport.size)]
     for channel in channels:
         channel.send(value)
     replies = await transport.loop.gather(channel.receive() for channel in channels)
@@ -84,9 +86,7 @@ async def meet(transport: Transport, value: T, kind: Any) -> T:
         channel: Channel[T] = Channel(transport, 0, SHARE, incoming=kind)
         channel.send(None)
         return (await channel.receive())[0]
-    others: list[Channel[None]] = [
-        Channel(transport, peer, SHARE) for peer in range(1, transport.size)
-    ]
+    others = [Channel[None](transport, peer, SHARE) for peer in transport.peers()]
     await transport.loop.gather(other.receive() for other in others)
     for other in others:
         other.send(value)

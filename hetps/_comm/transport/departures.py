@@ -25,7 +25,7 @@ def watch(everyone: "MPI.Intracomm") -> None:
     global _everyone
     _everyone, mpi, process = everyone, load_mpi(), os.getpid()
     # MPI deletes this attribute as it begins to finalise, which a program may ask for by itself.
-    key = mpi.Comm.Create_keyval(delete_fn=lambda *_: _say_goodbye())
+    key = mpi.Comm.Create_keyval(delete_fn=lambda *_: _announce_exit())
     mpi.COMM_SELF.Set_attr(key, True)
 
     def at_exit() -> None:
@@ -45,8 +45,8 @@ def among(comm: "MPI.Intracomm", ranks: list[int]) -> list[int]:
     return [rank for rank, known in pairs if known >= 0 and (_all_gone or everyone.Iprobe(known))]
 
 
-def _say_goodbye() -> None:
-    """Waits for all, as MPI_Finalize would, but asleep."""
+def _announce_exit() -> None:
+    """Tells every rank, and waits for all of them as MPI_Finalize would, but asleep."""
     global _all_gone
     assert _everyone
     ranks = range(_everyone.size)

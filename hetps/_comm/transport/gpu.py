@@ -28,10 +28,12 @@ _SIGNAL = np.empty(0, np.uint8)
 
 
 class GpuTransport(Transport):
+    """Wraps an MPI transport, and moves GPU buffers along the path that `routes` gives."""
+
     def __init__(self, mpi: MpiTransport, device: Gpu, routes: Routes) -> None:
         self.rank, self.size, self.hosts, self.loop = mpi.rank, mpi.size, mpi.hosts, mpi.loop
         self._mpi, self.device, self._mailboxes = mpi, device, routes.mailboxes
-        self._ways = [routes.way(self.rank, peer) for peer in range(self.size)]
+        self._paths = [routes.path(self.rank, peer) for peer in range(self.size)]
         self._outward, self._inward = device.side_stream(), device.side_stream()
         self._latest: dict[tuple[bool, int, int], Future[None]] = {}
         self._free_slots: Queue[int] = Queue()
@@ -40,11 +42,11 @@ class GpuTransport(Transport):
 
     def send(self, buffer: Array, dest: int, tag: int) -> Future[None]:
         movers = {TransferPath.IPC: self._send_by_ipc, TransferPath.STAGED: self._send_staged}
-        return self._start(buffer, dest, tag, True, movers.get(self._ways[dest]))
+        return self._start(buffer, dest, tag, True, movers.get(self._paths[dest]))
 
     def receive(self, buffer: Array, source: int, tag: int) -> Future[None]:
         movers = {TransferPath.IPC: self._receive_by_ipc, TransferPath.STAGED: self._receive_staged}
-        return self._start(buffer, source, tag, False, movers.get(self._ways[source]))
+        return self._start(buffer, source, tag, False, movers.get(self._paths[source]))
 
     def poll(self) -> bool:
         return self._mpi.poll()
@@ -89,18 +91,18 @@ class GpuTransport(Transport):
         sends: list[Future[None]] = []
         for piece in pieces(memory):
             await wait_all(sends[-2:-1])  # Two buffers: one fills while the other is on the wire.
-            room = self.device.pinned(len(piece))
-            await self._copy(room, piece, self._outward)
-            sends.append(self._mpi.send(room, peer, tag))
+            pinned = self.device.pinned(len(piece))
+            await self._copy(pinned, piece, self._outward)
+            sends.append(self._mpi.send(pinned, peer, tag))
         await wait_all(sends)
 
     async def _receive_staged(self, memory: Array, peer: int, tag: int) -> None:
         copies: list[Future[None]] = []
         for piece in pieces(memory):
             await wait_all(copies[-2:-1])
-            room = self.device.pinned(len(piece))
-            await self._mpi.receive(room, peer, tag)
-            copies.append(self.loop.spawn(self._copy(piece, room, self._inward)))
+            pinned = self.device.pinned(len(piece))
+            await self._mpi.receive(pinned, peer, tag)
+            copies.append(self.loop.spawn(self._copy(piece, pinned, self._inward)))
         await wait_all(copies)
 
     async def _send_by_ipc(self, memory: Array, peer: int, tag: int) -> None:

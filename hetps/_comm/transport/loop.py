@@ -40,6 +40,8 @@ class Future(Generic[T]):
 
 
 class _Task(Future[T]):
+    """A coroutine that the loop runs, and the future of its result."""
+
     __slots__ = ("coroutine", "ready")
 
     def __init__(self, coroutine: Coroutine[Any, Any, T], ready: "deque[_Task[Any]]") -> None:
@@ -54,7 +56,7 @@ class _Task(Future[T]):
 
 
 class Loop:
-    """Runs tasks until they all wait, then lets `advance` find something that has happened.
+    """An event loop. It runs tasks until they all wait, and then calls `advance`.
 
     `advance(until)` returns once it has set some future, or the clock has reached `until`.
     """

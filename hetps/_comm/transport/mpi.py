@@ -12,15 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from hetps._comm.transport import departures
-from hetps._comm.transport.base import (
-    CLOSING,
-    NAP_SECONDS,
-    SPIN_SECONDS,
-    YIELD_SECONDS,
-    Ranks,
-    Transport,
-    pieces,
-)
+from hetps._comm.transport.base import CLOSING, NAP_SECONDS, YIELD_SECONDS, Ranks, Transport, pieces
 from hetps._comm.transport.channel import share
 from hetps._comm.transport.loop import Future, Loop, wait_all
 from hetps._comm.transport.world import load_mpi
@@ -32,12 +24,15 @@ if TYPE_CHECKING:
 
 _Ends = deque[tuple[Array, Future[None]]]
 
+_SPIN_SECONDS = 20e-6  # A wait spins at first, which is quickest where every rank has a core.
 # What a rank sent before it left has this long to arrive.
 _GRACE_SECONDS = 3.0
 
 
 @dataclass(slots=True)
 class _Transfer:
+    """A send or a receive in progress, which has one MPI request for each of its pieces."""
+
     future: Future[None]
     peer: int
     sending: bool
@@ -45,7 +40,10 @@ class _Transfer:
 
 
 class MpiTransport(Transport):
-    """Works on a private duplicate of `comm`, so that no message of the user's can match."""
+    """A transport over MPI, on which no wait lasts longer than `timeout` seconds.
+
+    It works on a private duplicate of `comm`, so that no message of the user's can match.
+    """
 
     def __init__(self, comm: "MPI.Intracomm", timeout: float) -> None:
         self._mpi = load_mpi()
@@ -60,9 +58,7 @@ class MpiTransport(Transport):
         self.loop = Loop(time.perf_counter, self._advance)
         self._requests: list[MPI.Request] = []
         self._transfers: list[_Transfer] = []
-        self._unmatched: defaultdict[int, tuple[_Ends, _Ends]] = defaultdict(
-            lambda: (deque(), deque())
-        )
+        self._unmatched: dict[int, tuple[_Ends, _Ends]] = defaultdict(lambda: (deque(), deque()))
         self._exchanging: tuple[list[MPI.Request], list[MPI.Request]] = ([], [])
         """The sends and the receives of the latest `exchange`."""
         self._watched: list[tuple[Callable[[], bool], Future[None], Ranks]] = []
@@ -84,7 +80,7 @@ class MpiTransport(Transport):
         return made
 
     def split(self, color: int) -> "MPI.Intracomm":
-        """MPI's call has no deadline, so all ranks must be known to be here."""
+        """`MPI_Comm_split`, which has no deadline, so all ranks must be known to have arrived."""
         with self._making_a_communicator():
             return cast("MPI.Intracomm", self.comm.Split(color, self.rank))
 
@@ -122,32 +118,28 @@ class MpiTransport(Transport):
         return transfer.future
 
     def _to_self(self, memory: Array, tag: int, sending: bool) -> Future[None]:
-        """MPICH would move it 8 KiB to a poll, and so crawl once the rank naps between polls."""
+        """Copies a message to this rank itself. MPICH would move only 8 KiB of it in each poll."""
         future: Future[None] = Future()
         sends, receives = self._unmatched[tag]
         (sends if sending else receives).append((memory, future))
         if sends and receives:
-            (message, sent), (room, received) = sends.popleft(), receives.popleft()
-            device = device_of(room)
-            room[: len(message)] = device.put(message if on_gpu(room) else to_host(message))
+            (message, sent), (buffer, received) = sends.popleft(), receives.popleft()
+            device = device_of(buffer)
+            buffer[: len(message)] = device.put(message if on_gpu(buffer) else to_host(message))
             device.finish()
             sent.set(None)
             received.set(None)
         return future
 
     def exchange(
-        self,
-        peers: Sequence[int],
-        messages: Sequence[memoryview],
-        rooms: Sequence[memoryview],
-        tag: int,
+        self, peers: list[int], outgoing: list[memoryview], incoming: list[memoryview], tag: int
     ) -> None:
-        """Without the event loop, which would cost more than the messages do."""
+        """Bypasses the event loop, which would cost more than the messages do."""
         comm, byte, test = self.comm, self._mpi.BYTE, self._mpi.Request.Testall
         sends, receives = [], []
-        for peer, message, room in zip(peers, messages, rooms, strict=True):
+        for peer, message, buffer in zip(peers, outgoing, incoming, strict=True):
             sends.append(comm.Isend((message, byte), peer, tag))
-            receives.append(comm.Irecv((room, byte), peer, tag))
+            receives.append(comm.Irecv((buffer, byte), peer, tag))
         self._exchanging, requests = (sends, receives), sends + receives
         if not test(requests):
             self.wait(
@@ -198,7 +190,7 @@ class MpiTransport(Transport):
         and could deliver them to a later communicator that gets the same context.
         """
         mpi, last, status = self._mpi, CLOSING.tag(), self._mpi.Status()
-        sending = set(range(self.size)) - {self.rank}
+        sending = set(self.peers())
         requests = [self.comm.Isend(b"", peer, last) for peer in sending]
         for each in (self, *sharing):
             each.abandon()
@@ -232,6 +224,7 @@ class MpiTransport(Transport):
             time.sleep(min(left, NAP_SECONDS))
 
     def awaited(self) -> set[int]:
+        """The ranks that this one is waiting for."""
         sources = {transfer.peer for transfer in self._transfers if not transfer.sending}
         watched = {rank for *_, ranks in self._watched for rank in ranks()}
         peers = watched or sources or {transfer.peer for transfer in self._transfers}
@@ -239,7 +232,7 @@ class MpiTransport(Transport):
 
     def wait(self, finished: Callable[[], bool], awaited: Ranks) -> None:
         """Polls `finished`. If that takes too long, the error names the `awaited` ranks."""
-        start, next_roll_call = time.perf_counter(), _GRACE_SECONDS
+        start, next_check = time.perf_counter(), _GRACE_SECONDS
         while not finished():
             waited = time.perf_counter() - start
             if waited > self.timeout:
@@ -247,8 +240,8 @@ class MpiTransport(Transport):
                     f"rank {self.rank} waited {self.timeout:g} s for {self._names(awaited())}. "
                     "Look for what holds them up, or raise the timeout if they are only slow."
                 )
-            if waited > next_roll_call:
-                next_roll_call += 1
+            if waited > next_check:
+                next_check += 1
                 if (ranks := list(awaited())) and (gone := departures.among(self.comm, ranks)):
                     raise PeerTimeoutError(
                         f"rank {self.rank} is waiting for {self._names(gone)}, whose program has "
@@ -257,15 +250,12 @@ class MpiTransport(Transport):
             if waited > YIELD_SECONDS:
                 self.waiting_since = start
                 time.sleep(NAP_SECONDS)
-            elif waited > SPIN_SECONDS:
+            elif waited > _SPIN_SECONDS:
                 os.sched_yield()
         self.waiting_since = None
 
     def _names(self, ranks: Iterable[int]) -> str:
-        names = (
-            f"rank {n} on {self.hosts[n]}" if self.hosts else f"rank {n}" for n in sorted(ranks)
-        )
-        nobody = (
-            "its GPU or its data" if self._watched else "the other ranks to create the communicator"
-        )
-        return ", ".join(names) or nobody
+        hosts = self.hosts  # Unknown until the ranks have first met.
+        names = [f"rank {n} on {hosts[n]}" if hosts else f"rank {n}" for n in sorted(ranks)]
+        creating = "the other ranks to create the communicator"
+        return ", ".join(names) or ("its GPU or its data" if self._watched else creating)

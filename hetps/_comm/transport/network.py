@@ -1,4 +1,4 @@
-"""A virtual clock, and links that flows share."""
+"""The parts of a simulated network: a virtual clock, and links with a shared bandwidth."""
 
 import heapq
 import itertools
@@ -8,6 +8,8 @@ Event = Callable[[], None]
 
 
 class VirtualClock:
+    """Simulated time, which jumps from one scheduled event to the next."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self._events: list[tuple[float, int, Event]] = []
@@ -26,7 +28,7 @@ class VirtualClock:
 
 
 class SharedLink:
-    """Gives each of its flows an equal share of its bandwidth.
+    """A link that gives each transfer in progress, or *flow*, an equal share of its bandwidth.
 
     All flows advance alike, so one count of bytes stands for them all: a flow ends when the count
     has risen by its size. Starting or ending one then costs log(flows), not a pass over the others.
@@ -40,6 +42,7 @@ class SharedLink:
         self.busy_seconds = 0.0
 
     def carry(self, nbytes: float, passed: Event) -> None:
+        """Starts a flow, and calls `passed` when its last byte is through."""
         self._catch_up()
         heapq.heappush(self._flows, (self._count + nbytes, self._changes, passed))
         self._await_the_first()

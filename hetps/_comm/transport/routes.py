@@ -25,6 +25,8 @@ SLOTS = 8
 
 
 class TransferPath(Enum):
+    """What carries a GPU buffer between two ranks."""
+
     IPC = "CUDA IPC"
     MPI = "CUDA-aware MPI"
     STAGED = "pinned host memory"
@@ -38,55 +40,63 @@ class GpuInfo(msgspec.Struct, frozen=True):
     bus: str
     label: str
     aware: bool
+    """Whether the rank's MPI is CUDA-aware."""
 
 
 @dataclass
 class Routes:
-    seats: list[GpuInfo | None]
+    """Each rank's GPU, and the transfer path between each pair of ranks. `survey` makes it.
+
+    For CUDA IPC a rank has a *mailbox*: GPU memory that the other ranks of its host can read,
+    divided into `SLOTS` slots of one piece each.
+    """
+
+    gpus: list[GpuInfo | None]
     """None for a rank without a GPU."""
     reaches: list[list[int]]
     """For each rank, those whose mailbox it could open and read."""
     mailboxes: dict[int, Array] = field(default_factory=dict)
     """By rank: a row of bytes for each slot, in that rank's GPU."""
 
-    def way(self, rank: int, peer: int) -> TransferPath:
+    def path(self, rank: int, peer: int) -> TransferPath:
         """How `rank` moves its end. Only IPC needs the other end to do the same."""
         if peer in self.reaches[rank] and rank in self.reaches[peer]:
             return TransferPath.IPC
-        return (
-            TransferPath.MPI if (seat := self.seats[rank]) and seat.aware else TransferPath.STAGED
-        )
+        info = self.gpus[rank]
+        return TransferPath.MPI if info and info.aware else TransferPath.STAGED
 
     def among(self, ranks: Sequence[int]) -> "Routes":
         """As a subgroup of these ranks sees them."""
         reaches = [[n for n, peer in enumerate(ranks) if peer in self.reaches[r]] for r in ranks]
-        return Routes([self.seats[rank] for rank in ranks], reaches)
+        return Routes([self.gpus[rank] for rank in ranks], reaches)
 
     def pairs(self) -> dict[TransferPath, list[tuple[int, int]]]:
+        """The pairs of ranks that use each path."""
         found = defaultdict(list)
-        for rank in (rank for rank, seat in enumerate(self.seats) if seat):
-            for peer, seat in enumerate(self.seats):
-                if peer > rank or not seat:
-                    found[self.way(rank, peer)].append((rank, peer))
+        for rank in (rank for rank, info in enumerate(self.gpus) if info):
+            for peer, info in enumerate(self.gpus):
+                if peer > rank or not info:
+                    found[self.path(rank, peer)].append((rank, peer))
         return found
 
     def describe(self) -> Iterator[tuple[TransferPath, str]]:
-        for way, pairs in self.pairs().items():
+        for path, pairs in self.pairs().items():
             listed = ", ".join(f"{a}-{b}" for a, b in pairs[:8]) + ", ..." * (len(pairs) > 8)
-            text = f"GPU buffers go through {way.value} between ranks {listed}"
-            if way is TransferPath.STAGED:
+            text = f"GPU buffers go through {path.value} between ranks {listed}"
+            if path is TransferPath.STAGED:
                 text += (
                     ", which CUDA IPC does not join; the MPI does not say that it is CUDA-aware "
                     "(if it is, set HETPS_CUDA_AWARE_MPI=1)"
                 )
-            yield way, text
+            yield path, text
 
     def fall_backs(self) -> list[str]:
-        return [text for way, text in self.describe() if way is TransferPath.STAGED]
+        """A note for the user if some buffers take the slow path, through host memory."""
+        return [text for path, text in self.describe() if path is TransferPath.STAGED]
 
 
 def bind(transport: MpiTransport, name: str) -> Device:
-    """The device "cpu", "cuda:N" or "cuda", of which a host's ranks take the GPUs in turn."""
+    """Resolves "cpu", "cuda:N" or "cuda", for which a host's ranks take its GPUs in turn."""
     hosts, me = transport.hosts, transport.rank
     names = transport.loop.run(share(transport, name, str))
 
@@ -109,15 +119,15 @@ def mpi_is_cuda_aware() -> bool:
 
 
 def survey(transport: MpiTransport, device: Device) -> Routes:
-    """Call on every rank. IPC counts as working only where a secret has been read through it."""
+    """Finds the routes. Call it on every rank.
+
+    IPC counts as working only where a secret has been read through it.
+    """
     run, me = transport.loop.run, transport.rank
-    mine = together(transport, lambda: _seat(transport.hosts[me], device))
+    mine = together(transport, lambda: _gpu_info(transport.hosts[me], device))
     routes = Routes(run(share(transport, mine, GpuInfo | None)), [])
-    neighbours = [
-        rank
-        for rank, seat in enumerate(routes.seats)
-        if mine and seat and seat.host == mine.host and rank != me
-    ]
+    on_host = [n for n, info in enumerate(routes.gpus) if mine and info and info.host == mine.host]
+    neighbours = [rank for rank in on_host if rank != me]
     offer = None
     if isinstance(device, Gpu) and neighbours and os.environ.get("HETPS_CUDA_IPC") != "0":
         with suppress(RuntimeError, MemoryError):
@@ -131,7 +141,7 @@ def survey(transport: MpiTransport, device: Device) -> Routes:
     return routes
 
 
-def _seat(host: str, device: Device) -> GpuInfo | None:
+def _gpu_info(host: str, device: Device) -> GpuInfo | None:
     if not isinstance(device, Gpu):
         return None
     label = f"{device.name} ({device.model})"

@@ -23,13 +23,18 @@ _PACKET_BYTES = 1500  # One packet slips between the others, and takes no share 
 
 
 class NetworkPath(NamedTuple):
+    """The latency and the links between two ranks."""
+
     latency: float
     links: Sequence[tuple[str, float]]
     """Their names and bandwidths. Paths share the links that have one name."""
 
 
 class Network:
-    """Where the ranks are, and the paths between them. Here every message takes a microsecond."""
+    """The ranks' hosts, and the paths between them. Subclasses override `path`.
+
+    In this base class every message takes a microsecond.
+    """
 
     def __init__(self, hosts: Sequence[str], noise: float = 0.0) -> None:
         """Each duration is multiplied by a log-normal number with mean 1 and the sigma `noise`."""
@@ -40,7 +45,7 @@ class Network:
 
 
 class Simulation:
-    """The strictest network that MPI allows, so that what works here works on any.
+    """Simulates all ranks on the strictest network that MPI allows, so what works here is safe.
 
     No send finishes before its receive is posted, and data is read at the last moment: a buffer
     that is reused too early gives wrong numbers. A message takes its share of all links of its path
@@ -61,6 +66,7 @@ class Simulation:
         return self.loop.run(self.loop.gather(program(rank) for rank in self.ranks))
 
     def varied(self, amount: float) -> float:
+        """`amount` with the network's noise."""
         sigma = self._network.noise
         return amount * self._random.lognormvariate(-sigma * sigma / 2, sigma) if sigma else amount
 
@@ -69,11 +75,11 @@ class Simulation:
         sends, receives = self._sends[route], self._receives[route]
         (sends if sending else receives).append((buffer, future, self._clock.now))
         if sends and receives:
-            (message, sent, _), (room, received, since) = sends.popleft(), receives.popleft()
+            (message, sent, _), (target, received, since) = sends.popleft(), receives.popleft()
 
             def arrive() -> None:
                 if not isinstance(message, MetaArray):
-                    as_bytes(room)[: message.nbytes] = as_bytes(message)
+                    as_bytes(target)[: message.nbytes] = as_bytes(message)
                 sent.set(None)
                 received.set(None)
 
@@ -88,6 +94,7 @@ class Simulation:
         return latency, [self.shared(*link) for link in links]
 
     def shared(self, name: str, rate: float) -> SharedLink:
+        """The link of this name, which is made on first use."""
         if name not in self.links:
             self.links[name] = SharedLink(self._clock, rate)
         return self.links[name]
@@ -119,6 +126,8 @@ class Simulation:
 
 
 class _SimulatedRank(Transport):
+    """One rank's transport in a `Simulation`."""
+
     def __init__(self, simulation: Simulation, rank: int, hosts: Sequence[str]) -> None:
         self._simulation, self.hosts = simulation, hosts
         self.rank, self.size, self.loop = rank, len(hosts), simulation.loop

@@ -32,6 +32,8 @@ GET_AN_MPI = "Load your cluster's MPI module, or install one with: pip install m
 
 @dataclass(frozen=True)
 class Launcher:
+    """The program that started this process, and the job's size and rank as it gives them."""
+
     name: str
     size: int
     rank: int
@@ -119,15 +121,17 @@ def _unlink_mpich_segments() -> None:
 
 def _mpich_segments_of(process: Path) -> set[Path]:
     try:
-        return {
-            *map(Path, re.findall(r"/dev/shm/mpich_shm_\w+$", (process / "maps").read_text(), re.M))
-        }
+        maps = (process / "maps").read_text()
     except OSError:
         return set()
+    return set(map(Path, re.findall(r"/dev/shm/mpich_shm_\w+$", maps, re.M)))
 
 
 def remove_orphaned_segments(since: float) -> None:
-    """Those of ranks that were killed while MPICH was starting: this user's, new, and unmapped."""
+    """Removes MPICH's shared memory of ranks that were killed while it was starting.
+
+    It takes only files that are this user's, newer than `since`, and mapped by no process.
+    """
     candidates = set(Path("/dev/shm").glob("mpich_shm_*"))
     time.sleep(0.5 * bool(candidates))  # Another job may be just about to map its own.
     for process in Path("/proc").glob("[0-9]*") if candidates else ():
@@ -158,6 +162,7 @@ def end_job(message: str, status: int = 1) -> None:
 
 
 def abort(message: str, status: int = 1) -> None:
+    """Prints `message`, and ends every rank with this exit status."""
     comm = load_mpi().COMM_WORLD
     rank = comm.Get_rank()
     try:
