@@ -13,18 +13,10 @@ from hetps._comm.call import ArraySpec, Call
 from hetps._comm.communicator import Communicator, init
 from hetps._comm.operands import builtin, form_of, like, view_out
 from hetps._comm.transport.channel import Channel
-from hetps._comm.transport.loop import Future, Signal
+from hetps._comm.transport.loop import Future, Signal, wait_all
 from hetps._comm.transport.world import world
-from hetps._core.devices import (
-    Array,
-    accumulator,
-    device_of,
-    dtype_named,
-    overlapping_pairs,
-    to_host,
-    view,
-    view_key,
-)
+from hetps._core import devices
+from hetps._core.devices import Array, accumulator, device_of, dtype_named, to_host, view, view_key
 from hetps._core.errors import HetpsError, PeerTimeoutError, count, suggest
 from hetps._model.layout import Parameter, make_blocks, named, shard_evenly
 from hetps._pipeline.processor import RealProcessor
@@ -40,6 +32,7 @@ from hetps._train.folder import claim
 from hetps._train.rank_log import RankLog, collect
 
 T = TypeVar("T")
+_View = Callable[[Any, ArraySpec], Array]
 
 _VERDICT_SECONDS = 2.0  # How much longer than the first server the others wait.
 _BUFFER_ADVICE = "name any that is assigned and not trained in ParameterServer(buffers=)"
@@ -94,7 +87,7 @@ class ParameterServer:
     ) -> None:
         # A communicator of its own keeps its messages apart from the user's collectives.
         self._comm = comm = Communicator(world(), timeout=init()._dispatcher.transport.timeout)
-        self._dispatcher = comm._dispatcher
+        self._dispatcher, self._transport = comm._dispatcher, comm._dispatcher.transport
         D, Nm, servers = builtin(D), builtin(Nm), builtin(servers)
         try:
             _check_settings(D, Nm, servers, comm.size)
@@ -109,7 +102,7 @@ class ParameterServer:
 
         self.workers = comm.size - servers
         self.worker = comm.rank if comm.rank < self.workers else None
-        self._likes = {builtin(name): (params[name], form_of(start[name])) for name in params}
+        self._params = {builtin(name): (params[name], form_of(start[name])) for name in params}
         self._buffer_blocks = make_blocks(
             [Parameter(name, start[name].shape, start[name].dtype) for name in buffers]
         )
@@ -123,7 +116,7 @@ class ParameterServer:
         self._segments = shard_evenly(self._blocks, range(self.workers, comm.size))
         self._folder = None if record is None else Path(record)
         self._dispatcher.together(self._start_record)
-        transport, self._changed = self._dispatcher.transport, Signal()
+        transport, self._changed = self._transport, Signal()
         self._log = RankLog(transport, writer=self.workers)
         owners = [range(self.workers)] * len(self._blocks)
         self._sync = SyncContext(RealProcessor(transport), self._rule, owners, self._log)
@@ -137,7 +130,7 @@ class ParameterServer:
         self._links = [transport.loop.spawn(replica.link.run()) for replica in self._replicas]
         self._verdict = self._leave_blame_to_first_server()
         # Starts those tasks. Python would warn of them if the server were dropped unused.
-        self._run("ParameterServer", self._start_tasks())
+        self._run("ParameterServer", wait_all([transport.loop.sleep_until(0)]))
         self._pushes = 0
         self._pulled = self._over = False
 
@@ -165,22 +158,21 @@ class ParameterServer:
             HetpsError: `out` does not match `params`, or this rank is a server or has closed.
         """
         self._require("pull", worker=True)
-        targets = None if out is None else self._matching("out", out, self._likes, view_out)
+        targets = None if out is None else self._matching("out", out, self._params, view_out)
         minibatch = self._pushes + 1
         self._run("pull", self._refresh(minibatch, always=self._pushes % self._rule.wave == 0))
         versions = [replica.version(minibatch) for replica in self._replicas]
         if self._folder and not self._pulled:
-            for block, used in enumerate(versions):
-                self._log.record(
-                    record.Use(self._comm.rank, minibatch, block, "forward", used.sees, used.pulled)
-                )
+            for block, v in enumerate(versions):
+                use = record.Use(self._comm.rank, minibatch, block, "forward", v.sees, v.pulled)
+                self._log.record(use)
         self._pulled = True
         weights = self._named(version.values for version in versions)
         if out is None or targets is None:
             return self._as_given(weights)
-        _check_room(weights, targets)
+        _check_overlaps(weights, targets)
         for name, target in targets.items():
-            _hand_over(weights[name], target)
+            _copy_into(weights[name], target)
         return dict(out)
 
     def push(self, updates: Mapping[str, Any], buffers: Mapping[str, Any] | None = None) -> None:
@@ -212,7 +204,7 @@ class ParameterServer:
             replica.forget_if_unused()
         self._pushes, self._pulled = self._pushes + 1, False
         # Nothing moves while the user computes, and other workers may be waiting for this wave.
-        self._run("push", self._dispatcher.transport.flush())
+        self._run("push", self._transport.flush())
 
     def close(self) -> dict[str, Any]:
         """Ends this worker's training, and waits for the other workers to end theirs.
@@ -253,7 +245,7 @@ class ParameterServer:
     def _leave_blame_to_first_server(self) -> Future[None] | None:
         """A worker sees only a silent server. The server knows which workers hold it up."""
         # Neither function below may refer to `self`, which the transport would then keep alive.
-        transport, shards, first = self._dispatcher.transport, self._shards, self.workers
+        transport, shards, first = self._transport, self._shards, self.workers
         if transport.rank == first:
             transport.suspects = lambda: (
                 {rank for shard in shards for rank in shard.laggards()} or transport.awaited()
@@ -269,38 +261,32 @@ class ParameterServer:
         return transport.loop.spawn(hear_verdict())
 
     def _announce(self, verdict: str | None) -> None:
-        transport = self._dispatcher.transport
-        for rank in range(transport.size) if transport.rank == self.workers else ():
-            if rank != transport.rank:
-                Channel(transport, rank, COMMANDS).send(verdict)
+        """On the first server, tells the others why the job failed, or None if it did not."""
+        for rank in self._transport.peers() if self._comm.rank == self.workers else ():
+            Channel(self._transport, rank, COMMANDS).send(verdict)
 
     async def _distribute(self, start: dict[str, Array]) -> list[ServerShard]:
         """Sends rank 0's weights to the servers."""
-        transport, flats = self._sync.transport, {}
+        transport, flats = self._transport, {}
         for block, segments in zip(self._blocks, self._segments, strict=True):
-            flats[block.index] = flat = block.flatten(
-                {p.name: to_host(start[p.name]) for p in block.parameters}
-            )
+            arrays = {p.name: to_host(start[p.name]) for p in block.parameters}
+            flats[block.index] = flat = block.flatten(arrays)
             for segment in segments:
                 if transport.rank == 0:
                     self._channel(segment.rank, block.index).send(None, flat[segment.span])
                 elif transport.rank == segment.rank:
                     await self._channel(0, block.index).receive_into(flat[segment.span])
-        await self._dispatcher.transport.flush()
+        await self._transport.flush()
         return shards_of(
             self._sync, self._blocks, self._segments, lambda b, span: flats[b.index][span].copy()
         )
 
-    async def _start_tasks(self) -> None:
-        await self._dispatcher.transport.loop.sleep_until(0)
-
     async def _refresh(self, minibatch: int, always: bool) -> None:
         for replica in self._replicas if always else ():
             replica.link.pull(minibatch)
+        # A list, since `ready` also sends a replica's pull, and so must be asked of every one.
         await self._changed.until(
-            lambda: (
-                False not in [r.ready(minibatch) and not r.link.unanswered for r in self._replicas]
-            )
+            lambda: all([r.ready(minibatch) and not r.link.unanswered for r in self._replicas])  # noqa: C419
         )
 
     async def _leave(self) -> None:
@@ -309,7 +295,7 @@ class ParameterServer:
         self._log.send(last=True)
 
     async def _serve(self) -> None:
-        transport = self._sync.transport
+        transport = self._transport
 
         async def run_shards() -> None:
             await transport.loop.gather(shard.run() for shard in self._shards)
@@ -327,22 +313,23 @@ class ParameterServer:
                 record.BlockInfo([p.name for p in block.parameters], [s.rank for s in segments])
                 for block, segments in zip(self._blocks, self._segments, strict=True)
             ]
-            header = record.Header(
-                record.FORMAT, "ParameterServer", self._rule, self.workers, blocks
-            )
+            rule, workers = self._rule, self.workers
+            header = record.Header(record.FORMAT, "ParameterServer", rule, workers, blocks)
             claim(self._folder, record.FILE_NAME, record.encode(header))
 
     async def _write_record(self) -> None:
         path = self._folder / record.FILE_NAME if self._folder else Path(os.devnull)
         with path.open("ab") as file:
-            await collect(self._sync.transport, lambda rank, batch: file.write(batch.record))
+            await collect(self._transport, lambda rank, batch: file.write(batch.record))
             file.write(record.encode(record.Ending(self._shards[0].sees)))
 
     def _finish(self, call: str, part: Coroutine[Any, Any, None]) -> dict[str, Any]:
+        """Runs this rank's last `part`, receives the final weights, and frees everything."""
+
         async def final_weights() -> list[Array]:
             await part
             flats = [np.empty(block.size, block.dtype) for block in self._blocks]
-            await self._sync.transport.loop.gather(
+            await self._transport.loop.gather(
                 self._channel(segment.rank, block).receive_into(flat[segment.span])
                 for block, flat in enumerate(flats)
                 for segment in self._segments[block]
@@ -350,7 +337,7 @@ class ParameterServer:
             self._announce(None)
             if self._verdict:
                 await self._verdict
-            await self._dispatcher.transport.flush()
+            await self._transport.flush()
             return flats
 
         self._over = True
@@ -359,7 +346,7 @@ class ParameterServer:
         final = self._as_given(self._named(flats))
         self._comm.close()
         # The program may keep this object, so it lets go of all arrays, and of their pool.
-        del self._shards, self._replicas, self._links, self._sync, self._likes, self._buffers
+        del self._shards, self._replicas, self._links, self._sync, self._params, self._buffers
         return final
 
     def _take_buffers(self, values: Mapping[str, Array]) -> None:
@@ -374,11 +361,11 @@ class ParameterServer:
         return named(self._blocks, flats) | named(self._buffer_blocks, self._buffers)
 
     def _channel(self, peer: int, block: int) -> Channel[None]:
-        return Channel(self._sync.transport, peer, PUBLICATIONS, block)
+        return Channel(self._transport, peer, PUBLICATIONS, block)
 
     def _run(self, call: str, coroutine: Coroutine[Any, Any, T]) -> T:
         with closing(coroutine):
-            return self._dispatcher.guard(call, lambda: self._sync.transport.loop.run(coroutine))
+            return self._dispatcher.guard(call, lambda: self._transport.loop.run(coroutine))
 
     def _require(self, call: str, worker: bool) -> None:
         if self._over:
@@ -388,22 +375,19 @@ class ParameterServer:
             raise HetpsError(f"rank {self._comm.rank} is {role}: call {instead}, not {call}()")
 
     def _matching(
-        self,
-        what: str,
-        given: Mapping[str, Any],
-        needed: Iterable[str],
-        view_one: Callable[[Any, ArraySpec], Array],
+        self, what: str, given: Mapping[str, Any], needed: Iterable[str], view_one: _View
     ) -> dict[str, Array]:
+        """Views of the `needed` entries of the argument `what`, each checked against `params`."""
         if not isinstance(given, Mapping):
             raise HetpsError(f"{what} must be a dict like params, not {type(given).__name__}")
-        for name in given.keys() - self._likes.keys():
-            raise HetpsError(f"{what} has the unknown name {name!r}. {suggest(name, self._likes)}")
+        for name in given.keys() - self._params.keys():
+            raise HetpsError(f"{what} has the unknown name {name!r}. {suggest(name, self._params)}")
         arrays = {}
         for name in needed:
             if name not in given:
                 raise HetpsError(f"{what} lacks {name!r}; {_NEEDS[what]}")
             try:
-                arrays[name] = view_one(given[name], self._likes[name][1])
+                arrays[name] = view_one(given[name], self._params[name][1])
             except HetpsError as error:
                 raise HetpsError(f"{what}[{name!r}]: {error}") from None
         return arrays
@@ -411,14 +395,14 @@ class ParameterServer:
     def _as_given(self, weights: dict[str, Array]) -> dict[str, Any]:
         """Copies, of the kind, device and dtype that `params` had."""
         copies = {}
-        for name, (original, form) in self._likes.items():
+        for name, (original, form) in self._params.items():
             copy = device_of(view(original)).empty(form.shape, dtype_named(form.dtype))
-            _hand_over(weights[name], copy)
+            _copy_into(weights[name], copy)
             copies[name] = like(original, copy)
         return copies
 
 
-def _hand_over(values: Array, target: Array) -> None:
+def _copy_into(values: Array, target: Array) -> None:
     device = device_of(target)
     with device.current():
         target[...] = device.put(values.astype(target.dtype, copy=False))
@@ -458,10 +442,11 @@ def _checked_buffers(buffers: Iterable[str], params: Mapping[str, Array]) -> lis
     return sorted(set(names))
 
 
-def _check_room(weights: Mapping[str, Array], targets: Mapping[str, Array]) -> None:
+def _check_overlaps(weights: Mapping[str, Array], targets: Mapping[str, Array]) -> None:
     """One array may take two names' values only if they are equal, as tied weights are."""
     names = list(targets)
-    for a, b in ((names[i], names[j]) for i, j in overlapping_pairs(list(targets.values()))):
+    for i, j in devices.overlapping_pairs(list(targets.values())):
+        a, b = names[i], names[j]
         tied = view_key(targets[a]) == view_key(targets[b])
         if not (tied and np.array_equal(weights[a], weights[b], equal_nan=True)):
             raise HetpsError(

@@ -66,7 +66,7 @@ def train(
     if resume and out is None:
         raise InputError("resume=True needs the run's folder in out=.")
     comm = init()
-    functions = {"model.torch": _maker(comm, model), "data.dataset": lambda: (data, test)}
+    functions = {"model.torch": _model_factory(comm, model), "data.dataset": lambda: (data, test)}
     functions |= {k: v for k, v in (settings or {}).items() if k in _FUNCTION_KEYS and callable(v)}
 
     def job() -> Job:
@@ -100,7 +100,8 @@ def _plain(value: object) -> object:
     raise InputError(f"a setting cannot be a {type(value).__name__}.")
 
 
-def _maker(comm: Communicator, model: Any) -> Callable[[], Any]:
+def _model_factory(comm: Communicator, model: Any) -> Callable[[], Any]:
+    """A function that makes the model. If `model` is a module, all ranks get rank 0's weights."""
     if not hasattr(model, "state_dict"):
         if not callable(model):
             raise HetpsError(f"model must be a torch.nn.Module, not {type(model).__name__}.")

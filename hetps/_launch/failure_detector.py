@@ -22,6 +22,8 @@ _MOST_LINES = 12
 
 
 class Heartbeat(NamedTuple):
+    """The message in which a rank says that it is alive, and what it is doing."""
+
     activity: str = "starting"
     waited: float = 0.0
     """The seconds of the wait that it is in; 0 if it is busy."""
@@ -29,7 +31,12 @@ class Heartbeat(NamedTuple):
 
 
 class FailureDetector:
-    """Free of threads and I/O: beats in, warnings and verdicts out."""
+    """Decides from heartbeats whether a rank has died or the job has stalled.
+
+    A rank counts as dead when it has been silent for most of `timeout`. The job has stalled when
+    some rank is waiting, and no rank's activity has changed for `stall_timeout`. The detector does
+    no I/O: a thread feeds it heartbeats and elapsed time, and acts on what it returns.
+    """
 
     def __init__(
         self, rank: int, size: int, name: Callable[[int], str], timeout: float, stall_timeout: float
@@ -41,14 +48,14 @@ class FailureDetector:
         self._patience = timeout * (0.9 if rank else 0.75) + _ABORT_SECONDS * (rank > 1)
         self._first_warning = self._next_warning = min(timeout / 2, _MOST_WARNING_SECONDS)
         self._beats = dict.fromkeys(self.peers, Heartbeat())
-        self._still = 0.0
-        """For how long no rank has moved on. One that is done may wait for long while others do."""
+        self._unchanged = 0.0
+        """The seconds since any rank's activity last changed."""
         self.silence = dict.fromkeys(self.peers, 0.0)
-        """In seconds, for each peer that has not said goodbye."""
+        """In seconds, for each peer that has not sent its last heartbeat."""
 
     def hear(self, rank: int, beat: Heartbeat) -> None:
         if beat.activity != self._beats.get(rank, Heartbeat()).activity:
-            self._still = 0.0
+            self._unchanged = 0.0
         self._beats[rank] = beat
         if beat.last:
             self.silence.pop(rank, None)
@@ -58,12 +65,12 @@ class FailureDetector:
     def let_pass(self, seconds: float) -> None:
         # A longer gap is this rank's own absence, as when a scheduler suspends the whole job.
         seconds = min(seconds, 2 * self.interval)
-        self._still += seconds
+        self._unchanged += seconds
         for rank in self.silence:
             self.silence[rank] += seconds
 
     def verdict(self) -> str | None:
-        """Why the job must end."""
+        """Why the job must end, or None if it may go on."""
         if max(self.silence.values(), default=0) > self._patience:
             dead = [rank for rank, quiet in self.silence.items() if quiet > self._patience / 2]
             return (
@@ -79,7 +86,7 @@ class FailureDetector:
         return None
 
     def warning(self) -> str | None:
-        """Each comes after twice the time of the last."""
+        """A warning of a stall, if one is due. Each comes after twice the time of the last."""
         stall = self._stall()
         if stall < self._first_warning:
             self._next_warning = self._first_warning
@@ -87,13 +94,11 @@ class FailureDetector:
         if self._rank or doubtful or stall < self._next_warning:
             return None
         self._next_warning = 2 * stall
-        doing = "; ".join(
-            dict.fromkeys(self._beats[n].activity for n in self._busy() or self._beats)
-        )
-        return f"{self._culprits()} for {stall:.0f} s; alive, and {doing}"
+        activities = dict.fromkeys(self._beats[n].activity for n in self._busy() or self._beats)
+        return f"{self._culprits()} for {stall:.0f} s; alive, and {'; '.join(activities)}"
 
     def _stall(self) -> float:
-        return min(self._still, max(beat.waited for beat in self._beats.values()))
+        return min(self._unchanged, max(beat.waited for beat in self._beats.values()))
 
     def _busy(self) -> list[int]:
         return sorted(rank for rank, beat in self._beats.items() if not beat.waited)
@@ -105,10 +110,10 @@ class FailureDetector:
     def _names(self, ranks: Iterable[int]) -> str:
         return listed([*map(self._name, ranks)])
 
-    def _account(self, verb: str, accused: list[int]) -> str:
-        lines = [f"{self._name(n)} {verb} {self._beats[n].activity}" for n in accused]
+    def _account(self, verb: str, suspects: list[int]) -> str:
+        lines = [f"{self._name(n)} {verb} {self._beats[n].activity}" for n in suspects]
         alike = defaultdict(list)
-        for rank in sorted(self._beats.keys() - set(accused)):
+        for rank in sorted(self._beats.keys() - set(suspects)):
             alike[self._beats[rank].activity].append(rank)
         lines += [f"{self._names(ranks)}: {activity}" for activity, ranks in alike.items()]
         return "".join(f"\n  {line}" for line in lines[:_MOST_LINES])
@@ -122,17 +127,19 @@ def watching(
     if not allows_threads():
         yield False
         return
-    heart = _HeartbeatThread(transport, detector, activity)
-    heart.start()
+    thread = _HeartbeatThread(transport, detector, activity)
+    thread.start()
     try:
         yield True
     except HetpsError:  # All ranks have it. Any other exception is about to abort the job.
-        heart.stop()
+        thread.stop()
         raise
-    heart.stop()
+    thread.stop()
 
 
 class _HeartbeatThread(threading.Thread):
+    """Sends and receives heartbeats on an MPI communicator of its own, and acts on the detector."""
+
     def __init__(
         self, transport: MpiTransport, detector: FailureDetector, activity: Callable[[], str]
     ) -> None:
@@ -166,9 +173,8 @@ class _HeartbeatThread(threading.Thread):
         since = self._transport.waiting_since
         beat = Heartbeat(self._activity(), time.perf_counter() - since if since else 0.0, last)
         self._detector.hear(self._transport.rank, beat)
-        self._sends += [
-            self._comm.Isend(msgspec.msgpack.encode(beat), n) for n in self._detector.peers
-        ]
+        encoded = msgspec.msgpack.encode(beat)
+        self._sends += [self._comm.Isend(encoded, peer) for peer in self._detector.peers]
 
     def _listen(self) -> None:
         self._sends = [send for send in self._sends if not send.Test()]

@@ -51,6 +51,8 @@ def python_on_ranks(
 
 
 class Exit(NamedTuple):
+    """How a supervised job ended."""
+
     status: int
     signalled: bool
     """A signal to this process was passed on."""
@@ -69,7 +71,11 @@ def supervise(
     launcher: Sequence[str] | None = None,
     output: BinaryIO | None = None,
 ) -> Exit:
-    """Passes signals on, names a rank that is killed, and leaves no process behind."""
+    """Runs `hetps WORDS` on that many ranks, and waits for them.
+
+    It passes signals on, names a rank that is killed, and leaves no process behind. The ranks write
+    to `output` if that is given.
+    """
     # -P: a folder called hetps where the user stands must not hide the installed package.
     command, environment = python_on_ranks(ranks, ["-P", "-m", "hetps", *words], launcher)
     signalled, deadline, started = False, math.inf, time.time()
@@ -78,7 +84,7 @@ def supervise(
         nonlocal signalled
         signalled = True
         # Open MPI would follow a SIGTERM with SIGKILL before the ranks could save.
-        job.send_signal(signal.SIGUSR1 if lines.training else signal.SIGTERM)
+        job.send_signal(signal.SIGUSR1 if monitor.training else signal.SIGTERM)
 
     def destination(descriptor: int) -> BinaryIO | int | None:
         """The launcher would die of a closed pipe, so only a terminal is handed down to it."""
@@ -92,10 +98,10 @@ def supervise(
     sys.stdout.flush()
     # In a session of its own the launcher hears each signal once, from here.
     with (
-        closing(supervisor.Supervisor(ranks)) as lines,
+        closing(supervisor.Supervisor(ranks)) as monitor,
         subprocess.Popen(
             command,
-            env=environment | {supervisor.VARIABLE: lines.address},
+            env=environment | {supervisor.VARIABLE: monitor.address},
             stdin=subprocess.DEVNULL,
             stdout=destination(1),
             stderr=destination(2),
@@ -105,20 +111,20 @@ def supervise(
         handling(pass_on, lambda number: job.kill()),
     ):
         while job.poll() is None:
-            lines.listen(0.02)
+            monitor.listen(0.02)
             relay()
-            if lines.first_to_go or len(lines.statuses) == ranks:
+            if monitor.first_to_go or len(monitor.statuses) == ranks:
                 deadline = min(deadline, time.monotonic() + _WINDING_UP_SECONDS)
             if time.monotonic() > deadline:
                 job.kill()
         relay()
     # A kill that comes after every rank has done its work spoils nothing.
-    code = max(lines.statuses) if len(lines.statuses) == ranks else job.returncode
-    status, cut_off = code if code in (0, 2) else 1, bool(code) and lines.first_to_go != "ended"
-    if cut_off and not lines.training:
+    code = max(monitor.statuses) if len(monitor.statuses) == ranks else job.returncode
+    status, cut_off = code if code in (0, 2) else 1, bool(code) and monitor.first_to_go != "ended"
+    if cut_off and not monitor.training:
         remove_orphaned_segments(started)
-    if cut_off and not signalled and (lines.first_to_go == "killed" or job.returncode < 0):
-        victim = f"the launcher, {command[0]}," if job.returncode < 0 else lines.victim
+    if cut_off and not signalled and (monitor.first_to_go == "killed" or job.returncode < 0):
+        victim = f"the launcher, {command[0]}," if job.returncode < 0 else monitor.victim
         message = (
             f"hetps: {victim or 'a rank'} was killed, or crashed. If nobody killed it, the host "
             "may have run out of memory; `dmesg` tells.\n"

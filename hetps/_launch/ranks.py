@@ -21,7 +21,7 @@ from hetps._core.threads import THREAD_VARIABLES, limit_threads, usable_cores
 from hetps._data.dataset import Dataset, load_dataset
 from hetps._data.samples import Batch
 from hetps._formats.job import Job
-from hetps._launch import assignment
+from hetps._launch.assignment import RankInfo, assign_roles, inspect_host
 from hetps._train.checkpoint.store import Checkpoint
 from hetps._train.plan.execution import ExecutionPlan
 from hetps._train.prepare import PlanSummary, prepare, trial
@@ -30,6 +30,8 @@ START_UP_SECONDS = 1800.0
 
 
 class RankContext(NamedTuple):
+    """All that one rank needs in order to train: its transports, device, plan and data."""
+
     transport: MpiTransport
     """Its ranks are in the job's order, whatever the launcher's was."""
     carrier: MpiTransport | GpuTransport
@@ -43,7 +45,7 @@ class RankContext(NamedTuple):
 def set_up_ranks(
     load_job: Callable[[], Job], find_checkpoint: Callable[[], Checkpoint | None] = lambda: None
 ) -> RankContext:
-    """Call on every rank. Rank 0 alone reads the job, and looks for where it goes on from."""
+    """Call on every rank. Rank 0 alone reads the job, and looks for a checkpoint to resume."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training starts, nothing can be lost.
     launched = MpiTransport(join_job(), START_UP_SECONDS)
 
@@ -52,9 +54,10 @@ def set_up_ranks(
         return prepare(job, resumed=find_checkpoint())
 
     checked = together(launched, lambda: None if launched.rank else check())
-    told, example = launched.loop.run(_hand_out(launched, checked))
-    transport, name = _take_roles(launched, told.job)
-    plan, dataset = together(transport, lambda: checked or _follow(told, example, transport.rank))
+    summary, example = launched.loop.run(_distribute(launched, checked))
+    transport, name = _take_roles(launched, summary.job)
+    rank = transport.rank
+    plan, dataset = together(transport, lambda: checked or _rebuild(summary, example, rank))
     transport.loop.run(share_cores(transport))
     device = bind(transport, name)
     routes = Routes([None] * transport.size, [])
@@ -65,32 +68,30 @@ def set_up_ranks(
     return RankContext(transport, carrier, device, routes, plan, dataset)
 
 
-async def _hand_out(
+async def _distribute(
     transport: MpiTransport, checked: tuple[ExecutionPlan, Dataset] | None
 ) -> tuple[PlanSummary, Batch]:
-    """Every rank gets rank 0's brief, and real samples to build the model with."""
+    """Gives every rank rank 0's summary of the plan, and samples to build the model with."""
     if checked:
-        told, (inputs, targets) = (
-            msgspec.json.encode(PlanSummary.of(checked[0])),
-            trial(checked[1].train),
-        )
+        summary = msgspec.json.encode(PlanSummary.of(checked[0]))
+        inputs, targets = trial(checked[1].train)
         for rank in range(transport.size):
-            Channel(transport, rank, SHARE).send(told, *inputs, targets)
+            Channel(transport, rank, SHARE).send(summary, *inputs, targets)
     encoded, arrays = await Channel[bytes](transport, 0, SHARE, incoming=bytes).receive()
     await transport.flush()
     return msgspec.json.decode(encoded, type=PlanSummary), Batch(tuple(arrays[:-1]), arrays[-1])
 
 
 async def share_cores(transport: Transport) -> None:
-    """Left alone, each rank would start a thread for each core.
+    """Limits this rank's threads to its share of the cores, unless the user has set a number.
 
-    This limits this rank's threads to its share, unless the user has set a number.
+    Left alone, each rank would start a thread for every core.
     """
     host, cores = socket.gethostname(), usable_cores()
     places = await share(transport, (host, cores), tuple[str, set[int]])
-    rivals = sum(1 for other, theirs in places if other == host and cores & theirs)
+    sharers = sum(1 for other, theirs in places if other == host and cores & theirs)
     if not any(variable in os.environ for variable in THREAD_VARIABLES):
-        limit_threads(max(1, len(cores) // rivals))
+        limit_threads(max(1, len(cores) // sharers))
 
 
 def _check_size(job: Job, ranks: int) -> None:
@@ -105,12 +106,8 @@ def _check_size(job: Job, ranks: int) -> None:
 
 def _take_roles(launched: MpiTransport, job: Job) -> tuple[MpiTransport, str]:
     """The ranks in the order of their roles, and this one's device."""
-    here = assignment.look_around(
-        launched.hosts[launched.rank], bool(job.plan.hardware) and job.uses_gpus
-    )
-    roles, note = assignment.assign_roles(
-        job, launched.loop.run(share(launched, here, assignment.RankInfo))
-    )
+    here = inspect_host(launched.hosts[launched.rank], bool(job.plan.hardware) and job.uses_gpus)
+    roles, note = assign_roles(job, launched.loop.run(share(launched, here, RankInfo)))
     _note(launched, [note] if note else [])
     mine = roles[launched.rank]
     if all(role.number == rank for rank, role in enumerate(roles)):
@@ -120,10 +117,10 @@ def _take_roles(launched: MpiTransport, job: Job) -> tuple[MpiTransport, str]:
     return MpiTransport(load_mpi().Intracomm(reordered), START_UP_SECONDS), mine.device
 
 
-def _follow(told: PlanSummary, example: Batch, rank: int) -> tuple[ExecutionPlan, Dataset | None]:
-    plan = told.plan(example)
-    dataset = load_dataset(told.job) if plan.layout.reads_data(rank) else None
-    if dataset and len(dataset.train) != told.samples:
+def _rebuild(summary: PlanSummary, batch: Batch, rank: int) -> tuple[ExecutionPlan, Dataset | None]:
+    plan = summary.plan(batch)
+    dataset = load_dataset(summary.job) if plan.layout.reads_data(rank) else None
+    if dataset and len(dataset.train) != summary.samples:
         raise InputError(f"{dataset.train.samples.source} differs from rank 0's; copy it again.")
     return plan, dataset
 

@@ -1,4 +1,4 @@
-"""Runs a job on the ranks that MPI gave."""
+"""Runs a training job on real MPI ranks, and turns a failure on any into one message."""
 
 import math
 import time
@@ -76,41 +76,40 @@ def train(
             finished = together(transport, lambda: None if transport.rank else open_folder())
             supervisor.tell("training", name(transport.rank))
             if transport.loop.run(meet(transport, not finished, bool)):
-                outcome = _play(rank, folder, display, status)
+                outcome = _train_rank(rank, folder, display, status)
             return together(transport, conclude)
 
 
-def _play(
+def _train_rank(
     rank: RankContext, folder: RunFolder, display: Display, status: RankStatus
 ) -> Outcome | None:
-    """A failure here is one rank's, and ends the job."""
+    """Runs this rank's role. An error here is on one rank only, so it aborts the whole job."""
     transport, carrier, device, routes, plan, dataset = rank
     model, role = plan.model, role_names(plan.job)[transport.rank]
     if not plan.job.memory.saves:
         keep_freed_memory()
     try:
-        # The chief reports a NaN loss; every rank's warnings would only bury that.
+        # The coordinator reports a NaN loss; every rank's warnings would only bury that.
         with ExitStack() as stack, device.current(), np.errstate(all="ignore"):
             run_io = None
             if transport.rank == 0:
                 show = stack.enter_context(display(plan))
                 run_io = stack.enter_context(folder.run_io(plan, show, threads_in_use()))
             weights = sum(parameter.nbytes for parameter in model.parameters)
-            status.monitor = MemoryMonitor(
-                device, weights * (model.holds_weights and device is HOST)
-            )
+            held = weights if model.holds_weights and device is HOST else 0
+            status.monitor = MemoryMonitor(device, held)
             members = plan.layout.process_groups
             groups = stack.enter_context(connected_groups(transport, carrier, routes, members))
             processor = RealProcessor(carrier)
-            playing = run_rank(processor, device, groups, plan, dataset, run_io, status)
-            outcome = transport.loop.run(_hearing_of_bad_data(rank, playing))
+            training = run_rank(processor, device, groups, plan, dataset, run_io, status)
+            outcome = transport.loop.run(_relaying_data_errors(rank, training))
             transport.loop.run(carrier.flush())
             return outcome
     except _ReportedError as error:
         abort(str(error), 2)
     except InputError as error:
         if transport.rank and plan.layout.reads_data(transport.rank):
-            _report_bad_data(rank, f"{role}: {error}")
+            _send_data_error(rank, f"{role}: {error}")
         end_job(f"{role}: {error}", 2)
     except (HetpsError, OSError) as error:
         end_job(f"{role}: {error}")
@@ -126,11 +125,11 @@ def _play(
 
 
 class _ReportedError(InputError):
-    """Another rank's, which rank 0 raises so that it can put the run's folder back first."""
+    """Another rank's error, which rank 0 raises so that it can restore the run's folder first."""
 
 
-async def _hearing_of_bad_data(
-    rank: RankContext, playing: Awaitable[Outcome | None]
+async def _relaying_data_errors(
+    rank: RankContext, training: Awaitable[Outcome | None]
 ) -> Outcome | None:
     """Each rank that reads data sends rank 0 one message: what was wrong, or at the end None."""
     transport = rank.transport
@@ -142,15 +141,15 @@ async def _hearing_of_bad_data(
 
     readers = [peer for peer in range(1, transport.size) if rank.plan.layout.reads_data(peer)]
     listeners = [transport.loop.spawn(listen(peer)) for peer in readers if not transport.rank]
-    outcome = await playing
+    outcome = await training
     if transport.rank in readers:
         Channel(transport, 0, USER).send(None)
     await wait_all(listeners)
     return outcome
 
 
-def _report_bad_data(rank: RankContext, message: str) -> None:
-    """Returns only if rank 0 has not ended the job in time."""
+def _send_data_error(rank: RankContext, message: str) -> None:
+    """Tells rank 0 of bad data, and returns only if rank 0 has not ended the job in time."""
     Channel(rank.transport, 0, USER).send(legible(message))
     deadline = time.monotonic() + _REPORTING_SECONDS
     while time.monotonic() < deadline:

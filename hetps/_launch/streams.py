@@ -1,4 +1,4 @@
-"""Output that outlives its reader. After `| head` has gone, a command goes on without it."""
+"""Standard output that survives a closed pipe, so that a command goes on after `| head` ends."""
 
 import os
 import select
@@ -23,12 +23,12 @@ def tolerating_closed_pipes() -> Iterator[None]:
 
 
 class _Stream:
-    """Discards what is written to it once nobody reads it."""
+    """Wraps a text stream, and discards what is written once nobody reads it."""
 
     def __init__(self, stream: TextIO, descriptor: int) -> None:
         self._stream = stream
         # A launcher that writes to a closed pipe dies of it, and takes its ranks along.
-        self._launchers = terminal.launcher_file(descriptor) if launcher() else None
+        self._launcher_file = terminal.launcher_file(descriptor) if launcher() else None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
@@ -48,7 +48,7 @@ class _Stream:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        if self._launchers and _is_closed_pipe(self._launchers):
+        if self._launcher_file and _is_closed_pipe(self._launcher_file):
             self._discard()
         try:
             yield
@@ -56,7 +56,7 @@ class _Stream:
             self._discard()
 
     def _discard(self) -> None:
-        self._launchers = None
+        self._launcher_file = None
         with Path(os.devnull).open("wb") as null:
             os.dup2(null.fileno(), self._stream.fileno())
 

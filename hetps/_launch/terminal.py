@@ -19,11 +19,8 @@ def columns() -> int | None:
         output = launcher_file(1)
         if not output or not str(output.readlink()).startswith(("/dev/pts/", "/dev/tty")):
             return None
-        descriptor = os.open(output, os.O_WRONLY | os.O_NOCTTY)
-        try:
-            return os.get_terminal_size(descriptor).columns or 80
-        finally:
-            os.close(descriptor)
+        with os.fdopen(os.open(output, os.O_WRONLY | os.O_NOCTTY), "wb") as terminal:
+            return os.get_terminal_size(terminal.fileno()).columns or 80
     except OSError:
         return None
 

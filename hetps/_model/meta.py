@@ -8,27 +8,21 @@ from typing import Any
 import numpy as np
 
 from hetps._core.devices import META, Array
+from hetps._model import interface
 from hetps._model.costs import LayerCost
-from hetps._model.interface import (
-    Activations,
-    Emit,
-    EquivalentLayer,
-    EvaluationSums,
-    Gradients,
-    Loss,
-    Model,
-    PassContext,
-    Stage,
-    Weights,
-)
+from hetps._model.interface import Activations, Emit, EvaluationSums, Gradients, Loss, PassContext
 from hetps._model.layout import Parameter
 
 
-class MetaModel(Model):
-    """Each layer has one flat parameter, and passes on one array of the right number of bytes."""
+class MetaModel(interface.Model):
+    """Stands in for a model in a simulation that only keeps time, as PyTorch's meta device does.
 
-    def __init__(self, model: Model, merged: bool = True) -> None:
-        """A split stage needs its weights as they are, not `merged`."""
+    It has the sizes of `model`, but computes nothing. Each layer passes on one shape-only array of
+    the right number of bytes.
+    """
+
+    def __init__(self, model: interface.Model, merged: bool = True) -> None:
+        """With `merged`, each layer has one flat parameter. A split stage needs them unmerged."""
         self.dtype, self.example, self.layers_using = model.dtype, model.example, model.layers_using
         self._original, self.fewest_samples = model, model.fewest_samples
 
@@ -36,28 +30,23 @@ class MetaModel(Model):
             size = sum(part.nbytes for part in parts) // self.dtype.itemsize
             return (Parameter(name, (size,), self.dtype),) if size else ()
 
-        self.layers = [
-            replace(
-                layer,
-                parameters=merge(f"layer {index}", layer.parameters)
-                if merged
-                else layer.parameters,
-                state=merge(f"state {index}", layer.state),
-            )
-            for index, layer in enumerate(model.layers)
-        ]
+        self.layers = []
+        for index, layer in enumerate(model.layers):
+            parameters = merge(f"layer {index}", layer.parameters) if merged else layer.parameters
+            state = merge(f"state {index}", layer.state)
+            self.layers.append(replace(layer, parameters=parameters, state=state))
         self.unsaved = frozenset(each.name for each in (*self.parameters, *self.state))
 
     def sizes(self) -> Sequence[LayerCost]:
         return self._original.profile.sizes
 
-    def _equivalents(self) -> Sequence[EquivalentLayer | None]:
+    def _equivalents(self) -> Sequence[interface.EquivalentLayer | None]:
         return self._original.equivalents
 
     def initial(self, parameter: Parameter) -> Array:
         return META.empty(parameter.shape, parameter.dtype)
 
-    def stage(self, layers: range, split: bool = False) -> Stage:
+    def stage(self, layers: range, split: bool = False) -> interface.Stage:
         return _MetaStage(self.profile.sizes[layers.stop - 1])
 
     def loss(
@@ -65,7 +54,9 @@ class MetaModel(Model):
     ) -> Loss:
         return Loss(META.empty((), self.dtype), outputs.arrays, len(targets))
 
-    def score(self, weights: Weights, inputs: Sequence[Array], targets: Array) -> EvaluationSums:
+    def score(
+        self, weights: interface.Weights, inputs: Sequence[Array], targets: Array
+    ) -> EvaluationSums:
         return EvaluationSums(math.nan, len(targets), None, len(targets))
 
     def check(self, inputs: Sequence[Array], targets: Array, source: str) -> None:
@@ -73,16 +64,18 @@ class MetaModel(Model):
 
 
 class _MetaStage:
+    """A stage whose output has the size of that of its `last` layer, and no contents."""
+
     def __init__(self, last: LayerCost) -> None:
         self._last = last
 
     def forward(
-        self, weights: Weights, inputs: Activations, context: PassContext
+        self, weights: interface.Weights, inputs: Activations, context: PassContext
     ) -> tuple[Activations, Any]:
         samples = len(inputs.arrays[0])
         each = math.ceil(self._last.leaving + self._last.carried / samples)
         return Activations((META.empty((samples, each), np.uint8),)), inputs.arrays
 
-    def backward(self, tape: Any, errors: Gradients, emit: Emit, context: PassContext) -> Gradients:
+    def backward(self, saved: Any, grads: Gradients, emit: Emit, context: PassContext) -> Gradients:
         emit(lambda gradients: [gradients[name] for name in gradients])
-        return tuple(tape)
+        return tuple(saved)

@@ -40,7 +40,7 @@ class Action(NamedTuple):
 
 @dataclass(frozen=True)
 class StagePosition:
-    """All that a schedule is told about the stage whose actions it orders."""
+    """A stage's place in its pipeline, and the minibatches to run. It is a schedule's input."""
 
     stage: int
     stages: int
@@ -77,7 +77,7 @@ class StagePosition:
 
 
 class PassKey(NamedTuple):
-    """Names a pass across all stages."""
+    """Identifies a pass across all stages, by its part of the model in place of its chunk."""
 
     work: Work
     minibatch: int
@@ -86,7 +86,7 @@ class PassKey(NamedTuple):
 
 
 class StageProgress:
-    """The passes that a stage has run or heard from, and so which of its actions are ready.
+    """Tracks the passes that a stage has run and received, and says which actions are ready.
 
     - A minibatch starts once the one `delay` before it has been updated.
     - A pass follows the same pass of the micro-batch before, so sums are always taken in one order.
@@ -95,7 +95,7 @@ class StageProgress:
     """
 
     def __init__(self, position: StagePosition, delay: int, splits_backward: bool) -> None:
-        self.position, self.delay = position, delay
+        self.position, self.delay, self.splits_backward = position, delay, splits_backward
         self.started = self.updated = position.minibatches.start - 1
         self._passes = position.microbatches * position.chunks * (2 + splits_backward)
         self._finished: Counter[int] = Counter()
@@ -108,9 +108,8 @@ class StageProgress:
         work, minibatch, microbatch, chunk = action
         if work is U:
             return minibatch == self.updated + 1 and self._finished[minibatch] == self._passes
-        if minibatch <= self.updated or not (
-            minibatch <= self.started or self.may_start(minibatch)
-        ):
+        may_run = minibatch <= self.started or self.may_start(minibatch)
+        if minibatch <= self.updated or not may_run:
             return False
         ended, part = self._outputs[minibatch], self.position.parts[chunk]
         source = self.position.source(action)
@@ -125,8 +124,13 @@ class StageProgress:
         """Takes the output of a pass that one of this stage's passes needs."""
         self._outputs[key.minibatch][key.work, key.microbatch, key.part] = output
 
+    def assume_input(self, action: Action) -> None:
+        """Counts the action's input as received, for a dry run of this stage alone."""
+        if (source := self.position.source(action)) is not None:
+            self.put(PassKey(*action[:3], source))
+
     def start(self, action: Action) -> Any:
-        """Returns the action's input, if it has one."""
+        """Marks an action as started, and returns its input if it has one."""
         self.started = max(self.started, action.minibatch)
         if (source := self.position.source(action)) is None:
             return None
@@ -135,6 +139,7 @@ class StageProgress:
         return given
 
     def finish(self, action: Action) -> PassKey:
+        """Marks an action as finished, and returns the key under which to pass on its output."""
         key = PassKey(*action[:3], self.position.parts[action.chunk])
         self.put(key)
         self._finished[action.minibatch] += 1
@@ -145,7 +150,10 @@ class StageProgress:
 
 
 class ActionQueue:
-    """One queue of actions. Those past a limit are stepped over, and kept for when it is raised."""
+    """A queue of a schedule's actions, drawn lazily.
+
+    Actions of minibatches past a limit are stepped over, and kept until the limit is raised.
+    """
 
     def __init__(self, actions: Iterable[Action], delay: int) -> None:
         self._actions, self._delay = iter(actions), delay

@@ -11,7 +11,7 @@ from hetps._pipeline.p2p import StageLinks
 
 
 class ActionSource(Protocol):
-    """A queue of a schedule, or the actions that a split stage's leader has chosen."""
+    """Gives a stage its actions: a schedule's queue, or the choices of a split stage's leader."""
 
     def head(self, limit: int) -> Action | None: ...
 
@@ -54,7 +54,7 @@ class StageLoop:
         self.stopped = self.busy = False
         self.became_idle = Signal()
         self._next: tuple[str, Action | None] = ("", None)
-        """The action that it last looked at, after what that waits for."""
+        """What the action that it last looked at is waiting for, and that action."""
 
     async def run(self, loop: Loop, trace: Callable[[str, float, int | None], None]) -> None:
         """`trace` takes the name, the start and the minibatch of a span that has just ended."""
@@ -93,9 +93,8 @@ class StageLoop:
     def _obstacle(self, action: Action) -> str | None:
         """What the action is waiting for, as the trace calls it."""
         # Before the input has come, so that fetching the weights overlaps the earlier stages.
-        if self.progress.may_start(action.minibatch) and (
-            obstacle := self._runner.prefetch(action.minibatch)
-        ):
+        starts = self.progress.may_start(action.minibatch)
+        if starts and (obstacle := self._runner.prefetch(action.minibatch)):
             return obstacle
         ready = not self._links or self.progress.is_ready(action)
         ready = ready and (action.work is not U or self._runner.can_update(action.minibatch))

@@ -14,7 +14,10 @@ _Header = tuple[PassKey, str, float] | None
 
 
 class StageLinks:
-    """A stage's channels to the stages with adjacent parts. It receives in the background."""
+    """A stage's channels to the stages that run the parts next to its own.
+
+    Its task `run` receives in the background, and hands what arrives to the stage's progress.
+    """
 
     def __init__(
         self,

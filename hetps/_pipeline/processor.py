@@ -14,7 +14,7 @@ _MOST_CREDIT_SECONDS = 2e-3  # The most oversleep that later emulated steps make
 
 
 class Processor(ABC):
-    """A rank's device, on the wall clock or on a simulation's."""
+    """Runs a rank's computations, and lets their time pass on a real or a virtual clock."""
 
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
@@ -29,7 +29,7 @@ class Processor(ABC):
 
 
 class RealProcessor(Processor):
-    """Emulates a slower device by sleeping after the work."""
+    """Computes on the wall clock, and emulates a slower device by sleeping after the work."""
 
     _overslept = _polling = 0.0
 

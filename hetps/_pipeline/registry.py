@@ -52,12 +52,13 @@ def register_schedule(name: str, schedule: Schedule) -> None:
         raise InputError(f"name the schedule in small letters, digits, - and _, not {name!r}")
     if name in SCHEDULES or name in _registered:
         raise InputError(f"the name {name!r} is taken by another schedule; choose another")
-    _registered[name] = _proved(name, schedule)
+    _registered[name] = _proved(name, _as_schedule(name, schedule))
 
 
 def find(name: str) -> Schedule:
+    """The schedule that `pipeline.schedule` names: built in, registered, or "module:name"."""
     if ":" in name:
-        return _proved(name, references.load(name, "pipeline.schedule"))
+        return _proved(name, _as_schedule(name, references.load(name, "pipeline.schedule")))
     if name not in (known := SCHEDULES | _registered):
         raise InputError(
             f"pipeline.schedule cannot be {name!r}. {suggest(name, known)} Name one of your own as "
@@ -77,10 +78,15 @@ def check(name: str, pipeline: Pipeline, stages: int) -> None:
         raise InputError(f'the schedule "{name}" cannot run this job: {error}.') from None
 
 
-@cache
-def _proved(name: str, given: object) -> Schedule:
+def _as_schedule(name: str, given: object) -> Schedule:
     if not isinstance(given, Schedule):
         raise InputError(f"the schedule {name!r} is a {type(given).__name__}, not a hetps.Schedule")
+    return given
+
+
+@cache
+def _proved(name: str, given: Schedule) -> Schedule:
+    """A user's schedule, proved on small pipelines and wrapped so that each action is validated."""
 
     def order(position: StagePosition) -> Queues:
         return [_validated(queue, position) for queue in given.order(position)]

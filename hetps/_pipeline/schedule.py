@@ -1,21 +1,11 @@
-"""A schedule, and all that follows from its actions."""
+"""Schedules, and the traits that follow from their actions: delay, memory and idle time."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from hetps._pipeline.actions import (
-    Action,
-    ActionQueue,
-    B,
-    F,
-    PassKey,
-    StagePosition,
-    StageProgress,
-    U,
-    W,
-)
+from hetps._pipeline.actions import Action, ActionQueue, B, F, StagePosition, StageProgress, U, W
 from hetps._pipeline.timetable import ScheduleError, Slot, timetable
 
 Queues = Sequence[Iterable[Action]]
@@ -75,7 +65,7 @@ class Schedule:
 
 
 class Traits(NamedTuple):
-    """What holds for a schedule on any pipeline."""
+    """The properties of a schedule that hold on any pipeline."""
 
     dynamic: bool
     """It has several queues, so the timing decides the order."""
@@ -99,14 +89,16 @@ def traits_of(schedule: Schedule) -> Traits:
     placement = tuple(schedule.placement(_STAGES, _CHUNKS))
     queues = schedule(StagePosition(0, _STAGES, range(1, 2), _MICROBATCHES, placement))
     actions = [action for queue in queues for action in queue]
-    return Traits(
-        len(queues) > 1, any(a.microbatch for a in actions), any(a.work is W for a in actions)
-    )
+    splits_backward = any(action.work is W for action in actions)
+    return Traits(len(queues) > 1, any(action.microbatch for action in actions), splits_backward)
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """A schedule with a job's settings. Its methods take a worker's number of stages."""
+    """A schedule together with a job's settings. Its methods take a worker's number of stages.
+
+    `in_flight` is Nm, and `pieces` is `pipeline.microbatches`, which not every schedule uses.
+    """
 
     schedule: Schedule
     in_flight: int = _STAGES
@@ -197,8 +189,8 @@ class Pipeline:
         queues, last = [ActionQueue(o, self.in_flight) for o in orders], position.minibatches[-1]
         while heads := [(queue, action) for queue in queues if (action := queue.head(last))]:
             for _, action in heads:
-                if action.work is F and (source := position.source(action)) is not None:
-                    progress.put(PassKey(*action[:3], source))
+                if action.work is F:
+                    progress.assume_input(action)
             queue, action = next((head for head in heads if progress.is_ready(head[1])), heads[0])
             queue.remove(action)
             progress.start(action)
@@ -208,13 +200,14 @@ class Pipeline:
     def play(
         self, stages: int, minibatches: range, joint_updates: bool = False
     ) -> list[list[Slot]]:
+        """The timetable of these minibatches. It raises `ScheduleError` if they deadlock."""
         progress = [self.progress(stage, stages, minibatches) for stage in range(stages)]
-        return timetable(self.schedule, progress, self.traits.splits_backward, joint_updates)
+        return timetable(self.schedule, progress, joint_updates)
 
 
 @cache
 def _bubble(schedule: Schedule, joint_updates: bool) -> float | None:
-    """None if it deadlocks."""
+    """The idle time of a typical pipeline, as a share of 1F1B's. None if it deadlocks."""
     try:
         rows = (typical := Pipeline(schedule)).play(_STAGES, range(1, 4), joint_updates)
     except ScheduleError:

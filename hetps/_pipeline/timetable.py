@@ -8,6 +8,7 @@ from hetps._pipeline.actions import Action, ActionQueue, B, StagePosition, Stage
 
 Slot = tuple[int, int, Action]
 """The ticks at which an action starts and ends."""
+_Order = Callable[[StagePosition], Sequence[Iterable[Action]]]
 
 
 class ScheduleError(InputError):
@@ -15,10 +16,7 @@ class ScheduleError(InputError):
 
 
 def timetable(
-    order: Callable[[StagePosition], Sequence[Iterable[Action]]],
-    stages: Sequence[StageProgress],
-    splits_backward: bool,
-    joint_updates: bool = False,
+    order: _Order, stages: Sequence[StageProgress], joint_updates: bool
 ) -> list[list[Slot]]:
     """Each stage's actions. A pass takes one tick, a whole backward pass two, and an update none.
 
@@ -28,6 +26,7 @@ def timetable(
     queues = [[ActionQueue(q, each.delay) for q in order(each.position)] for each in stages]
     rows: list[list[Slot]] = [[] for _ in stages]
     last, about_to_update = stages[0].position.minibatches[-1], [0] * len(stages)
+    backward_ticks = 1 if stages[0].splits_backward else 2
 
     def heads(stage: int) -> Iterator[tuple[ActionQueue, Action]]:
         return ((queue, action) for queue in queues[stage] if (action := queue.head(last)))
@@ -45,7 +44,7 @@ def timetable(
                     continue
             queue.remove(action)
             stages[stage].start(action)
-            ticks = 0 if action.work is U else 1 + (action.work is B and not splits_backward)
+            ticks = {U: 0, B: backward_ticks}.get(action.work, 1)
             rows[stage].append((tick, tick + ticks, action))
             if not ticks:
                 finish(stages[stage], action)

@@ -93,7 +93,7 @@ def test_the_traits_that_follow_from_the_actions_are_the_published_ones(name, de
         ("gpipe", [1] * 4, [6] * 4),
         ("1f1b", [1] * 4, [4, 3, 2, 1]),
         ("zero-bubble", [1] * 4, [4] * 4),
-        ("zero-bubble-v", [1] * 4, [8] * 4),
+        ("zero-bubble-v", [1] * 4, [7, 8, 8, 8]),  # Stage 0 would warm up with 7, but has only 6.
         ("pipedream", [4, 3, 2, 1], [4, 3, 2, 1]),
         ("2bw", [2] * 4, [4, 3, 2, 1]),
     ],
@@ -183,6 +183,7 @@ def flushed(change, **options):
         (flushed(lambda each, _: each, placement=lambda n, _: range(n)[::-1]), "stage 0 must"),
         (hetps.Schedule(lambda stage: [passes(stage, 1)]), "never updates"),
         (passes, "is a function, not a hetps.Schedule"),
+        ([passes], "is a list, not a hetps.Schedule"),
     ],
 )
 def test_a_faulty_schedule_is_refused_when_it_is_registered(schedule, message):

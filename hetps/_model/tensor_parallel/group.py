@@ -14,18 +14,23 @@ from hetps._core.devices import Array, device_of
 from hetps._model.tensor_parallel.types import TensorLayout, portions
 
 Region = tuple[slice, slice]
-"""Samples and channels."""
+"""A range of samples and a range of channels."""
 
 
 class TensorParallelGroup:
-    """One device's view of a split stage. `shares` has each device's share of the work."""
+    """The devices of a split stage, as one of them sees them, and their collectives.
+
+    `shares` has each device's share of the work, and `me` is this one's rank. Rank 0 is the leader.
+    The methods block, and every member must call them in the same order.
+    """
 
     def __init__(self, group: ProcessGroup, shares: Sequence[float]) -> None:
         self._group, self.shares, self.me = group, shares, group.rank
         self.samples = 0
-        """Of the micro-batch at hand."""
+        """The number of samples in the current micro-batch."""
 
     def region(self, layout: TensorLayout, channels: int, member: int | None = None) -> Region:
+        """The part of an activation that a member holds in `layout`; by default, this one's."""
         member = self.me if member is None else member
         rows = slice(0, 0 if layout is TensorLayout.LEADER and member else self.samples)
         if layout is TensorLayout.BATCH:
@@ -37,7 +42,10 @@ class TensorParallelGroup:
     def change(
         self, x: Array, source: TensorLayout, target: TensorLayout, shape: Sequence[int]
     ) -> Array:
-        """`shape` is that of one whole sample. Only what a device lacks travels."""
+        """Redistributes `x` from one layout to another. Only what a device lacks travels.
+
+        `shape` is that of one whole sample.
+        """
         channels, *rest = shape
         if source is target:
             return x
@@ -59,15 +67,17 @@ class TensorParallelGroup:
         return result
 
     def sum(self, x: Array) -> Array:
-        """The same bits on every device. It may overwrite `x`."""
+        """An all-reduce, which gives every device the same bits. It may overwrite `x`."""
         flat = x.reshape(-1)
         self._run("all_reduce", flat, flat)
         return flat.reshape(x.shape)
 
     def broadcast(self, flat: Array) -> None:
+        """Overwrites `flat` with the leader's."""
         self._run("broadcast", flat[:0] if self.me else flat, flat)
 
     def reduce(self, flat: Array) -> None:
+        """Overwrites the leader's `flat` with the sum over all devices."""
         self._run("reduce", flat, flat[:0] if self.me else flat)
 
     def _run(self, name: str, x: Array, out: Array, lengths: list[int] | None = None) -> None:
