@@ -31,8 +31,7 @@ def test_bsp_by_all_reduce_equals_one_process(tmp_path, tables):
     assert result.returncode == 0, result.stderr
     expected = reference.delayed_descent(START, X, Y, [9], 12, lambda *_: 1, 0.05, 0.5, clip=0.4)
     assert_close(run.weights, expected)
-    through_shared_memory = '"ring":false' in (run.folder / "record.jsonl").read_text()
-    assert through_shared_memory == (len(run.history.totals) > 1)
+    assert '"algorithm":"direct"' in (run.folder / "record.jsonl").read_text()
     assert audit(run.folder, run.attempts, True)[-1].claim.endswith("bit for bit")
 
 

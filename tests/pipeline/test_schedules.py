@@ -12,7 +12,7 @@ from hetps._pipeline.registry import SCHEDULES
 from hetps._pipeline.schedule import Pipeline
 
 import reference
-from support import CHUNKED, START, X, Y, assert_close, simulated, worker, write_job
+from support import CHUNKED, ROOT, START, X, Y, assert_close, simulated, worker, write_job
 
 DEEP = {"sizes": [5, *[4] * 7, 3], "init": None}
 
@@ -195,3 +195,11 @@ def test_a_users_schedule_is_proved_again_on_the_jobs_pipeline(tmp_path):
     hetps.register_schedule("mine", flushed(lambda each, _: each[:16]))
     with pytest.raises(InputError, match="2 stages and 9 micro-batches"):
         simulated(tmp_path, pipeline={"schedule": "mine", "microbatches": 9})
+
+
+def test_the_schedule_in_the_manual_trains_by_its_modules_name(tmp_path):
+    page = (ROOT / "docs/how-to/write-a-schedule.md").read_text()
+    (tmp_path / "my_schedules.py").write_text(page.split("```python")[1].split("```")[0])
+    run = simulated(tmp_path, [worker(3)], pipeline={"schedule": "my_schedules:eager"})
+    assert_close(run.weights, reference.delayed_descent(START, X, Y, [4], 12, lambda *_: 1, 0.05))
+    assert (run.summary["activations_held"], run.failures()) == ([4, 3, 1], {})
