@@ -84,12 +84,12 @@ def leftovers(folder, shared_before):
     return [*found, *set(Path("/dev/shm").iterdir()) - shared_before]
 
 
-def trial(ranks, settings, weights, seconds, dice, while_saving):
+def trial(ranks, settings, weights, seconds, rng, while_saving):
     """What came of one kill; None if the job was over first."""
     shared = set(Path("/dev/shm").iterdir())
     with training(settings) as (job, folder):
-        processes, victim = started(job, ranks), dice.randrange(ranks)
-        time.sleep(dice.uniform(0, seconds * (0.6 if while_saving else 1)))
+        processes, victim = started(job, ranks), rng.randrange(ranks)
+        time.sleep(rng.uniform(0, seconds * (0.6 if while_saving else 1)))
         draft = folder / "run/checkpoints/draft"
         while while_saving and job.poll() is None and not draft.exists():
             time.sleep(2e-4)
@@ -117,7 +117,7 @@ def trial(ranks, settings, weights, seconds, dice, while_saving):
 
 
 def main(kills=100, seed=0):
-    dice, failed = random.Random(seed), 0
+    rng, failed = random.Random(seed), 0
     columns = ("kills", "while saving", "named", "from a checkpoint", "failed")
     heading("job", *columns)
     for number, (name, (ranks, repeats, settings)) in enumerate(METHODS.items()):
@@ -126,7 +126,7 @@ def main(kills=100, seed=0):
         (weights, seconds), tally = undisturbed(ranks, settings), Counter()
         while tally["kills"] < wanted:
             aimed = (tally["kills"] + number) % 2 == 0
-            tally.update(trial(ranks, settings, weights if repeats else None, seconds, dice, aimed))
+            tally.update(trial(ranks, settings, weights if repeats else None, seconds, rng, aimed))
         row(name, *(tally[column] for column in columns))
         failed += tally["failed"]
     return bool(failed)

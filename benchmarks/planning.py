@@ -178,20 +178,20 @@ def layouts(slowdowns, samples):
     """The grid: ways to group the devices, with cuts and batches in proportion to their speeds."""
     fast = sorted(slowdowns)
     half = len(fast) // 2
-    for teams in (
+    for groups in (
         [[each] for each in fast],
         [fast],
         [fast[:half], fast[half:]],
         [fast[0::2], fast[1::2]],
         [[each] for each in fast[:-1]],
     ):
-        total, tables = sum(1 / each for team in teams for each in team), []
-        for team in teams:
-            own, cuts = sum(1 / each for each in team), [0]
-            for n in range(1, len(team)):
-                ideal = round((len(SIZES) - 2) * sum(1 / each for each in team[:n]) / own)
-                cuts.append(min(max(2 * ideal, cuts[-1] + 2), LAYERS - 1 - 2 * (len(team) - n)))
-            tables.append(worker(*team, cuts=cuts[1:], batch_size=round(samples * own / total)))
+        total, tables = sum(1 / each for group in groups for each in group), []
+        for group in groups:
+            own, cuts = sum(1 / each for each in group), [0]
+            for n in range(1, len(group)):
+                ideal = round((len(SIZES) - 2) * sum(1 / each for each in group[:n]) / own)
+                cuts.append(min(max(2 * ideal, cuts[-1] + 2), LAYERS - 1 - 2 * (len(group) - n)))
+            tables.append(worker(*group, cuts=cuts[1:], batch_size=round(samples * own / total)))
         yield tables
 
 
@@ -205,8 +205,8 @@ def gain(clusters=UNEQUAL):
         samples, half = 64 * len(slowdowns), len(slowdowns) // 2
         tables = BASE | {"sync": {"mode": mode}, "train": {"steps": 32, "batch_size": samples // 2}}
         cuts = [2 * round((len(SIZES) - 2) * n / half) for n in range(1, half)]
-        teams = [worker(*slowdowns[:half], cuts=cuts), worker(*slowdowns[half:], cuts=cuts)]
-        equal, cluster, planned = written(tables | {"worker": teams}), next(names), next(names)
+        groups = [worker(*slowdowns[:half], cuts=cuts), worker(*slowdowns[half:], cuts=cuts)]
+        equal, cluster, planned = written(tables | {"worker": groups}), next(names), next(names)
         hetps("profile", equal, "--out", cluster)
         hetps("plan", equal, "--cluster", cluster, "--out", planned)
         grid = []

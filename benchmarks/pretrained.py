@@ -26,7 +26,7 @@ SETTINGS = [f"train.steps={STEPS}", "optimizer.lr_schedule=constant", *sys.argv[
 job = job_file.load(Path(sys.argv[1]), SETTINGS)
 WITHOUT_DROPOUT = f"""
 import torch
-from hetps._job import references
+from hetps._formats import references
 def build():
     model = references.load({job.model.torch!r}, "model.torch")()
     for part in model.modules():

@@ -17,7 +17,7 @@ SHAPES = {
 }
 
 
-def ways(batch):
+def layouts(batch):
     """All are synchronous, and take the same samples in a round."""
     split = {"devices": [["cpu", "cpu"]], "slowdown": [[FAST, SLOW]], "batch_size": batch}
     chain = {"devices": ["cpu", "cpu"], "slowdown": [FAST, SLOW], "batch_size": batch}
@@ -35,7 +35,7 @@ def ways(batch):
 
 
 on_one_core()
-heading("samples/s", *ways(4), "planned / even")
+heading("samples/s", *layouts(4), "planned / even")
 for label, (sizes, batch, recompute) in SHAPES.items():
     job = BASE | {"model": {"sizes": sizes}, "data": BASE["data"] | {"shape": sizes[:1]}}
     job |= {"train": {"steps": 12}, "memory": {"recompute": recompute}}
@@ -48,7 +48,7 @@ for label, (sizes, batch, recompute) in SHAPES.items():
             )
             for workers, n in options
         )
-        for name, options in ways(batch).items()
+        for name, options in layouts(batch).items()
     }
     gain = speeds["planned split"] / speeds["even split"]
     row(label.strip(), *(f"{speed:,.0f}" for speed in speeds.values()), f"{gain:.2f}")

@@ -107,21 +107,16 @@ def checkpoints():
     """One a minute costs less than the machine's noise, so it is measured sixty times as often."""
     settings = ["model.sizes=[64,2048,2048,10]", "optimizer.name=adam", "train.max_seconds=15"]
     settings += ["train.steps=1000000", "train.eval_every=1000000"]
-    costs = []
+    saving, costs = [f"checkpoint.every_minutes={1 / 60}", "checkpoint.keep=99"], []
     heading(
         "samples/s without", "with one a second", "checkpoints", "MB each", "seconds lost to each"
     )
     for _ in range(4):
         with watched(*settings) as (run, _):
             plain = json.loads((run / "summary.json").read_text())["samples_per_second"]
-        with watched(*settings, f"checkpoint.every_minutes={1 / 60}", "checkpoint.keep=99") as (
-            run,
-            _,
-        ):
-            summary, saved = (
-                json.loads((run / "summary.json").read_text()),
-                [*run.glob("checkpoints/*")],
-            )
+        with watched(*settings, *saving) as (run, _):
+            summary = json.loads((run / "summary.json").read_text())
+            saved = [*run.glob("checkpoints/*")]
             size = sum(path.stat().st_size for path in saved[0].iterdir()) / 1e6
         during = len(saved) - 1  # The last comes after the clock has stopped.
         costs.append((summary["seconds"] - summary["samples"] / plain) / during)

@@ -19,12 +19,12 @@ def _save(figure, path, timing):
 
 
 def against_nm(results, path, timing):
-    """`results[model][team][Nm]` is a summary."""
+    """`results[model][gpus][Nm]` is a summary."""
     figure, grid = _panels(2, len(results), 5.6)
-    for (speed, busy), (model, teams) in zip(grid.T, results.items(), strict=True):
-        for team, runs in teams.items():
+    for (speed, busy), (model, workers) in zip(grid.T, results.items(), strict=True):
+        for gpus, runs in workers.items():
             speed.plot(
-                [*runs], [run["samples_per_second"] for run in runs.values()], ".-", label=team
+                [*runs], [run["samples_per_second"] for run in runs.values()], ".-", label=gpus
             )
             shares = [100 * max(run["utilisation"][:4]) for run in runs.values()]
             busy.plot([*runs], shares, ".-")

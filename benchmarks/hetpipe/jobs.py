@@ -23,18 +23,18 @@ ALLOCATIONS = {
 
 
 class Jobs:
+    """Makes the jobs of one model on a cluster, each with its best order of devices and cuts."""
+
     def __init__(self, model, cluster):
         self.path, self.cluster = Path(__file__).with_name(f"{model}.toml"), cluster
         self.profile = load(job_file.load(self.path), timing_only=True)[1].profile
         self._topology = Topology(cluster, self.profile)
-        firsts = {placement.host: placement for placement in reversed(self._topology.devices)}
-        self._placements = dict(
-            zip("VRGQ", (firsts[host.name] for host in cluster.host), strict=True)
-        )
+        firsts = {device.host: device for device in reversed(self._topology.devices)}
+        self._devices = dict(zip("VRGQ", (firsts[host.name] for host in cluster.host), strict=True))
 
-    def hetpipe(self, teams, Nm, local=False):
+    def hetpipe(self, layout, Nm, local=False):
         """With a server on each host that is used. None if a device's memory is too small."""
-        job = self._laid_out(teams, [f"pipeline.Nm={Nm}"])
+        job = self._laid_out(layout, [f"pipeline.Nm={Nm}"])
         if job is None:
             return None
         hosts = tuple(dict.fromkeys(host for worker in job.worker for host in worker.hosts))
@@ -57,25 +57,23 @@ class Jobs:
                 return job
         return None
 
-    def _laid_out(self, teams, settings):
+    def _laid_out(self, layout, settings):
         job = job_file.load(self.path, settings)
         workload, size = StageWorkload.of(job), job.train.batch_size
 
         @cache
-        def worker(team):
-            orders = dict.fromkeys(permutations(self._placements[letter] for letter in team))
+        def worker(letters):
+            orders = dict.fromkeys(permutations(self._devices[letter] for letter in letters))
             pipelines = (
                 PipelineCostModel(self._topology, order, workload, size) for order in orders
             )
             best = min(pipelines, key=PipelineCostModel.slowest)
             if (cuts := best.cuts()) is None:
                 return None
-            devices = tuple(
-                self._topology.kinds[placement.kind].device for placement in best.placements
-            )
+            devices = tuple(self._topology.kinds[each.kind].device for each in best.placements)
             return on_placements(WorkerConfig(devices, cuts=cuts, batch_size=size), best.placements)
 
-        if None in (workers := tuple(map(worker, teams))):
+        if None in (workers := tuple(map(worker, layout))):
             return None
         hardware = {kind.name: kind.hardware for kind in self.cluster.kind if kind.hardware}
         return replace(job, worker=workers, plan=PlanConfig(hardware=hardware))

@@ -75,10 +75,10 @@ def run(name, job):
     return json.loads(summary.read_text())
 
 
-def by_nm(jobs, teams, local=False):
+def by_nm(jobs, workers, local=False):
     """For each Nm that fits in memory."""
-    name = "-".join([jobs.path.stem, *teams, *["local"] * local])
-    fitting = {Nm: job for Nm in IN_FLIGHT if (job := jobs.hetpipe(teams, Nm, local))}
+    name = "-".join([jobs.path.stem, *workers, *["local"] * local])
+    fitting = {Nm: job for Nm in IN_FLIGHT if (job := jobs.hetpipe(workers, Nm, local))}
     return {Nm: run(f"{name}-Nm{Nm}", job) for Nm, job in fitting.items()}
 
 
@@ -109,16 +109,16 @@ def show(title, heading, *rows):
 
 
 def one_worker():
-    teams = ("VVVV", "RRRR", "GGGG", "QQQQ", "VRGQ", "VVQQ", "RRGG")
+    workers = ("VVVV", "RRRR", "GGGG", "QQQQ", "VRGQ", "VVQQ", "RRGG")
     results = {
-        m: {team: by_nm(jobs, [team], local=True) for team in teams} for m, jobs in models.items()
+        m: {gpus: by_nm(jobs, [gpus], local=True) for gpus in workers} for m, jobs in models.items()
     }
 
     def cell(runs):
         (speed, Nm), first = best(runs), runs.get(1, {}).get("samples_per_second", math.nan)
         return f"{first:.0f}, and {speed:.0f} at Nm = {Nm}; {max(runs, default=0)} fit"
 
-    rows = ([team, *(cell(each[team]) for each in results.values())] for team in teams)
+    rows = ([gpus, *(cell(each[gpus]) for each in results.values())] for gpus in workers)
     show("One virtual worker: images/s at Nm = 1, and at its best", ["GPUs", *models], *rows)
     figures.against_nm(results, args.out / "one-worker.svg", timing)
 
@@ -127,8 +127,8 @@ def allocation():
     speeds, notes = {}, {}
     for model, jobs in models.items():
         speeds[model] = dict(baselines(jobs, "VRGQ"))
-        for name, teams in ALLOCATIONS.items():
-            speeds[model][name], Nm = best(by_nm(jobs, teams, local=name == "ED-local"))
+        for name, workers in ALLOCATIONS.items():
+            speeds[model][name], Nm = best(by_nm(jobs, workers, local=name == "ED-local"))
             notes[model, name] = f", Nm = {Nm}"
         for name, mode in (("hetps plan, bsp", "bsp"), ("hetps plan, wsp", "wsp")):
             job = job_file.load(
@@ -151,8 +151,8 @@ def growth():
     steps = {"V": ["VVVV"], "VR": ["VR"] * 4, "VRQ": ["VRQ"] * 4, "VRGQ": ["VRGQ"] * 4}
     speeds = {model: {} for model in models}
     for model, jobs in models.items():
-        for letters, teams in steps.items():
-            found = [*baselines(jobs, letters), ("ED-local", best(by_nm(jobs, teams, True))[0])]
+        for letters, workers in steps.items():
+            found = [*baselines(jobs, letters), ("ED-local", best(by_nm(jobs, workers, True))[0])]
             for method, speed in found:
                 speeds[model].setdefault(method, {})[f"{4 * len(letters)} {letters}"] = speed
     rows = [
@@ -169,8 +169,8 @@ def scaled_down(small):
     pairs = [each.profile.columns for each in (small, models["VGG-19"])]
     work, size = (pairs[0][key].sum() / pairs[1][key].sum() for key in ("operations", "weights"))
 
-    def slower(wire):
-        return replace(wire, bandwidth=Rate(wire.bandwidth * size))
+    def slower(link):
+        return replace(link, bandwidth=Rate(link.bandwidth * size))
 
     kinds = (
         replace(k, flops=Flops(k.flops * work), memory_bandwidth=Rate(k.memory_bandwidth * size))
@@ -246,10 +246,8 @@ if len(cluster.host) != 4 or any(
     parser.error("the studies need four hosts, each with four devices of one kind")
 models = {title: Jobs(stem, cluster) for title, stem in MODELS.items()}
 args.out.mkdir(parents=True, exist_ok=True)
-stamp, terms = (
-    args.out / "terms.txt",
-    repr([timing, cluster, *(j.path.read_text() for j in models.values())]),
-)
+stamp = args.out / "terms.txt"
+terms = repr([timing, cluster, *(j.path.read_text() for j in models.values())])
 if stamp.exists() and stamp.read_text() != terms:
     parser.error(f"{args.out} holds runs on other terms; name another folder with --out")
 stamp.write_text(terms)

@@ -18,7 +18,7 @@ import models
 import reference
 from support import ROOT, X, Y, assert_close, simulated, worker
 
-EQUIVALENTS = runpy.run_path(str(ROOT / "examples/twins.py"))
+EQUIVALENTS = runpy.run_path(str(ROOT / "examples/pytorch_equivalents.py"))
 MODELS = Path(models.__file__)
 
 
