@@ -61,7 +61,7 @@ def test_the_commands_run(page, tmp_path, monkeypatch):
 
 
 def test_every_other_command_has_valid_arguments(monkeypatch):
-    for command in _cli._COMMANDS:
+    for command in _cli._COMMANDS.values():
         monkeypatch.setattr(command, "run", lambda args: 0)
     lines = [shlex.join(words) for page in DOCS for words in commands(page)]
     found = [re.match(r"(?:(?:mpirun|srun) .*?)?(?<!\S)hetps (.+)", line) for line in lines]

@@ -4,47 +4,25 @@ Each subcommand is a module. Its docstring is its help text, `add` declares its 
 returns its exit status. The work itself is done in the packages below this one.
 """
 
-import argparse
 import io
 import socket
 import sys
 import time
 from collections.abc import Sequence
-from typing import NoReturn
+from importlib import import_module
 
 from hetps import __version__
-from hetps._cli import (
-    audit,
-    bench,
-    compare,
-    demo,
-    doctor,
-    init,
-    plan,
-    profile,
-    report,
-    sweep,
-    train,
-)
+from hetps._cli.options import Parser
 from hetps._comm.transport import supervisor
 from hetps._comm.transport.world import is_first_rank, launcher
 from hetps._core.errors import HetpsError, InputError
 from hetps._core.processes import exit_as_error
 from hetps._launch import streams
 
-_COMMANDS = (demo, init, train, audit, profile, plan, sweep, bench, compare, report, doctor)
-
-
-class _Parser(argparse.ArgumentParser):
-    """An argument parser that raises `InputError`, and prints help on the first rank only."""
-
-    def error(self, message: str) -> NoReturn:
-        usage = " ".join(self.format_usage().split())
-        raise InputError(f"{message}\n{usage}")
-
-    def print_help(self, file: object = None) -> None:
-        if is_first_rank():
-            super().print_help()
+_NAMES = "demo init train audit profile plan sweep bench compare report doctor"
+_COMMANDS = {name: import_module(f"{__name__}.{name}") for name in _NAMES.split()}
+_SERIAL = {"init", "audit", "plan", "compare", "report"}
+"""Under a launcher, these commands run on the first rank alone."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -64,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(words: list[str]) -> int:
-    parser = _Parser(
+    parser = Parser(
         prog="hetps",
         description="Train one model across unequal devices, and benchmark collectives.",
         epilog="Under mpirun or srun a command uses the ranks it is given; else it starts its own.",
@@ -72,11 +50,9 @@ def _run(words: list[str]) -> int:
     parser.add_argument("--version", action="version", version=f"hetps {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", dest="command")
     by_name = {}
-    for module in _COMMANDS:
-        name, summary = module.__name__.rpartition(".")[2], module.__doc__
-        by_name[name] = commands.add_parser(
-            name, help=summary, description=summary, allow_abbrev=False
-        )
+    for name, module in _COMMANDS.items():
+        text = module.__doc__
+        by_name[name] = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         by_name[name].set_defaults(run=module.run, words=words, main=main)
         module.add(by_name[name])
     try:
@@ -86,13 +62,14 @@ def _run(words: list[str]) -> int:
         if args.command is None:
             parser.print_help()
             return 2
+        if args.command in _SERIAL and not is_first_rank():
+            return 0
         with exit_as_error():
-            status: int = args.run(args)
+            return int(args.run(args))
     except HetpsError as error:
         return _report(error)
     except KeyboardInterrupt:
         return 130
-    return status
 
 
 def _report(error: HetpsError) -> int:

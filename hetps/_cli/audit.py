@@ -7,31 +7,23 @@ from pathlib import Path
 
 from hetps._audit import history
 from hetps._audit.folder import audit
-from hetps._comm.transport.world import is_first_rank
+from hetps._cli import options
 from hetps._core.errors import HetpsError, count
 
 _PROBLEMS_SHOWN = 5
 
 
-def add(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, metavar="DIR", help="the run's folder")
-    parser.add_argument(
-        "--versions", action="store_true", help="print what each minibatch saw, as JSON Lines"
-    )
-    parser.add_argument(
-        "--replay", action="store_true", help="recompute the run serially, and compare the weights"
-    )
+def add(parser: options.Parser) -> None:
+    parser.option("folder", "DIR", Path, "the run's folder")
+    parser.switch("--versions", "print what each minibatch saw, as JSON Lines")
+    parser.switch("--replay", "recompute the run serially, and compare the weights")
 
 
 def run(args: argparse.Namespace) -> int:
-    if not is_first_rank():
-        return 0
     attempts = history.load(args.folder)
     findings = audit(args.folder, attempts, args.replay)
     if args.versions:
-        sys.stdout.writelines(
-            json.dumps(version) + "\n" for attempt in attempts for version in attempt.versions()
-        )
+        sys.stdout.writelines(f"{json.dumps(v)}\n" for each in attempts for v in each.versions())
     for finding in findings:
         if finding.passed and not args.versions:
             print(f"ok      {finding.topic}: {finding.claim}")

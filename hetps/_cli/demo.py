@@ -3,6 +3,7 @@
 import argparse
 import shlex
 
+from hetps._cli import options
 from hetps._cli.doctor import describe_extension
 from hetps._cli.init import TEMPLATES
 from hetps._comm.transport.world import is_first_rank, launcher
@@ -10,24 +11,18 @@ from hetps._core.errors import InputError
 from hetps._train.folder import default_name
 
 
-def add(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--out", metavar="DIR", help="a new folder for the run (default: runs/demo)"
-    )
+def add(parser: options.Parser) -> None:
+    parser.option("--out", "DIR", str, "a new folder for the run (default: runs/demo)")
 
 
 def run(args: argparse.Namespace) -> int:
     out, job = args.out or str(default_name("demo")), str(TEMPLATES["digits"])
-    started = launcher()
+    train = ["train", job, "--out", out, *(_fit_to(given.size) if (given := launcher()) else ())]
+    bench = shlex.split("bench all_reduce --impl hetps,mpi -b 8 -e 32M -f 16")
     steps = {
-        "Train two pipelines of unequal speed under a staleness bound": [
-            *("train", job, "--out", out),
-            *(_fit_to(started.size) if started else ()),
-        ],
+        "Train two pipelines of unequal speed under a staleness bound": train,
         "Audit what every minibatch saw": ["audit", out, "--replay"],
-        "Time all-reduce beside MPI's": shlex.split(
-            "bench all_reduce --impl hetps,mpi -b 8 -e 32M -f 16"
-        ),
+        "Time all-reduce beside MPI's": bench,
     }
     for number, (title, words) in enumerate(steps.items(), 1):
         if is_first_rank():

@@ -1,4 +1,4 @@
-"""A job in words, for the start of a run and for --dry-run."""
+"""Describes a job and its result in words, for `train`, `plan` and `sweep`."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,7 @@ _MOST_DRAWN, _MOST_SHOWN = 2048, 8
 
 
 def overview(plan: ExecutionPlan) -> Iterator[str]:
+    """The lines that a run prints as it starts: its ranks, settings, staleness and memory."""
     job, rule = plan.job, plan.rule
     stages = sorted({worker.stages for worker in plan.layout.workers})
     depth = count(stages[0], "stage") if len(stages) == 1 else f"{stages[0]} to {stages[-1]} stages"
@@ -47,11 +48,8 @@ def overview(plan: ExecutionPlan) -> Iterator[str]:
         yield f"{role_names(job)[rank]} {words}, to hold {Bytes(plan.memory[rank])}"
     for number, worker in enumerate(job.worker[:_MOST_SHOWN]):
         if isinstance(worker.splits, dict):
-            ratios = (
-                " : ".join(f"{n:g}" for n in own)
-                for own in worker.shares or ()
-                if isinstance(own, tuple)
-            )
+            splits = (own for own in worker.shares or () if isinstance(own, tuple))
+            ratios = (" : ".join(f"{n:g}" for n in own) for own in splits)
             types = listed([f"{name} {kind}" for name, kind in worker.splits.items()])
             yield f"worker[{number}] splits by {', and by '.join(ratios)}; types: {types}"
     if job.optimizer.warmup_steps > plan.attempt.last:
@@ -64,61 +62,40 @@ def staleness(rule: Staleness) -> str:
 
 
 def ranks(plan: ExecutionPlan) -> Iterator[str]:
-    rows = [("rank", "role", "device", "batch", "cuts", "parameters", "layers")]
-    names = role_names(plan.job)
-    for rank, role in enumerate(plan.layout.stages):
-        worker = plan.layout.workers[role.worker]
-        rows.append(
-            (
-                str(rank),
-                names[rank],
-                plan.layout.device(rank)
-                + (f" ({worker.each('kinds')[role.place]})" if worker.kinds else ""),
-                str(worker.batch_size),
-                str(list(worker.cuts or ())),
-                f"{sum(block.size for block in role.blocks):,}",
-                "; ".join(_layers(plan, chunk.layers) for chunk in role.chunks),
-            )
-        )
+    """A table of each rank's role, device and layers."""
+    layout, names = plan.layout, role_names(plan.job)
+    rows: list[list[object]] = [["rank", "role", "device", "batch", "cuts", "parameters", "layers"]]
+    for rank, role in enumerate(layout.stages):
+        worker, size = layout.workers[role.worker], f"{sum(block.size for block in role.blocks):,}"
+        device = layout.device(rank) + f" ({worker.each('kinds')[role.place]})" * bool(worker.kinds)
+        layers = "; ".join(_layers(plan, chunk.layers) for chunk in role.chunks)
+        cuts = list(worker.cuts or ())
+        rows.append([rank, names[rank], device, worker.batch_size, cuts, size, layers])
     held: Counter[int] = Counter()
-    for segment in chain.from_iterable(plan.layout.segments):
+    for segment in chain.from_iterable(layout.segments):
         held[segment.rank] += segment.span.stop - segment.span.start
-    for rank in plan.layout.servers:
-        rows.append(
-            (
-                str(rank),
-                names[rank],
-                plan.layout.device(rank),
-                "",
-                "",
-                f"{held[rank]:,}",
-                "",
-            )
-        )
-    hosts = plan.job.hosts
-    yield from table(
-        [(*row[:2], host, *row[2:]) for row, host in zip(rows, ["host", *hosts], strict=True)]
-        if hosts
-        else rows
-    )
+    for rank in layout.servers:
+        rows.append([rank, names[rank], layout.device(rank), "", "", f"{held[rank]:,}", ""])
+    if plan.job.hosts:
+        for row, host in zip(rows, ["host", *plan.job.hosts], strict=True):
+            row.insert(2, host)
+    yield from table(rows)
     if plan.rule.exact and plan.layout.servers:
         copies = len(plan.layout.workers) * ((plan.rule.bound or 0) + 1)
         nbytes = copies * sum(block.nbytes for block in plan.layout.blocks)
         yield f"determinism keeps up to {copies} copies on the servers: {nbytes / 2**20:,.2f} MiB"
 
 
-def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+def table(rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    """The rows as lines, in left-aligned columns."""
+    cells = [[*map(str, row)] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def _layers(plan: ExecutionPlan, indices: range) -> str:
     layers = [plan.model.layers[index] for index in indices]
-    labels = [
-        f"{each.name} {each.label}".lstrip() if not each.name.isdecimal() else each.label
-        for each in layers
-    ]
+    labels = [n.label if n.name.isdecimal() else f"{n.name} {n.label}".lstrip() for n in layers]
     shown = labels if len(labels) <= 4 else [labels[0], "...", labels[-1]]
     return f"{indices[0]}-{indices[-1]}: {', '.join(shown)}"
 
@@ -137,6 +114,7 @@ def schedule(plan: ExecutionPlan) -> Iterator[str]:
 
 
 def result(summary: dict[str, Any]) -> str:
+    """One line on a finished run, from its summary."""
     text = (
         "trained on {samples:,} samples in {seconds:.2f} s, "
         "{samples_per_second:,.0f} samples/s ({timing})"

@@ -75,8 +75,8 @@ def _try_ranks() -> Iterator[Line]:
         return
     hosts, handshake = len(set(comm._dispatcher.transport.hosts)), comm._dispatcher.handshake
     yield "ok", f"{library_name()} runs {count(comm.size, 'rank')} on {count(hosts, 'host')}"
-    way = f", through {handshake.description}"
-    yield _verdict("all-reduce", total, comm.size * (comm.size + 1) // 2, way)
+    how = f", through {handshake.description}"
+    yield _verdict("all-reduce", total, comm.size * (comm.size + 1) // 2, how)
     if hosts == 1 < comm.size and has_extension() and not handshake.shares_memory:
         cause = "HETPS_SHARED_MEMORY is 0, or they cannot open a memfd of rank 0's through /proc"
         yield "note", f"the C extension is not used, since the ranks share no memory: {cause}"
@@ -102,10 +102,10 @@ def _try_gpus(comm: Communicator) -> Iterator[Line]:
         yield _verdict(f"all-reduce on GPUs by {algorithm}", total, comm.size)
 
 
-def _verdict(subject: str, total: Array, expected: int, way: str = "") -> Line:
+def _verdict(subject: str, total: Array, expected: int, how: str = "") -> Line:
     if (to_host(total) == expected).all():
-        return "ok", f"{subject} works{way}"
-    return "FAILED", f"{subject} gave a wrong sum{way}"
+        return "ok", f"{subject} works{how}"
+    return "FAILED", f"{subject} gave a wrong sum{how}"
 
 
 def _launch_probe() -> Iterator[Line]:

@@ -3,12 +3,10 @@
 import argparse
 from pathlib import Path
 
-from hetps._comm.transport.world import is_first_rank
+from hetps._cli import options
 from hetps._core.errors import InputError, suggest
 
-TEMPLATES = {
-    path.stem: path for path in sorted(Path(__file__).with_name("templates").glob("*.toml"))
-}
+TEMPLATES = {p.stem: p for p in sorted(Path(__file__).with_name("templates").glob("*.toml"))}
 
 
 def _template(word: str) -> str:
@@ -18,23 +16,13 @@ def _template(word: str) -> str:
     raise argparse.ArgumentTypeError(f"there is no template {word!r}. {advice}")
 
 
-def add(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "template",
-        nargs="?",
-        default="digits",
-        type=_template,
-        metavar="TEMPLATE",
-        help=f"{', '.join(TEMPLATES)} (default: digits)",
-    )
-    parser.add_argument(
-        "--out", type=Path, metavar="FILE", help="(default: job.toml, or cluster.toml)"
-    )
+def add(parser: options.Parser) -> None:
+    names = f"{', '.join(TEMPLATES)} (default: digits)"
+    parser.option("template", "TEMPLATE", _template, names, nargs="?", default="digits")
+    parser.option("--out", "FILE", Path, "(default: job.toml, or cluster.toml)")
 
 
 def run(args: argparse.Namespace) -> int:
-    if not is_first_rank():
-        return 0
     is_job = args.template != "cluster"
     args.out = args.out or Path("job.toml" if is_job else "cluster.toml")
     try:

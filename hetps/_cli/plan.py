@@ -3,11 +3,9 @@
 import argparse
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise
 from pathlib import Path
 
 from hetps._cli import describe, options, values
-from hetps._comm.transport.world import is_first_rank
 from hetps._core.errors import InputError, count, listed, suggest
 from hetps._core.units import Bytes
 from hetps._formats import toml
@@ -21,6 +19,10 @@ from hetps._sync.strategy import strategy_of
 from hetps._train import job_file
 
 _MARK = "# Written by `hetps plan`, which replaces this file if it still has this line.\n"
+_RANKING = (
+    "the plan and its runners-up (a percent or two does not pay for more staleness or ranks):"
+)
+_FRONTIER = "the frontier of time against the fullest device's memory (--memory moves along it):"
 _MOST_ROWS = 32
 
 
@@ -30,57 +32,33 @@ def _some_of(choices: Iterable[str]) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
         words = [word.strip().lower() for word in text.split(",")]
         for word in (word for word in words if word not in known):
-            raise argparse.ArgumentTypeError(
-                f"there is no {word!r}. {suggest(word, known.values())}"
-            )
+            advice = suggest(word, known.values())
+            raise argparse.ArgumentTypeError(f"there is no {word!r}. {advice}")
         return [known[word] for word in words]
 
     return parse
 
 
-def add(parser: argparse.ArgumentParser) -> None:
+def add(parser: options.Parser) -> None:
     options.add_job(parser)
     options.add_cluster(parser)
-    parser.add_argument("--out", type=Path, metavar="FILE", help="(default: JOB-planned.toml)")
-    parser.add_argument(
-        "--round",
-        type=values.whole_number(1),
-        metavar="SAMPLES",
-        help="the sum of the workers' batch sizes (default: as many per device as the job has)",
-    )
-    parser.add_argument(
-        "--schedule",
-        type=_some_of(SCHEDULES),
-        default=(),
-        metavar="A,B",
-        help="choose among these (default: the job's own, and those without local staleness)",
-    )
-    parser.add_argument(
-        "--grouping",
-        type=_some_of(ORIGINS),
-        default=ORIGINS,
-        metavar="A,B",
-        help=f"choose among these (default: {','.join(ORIGINS)})",
-    )
-    parser.add_argument(
-        "--memory", type=values.size, metavar="SIZE", help="use at most this much of any device"
-    )
-    for name, default, what in (
-        ("sbatch", ".sbatch", "a Slurm script that asks for the plan's hosts"),
-        ("hostfile", ".hosts", "a host file for mpirun"),
+    parser.option("--out", "FILE", Path, "(default: JOB-planned.toml)")
+    samples = "the sum of the workers' batch sizes (default: as many per device as the job has)"
+    parser.option("--round", "SAMPLES", values.whole_number(1), samples)
+    among = "choose among these (default: the job's own, and those without local staleness)"
+    parser.option("--schedule", "A,B", _some_of(SCHEDULES), among, default=())
+    among = f"choose among these (default: {','.join(ORIGINS)})"
+    parser.option("--grouping", "A,B", _some_of(ORIGINS), among, default=ORIGINS)
+    parser.option("--memory", "SIZE", values.size, "use at most this much of any device")
+    for name, suffix, what in (
+        ("--emit-sbatch", ".sbatch", "a Slurm script that asks for the plan's hosts"),
+        ("--emit-hostfile", ".hosts", "a host file for mpirun"),
     ):
-        parser.add_argument(
-            f"--emit-{name}",
-            nargs="?",
-            const="",
-            metavar="FILE",
-            help=f"also write {what} (default: beside the job, as {default})",
-        )
+        also = f"also write {what} (default: beside the job, as {suffix})"
+        parser.option(name, "FILE", str, also, nargs="?", const="")
 
 
 def run(args: argparse.Namespace) -> int:
-    if not is_first_rank():
-        return 0
     job, cluster = job_file.load(args.job, args.set), options.cluster(args)
     out = args.out or args.job.with_name(f"{args.job.stem}-planned.toml")
     script, hosts = (
@@ -106,14 +84,15 @@ def run(args: argparse.Namespace) -> int:
         if script:
             wrote.append(options.write(script, launching.sbatch(found.job, found.topology, out)))
     finally:
-        parts = (part(found) for part in (_verdict, _devices, _runners_up, _frontier))
-        print(*map("\n".join, (*parts, wrote)), sep="\n\n", flush=True)
+        tables = _comparison(_RANKING, found.ranking), _comparison(_FRONTIER, found.frontier)
+        parts = _verdict(found), _devices(found), *tables, wrote
+        print(*map("\n".join, parts), sep="\n\n", flush=True)
     return 0
 
 
 def _workers(candidate: Candidate) -> str:
     depths = Counter(len(fit.placements) for fit in candidate.fits)
-    split = any(placement.helpers for team in candidate.grouping for placement in team)
+    split = any(placement.helpers for group in candidate.grouping for placement in group)
     return " + ".join(f"{n} x {depth}" for depth, n in sorted(depths.items())) + ", split" * split
 
 
@@ -132,14 +111,11 @@ def _verdict(found: SearchResult) -> Iterator[str]:
     staleness = describe.staleness(strategy_of(job).rule)
     yield f"mode {job.sync.mode}, schedule {best.settings}; {staleness}"
     if hosts := best.servers.hosts:
-        sharding = (
-            "each with the layers that run on its host" if best.servers.local else "evenly sharded"
-        )
+        local = "each with the layers that run on its host"
+        sharding = local if best.servers.local else "evenly sharded"
         where = f"{count(len(hosts), 'server')} on {listed(list(dict.fromkeys(hosts)))}"
         yield where + f", {sharding}" * (len(hosts) > 1)
-    if idle := Counter(
-        placement.kind for placement in (Counter(found.topology.devices) - used).elements()
-    ):
+    if idle := Counter(each.kind for each in (Counter(found.topology.devices) - used).elements()):
         kinds = listed([f"{number} x {kind}" for kind, number in idle.items()])
         yield f"left out, since they would not speed it up: {kinds}"
     yield f"predicted speed: {best.speed:,.1f} samples/s ({_label(best)})"
@@ -149,50 +125,27 @@ def _verdict(found: SearchResult) -> Iterator[str]:
 def _devices(found: SearchResult) -> Iterator[str]:
     best, rows = found.ranking[0], []
     for number, fit in enumerate(best.fits):
-        edges, stages = (
-            list(pairwise([0, *fit.cuts, len(found.topology.profile)])),
-            len(fit.placements),
-        )
-        computing = fit.pipeline.by_stage([load.computing for load in fit.loads])
-        for stage, (placement, need) in enumerate(zip(fit.placements, fit.needs, strict=True)):
-            room = found.topology.device_costs(placement).kind.memory
-            busy = computing[stage] / best.estimate.seconds
-            layers = ", ".join(f"{first}-{stop - 1}" for first, stop in edges[stage::stages])
-            memory = f"{Bytes(need)}" + f" of {room}" * bool(room)
-            cells = (
-                number,
-                stage,
-                "+".join(dict.fromkeys(each.host for each in placement.members)),
-                "+".join(each.kind or "" for each in placement.members),
-                fit.batch_size,
-                layers,
-                f"{min(busy, 1):.0%}",
-            )
-            rows.append((*map(str, cells), memory))
+        parts = list(zip(fit.pipeline.stage_of, fit.pipeline.layers(fit.cuts), strict=True))
+        for stage, seconds in enumerate(fit.pipeline.by_stage(fit.computing)):
+            devices = fit.placements[stage].members
+            hosts = "+".join(dict.fromkeys(each.host for each in devices))
+            kinds = "+".join(each.kind or "" for each in devices)
+            layers = ", ".join(f"{own[0]}-{own[-1]}" for home, own in parts if home == stage)
+            busy = f"{min(seconds / best.estimate.seconds, 1):.0%}"
+            room = found.topology.costs_of(devices[0]).kind.memory
+            memory = f"{Bytes(fit.needs[stage])}" + f" of {room}" * bool(room)
+            rows.append((number, stage, hosts, kinds, fit.batch_size, layers, busy, memory))
     heads = ("worker", "stage", "host", "kind", "batch", "layers", "busy", "memory")
     yield from describe.table([heads, *rows[:_MOST_ROWS]])
     if len(rows) > _MOST_ROWS:
         yield f"and {len(rows) - _MOST_ROWS:,} more; none needs over {Bytes(best.memory)}"
 
 
-def _comparison(candidates: list[Candidate]) -> Iterator[str]:
+def _comparison(title: str, candidates: list[Candidate]) -> list[str]:
+    def row(each: Candidate) -> tuple[str, ...]:
+        speed = f"{each.speed:,.1f} ({_label(each)})"
+        costs = Bytes(each.memory), f"{1e3 * each.estimate.seconds:,.1f}", speed
+        return tuple(map(str, (each.name, _workers(each), each.settings, each.servers, *costs)))
+
     heads = ("grouping", "workers x stages", "schedule", "servers", "memory", "ms a round")
-    rows = (
-        (
-            *(each.name, _workers(each), str(each.settings), str(each.servers)),
-            *(str(Bytes(each.memory)), f"{1e3 * each.estimate.seconds:,.1f}"),
-            f"{each.speed:,.1f} ({_label(each)})",
-        )
-        for each in candidates
-    )
-    return describe.table([(*heads, "samples/s"), *dict.fromkeys(rows)])
-
-
-def _runners_up(found: SearchResult) -> Iterator[str]:
-    yield "the plan and its runners-up (a percent or two does not pay for more staleness or ranks):"
-    yield from _comparison(found.ranking)
-
-
-def _frontier(found: SearchResult) -> Iterator[str]:
-    yield "the frontier of time against the fullest device's memory (--memory moves along it):"
-    yield from _comparison(found.frontier)
+    return [title, *describe.table([(*heads, "samples/s"), *dict.fromkeys(map(row, candidates))])]

@@ -19,22 +19,15 @@ _NOTE = "# A kind's times leave out its slowdown. Each list has a figure for eac
 _ASSUMED = "a host's `inside` link is measured only if the job has two ranks on it"
 
 
-def add(parser: argparse.ArgumentParser) -> None:
+def _batch_sizes(text: str) -> list[int]:
+    return [*map(values.whole_number(1), text.replace(",", " ").split())]
+
+
+def add(parser: options.Parser) -> None:
     options.add_job(parser)
-    parser.add_argument(
-        "--out",
-        type=Path,
-        default=Path("cluster.toml"),
-        metavar="FILE",
-        help="(default: cluster.toml)",
-    )
-    parser.add_argument(
-        "--batch-sizes",
-        type=lambda text: [*map(values.whole_number(1), text.replace(",", " ").split())],
-        default=[],
-        metavar="A,B",
-        help="(default: a sixteenth of the job's largest, a quarter, all of it, and twice it)",
-    )
+    parser.option("--out", "FILE", Path, "(default: %(default)s)", default="cluster.toml")
+    default = "(default: a sixteenth of the job's largest, a quarter, all of it, and twice it)"
+    parser.option("--batch-sizes", "A,B", _batch_sizes, default, default=[])
 
 
 def run(args: argparse.Namespace) -> int:
@@ -64,10 +57,10 @@ def _summary(cluster: Cluster) -> Iterator[str]:
         rows.append((kind.name, str(devices), str(kind.memory), speed))
     yield from describe.table(rows)
 
-    def words(wire: LinkSpeed | None, assumed: bool = False) -> str:
-        if not wire:
+    def words(link: LinkSpeed | None, assumed: bool = False) -> str:
+        if not link:
             return "not measured"
-        return f"{wire.bandwidth}, {wire.latency} ({'assumed' if assumed else 'measured'})"
+        return f"{link.bandwidth}, {link.latency} ({'assumed' if assumed else 'measured'})"
 
     hosts = [(h.name, words(h.inside, bool(h.assumed)), words(h.network)) for h in cluster.host]
     yield from describe.table([("host", "inside", "network"), *hosts])

@@ -19,9 +19,8 @@ Show = Callable[[Progress], None]
 
 def status(progress: Progress, plan: ExecutionPlan, waited: float) -> tuple[float, str]:
     """The share that is done, and a line of figures. `waited` is the wall-clock time so far."""
-    before, whole = map(
-        plan.attempt.sampler.samples_through, (min(plan.attempt.start), plan.attempt.last)
-    )
+    through = plan.attempt.sampler.samples_through
+    before, whole = through(min(plan.attempt.start)), through(plan.attempt.last)
     done = progress.samples / whole
     if limit := plan.job.train.max_seconds:
         done = min(1.0, max(done, progress.seconds / limit))

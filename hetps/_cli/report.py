@@ -7,33 +7,19 @@ from pathlib import Path
 from hetps._bench import reading
 from hetps._bench.results import BenchmarkResults
 from hetps._cli import options
-from hetps._comm.transport.world import is_first_rank
 from hetps._core.errors import InputError
 from hetps._sweep import sweep
 from hetps._train import folder as run_folder
 from hetps._train import job_file
 
 
-def add(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "paths",
-        nargs="+",
-        type=Path,
-        metavar="PATH",
-        help="a run's or a sweep's folder, a benchmark's results, or a folder of results as JSON",
-    )
-    parser.add_argument(
-        "--out",
-        type=Path,
-        default=Path("report.html"),
-        metavar="FILE",
-        help="(default: report.html)",
-    )
+def add(parser: options.Parser) -> None:
+    what = "a run's or a sweep's folder, a benchmark's results, or a folder of results as JSON"
+    parser.option("paths", "PATH", Path, what, nargs="+")
+    parser.option("--out", "FILE", Path, "(default: %(default)s)", default="report.html")
 
 
 def run(args: argparse.Namespace) -> int:
-    if not is_first_rank():
-        return 0
     # Matplotlib is slow to import.
     from hetps._report import page
     from hetps._sweep.results import SweepResults

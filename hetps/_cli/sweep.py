@@ -30,43 +30,20 @@ from hetps._train.run_io import no_display
 from hetps._train.simulate import prepare_simulation, simulate
 
 
-def add(parser: argparse.ArgumentParser) -> None:
-    options.add_job(parser, several=True)
-    parser.add_argument(
-        "--vary",
-        action="append",
-        default=[],
-        metavar="KEY=V1,V2",
-        help="a key as for --set, and its values, such as sync.D=0,4,32",
-    )
-    parser.add_argument(
-        "--seeds", type=values.whole_number(1), metavar="N", help="run each with N seeds, from 0"
-    )
-    parser.add_argument(
-        "--target",
-        type=values.accuracy,
-        metavar="ACCURACY",
-        help="report the time to this (default: the job's, or what half of the runs reach)",
-    )
-    parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="new, or one to resume (default: runs/JOB-sweep)"
-    )
+def add(parser: options.Parser) -> None:
+    options.add_job(parser, nargs="+")
+    vary = "a key as for --set, and its values, such as sync.D=0,4,32"
+    parser.option("--vary", "KEY=V1,V2", str, vary, action="append", default=[])
+    parser.option("--seeds", "N", values.whole_number(1), "run each with N seeds, from 0")
+    target = "report the time to this (default: the job's, or what half of the runs reach)"
+    parser.option("--target", "ACCURACY", values.accuracy, target)
+    parser.option("--out", "DIR", Path, "new, or one to resume (default: runs/JOB-sweep)")
     options.add_simulation(parser)
-    parser.add_argument("--retry", action="store_true", help="run again those that failed")
-    parser.add_argument(
-        "--launcher",
-        type=shlex.split,
-        metavar="COMMAND",
-        help="starts each real run, and is given -n (default: mpiexec)",
-    )
-    parser.add_argument(
-        "--index", type=values.whole_number(0), metavar="N", help="make only run N, from 0"
-    )
-    parser.add_argument(
-        "--emit-sbatch",
-        action="store_true",
-        help="run nothing, and write a Slurm job array into the folder",
-    )
+    parser.switch("--retry", "run again those that failed")
+    starts = "starts each real run, and is given -n (default: mpiexec)"
+    parser.option("--launcher", "COMMAND", shlex.split, starts)
+    parser.option("--index", "N", values.whole_number(0), "make only run N, from 0")
+    parser.switch("--emit-sbatch", "run nothing, and write a Slurm job array into the folder")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -87,15 +64,11 @@ def _sweep(args: argparse.Namespace, runner: Runner | None) -> int:
     if args.index is not None and args.index >= len(variants):
         raise InputError(f"--index {args.index}: the runs are 0 to {len(variants) - 1}.")
     _check(args, jobs, cluster)
+    text = toml.dumps(toml.without_defaults(cluster)) if cluster else None
+    real = not options.simulates(args)
     manifest = SweepManifest(
-        how="timing-only"
-        if args.timing_only
-        else "simulated"
-        if options.simulates(args)
-        else "real",
-        cluster=hashlib.sha256(toml.dumps(toml.without_defaults(cluster)).encode()).hexdigest()
-        if cluster
-        else None,
+        how="real" if real else "timing-only" if args.timing_only else "simulated",
+        cluster=text and hashlib.sha256(text.encode()).hexdigest(),
         target=args.target or jobs[0].train.target_accuracy,
         points=[point for point, _ in variants],
     )
@@ -105,18 +78,15 @@ def _sweep(args: argparse.Namespace, runner: Runner | None) -> int:
         print(options.write(folder / "sweep.sbatch", _array(args, folder, variants)))
         return 0
     chosen = range(len(variants)) if args.index is None else [args.index]
+    runner = runner or _runner(args, cluster)
     try:
         for number in chosen:
             point, job = variants[number]
-            if isinstance(job, Job) and sweep.run(
-                point, job, runner or _runner(args, cluster), args.retry
-            ):
-                summary, words = (
-                    sweep.summary(point),
-                    (f"{k}={v}" for k, v in point.settings.items()),
-                )
+            if isinstance(job, Job) and sweep.run(point, job, runner, args.retry):
+                summary = sweep.summary(point)
+                words = " ".join(f"{key}={value}" for key, value in point.settings.items())
                 result = describe.result(summary) if summary else f"FAILED: {sweep.error(point)}"
-                print(f"[{number + 1}/{len(variants)}] {' '.join(words)}: {result}", flush=True)
+                print(f"[{number + 1}/{len(variants)}] {words}: {result}", flush=True)
     except KeyboardInterrupt:
         raise HetpsError("interrupted; the same command goes on from here.") from None
     finally:
@@ -127,7 +97,7 @@ def _sweep(args: argparse.Namespace, runner: Runner | None) -> int:
 
 
 def _check(args: argparse.Namespace, jobs: Sequence[Job], cluster: Cluster | None) -> None:
-    """A mistake that every run would meet is the sweep's, and is refused at once."""
+    """Refuses the sweep at once if every one of its runs would fail on a mistake."""
     given = launcher() if not options.simulates(args) else None
     if given and args.index is None and (others := {job.ranks for job in jobs} - {given.size}):
         raise InputError(
@@ -137,9 +107,10 @@ def _check(args: argparse.Namespace, jobs: Sequence[Job], cluster: Cluster | Non
     errors = []
     for job in jobs:
         try:
-            prepare_simulation(job, cluster, args.timing_only) if options.simulates(
-                args
-            ) else prepare(job)
+            if options.simulates(args):
+                prepare_simulation(job, cluster, args.timing_only)
+            else:
+                prepare(job)
             return
         except InputError as error:
             errors.append(error)
@@ -156,11 +127,10 @@ def _runner(args: argparse.Namespace, cluster: Cluster | None) -> Runner:
             text = log.read_text(errors="replace")
             raise HetpsError(text.partition("hetps: ")[2][:4000].strip() or f"see {log}")
 
-    if options.simulates(args):
-        return lambda job, out: simulate(
-            prepare_simulation(job, cluster, args.timing_only), RunFolder(out)
-        )
-    return launched
+    def simulated(job: Job, out: Path) -> None:
+        simulate(prepare_simulation(job, cluster, args.timing_only), RunFolder(out))
+
+    return simulated if options.simulates(args) else launched
 
 
 @contextmanager
@@ -201,29 +171,25 @@ def _conclude(sweep: Sweep) -> None:
 
 
 def _array(args: argparse.Namespace, folder: Path, variants: Sequence[Variant]) -> str:
-    """Each task asks for the largest run's ranks, and starts as many as its own needs."""
+    """A Slurm job array. Each task asks for the largest run's ranks, and starts its own run's."""
     jobs = [job for _, job in variants if isinstance(job, Job)]
     real = not options.simulates(args)
-    constraints = [
-        f"--array=0-{len(variants) - 1}",
-        f"--ntasks={max(j.ranks for j in jobs) if real else 1}",
-    ]
+    tasks = max(job.ranks for job in jobs) if real else 1
+    requests = [f"--array=0-{len(variants) - 1}", f"--ntasks={tasks}"]
     if real and any(job.uses_gpus for job in jobs):
         # By node: GPUs that are given by task are hidden from the others, which IPC and NCCL need.
         ranks, gpus = map(max, zip(*map(_most_on_a_host, jobs), strict=True))
-        constraints += [f"--ntasks-per-node={ranks}", f"--gpus-per-node={gpus}"]
+        requests += [f"--ntasks-per-node={ranks}", f"--gpus-per-node={gpus}"]
     words = [word for word in args.words if word != "--emit-sbatch"]
     command = f'{slurm.command(*words)} --index "$SLURM_ARRAY_TASK_ID"'
     command += ' --launcher "srun${HETPS_MPI:+ --mpi=$HETPS_MPI}"' * (real and not args.launcher)
-    return slurm.script(folder.name, constraints, [f"cd {shlex.quote(str(Path.cwd()))}", command])
+    return slurm.script(folder.name, requests, [f"cd {shlex.quote(str(Path.cwd()))}", command])
 
 
 def _most_on_a_host(job: Job) -> tuple[int, int]:
-    """Ranks, and GPUs. A job that names no hosts has one."""
+    """The most ranks and the most GPUs on one host. A job that names no hosts has one."""
     hosts = job.hosts or [""] * job.ranks
     devices = [name for worker in job.workers for name in worker.each("devices")]
     devices += [job.sync.device] * (job.sync.servers or 0)
-    gpus = Counter(
-        host for host, name in zip(hosts, devices, strict=True) if not name.endswith("cpu")
-    )
+    gpus = Counter(h for h, name in zip(hosts, devices, strict=True) if not name.endswith("cpu"))
     return max(Counter(hosts).values()), max(gpus.values(), default=0)

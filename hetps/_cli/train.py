@@ -28,31 +28,15 @@ from hetps._train.prepare import prepare
 from hetps._train.simulate import prepare_simulation, simulate
 
 
-def add(parser: argparse.ArgumentParser) -> None:
+def add(parser: options.Parser) -> None:
     options.add_job(parser)
-    parser.add_argument(
-        "--out",
-        type=Path,
-        metavar="DIR",
-        help="the run's folder (default: a new one under runs/; to resume, this job file's latest)",
-    )
-    parser.add_argument(
-        "--dry-run",
-        action="store_true",
-        help="check the job, and print its schedule, ranks and cuts",
-    )
-    parser.add_argument(
-        "--resume",
-        action="store_true",
-        help="go on from the folder's latest checkpoint, if it has one; the layout may differ",
-    )
-    parser.add_argument(
-        "--restarts",
-        type=values.whole_number(0),
-        default=0,
-        metavar="N",
-        help="after a crash, start the ranks again and resume, up to N times",
-    )
+    out = "the run's folder (default: a new one under runs/; to resume, this job file's latest)"
+    parser.option("--out", "DIR", Path, out)
+    parser.switch("--dry-run", "check the job, and print its schedule, ranks and cuts")
+    resume = "go on from the folder's latest checkpoint, if it has one; the layout may differ"
+    parser.switch("--resume", resume)
+    restarts = "after a crash, start the ranks again and resume, up to N times"
+    parser.option("--restarts", "N", values.whole_number(0), restarts, default=0)
     options.add_simulation(parser)
 
 
@@ -69,9 +53,9 @@ def run(args: argparse.Namespace) -> int:
         return job
 
     _check_options(args)
-    held = folder.RunFolder(out, args.resume, origin.encode(out), render_run)
+    run_folder = folder.RunFolder(out, args.resume, origin.encode(out), render_run)
     if launcher() and not args.dry_run and not options.simulates(args):
-        return _conclude(train(load, held, _display), out)
+        return _conclude(train(load, run_folder, _display), out)
     if not is_first_rank():
         return 0
     # Mistakes are caught here, where no launcher can add its own complaints.
@@ -79,7 +63,11 @@ def run(args: argparse.Namespace) -> int:
     if not args.resume:
         folder.check_unused(out)
     if options.simulates(args) and not args.dry_run:
-        return _conclude(_simulate(args, job, held), out)
+        with run_folder:
+            cluster, resumed = options.cluster(args), run_folder.inspect()
+            prepared = prepare_simulation(job, cluster, args.timing_only, resumed)
+            summary = simulate(prepared, run_folder, _display)
+        return _conclude(summary, out)
     if not args.dry_run:
         # Rank 0 does the costly check itself, and alone knows whether a checkpoint replaces init.
         model = replace(job.model, check=False, init=None if args.resume else job.model.init)
@@ -108,19 +96,12 @@ def _check_options(args: argparse.Namespace) -> None:
         raise InputError("--cluster is for --simulate; a real run uses the ranks that it is given.")
     if args.resume and args.timing_only:
         raise InputError("a timing-only run has no checkpoints; remove --resume.")
-    if args.restarts and (
-        options.simulates(args) or (launcher() and not supervisor.is_supervised())
-    ):
+    under_launcher = launcher() and not supervisor.is_supervised()
+    if args.restarts and (options.simulates(args) or under_launcher):
         raise InputError(
             "--restarts is for ranks that hetps starts itself. Under mpirun or srun, run the "
             "command again with --resume instead."
         )
-
-
-def _simulate(args: argparse.Namespace, job: Job, held: folder.RunFolder) -> dict[str, Any]:
-    with held:
-        prepared = prepare_simulation(job, options.cluster(args), args.timing_only, held.inspect())
-        return simulate(prepared, held, _display)
 
 
 def _launch(ranks: int, args: argparse.Namespace, out: Path) -> int:

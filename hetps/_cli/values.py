@@ -1,4 +1,4 @@
-"""The kinds of value that flags take."""
+"""Parsers for the values that flags take, as argparse's `type`."""
 
 import re
 from argparse import ArgumentTypeError

@@ -1,6 +1,5 @@
 """Each worker's cuts: those that its job gives, checked, or else the best for its devices."""
 
-import dataclasses
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -11,7 +10,6 @@ from hetps._costmodel.job import JobCostModel
 from hetps._costmodel.splits import with_splits
 from hetps._formats.job import Job, WorkerConfig
 from hetps._model.interface import Model
-from hetps._sync.strategy import pipeline_of
 
 
 def with_cuts(job: Job, model: Model, costs: JobCostModel) -> tuple[WorkerConfig, ...]:
@@ -21,11 +19,10 @@ def with_cuts(job: Job, model: Model, costs: JobCostModel) -> tuple[WorkerConfig
 
     def best(worker: WorkerConfig) -> tuple[int, ...] | None:
         plain = costs.pipeline(worker)
-        if (
-            key := (plain.placements, worker.batch_size, repr((worker.shares, worker.splits)))
-        ) not in known:
+        key = (plain.placements, worker.batch_size, repr((worker.shares, worker.splits)))
+        if key not in known:
             # Where a budget is tight, activations can be saved, and weights cannot.
-            lean = costs.pipeline(worker, dataclasses.replace(costs.workload, recompute=True))
+            lean = costs.pipeline(worker, recompute=True)
             known[key] = plain.cuts() or lean.cuts() or lean.lightest_cuts()
         return known[key]
 
@@ -40,11 +37,8 @@ def with_cuts(job: Job, model: Model, costs: JobCostModel) -> tuple[WorkerConfig
         if worker.cuts is not None or worker.stages == 1:
             return tuple(_layer_index(cut, number, model) for cut in worker.cuts or ())
         if not (found := best(worker)):
-            why = (
-                "can be split as it asks"
-                if worker.ranks > worker.stages
-                else "pass on plain tensors"
-            )
+            is_split = worker.ranks > worker.stages
+            why = "can be split as it asks" if is_split else "pass on plain tensors"
             raise InputError(
                 f"{has}, but too few of the model's layers {why}; give it fewer devices, or "
                 "cuts, to learn which layer is in the way."
@@ -52,7 +46,8 @@ def with_cuts(job: Job, model: Model, costs: JobCostModel) -> tuple[WorkerConfig
         return found
 
     def completed(number: int, worker: WorkerConfig) -> WorkerConfig:
-        worker = replace(worker, cuts=_checked(cuts(number, worker), number, job, model))
+        worker = replace(worker, cuts=(own := cuts(number, worker)))
+        _check(own, number, job, model, pipeline.staggers)
         if worker.ranks == worker.stages:
             return worker
         return with_splits(worker, number, model, costs.pipeline(worker))
@@ -60,20 +55,19 @@ def with_cuts(job: Job, model: Model, costs: JobCostModel) -> tuple[WorkerConfig
     return tuple(completed(*each) for each in enumerate(job.worker))
 
 
-def _checked(cuts: Sequence[int], number: int, job: Job, model: Model) -> tuple[int, ...]:
+def _check(cuts: Sequence[int], number: int, job: Job, model: Model, staggers: bool) -> None:
     layers = len(model.layers)
     if any(first >= stop for first, stop in pairwise([0, *cuts, layers])):
         raise InputError(
             f"worker[{number}].cuts is {list(job.worker[number].cuts or ())}, but cuts must rise, "
             f"and lie from 1 to {layers - 1} for a model of {count(layers, 'layer')}."
         )
-    for name, reach in model.layers_using.items() if pipeline_of(job).staggers else ():
+    for name, reach in model.layers_using.items() if staggers else ():
         if any(cut in reach[1:] for cut in cuts):
             raise InputError(
                 f'"{job.pipeline.schedule}" runs each stage on weights of another age, so {name} '
                 f'cannot be tied across the stages of worker[{number}]; use "2bw" or "hetpipe".'
             )
-    return tuple(cuts)
 
 
 def _layer_index(cut: int | str, number: int, model: Model) -> int:

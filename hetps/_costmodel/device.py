@@ -1,6 +1,6 @@
 """How long one kind of device takes over one model's layers."""
 
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 import numpy as np
 
@@ -12,16 +12,20 @@ from hetps._model.costs import ModelProfile, OpCost, Pass, running_total
 Edge = Array | int
 """A layer's index; or many at once, the first layers as a column and the ends as a row."""
 _Totals = tuple[Array, Array]
-"""Of the layers before each; and the same plus the cost of a stage itself."""
+"""A cost's running total over the layers; and the same plus the fixed cost of a stage."""
 
 _CALL_SECONDS = 10e-6
 _OPERATIONS_PER_BYTE = 10  # Of peak speed, where the memory's bandwidth is not given.
 HOST_BANDWIDTH = 20e9
-"""Of a typical processor's memory."""
+"""Bytes a second of a typical CPU's memory, for a cluster file that gives none."""
 
 
 class DeviceCostModel:
-    """From the kind's profile, or else from its FLOP/s and bandwidth. Slowdowns are left out."""
+    """The time and the activation memory of any range of a model's layers on one kind of device.
+
+    The figures come from the kind's measured profile if it has one, and otherwise from its FLOP/s
+    and memory bandwidth. They leave out an emulated slowdown, which the caller applies.
+    """
 
     def __init__(self, kind: DeviceKind, profile: ModelProfile) -> None:
         self.kind, self.profile = kind, profile
@@ -32,7 +36,7 @@ class DeviceCostModel:
                 "other samples or dtype; run `hetps profile` on this job."
             )
         guess = kind.flops / _OPERATIONS_PER_BYTE if kind.flops else None
-        self.bandwidth = bandwidth_or_default(kind.memory_bandwidth or guess)
+        self.bandwidth = kind.memory_bandwidth or guess or HOST_BANDWIDTH
         self._totals: dict[float, dict[str, _Totals]] = {}
 
     def of(self, figure: Pass | Literal["kept"], samples: float, first: Edge, stop: Edge) -> Array:
@@ -45,8 +49,7 @@ class DeviceCostModel:
                 for key, column in columns.items()
             }
         before, through = self._totals[samples][figure]
-        amount: Array = through[stop] - before[first]
-        return amount
+        return cast("Array", through[stop] - before[first])
 
     def seconds(self, op_cost: OpCost) -> float:
         edges = op_cost.layers.start, op_cost.layers.stop
@@ -56,7 +59,7 @@ class DeviceCostModel:
         return op_cost.share * passes + op_cost.traffic / self.bandwidth
 
     def overhead(self, slowdown: float) -> float:
-        """About half of it lies within the step that a slowdown stretches."""
+        """The fixed seconds of one action. A slowdown stretches about half of them."""
         return self.kind.overhead * (1 + slowdown) / 2
 
     def _modelled(self, samples: float) -> dict[str, Array]:
@@ -79,10 +82,6 @@ class DeviceCostModel:
         return {key: np.append(column, 0) for key, column in columns.items()}
 
 
-def bandwidth_or_default(bandwidth: float | None) -> float:
-    return bandwidth or HOST_BANDWIDTH
-
-
 def _interpolated(profile: Profile, samples: float) -> dict[str, Array]:
     """Linear between the measured batch sizes, and in proportion beyond the largest."""
     sizes, rows = profile.batch_sizes, (*profile.layer, profile.stage)
@@ -90,8 +89,7 @@ def _interpolated(profile: Profile, samples: float) -> dict[str, Array]:
     shares *= max(1, samples / sizes[-1])
 
     def column(key: str) -> Array:
-        figures: Array = np.array([getattr(layer, key) for layer in rows]) @ shares
-        return figures
+        return np.asarray([getattr(layer, key) for layer in rows] @ shares)
 
     times = {name: column(f"{name}_ms") / 1e3 for name in get_args(Pass)}
     return times | {"kept": column("kept_bytes")}

@@ -1,11 +1,11 @@
-"""A cluster's links and devices, as a simulation sees them."""
+"""The processors and the network of a simulated run, timed by the cost model."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from hetps._comm.transport.loop import Future
 from hetps._comm.transport.simulated import Network, NetworkPath, Simulation
-from hetps._costmodel.device import bandwidth_or_default
+from hetps._costmodel.device import HOST_BANDWIDTH
 from hetps._costmodel.topology import Placement, Topology
 from hetps._formats.cluster import OVERHEAD
 from hetps._model.costs import OpCost
@@ -15,18 +15,15 @@ T = TypeVar("T")
 
 
 class SimulatedProcessor(Processor):
-    """Does the work at once, and then lets the time pass that the cost model gives it."""
+    """A rank's device in a simulation. It works at once, then waits out the predicted time."""
 
     def __init__(
         self, simulation: Simulation, rank: int, topology: Topology, placement: Placement
     ) -> None:
         super().__init__(simulation.ranks[rank])
-        self._simulation, self._host, self._busy_until = (
-            simulation,
-            topology.hosts[placement.host],
-            0.0,
-        )
-        self._costs = topology.device_costs(placement) if placement.kind else None
+        self._simulation, self._host = simulation, topology.hosts[placement.host]
+        self._busy_until = 0.0
+        self._costs = topology.costs_of(placement) if placement.kind else None
 
     async def compute(self, work: Callable[[], T], cost: OpCost, slowdown: float = 1.0) -> T:
         simulation, loop, result = self._simulation, self.transport.loop, work()
@@ -43,9 +40,9 @@ class SimulatedProcessor(Processor):
         return result
 
     def _seconds(self, cost: OpCost, slowdown: float) -> tuple[float, float]:
-        """In all, if it has a core whenever it needs one; and on a core."""
+        """The work's duration if a CPU core is always free, and how much of it takes a core."""
         if not (device := self._costs):  # A server.
-            seconds = OVERHEAD + cost.traffic / bandwidth_or_default(self._host.memory_bandwidth)
+            seconds = OVERHEAD + cost.traffic / (self._host.memory_bandwidth or HOST_BANDWIDTH)
             return seconds, seconds
         seconds = device.seconds(cost)
         on_a_core = device.overhead(1) + seconds * (device.kind.device == "cpu")
@@ -53,7 +50,7 @@ class SimulatedProcessor(Processor):
 
 
 class ClusterNetwork(Network):
-    """The paths between ranks that have these placements."""
+    """The simulated links between ranks, given each rank's placement."""
 
     def __init__(self, topology: Topology, placements: Sequence[Placement]) -> None:
         super().__init__([each.host for each in placements], topology.noise)
@@ -61,9 +58,9 @@ class ClusterNetwork(Network):
 
     def path(self, source: int, dest: int) -> NetworkPath:
         here, there = self.hosts[source], self.hosts[dest]
-        wire = self._topology.wire(here, there)
+        link = self._topology.link(here, there)
         if here != there:
-            return NetworkPath(wire.latency, self._topology.shared(here, there))
+            return NetworkPath(link.latency, self._topology.shared_links(here, there))
         # Within a host each rank has a port of its own, as a GPU has on PCIe.
         ports = (f"the link out of rank {source}", f"the link into rank {dest}")
-        return NetworkPath(wire.latency, [(port, wire.bandwidth) for port in ports])
+        return NetworkPath(link.latency, [(port, link.bandwidth) for port in ports])

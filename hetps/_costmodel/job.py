@@ -1,6 +1,7 @@
 """What each stage of a job will hold, and the refusal of a job that will not fit."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -19,27 +20,28 @@ from hetps._model.interface import Model
 
 
 class JobCostModel:
-    """The time and memory of a job's stages. It looks into the model only when it is asked."""
+    """The time and memory of a job's stages.
+
+    It profiles the model only when a cost is first asked for, since that can be slow.
+    """
 
     def __init__(self, job: Job, model: Model, topology: Topology | None) -> None:
         """Without a `topology`, the job's own devices are taken to have typical speeds."""
         self._job, self._model, self._given = job, model, topology
         self.workload = StageWorkload.of(job)
-        self._memory_plans: dict[object, MemoryPlan] = {}
+        self._plans: dict[object, MemoryPlan] = {}
 
     @cached_property
     def topology(self) -> Topology:
         return self._given or Topology(nominal(self._job), self._model.profile)
 
-    def pipeline(
-        self, worker: WorkerConfig, workload: StageWorkload | None = None
-    ) -> PipelineCostModel:
-        placements = placements_of(worker) if self._given else nominal_placements(worker)
+    def pipeline(self, worker: WorkerConfig, recompute: bool = False) -> PipelineCostModel:
+        """The model of one worker. With `recompute` it recomputes, whatever the job says."""
+        stages = placements_of(worker) if self._given else nominal_placements(worker)
         given = given_splits(worker, self._model) if worker.ranks > worker.stages else ()
-        workload, room = workload or self.workload, self._job.memory.room
-        return PipelineCostModel(
-            self.topology, placements, workload, worker.batch_size or 0, room, given
-        )
+        workload = replace(self.workload, recompute=True) if recompute else self.workload
+        batch_size, room = worker.batch_size or 0, self._job.memory.room
+        return PipelineCostModel(self.topology, stages, workload, batch_size, room, given)
 
     def _chunks(self, worker: WorkerConfig, stage: int) -> Iterator[tuple[int, range]]:
         """The number and the layers of each part on the stage."""
@@ -48,20 +50,18 @@ class JobCostModel:
         return ((part, range(*edge)) for part, (home, edge) in enumerate(homes) if home == stage)
 
     def memory_plans(self, worker: WorkerConfig, stage: int) -> list[MemoryPlan]:
-        """For each chunk of a worker that has its cuts."""
+        """The plan of each chunk of a stage, for a worker that has its cuts."""
         pipeline, found = self.pipeline(worker), []
         for part, layers in self._chunks(worker, stage):
             device, held = pipeline.placement(part)[1:], pipeline.held(part)
             key = (device, worker.shares, worker.batch_size, held, pipeline.chunks, layers)
-            if key not in self._memory_plans:
-                self._memory_plans[key] = MemoryPlan.choose(
-                    pipeline, part, layers, self._job.memory
-                )
-            found.append(self._memory_plans[key])
+            if key not in self._plans:
+                self._plans[key] = MemoryPlan.choose(pipeline, part, layers, self._job.memory)
+            found.append(self._plans[key])
         return found
 
     def op_costs(self, worker: WorkerConfig, stage: int, member: int) -> list[OpCost]:
-        """For each chunk, what memory optimisations and a split make of its passes."""
+        """The cost of each chunk's passes on one `member` of a stage, for the simulator."""
         chunks = dict(self._chunks(worker, stage))
         costs = [OpCost(layers=layers) for layers in chunks.values()]
         if self._job.memory.saves:
@@ -69,20 +69,19 @@ class JobCostModel:
             costs = [c._replace(redone=plan.redone) for c, plan in zip(costs, plans, strict=True)]
         if worker.widths[stage] == 1:
             return costs
-        split = self.pipeline(worker).splitter(min(chunks))
+        split = self.pipeline(worker).split_costs(min(chunks))
         shares = split.ratios[0].shares
 
         def shared(cost: OpCost) -> OpCost:
-            computing = (shares * sum(split.seconds(index, 1) for index in cost.layers)).max()
+            computing = (shares * sum(split.whole[index] for index in cost.layers)).max()
             rest = max(0, float(split.stage(cost.layers.start, cost.layers.stop) - computing))
-            return cost._replace(
-                share=float(shares[member]), stalled=rest / len(self.workload.works)
-            )
+            stalled = rest / len(self.workload.works)
+            return cost._replace(share=float(shares[member]), stalled=stalled)
 
         return [*map(shared, costs)]
 
     def check(self, stages: Sequence[Sequence[MemoryPlan]]) -> None:
-        """`stages` has the tactics of each stage's rank."""
+        """Raises `InputError` if a rank does not fit. `stages` has each rank's memory plans."""
         short = {
             rank: len(chunks) * max(each.least for each in chunks)
             for rank, chunks in enumerate(stages)

@@ -1,4 +1,4 @@
-"""From a job's [memory] to the segments of one part of the model, and the memory that it takes."""
+"""Turns a job's [memory] table into a plan for the activations of one part of the model."""
 
 from dataclasses import dataclass, replace
 
@@ -10,40 +10,35 @@ from hetps._costmodel.rematerialization import ActivationProfile, ActivationSegm
 from hetps._formats.job import MemoryConfig
 
 _SWAP_SECONDS = {"cpu": 2 / 500e6, "cuda": 0.2 / 12e9}
-"""For a byte out and back, until the run has measured it: a disk; PCIe, mostly hidden."""
+"""Seconds to swap a byte out and back, until measured: to a disk; over PCIe, mostly hidden."""
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """Which layers of one part keep, recompute or swap their activations, and the memory needed."""
+
     settings: MemoryConfig
     activations: ActivationProfile
     fixed: float
     """The bytes that no segments can change."""
     room: float
-    """For this part of the model."""
+    """The bytes of its device that this part may use."""
     segments: list[ActivationSegment]
 
     @classmethod
     def choose(
         cls, pipeline: PipelineCostModel, part: int, layers: range, settings: MemoryConfig
     ) -> "MemoryPlan":
-        """If nothing fits, the result has the plain stage, and a `peak` above its `room`."""
-        device_costs, samples = (
-            pipeline.topology.device_costs(pipeline.placement(part)),
-            pipeline.largest_piece,
-        )
-        each = np.array(layers)
+        """The fastest plan that fits. If none does, the result's `peak` is above its `room`."""
+        stage, samples, each = pipeline.placement(part), pipeline.largest_piece, np.array(layers)
+        device = pipeline.topology.costs_of(stage)
         entering = pipeline.topology.profile.crossing(samples)[each]
-        if pipeline.placement(part).helpers:
+        if stage.helpers:
             entering[1:] = np.inf  # A split stage is one segment.
-        activations = ActivationProfile(
-            layers,
-            pipeline.held(part)[1],
-            device_costs.of("kept", samples, each, each + 1),
-            entering,
-            device_costs.of("forward", samples, each, each + 1),
-            _SWAP_SECONDS[device_costs.kind.device],
-        )
+        kept = device.of("kept", samples, each, each + 1)
+        seconds = device.of("forward", samples, each, each + 1)
+        held, swap_seconds = pipeline.held(part).activations, _SWAP_SECONDS[device.kind.device]
+        activations = ActivationProfile(layers, held, kept, entering, seconds, swap_seconds)
         fixed = float(pipeline.besides_activations(part, layers.start, layers.stop))
         segments = [ActivationSegment(layers, settings.recompute in (True, "stage"))]
         if settings.recompute == "sqrt":
@@ -58,30 +53,31 @@ class MemoryPlan:
     @property
     def least(self) -> float:
         """The least room that would do."""
-        return self.fixed + self.activations.least(*self._means) if any(self._means) else self.peak
+        return self.fixed + self.activations.least(*self._free) if any(self._free) else self.peak
 
     @property
     def redone(self) -> float:
-        """The time that they add, as a share of the forward pass."""
+        """The time that recomputing and swapping add, as a share of the forward pass."""
         return self.activations.cost(self.segments) / float(self.activations.seconds.sum() or 1)
 
     @property
     def has_a_choice(self) -> bool:
         """Whether measured times could change the segments."""
-        return any(self._means) and self.activations.cost(self.segments) > 0
+        return any(self._free) and self.activations.cost(self.segments) > 0
 
     def retimed(self, seconds: Array, swap_seconds: float | None) -> "MemoryPlan":
+        """The plan chosen again, with measured seconds for each layer and for a swapped byte."""
         swap_seconds = swap_seconds or self.activations.swap_seconds
         activations = replace(self.activations, seconds=seconds, swap_seconds=swap_seconds)
         return replace(self, activations=activations)._fitted()
 
     @property
-    def _means(self) -> tuple[bool, bool]:
+    def _free(self) -> tuple[bool, bool]:
         """Whether it may choose to recompute, and to swap."""
         budget, recompute, swap = self.settings.budget, self.settings.recompute, self.settings.swap
         free = bool(budget) and not recompute and not swap
         return free and recompute is None, free and swap is None
 
     def _fitted(self) -> "MemoryPlan":
-        found = any(self._means) and self.activations.cheapest(self.room - self.fixed, *self._means)
+        found = any(self._free) and self.activations.cheapest(self.room - self.fixed, *self._free)
         return replace(self, segments=found) if found else self

@@ -10,14 +10,16 @@ import numpy as np
 from hetps._core.devices import Array
 
 Costs = Callable[[int, Array, Array], Array]
-"""From a stage, a column of first layers and a row of ends, to its costs; infinite if barred."""
+"""Takes a stage, a column of first layers and a row of ends. An infinite cost rules a range out."""
 
 MOST_PLACES = 256
-"""That one search weighs for each cut. Its time grows with their square."""
+"""How many positions one search weighs for each cut. Its time grows with their square."""
 _CACHED_CELLS = 1 << 24
 
 
 class Partition(NamedTuple):
+    """The cuts of a model, and the cost of the costliest stage under them."""
+
     cuts: tuple[int, ...]
     """The first layer of each later stage."""
     slowest: float
@@ -52,9 +54,10 @@ def balanced(costs: Costs, stages: int, crossing: Array) -> Partition | None:
 
 
 def _exact(costs: Costs, options: Sequence[Array], layers: int) -> Partition | None:
-    """Takes each cut from its `options`.
+    """Chooses each cut from its `options`, by dynamic programming.
 
-    Many ways reach the least cost. This has the least sum of squares, which evens out the rest.
+    Of the partitions whose costliest stage costs least, it returns the one with the least sum of
+    squared costs, which evens out the other stages.
     """
     edges = [np.array([0]), *options, np.array([layers])]
     if not all(map(len, edges)):

@@ -1,9 +1,8 @@
-"""One worker's devices in order: what each stage costs for any cuts, and the best cuts."""
+"""The cost model of one worker's pipeline, and the search for its best cuts."""
 
 import functools
 from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
-from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
@@ -23,15 +22,20 @@ _UNLIMITED = 1e24
 _OVERFULL = 1e100  # Seconds. Not infinite, so that a coarse search still makes for cuts that fit.
 
 
-class ChunkCost(NamedTuple):
-    """One part of the model on its device. The seconds are for a whole minibatch."""
+PartCost = Callable[[int, Edge, Edge], Array]
+"""Takes a part's number, its first layer and its end."""
 
-    computing: float
-    receiving: float
-    memory: float
+# The planner's many pipelines have few distinct split stages, and each is slow to work out.
+_split_costs = functools.lru_cache(maxsize=256)(TensorParallelCostModel)
 
 
 class PipelineCostModel:
+    """The time and memory of one worker's stages, for any cuts.
+
+    A method that takes `part`, `first` and `stop` gives the cost if that part of the model has
+    layers `first` to `stop` - 1. Its seconds are those of a whole minibatch.
+    """
+
     def __init__(
         self,
         topology: Topology,
@@ -43,156 +47,135 @@ class PipelineCostModel:
     ) -> None:
         """`given` is what the job says of each stage's split."""
         self._given = given or [Split((), {})] * len(placements)
-        self.topology, self.placements, self.workload, self.batch_size = (
-            topology,
-            tuple(placements),
-            workload,
-            batch_size,
-        )
+        self.topology, self.placements = topology, tuple(placements)
+        self.workload, self.batch_size = workload, batch_size
         self.stage_of = workload.pipeline.placement(len(placements))
+        """The stage of each part."""
         self.chunks, self.parts = self.stage_of.count(0), len(self.stage_of)
         self._pieces = min(workload.pipeline.microbatches, batch_size)
+        self._samples = batch_size / self._pieces
         self.largest_piece = -(-batch_size // self._pieces)
-        self._sizes, self._actions = (
-            _totals(topology),
-            1 + workload.pipeline.microbatches * len(workload.works),
-        )
-        memories = (
-            [topology.device_costs(each).kind.memory for each in placement.members]
-            for placement in placements
-        )
+        self._actions = 1 + workload.pipeline.microbatches * len(workload.works)
+        self._tables = _tables(topology)
+        self._costs = [topology.costs_of(placements[stage]) for stage in self.stage_of]
+        memories = ([topology.costs_of(d).kind.memory for d in s.members] for s in placements)
         self.rooms = [min(filter(None, (*own, budget, _UNLIMITED))) for own in memories]
+        """The bytes that each stage may use."""
 
     def placement(self, part: int) -> Placement:
         return self.placements[self.stage_of[part]]
 
     def computing(self, part: int, first: Edge, stop: Edge) -> Array:
-        placement, workload = self.placement(part), self.workload
-        device_costs, samples = (
-            self.topology.device_costs(placement),
-            self.batch_size / self._pieces,
-        )
-        if placement.helpers:
-            overhead = self._actions * max(
-                self.topology.device_costs(s).overhead(s.slowdown) for s in placement.members
-            )
-            return np.asarray(self._pieces * self.splitter(part).stage(first, stop) + overhead)
-        seconds = self._pieces * sum(
-            device_costs.of(name, samples, first, stop) for name in workload.passes
-        )
-        seconds += workload.traffic * self._weights(first, stop) / device_costs.bandwidth
-        return np.asarray(
-            placement.slowdown * seconds + self._actions * device_costs.overhead(placement.slowdown)
-        )
+        """The seconds of a minibatch's passes and its update."""
+        stage, device, workload = self.placement(part), self._costs[part], self.workload
+        overhead = self._actions * self.topology.overhead(stage.members)
+        if stage.helpers:
+            return np.asarray(self._pieces * self.split_costs(part).stage(first, stop) + overhead)
+        passes = sum(device.of(name, self._samples, first, stop) for name in workload.passes)
+        traffic = workload.traffic * self._total("weights", first, stop) / device.bandwidth
+        return np.asarray(stage.slowdown * (self._pieces * passes + traffic) + overhead)
 
-    def splitter(self, part: int, shares: Sequence[float] = ()) -> TensorParallelCostModel:
-        """`shares` take the place of the job's."""
-        own, types = self._given[self.stage_of[part]]
-        given = (tuple(shares or own), tuple(types.items()))
-        return _splitter(
-            self.topology,
-            self.placement(part).members,
-            self.workload,
-            self.batch_size / self._pieces,
-            given,
-        )
+    def split_costs(self, part: int, shares: Sequence[float] = ()) -> TensorParallelCostModel:
+        """The model of a part's split stage. `shares` take the place of the job's."""
+        devices, (own, types) = self.placement(part).members, self._given[self.stage_of[part]]
+        given = tuple(shares or own), tuple(types.items())
+        return _split_costs(self.topology, devices, self.workload, self._samples, *given)
 
     def with_splits(self, worker: WorkerConfig, cuts: Sequence[int]) -> WorkerConfig:
-        """With the best shares and types for these cuts. A stage's chunks have the same shares."""
-        shares = [[1.0] * len(placement.members) for placement in self.placements]
-        types: dict[str, str] = {}
-        for part, edges in enumerate(pairwise([0, *cuts, len(self.topology.profile)])):
-            if self.placement(part).helpers:
-                stage = self.stage_of[part]
-                chunk = self.stage_of[:part].count(stage)
-                best = self.splitter(part, shares[stage] if chunk else ()).best(range(*edges))
-                shares[stage], types = [*best.shares], types | dict(best.types)
-        return (
-            replace(worker, shares=worker.nested(chain(*shares)), splits=types) if types else worker
-        )
+        """The worker with the best shares and types for these cuts.
 
-    def _weights(self, first: Edge, stop: Edge) -> Array:
-        return np.asarray(self._sizes.weights[stop] - self._sizes.weights[first])
+        All chunks of a stage have the shares of its first.
+        """
+        shares = [[1.0] * len(stage.members) for stage in self.placements]
+        types: dict[str, str] = {}
+        for part, (stage, layers) in enumerate(zip(self.stage_of, self.layers(cuts), strict=True)):
+            if self.placements[stage].helpers:
+                fixed = shares[stage] if stage in self.stage_of[:part] else ()
+                best = self.split_costs(part, fixed).best(layers)
+                shares[stage], types = [*best.shares], types | dict(best.types)
+        nested = worker.nested(chain(*shares))
+        return replace(worker, shares=nested, splits=types) if types else worker
+
+    def layers(self, cuts: Sequence[int]) -> list[range]:
+        """The layers of each part under these cuts."""
+        return [range(*edges) for edges in pairwise([0, *cuts, len(self.topology.profile)])]
+
+    def _total(self, size: str, first: Edge, stop: Edge) -> Array:
+        return np.asarray(self._tables[size][stop] - self._tables[size][first])
+
+    def _most(self, size: str, first: Edge, stop: Edge) -> Array:
+        """The largest among the layers, which two of the sparse table's runs cover."""
+        table, level = self._tables[size], np.frexp(np.maximum(stop - first, 1))[1] - 1
+        return np.asarray(np.maximum(table[level, first], table[level, stop - (1 << level)]))
 
     def on_cores(self, part: int, computing: float) -> float:
         """How many of a part's `computing` seconds take one of its host's cores."""
-        device_costs, slowdown = (
-            self.topology.device_costs(self.placement(part)),
-            self.placement(part).slowdown,
-        )
-        arithmetic = (computing - self._actions * device_costs.overhead(slowdown)) / slowdown
-        return self._actions * device_costs.overhead(1) + arithmetic * (
-            device_costs.kind.device == "cpu"
-        )
+        device, slowdown = self._costs[part], self.placement(part).slowdown
+        arithmetic = (computing - self._actions * device.overhead(slowdown)) / slowdown
+        return self._actions * device.overhead(1) + arithmetic * (device.kind.device == "cpu")
 
     def receiving(self, part: int, first: Edge, stop: Edge) -> Array:
-        """The activations from the part before, and the gradients from the part after."""
-        crossing = self._pieces * self.topology.profile.crossing(self.batch_size / self._pieces)
+        """The seconds to receive activations and gradients from the neighbouring parts."""
+        crossing = self._pieces * self.topology.profile.crossing(self._samples)
         seconds = np.zeros(())
         for other, cut in ((part - 1, first), (part + 1, stop)):
             if 0 <= other < self.parts and self.stage_of[other] != self.stage_of[part]:
-                wire = self.topology.wire(self.placement(other).host, self.placement(part).host)
+                link = self.topology.link(self.placement(other).host, self.placement(part).host)
                 # A header goes ahead of the arrays.
-                seconds = seconds + 2 * self._pieces * wire.latency + crossing[cut] / wire.bandwidth
+                seconds = seconds + 2 * self._pieces * link.latency + crossing[cut] / link.bandwidth
         return seconds
 
     def held(self, part: int) -> Peak:
-        """A stage's chunks are taken to hold equally many micro-batches."""
+        """The most that a part holds at once, if its stage's chunks all hold equally much."""
         versions, *passes = self.workload.pipeline.peak(self.stage_of[part], len(self.placements))
         return Peak(versions, *(min(-(-n // self.chunks), versions * self._pieces) for n in passes))
 
     def besides_activations(self, part: int, first: Edge, stop: Edge) -> Array:
-        sizes, samples, (versions, _, deferred) = self._sizes, self.largest_piece, self.held(part)
-        total = (self.workload.copies + versions) * self._weights(first, stop)
+        """The bytes that recomputing and swapping cannot save: weights, state and scratch space."""
+        samples, (versions, _, deferred) = self.largest_piece, self.held(part)
+        total = (self.workload.copies + versions) * self._total("weights", first, stop)
         if self.placement(part).helpers:
-            total *= self.splitter(part).ratios[0].shares.max()
-        total += sizes.state[stop] - sizes.state[first]
-        total += samples * _most(sizes.scratch, first, stop) + _most(sizes.workspace, first, stop)
+            total *= self.split_costs(part).ratios[0].shares.max()
+        total += self._total("state", first, stop)
+        total += samples * self._most("scratch", first, stop) + self._most("workspace", first, stop)
         if deferred:
-            # Until the weights' turn comes, each layer's errors wait beside its inputs.
-            total += deferred * self._kept(part, first, stop)
+            # Until the weights' pass, each layer's output gradient waits beside its input.
+            total += deferred * self._costs[part].of("kept", samples, first, stop)
         return total
 
     def memory(self, part: int, first: Edge, stop: Edge) -> Array:
-        """Without a budget's savings."""
-        tapes, inputs = (
-            self.held(part)[1],
-            self.topology.profile.crossing(self.largest_piece)[first],
-        )
-        kept = self._kept(part, first, stop) * (1 if self.workload.recompute else tapes)
-        return np.asarray(self.besides_activations(part, first, stop) + tapes * inputs + kept)
-
-    def _kept(self, part: int, first: Edge, stop: Edge) -> Array:
-        return self.topology.device_costs(self.placement(part)).of(
-            "kept", self.largest_piece, first, stop
-        )
+        """A part's peak bytes, before a memory plan lowers them to meet a budget."""
+        samples, held = self.largest_piece, self.held(part).activations
+        inputs = held * self.topology.profile.crossing(samples)[first]
+        kept = self._costs[part].of("kept", samples, first, stop)
+        kept = kept if self.workload.recompute else held * kept
+        return np.asarray(self.besides_activations(part, first, stop) + inputs + kept)
 
     def room(self, part: int) -> float:
         return self.rooms[self.stage_of[part]] / self.chunks
 
-    def loads(self, cuts: Sequence[int]) -> list[ChunkCost]:
-        edges = enumerate(pairwise([0, *cuts, len(self.topology.profile)]))
-        costs = (self.computing, self.receiving, self.memory)
-        return [ChunkCost(*(float(cost(part, *edge)) for cost in costs)) for part, edge in edges]
+    def by_part(self, cost: PartCost, cuts: Sequence[int]) -> list[float]:
+        """One of this model's costs, for each part under these cuts."""
+        return [float(cost(n, part.start, part.stop)) for n, part in enumerate(self.layers(cuts))]
 
     def needs(self, cuts: Sequence[int]) -> list[float]:
-        """The most bytes on each device."""
-        return self.by_stage([load.memory for load in self.loads(cuts)])
+        """The peak bytes of each stage."""
+        return self.by_stage(self.by_part(self.memory, cuts))
 
     def by_stage(self, by_part: Sequence[float]) -> list[float]:
         """The sum over each stage's chunks."""
-        sums: list[float] = np.bincount(self.stage_of, by_part).tolist()
-        return sums
+        return [*map(float, np.bincount(self.stage_of, by_part))]
 
     def slowest(self) -> float:
         """The slowest stage's seconds under the best cuts; infinite if there are none."""
         return self._fastest.slowest if self._fastest else np.inf
 
     def cuts(self) -> tuple[int, ...] | None:
+        """The fastest cuts that fit in memory, or None."""
         return self._fastest.cuts if self._fastest else None
 
     def leanest_cuts(self) -> tuple[int, ...] | None:
-        """Those under which the fullest device is least full."""
+        """The cuts under which the fullest device is least full."""
         return self._least_full(self.memory)
 
     def lightest_cuts(self) -> tuple[int, ...] | None:
@@ -200,7 +183,7 @@ class PipelineCostModel:
         crossing = self.topology.profile.crossing(self.largest_piece)
         return self._least_full(lambda n, a, b: self.besides_activations(n, a, b) + crossing[a])
 
-    def _least_full(self, memory: Callable[[int, Edge, Edge], Array]) -> tuple[int, ...] | None:
+    def _least_full(self, memory: PartCost) -> tuple[int, ...] | None:
         def fullness(part: int, first: Array, stop: Array) -> Array:
             possible = np.isfinite(self.computing(part, first, stop))
             return np.where(possible, memory(part, first, stop) / self.room(part), np.inf)
@@ -221,43 +204,18 @@ class PipelineCostModel:
         return found if found and found.slowest < _OVERFULL else None
 
 
-@functools.lru_cache(maxsize=256)
-def _splitter(
-    topology: Topology,
-    placements: tuple[Placement, ...],
-    workload: StageWorkload,
-    samples: float,
-    given: tuple[tuple[float, ...], tuple[tuple[str, str], ...]],
-) -> TensorParallelCostModel:
-    return TensorParallelCostModel(
-        topology, placements, workload, samples, Split(given[0], dict(given[1]))
-    )
-
-
-class _Totals(NamedTuple):
-    weights: Array
-    state: Array
-    scratch: Array
-    """[k, i] is the most of the 2**k layers from i on, as in `workspace`."""
-    workspace: Array
-
-
 @functools.lru_cache(maxsize=1)
-def _totals(topology: Topology) -> _Totals:
+def _tables(topology: Topology) -> dict[str, Array]:
+    """Running totals of the sizes that add up over layers, and sparse tables of the others."""
     sizes = topology.profile.columns
-    weights, state = (running_total(sizes[key]) for key in ("weights", "state"))
-    return _Totals(weights, state, *(_sparse_table(sizes[key]) for key in ("scratch", "workspace")))
+    totals = {key: running_total(sizes[key]) for key in ("weights", "state")}
+    return totals | {key: _sparse_table(sizes[key]) for key in ("scratch", "workspace")}
 
 
 def _sparse_table(values: Array) -> Array:
+    """Its entry [k, i] is the largest of the 2**k values from i on."""
     table = np.tile(np.append(values, 0), (len(values).bit_length(), 1))
     for level in range(1, len(table)):
         half = 2 ** (level - 1)
         table[level, :-half] = np.maximum(table[level - 1, :-half], table[level - 1, half:])
     return table
-
-
-def _most(table: Array, first: Edge, stop: Edge) -> Array:
-    """Of layers `first` to `stop` - 1, which two of the table's runs cover."""
-    level = np.frexp(np.maximum(stop - first, 1))[1] - 1
-    return np.asarray(np.maximum(table[level, first], table[level, stop - (1 << level)]))

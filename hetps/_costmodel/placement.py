@@ -1,4 +1,4 @@
-"""Gives each of a job's ranks its place in a cluster."""
+"""Assigns each rank of a job to a device of a cluster."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,31 +6,31 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from hetps._core.errors import InputError, count
-from hetps._costmodel.topology import Placement, Topology, tp_group
+from hetps._costmodel.topology import Placement, Topology, devices_in
 from hetps._formats.cluster import check_known
 from hetps._formats.job import Job, WorkerConfig
 
 
 def placed(job: Job, topology: Topology) -> Job:
-    """With a table for each worker, and its hosts, kinds and slowdowns filled in.
+    """The job with one table for each worker, whose hosts, kinds and slowdowns are filled in.
 
-    A stage takes the first free device of the host and the kind that it names, if it names any.
+    A rank takes the first free device of the host and the kind that it names, if it names any.
     """
     workers, free = job.workers, Counter(topology.devices)
-    constraints = {
-        (number, rank): _wish(worker, rank, topology)
+    requests = {
+        (number, rank): _request(worker, rank, topology)
         for number, worker in enumerate(workers)
         for rank in range(worker.ranks)
     }
-    if len(constraints) > len(topology.devices):
+    if len(requests) > len(topology.devices):
         raise InputError(
-            f"the job has {count(len(constraints), 'device')}, and the cluster only "
+            f"the job has {count(len(requests), 'device')}, and the cluster only "
             f"{count(len(topology.devices), 'device')}; `hetps plan` writes a job that fits it."
         )
     taken = {}
-    for (number, rank), (host, kind) in sorted(constraints.items(), key=lambda w: w[1].count(None)):
-        fitting = (s for s in free if host in (None, s.host) and kind in (None, s.kind))
-        if not (placement := next(fitting, None)):
+    for (number, rank), (host, kind) in sorted(requests.items(), key=lambda w: w[1].count(None)):
+        left = (d for d in free if host in (None, d.host) and kind in (None, d.kind))
+        if not (placement := next(left, None)):
             raise InputError(
                 f"the cluster has no free {kind or 'device'}{f' on {host}' if host else ''} for "
                 f"device {rank} of worker {number}; change its hosts or kinds, or run `hetps plan`."
@@ -50,7 +50,8 @@ def placed(job: Job, topology: Topology) -> Job:
 
 
 def on_placements(worker: WorkerConfig, stages: Sequence[Placement]) -> WorkerConfig:
-    placements = [placement for stage in stages for placement in stage.members]
+    """The worker's table, with the hosts, kinds and slowdowns of these stages."""
+    placements = devices_in(stages)
     slowdowns = [placement.slowdown for placement in placements]
     return replace(
         worker,
@@ -62,12 +63,13 @@ def on_placements(worker: WorkerConfig, stages: Sequence[Placement]) -> WorkerCo
 
 
 def placements_of(worker: WorkerConfig) -> list[Placement]:
-    """Of the stages of a worker that is `placed`."""
+    """The stages of a worker of a job that `placed` returned."""
     placements = map(Placement, *map(worker.each, ("hosts", "kinds", "slowdown")))
-    return [*map(tp_group, worker.by_stage(placements))]
+    return [*map(Placement.join, worker.by_stage(placements))]
 
 
-def _wish(worker: WorkerConfig, rank: int, topology: Topology) -> tuple[str | None, str | None]:
+def _request(worker: WorkerConfig, rank: int, topology: Topology) -> tuple[str | None, str | None]:
+    """The host and the kind that a rank asks for. None stands for any."""
     device, host, kind = (worker.each(key)[rank] for key in ("devices", "hosts", "kinds"))
     host = host or device.rpartition("/")[0]
     if host:

@@ -23,6 +23,8 @@ _MOST_EDGES, _MOST_OPTIONS, _GUESSES = 96, 32, 6
 
 
 class ActivationSegment(NamedTuple):
+    """Consecutive layers whose activations are all kept, all recomputed or all swapped."""
+
     layers: range
     recompute: bool = False
     swap: bool = False
@@ -30,12 +32,16 @@ class ActivationSegment(NamedTuple):
 
 @dataclass(frozen=True)
 class ActivationProfile:
-    """Those of one micro-batch in one stage. The arrays have the stage's layers only."""
+    """Sizes and times of one micro-batch's activations in a stage, and the search for segments.
+
+    Each array has one entry for each of the stage's layers.
+    """
 
     layers: range
     held: int
     """How many micro-batches the stage has at once."""
     kept: Array
+    """The bytes that each layer saves for its backward pass."""
     entering: Array
     """The bytes of each layer's input; infinite where there can be no cut."""
     seconds: Array
@@ -44,6 +50,7 @@ class ActivationProfile:
     """For each byte."""
 
     def peak(self, segments: Sequence[ActivationSegment]) -> float:
+        """The most bytes of activations that the stage holds under these segments."""
         stored = most = 0.0
         for layers, recompute, swap in segments:
             kept = self._sum(self.kept, layers)
@@ -53,9 +60,9 @@ class ActivationProfile:
         return (self.held - 1) * stored + most + self._window * any(s.swap for s in segments)
 
     def cost(self, segments: Sequence[ActivationSegment]) -> float:
-        """The seconds that they add to a micro-batch."""
+        """The seconds that these segments add to a micro-batch."""
         return sum(
-            self._sum(self.seconds, layers) if recompute else self._swapping(layers) * swap
+            self._sum(self.seconds if recompute else self.kept * (self.swap_seconds * swap), layers)
             for layers, recompute, swap in segments
         )
 
@@ -64,12 +71,10 @@ class ActivationProfile:
         pieces = round(math.sqrt(np.count_nonzero(self.kept)))
         edges = [self.layers.start + edge for edge in self._edges(max(1, pieces))]
         last = None if self.held > 1 else self.layers.stop
-        return [
-            ActivationSegment(range(first, stop), stop != last) for first, stop in pairwise(edges)
-        ]
+        return [ActivationSegment(range(a, b), recompute=b != last) for a, b in pairwise(edges)]
 
     def cheapest(self, room: float, recompute: bool, swap: bool) -> list[ActivationSegment] | None:
-        """The segments that cost the least time within `room` bytes, by the means allowed."""
+        """The fastest segments within `room` bytes, by the methods allowed. None if none fit."""
         if self.peak(plain := [ActivationSegment(self.layers)]) <= room:
             return plain
         found = (
@@ -83,8 +88,8 @@ class ActivationProfile:
         low, high = 0.0, self.peak([ActivationSegment(self.layers)])
         while high - low > 0.01 * high:
             middle = (low + high) / 2
-            ways = self._divisions(middle, swap)
-            if any(self._search(left, active, recompute, s, 1) for s, left, active in ways):
+            divisions = self._divisions(middle, swap)
+            if any(self._search(left, active, recompute, s, 1) for s, left, active in divisions):
                 high = middle
             else:
                 low = middle
@@ -94,12 +99,12 @@ class ActivationProfile:
         """Whether to swap; the room then left; and the part of it for the micro-batch at work."""
         shares = np.linspace(1 / self.held, 1, _GUESSES + 1)[:-1] if self.held > 1 else [1]
         rooms = {False: room, True: room - self._window} if swap else {False: room}
-        return [(way, left, left * share) for way, left in rooms.items() for share in shares]
+        return [(swaps, left, left * share) for swaps, left in rooms.items() for share in shares]
 
     def _search(
         self, room: float, active: float, recompute: bool, swap: bool, options: int
     ) -> list[ActivationSegment] | None:
-        """For each edge, the ways to get there that no other beats in both bytes and seconds."""
+        """Dynamic programming: each edge keeps the Pareto frontier of bytes and seconds."""
         edges, kept, forward = self._places
         most = active if self.held == 1 else min(active, (room - active) / (self.held - 1))
         stored, seconds = np.full((2, len(edges), options), np.inf)
@@ -109,27 +114,22 @@ class ActivationProfile:
             size = (kept[stop] - kept[:stop])[:, None]
             base = stored[:stop] + self.entering[edges[:stop], None]
             barred = np.where(base + size <= active, 0, np.inf)
-            # By means (keep, recompute, swap), first edge, and way to that edge.
+            redoing = (forward[stop] - forward[:stop])[:, None] if recompute else np.inf
+            swapping = size * self.swap_seconds if swap else np.inf
+            # By method (keep, recompute, swap), first edge, and path to that edge.
             new_bytes = np.stack([base + size, base, base])
-            new_seconds = seconds[:stop] + np.stack(
-                [
-                    barred,
-                    barred
-                    + (forward[stop] - forward[:stop])[:, None]
-                    + (0 if recompute else np.inf),
-                    np.zeros_like(barred) + (size * self.swap_seconds if swap else np.inf),
-                ]
-            )
+            added = np.broadcast_arrays(barred, barred + redoing, swapping)
+            new_seconds = seconds[:stop] + np.stack(added)
             usable = np.flatnonzero((new_bytes <= most) & (new_seconds < np.inf))
             best = usable[_frontier(new_bytes.flat[usable], new_seconds.flat[usable], options)]
             stored[stop, : len(best)] = new_bytes.flat[best]
             seconds[stop, : len(best)] = new_seconds.flat[best]
             came_from.append(np.array(np.unravel_index(best, new_bytes.shape)))
-        stop, way, segments = len(edges) - 1, int(seconds[-1].argmin()), []
-        while stop and seconds[stop, way] < np.inf:
-            means, first, way = came_from[stop][:, way]
+        stop, path, segments = len(edges) - 1, int(seconds[-1].argmin()), []
+        while stop and seconds[stop, path] < np.inf:
+            method, first, path = came_from[stop][:, path]
             layers = self.layers[edges[first] : edges[stop]]
-            segments.append(ActivationSegment(layers, bool(means == 1), bool(means == 2)))
+            segments.append(ActivationSegment(layers, bool(method == 1), bool(method == 2)))
             stop = first
         return segments[::-1] or None
 
@@ -150,17 +150,14 @@ class ActivationProfile:
     def _sum(self, column: Array, layers: range) -> float:
         return float(column[layers.start - self.layers.start :][: len(layers)].sum())
 
-    def _swapping(self, layers: range) -> float:
-        return self._sum(self.kept, layers) * self.swap_seconds
-
     @cached_property
     def _window(self) -> float:
-        """For the arrays that are on their way."""
+        """The bytes of the arrays that are being swapped out or prefetched."""
         return (1 + AHEAD) * float(self.kept.max())
 
 
 def _frontier(nbytes: Array, seconds: Array, most: int) -> Array:
-    """The indices of the unbeaten pairs, from the smallest on. Too many are thinned out."""
+    """The indices of the Pareto frontier, from the fewest bytes on, thinned out to `most`."""
     order = np.lexsort((seconds, nbytes))
     least_so_far = np.minimum.accumulate(np.append(np.inf, seconds[order]))[:-1]
     unbeaten = order[seconds[order] < least_so_far * (1 - 1e-9)]

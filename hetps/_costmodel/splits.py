@@ -1,7 +1,6 @@
 """The shares and the types of a worker's split stages: those that its job gives, or the best."""
 
 import math
-from itertools import pairwise
 
 from hetps._core.errors import InputError, count, suggest
 from hetps._costmodel.pipeline import PipelineCostModel
@@ -11,7 +10,7 @@ from hetps._model.tensor_parallel.types import Product, Split, products
 
 
 def given_splits(worker: WorkerConfig, model: Model) -> list[Split]:
-    """For each stage. What the job leaves open is empty."""
+    """Each stage's shares and types as the job gives them. What it leaves open is empty."""
     types = worker.splits or {}
     if isinstance(types, str):
         types = dict.fromkeys(_products(model, range(len(model.layers))), types)
@@ -22,19 +21,17 @@ def given_splits(worker: WorkerConfig, model: Model) -> list[Split]:
 def with_splits(
     worker: WorkerConfig, number: int, model: Model, pipeline: PipelineCostModel
 ) -> WorkerConfig:
-    """Of a worker that has its cuts."""
+    """Checks the split stages of a worker that has its cuts, and fills in shares and types."""
     cuts = [*map(int, worker.cuts or ())]
-    parts = [range(*edge) for edge in pairwise([0, *cuts, len(model.layers)])]
     known: dict[str, Product] = {}
-    for part, layers in enumerate(parts):
+    for part, layers in enumerate(pipeline.layers(cuts)):
         if (width := worker.widths[pipeline.stage_of[part]]) > 1:
             where = f"worker[{number}] splits stage {pipeline.stage_of[part]} over {width} devices"
             _check(where, width, layers, model, given_splits(worker, model)[0])
             assert math.isfinite(pipeline.computing(part, layers.start, layers.stop))
             known |= _products(model, layers)
-    for name in (
-        sorted(worker.splits.keys() - known.keys()) if isinstance(worker.splits, dict) else ()
-    ):
+    named = worker.splits.keys() if isinstance(worker.splits, dict) else set()
+    for name in sorted(named - known.keys()):
         raise InputError(
             f"worker[{number}].splits: no split stage has a linear or convolution layer {name!r}. "
             f"{suggest(name, known)}"
@@ -57,11 +54,8 @@ def _check(where: str, width: int, layers: range, model: Model, given: Split) ->
         )
     if not (found := _products(model, layers)):
         raise InputError(f"{where}, but it has no linear or convolution layer; move the cuts.")
-    for name, product in found.items():
-        sides = {
-            "II": (product.inputs, "input channel"),
-            "III": (product.outputs, "output channel"),
-        }
+    for name, linear in found.items():
+        sides = {"II": (linear.inputs, "input channel"), "III": (linear.outputs, "output channel")}
         if (side := sides.get(given.types.get(name, ""))) and side[0] < width:
             raise InputError(
                 f"{where}, but layer {name} has only {count(*side)} for type {given.types[name]}; "

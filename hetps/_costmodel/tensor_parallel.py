@@ -1,12 +1,13 @@
-"""What a stage costs when several devices share it, with the best types and the best ratio.
+"""The cost of a stage that several devices share, and the choice of its shares and types.
 
-A layer is a matrix of seconds, from the layout of its input to that of its output. Layers follow
-each other by the product in which "plus" is the minimum and "times" is the sum.
+A layer's *type* says what the devices divide: the samples (I), the input channels (II) or the
+output channels (III). That fixes the layouts of its input and its output. So a layer's cost is a
+matrix of seconds from each layout to each, and consecutive layers combine by the min-plus product.
 """
 
-import functools
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property, reduce
+from itertools import combinations
 
 import numpy as np
 
@@ -14,64 +15,49 @@ from hetps._core.devices import Array
 from hetps._costmodel.device import Edge
 from hetps._costmodel.topology import Placement, Topology
 from hetps._costmodel.workload import StageWorkload
-from hetps._model.tensor_parallel.types import (
-    TYPES,
-    Fork,
-    Graph,
-    Product,
-    Split,
-    TensorLayout,
-    products,
-)
+from hetps._model.tensor_parallel.types import TYPES, Fork, Graph, Product, Split, products
+from hetps._model.tensor_parallel.types import TensorLayout as Layout
 
-_STAY = np.where(np.eye(len(TensorLayout)), 0, np.inf)
+_STAY = np.where(np.eye(len(Layout)), 0, np.inf)
+_TYPE_GIVING: dict[int, str] = {gives: name for name, (_, gives) in TYPES.items()}
 _TILTS = (1.0, 0.8, 1.2, 0.5)
 """The shares that are tried are the devices' speeds to these powers. Links favour even ones."""
 
 
-def fetched(source: TensorLayout, target: TensorLayout, shares: Array) -> Array:
-    """The part of an array that each device must get from the others."""
-    has = {
-        TensorLayout.LEADER: np.arange(len(shares)) == 0,
-        TensorLayout.WHOLE: np.ones(len(shares)),
-    }
-    missing = 1 - has.get(source, shares)
-    return np.asarray(has.get(target, shares) * missing * (source != target))
+def _moved(source: Layout, target: Layout, shares: Array) -> float:
+    """The part of an array that crosses the busiest link when its layout changes."""
+    has = {Layout.LEADER: np.arange(len(shares)) == 0, Layout.WHOLE: np.ones(len(shares))}
+    parts = has.get(target, shares) * (1 - has.get(source, shares)) * (source != target)
+    # The leader sends for all the others at once.
+    return float(parts.sum() if source is Layout.LEADER else parts.max())
 
 
-class Ratio:
-    """The costs of one micro-batch, forward and backward, under one ratio."""
+class RatioCosts:
+    """The seconds of one micro-batch, forward and backward, for one ratio of shares."""
 
-    def __init__(self, splitter: "TensorParallelCostModel", shares: Array) -> None:
-        self._splitter, self.shares = splitter, shares / shares.sum()
-        # The leader sends or receives for all the others at once.
-        self._moved = np.array(
-            [
-                [
-                    (np.sum if a is TensorLayout.LEADER else np.max)(fetched(a, b, self.shares))
-                    for b in TensorLayout
-                ]
-                for a in TensorLayout
-            ]
-        )
+    def __init__(self, stage: "TensorParallelCostModel", shares: Array) -> None:
+        self._stage, self.shares = stage, shares / shares.sum()
+        self._moved = np.array([[_moved(a, b, self.shares) for b in Layout] for a in Layout])
+        self._by_samples = cache(lambda index: stage.seconds(index, self.shares).max())
+        """A layer's seconds when the devices divide the micro-batch."""
 
     def change(self, nbytes: float) -> Array:
-        """From each layout to each, for an activation; and back, for its gradient."""
-        one_way = self._splitter.sending(self._moved * nbytes * self._splitter.samples)
+        """Seconds from each layout to each, for an activation, and back for its gradient."""
+        one_way = self._stage.sending(self._moved * nbytes * self._stage.samples)
         return np.asarray(one_way + one_way.T)
 
     def layer(self, index: int) -> Array:
-        splitter, graph = self._splitter, self._splitter.graphs[index]
+        stage, graph = self._stage, self._stage.graphs[index]
         if graph is None:
             return _STAY + np.inf
         if graph:
             return self._chain(graph, index)
-        alone = splitter.seconds(index, 1)
+        alone = stage.whole[index]
         cut = (alone * self.shares).max()
         return np.asarray(_STAY + np.array([alone[0], cut, cut, alone.max()]))
 
     def _chain(self, graph: Graph, index: int) -> Array:
-        return functools.reduce(_then, (self._node(node, index) for node in graph), _STAY)
+        return reduce(_then, (self._node(node, index) for node in graph), _STAY)
 
     def _node(self, node: Product | Fork, index: int) -> Array:
         if isinstance(node, Fork):
@@ -83,49 +69,44 @@ class Ratio:
         return matrix
 
     def product(self, product: Product, kind: str, index: int) -> float:
-        """Its own seconds as that type: computing, updating, and the sum within it."""
-        splitter, devices = self._splitter, len(self.shares)
+        """A linear or convolution layer's seconds as one type: compute, update and reduce."""
+        stage, devices = self._stage, len(self.shares)
         channels = {"II": product.inputs, "III": product.outputs}.get(kind, devices)
-        if channels < devices or splitter.types.get(product.name, kind) != kind:
+        if channels < devices or stage.types.get(product.name, kind) != kind:
             return np.inf
-        of_layer = product.operations / sum(
-            p.operations for p in products(splitter.graphs[index] or ())
-        )
-        updating = product.weights * splitter.updating
+        of_layer = product.operations / stage.operations[index]
+        updating = product.weights * stage.updating
         if kind == "I":
             # The leader has the weights: they go out before, and their gradients come back after.
-            computing = of_layer * splitter.seconds(index, self.shares).max() + updating[0]
-            return float(computing + 2 * splitter.sending((devices - 1) * product.weights))
-        computing = ((of_layer * splitter.seconds(index, 1) + updating) * self.shares).max()
-        summed = (product.leaving if kind == "II" else product.entering) * splitter.samples
+            computing = of_layer * self._by_samples(index) + updating[0]
+            return float(computing + 2 * stage.sending((devices - 1) * product.weights))
+        computing = ((of_layer * stage.whole[index] + updating) * self.shares).max()
+        summed = (product.leaving if kind == "II" else product.entering) * stage.samples
         steps = 2 * (devices - 1) * (kind == "II" or index > 0)  # The samples need no gradient.
-        return float(computing + steps * splitter.sending(summed / devices))
+        return float(computing + steps * stage.sending(summed / devices))
 
     @cached_property
-    def stages(self) -> "_Stages":
+    def stages(self) -> "_RangeCosts":
         leaving = [
-            self.change(size)[:, TensorLayout.LEADER] if np.isfinite(size) else np.inf
-            for size in self._splitter.crossing[1:]
+            self.change(size)[:, Layout.LEADER] if np.isfinite(size) else np.inf
+            for size in self._stage.crossing[1:]
         ]
-        return _Stages([*map(self.layer, range(len(leaving)))], leaving)
+        return _RangeCosts([*map(self.layer, range(len(leaving)))], leaving)
 
     def types(self, layers: range) -> dict[str, str]:
-        leaving = self.change(self._splitter.crossing[layers.stop])
-        layouts = _path(
-            [*map(self.layer, layers), leaving], TensorLayout.LEADER, TensorLayout.LEADER
-        )
+        """The best type for each linear or convolution layer of a stage with these layers."""
+        leaving = self.change(self._stage.crossing[layers.stop])
+        layouts = _path([*map(self.layer, layers), leaving], Layout.LEADER, Layout.LEADER)
         found: dict[str, str] = {}
         for index, first, last in zip(layers, layouts, layouts[1:], strict=False):
-            found |= self._types(self._splitter.graphs[index] or (), index, first, last)
+            found |= self._types(self._stage.graphs[index] or (), index, first, last)
         return found
 
     def _types(self, graph: Graph, index: int, first: int, last: int) -> dict[str, str]:
         layouts, found = _path([self._node(node, index) for node in graph], first, last), {}
         for node, before, after in zip(graph, layouts, layouts[1:], strict=False):
             if isinstance(node, Product):
-                found[node.name] = next(
-                    name for name, (_, gives) in TYPES.items() if gives == after
-                )
+                found[node.name] = _TYPE_GIVING[after]
             else:
                 joining = [self._chain(node.shortcut, index), self.change(node.leaving)]
                 found |= self._types(node.body, index, before, after)
@@ -133,10 +114,10 @@ class Ratio:
         return found
 
 
-class _Stages:
-    """[i, j] is for layers i to j - 1, which must have something to split.
+class _RangeCosts:
+    """A table whose entry [i, j] has the seconds of a split stage with layers i to j - 1.
 
-    A row is worked out when it is first asked for, since a deep model needs few of them.
+    A row is computed when it is first asked for, since a deep model needs few of them.
     """
 
     def __init__(self, layers: Sequence[Array], leaving: Sequence[Array | float]) -> None:
@@ -153,21 +134,22 @@ class _Stages:
 
     def _from(self, firsts: Array) -> Array:
         rows = np.full((len(firsts), len(self._layers) + 1), np.inf)
-        reached = np.full((len(firsts), len(TensorLayout)), np.inf)
+        reached = np.full((len(firsts), len(Layout)), np.inf)
         for index in range(firsts.min(), len(self._layers)):
-            reached[firsts == index, TensorLayout.LEADER] = 0
+            reached[firsts == index, Layout.LEADER] = 0
             reached = _then(reached, self._layers[index])
             leaving = reached + self._leaving[index]
-            rows[:, index + 1] = leaving[:, TensorLayout.LEADER + 1 :].min(axis=1)
+            rows[:, index + 1] = leaving[:, Layout.LEADER + 1 :].min(axis=1)
         return rows
 
 
 def _then(one: Array, other: Array) -> Array:
+    """The min-plus product: the least cost of `one` followed by `other`."""
     return np.asarray((one[:, :, None] + other).min(axis=1))
 
 
 def _path(matrices: Sequence[Array], first: int, last: int) -> list[int]:
-    """The layouts along the cheapest way, both ends included."""
+    """The layouts along the cheapest path from `first` to `last`, both included."""
     remaining = [_STAY[:, last]]
     for matrix in reversed(matrices):
         remaining.append((matrix + remaining[-1]).min(axis=1))
@@ -178,52 +160,42 @@ def _path(matrices: Sequence[Array], first: int, last: int) -> list[int]:
 
 
 class TensorParallelCostModel:
+    """The cost of a split stage for any range of layers, and the best way to split that range."""
+
     def __init__(
         self,
         topology: Topology,
-        placements: Sequence[Placement],
+        devices: Sequence[Placement],
         workload: StageWorkload,
         samples: float,
-        given: Split,
+        shares: Sequence[float] = (),
+        types: Iterable[tuple[str, str]] = (),
     ) -> None:
-        """`samples` are a micro-batch's. Shares and types that are `given` are not chosen."""
-        self.samples, self.graphs, self.crossing = (
-            samples,
-            topology.profile.graphs(),
-            topology.profile.crossing(1),
-        )
-        self.types: Mapping[str, str] = given.types
-        self._device_costs = [topology.device_costs(placement) for placement in placements]
-        self._slowdowns = np.array([placement.slowdown for placement in placements])
-        self._passes = workload.passes
+        """`samples` are a micro-batch's. It chooses the `shares` and `types` that are not given."""
+        self.samples, self.types, self._passes = samples, dict(types), workload.passes
+        self.graphs, self.crossing = topology.profile.graphs(), topology.profile.crossing(1)
+        self.operations = [sum(p.operations for p in products(g or ())) for g in self.graphs]
+        self._costs = [*map(topology.costs_of, devices)]
+        self._slowdowns = np.array([device.slowdown for device in devices])
         per_byte = workload.traffic / workload.pipeline.microbatches * self._slowdowns
-        self.updating: Array = per_byte / [
-            device_costs.bandwidth for device_costs in self._device_costs
-        ]
-        """Each device's seconds for a byte of weights."""
-        wires = [
-            topology.wire(a.host, b.host) for n, a in enumerate(placements) for b in placements[:n]
-        ]
-        self._bandwidth = min(wire.bandwidth for wire in wires)
-        overheads = (
-            device_costs.overhead(placement.slowdown)
-            for device_costs, placement in zip(self._device_costs, placements, strict=True)
-        )
-        self._step = max(wire.latency for wire in wires) + max(overheads)
-        times = np.sum([self.seconds(index, 1) for index in range(len(self.graphs))], axis=0)
+        self.updating: Array = per_byte / [costs.bandwidth for costs in self._costs]
+        """Each device's seconds to update a byte of weights."""
+        links = [topology.link(a.host, b.host) for a, b in combinations(devices, 2)]
+        self._bandwidth = min(link.bandwidth for link in links)
+        self._step = max(link.latency for link in links) + topology.overhead(devices)
+        self.whole = [self.seconds(index, 1) for index in range(len(self.graphs))]
+        """For each layer, each device's seconds if it computed all of it."""
+        times = np.sum(self.whole, axis=0)
         tilted = (tuple(np.round((times.min() / times) ** tilt, 3)) for tilt in _TILTS)
-        tried = [tuple(given.shares)] if given.shares else list(dict.fromkeys(tilted))
-        self.ratios = [Ratio(self, np.array(shares) + 1e-12) for shares in tried]
+        tried = [tuple(shares)] if shares else list(dict.fromkeys(tilted))
+        self.ratios = [RatioCosts(self, np.array(each) + 1e-12) for each in tried]
 
     def seconds(self, index: int, part_of_batch: Array | float) -> Array:
-        """Each device's for the whole of that layer, on so much of the micro-batch."""
-        samples = np.broadcast_to(self.samples * part_of_batch, len(self._device_costs))
+        """Each device's seconds for a whole layer, on that part of the micro-batch."""
+        samples = np.broadcast_to(self.samples * part_of_batch, len(self._costs))
         own = [
-            sum(
-                device_costs.of(p, n, index, index + 1) - device_costs.of(p, n, index, index)
-                for p in self._passes
-            )
-            for device_costs, n in zip(self._device_costs, samples.tolist(), strict=True)
+            sum(c.of(p, n, index, index + 1) - c.of(p, n, index, index) for p in self._passes)
+            for c, n in zip(self._costs, samples.tolist(), strict=True)
         ]
         return np.asarray(self._slowdowns * own + 1e-12)
 

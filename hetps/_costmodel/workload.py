@@ -13,7 +13,10 @@ from hetps._sync.updates import step_traffic
 
 @dataclass(frozen=True)
 class StageWorkload:
-    """Copies and traffic are in multiples of a stage's weights."""
+    """The passes that a stage runs, and the extra copies and memory traffic of its weights.
+
+    Copies and traffic are in multiples of the stage's weights, so they hold for any cuts.
+    """
 
     pipeline: Pipeline
     recompute: bool
@@ -34,8 +37,7 @@ class StageWorkload:
             copies += 2 + (rule.wave > 1)  # Pushes that no snapshot has yet, and that sum.
         if not (rule.combined and job.sync.servers):
             copies += bool(optimizer.momentum) if optimizer.name == "sgd" else 2
-        recompute = bool(job.memory.recompute)
-        return cls(pipeline, recompute, traffic, copies)
+        return cls(pipeline, bool(job.memory.recompute), traffic, copies)
 
     def pass_of(self, work: Work) -> Pass:
         if work is Work.BACKWARD:
@@ -44,18 +46,16 @@ class StageWorkload:
 
     @property
     def works(self) -> Sequence[Work]:
-        """What a micro-batch takes. The last of them yields the weights' gradients."""
-        return (Work.FORWARD, Work.BACKWARD, Work.WEIGHTS)[
-            : 2 + (self.pipeline.traits.splits_backward)
-        ]
+        """The actions of one micro-batch. The last of them yields the weights' gradients."""
+        return [Work.FORWARD, Work.BACKWARD, *[Work.WEIGHTS] * self.pipeline.traits.splits_backward]
 
     @property
     def passes(self) -> list[Pass]:
-        """All that a micro-batch takes."""
+        """The passes of one micro-batch, with the forward pass twice if it is recomputed."""
         return [*map(self.pass_of, [*self.works, *[Work.FORWARD] * self.recompute])]
 
     def op_cost(self, action: Action, samples: int, weights: int, chunk: OpCost) -> OpCost:
-        """`weights` are the bytes of those that the action is about; `chunk` has its layers."""
+        """One action's cost. `weights` are the bytes that it touches; `chunk` has its layers."""
         if action.work is Work.UPDATE:
             return OpCost(traffic=self.update_traffic * weights)
         if not samples:
@@ -70,5 +70,5 @@ class StageWorkload:
 
     @property
     def traffic(self) -> float:
-        """Of all of a minibatch's actions."""
+        """The memory traffic of a minibatch's update and gradient accumulation."""
         return self.update_traffic + ADD * (self.pipeline.microbatches - 1)

@@ -22,8 +22,10 @@ SEARCH = "search"
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
+    """One way to run the job: its settings, workers and servers, with their predicted speed."""
+
     origin: str
-    """NP, ED, HD or SEARCH."""
+    """Where its grouping came from: NP, ED, HD or SEARCH."""
     settings: PipelineSettings
     fits: Sequence[Fit]
     servers: Servers
@@ -46,24 +48,22 @@ class Candidate:
 
     @property
     def memory(self) -> float:
-        """Of the device that needs most."""
+        """The peak bytes of the device that needs most."""
         return max(max(fit.needs) for fit in self.fits)
 
     @property
-    def merit(self) -> float:
-        """The speed, less a toll on what would be a pity to pay for next to nothing."""
+    def score(self) -> float:
+        """The speed, less small penalties, to favour less staleness and fewer ranks."""
         ranks = len(devices_of(self.grouping)) + len(self.servers.hosts)
         return self.speed / (1 + 0.004 * self.staleness + 0.01 * math.log2(ranks))
 
     def job(self, job: Job, topology: Topology) -> Job:
+        """The user's job, with this candidate's choices written into it."""
         taken: Counter[Placement] = Counter()
 
         def device(placement: Placement) -> str:
-            """With its number, where nothing else would tell a host's GPUs apart."""
-            kind, here = (
-                topology.device_costs(placement).kind,
-                topology.hosts[placement.host].devices,
-            )
+            """Its name, with its number if nothing else would tell a host's GPUs apart."""
+            kind, here = topology.costs_of(placement).kind, topology.hosts[placement.host].devices
             gpus = [name for name in here if topology.kinds[name].device == "cuda"]
             if kind.device == "cpu" or kind.hardware or len(set(gpus)) == 1:
                 return kind.device
@@ -72,36 +72,20 @@ class Candidate:
             return f"cuda:{alike[taken[placement] - 1]}"
 
         def worker(fit: Fit) -> WorkerConfig:
-            names = (
-                tuple(map(device, s.members)) if s.helpers else device(s) for s in fit.placements
-            )
-            table = on_placements(
-                WorkerConfig(tuple(names), cuts=fit.cuts, batch_size=fit.batch_size), fit.placements
-            )
-            return fit.pipeline.with_splits(table, fit.cuts)
+            stages = fit.placements
+            names = (tuple(map(device, s.members)) if s.helpers else device(s) for s in stages)
+            table = WorkerConfig(tuple(names), cuts=fit.cuts, batch_size=fit.batch_size)
+            return fit.pipeline.with_splits(on_placements(table, stages), fit.cuts)
 
-        workers = map(worker, self.fits)
-        kinds = (topology.device_costs(placement).kind for placement in devices_of(self.grouping))
-        hosts, local = self.servers
-        optimizer = job.optimizer
+        workers = tuple(replace(w, count=len([*n])) for w, n in groupby(map(worker, self.fits)))
+        kinds = (topology.costs_of(each).kind for each in devices_of(self.grouping))
+        hardware = {kind.name: kind.hardware for kind in kinds if kind.hardware}
+        plan = PlanConfig(float(f"{self.speed:.4g}"), hardware)
+        hosts, sharding = self.servers.hosts, "local" if self.servers.local else "even"
+        sync = replace(job.sync, servers=len(hosts), hosts=hosts or None, sharding=sharding)
+        optimizer, is_stale = job.optimizer, strategy_of(job).rule.global_threshold != 0
         has_momentum = optimizer.momentum or optimizer.name != "sgd"
-        if (
-            optimizer.lookahead is None
-            and has_momentum
-            and strategy_of(job).rule.global_threshold != 0
-        ):
+        if optimizer.lookahead is None and has_momentum and is_stale:
             optimizer = replace(optimizer, lookahead=True)
-        return replace(
-            self.settings.apply(job),
-            optimizer=optimizer,
-            sync=replace(
-                job.sync,
-                servers=len(hosts),
-                hosts=hosts or None,
-                sharding="local" if local else "even",
-            ),
-            plan=PlanConfig(
-                float(f"{self.speed:.4g}"), {k.name: k.hardware for k in kinds if k.hardware}
-            ),
-            worker=tuple(replace(w, count=len([*alike])) for w, alike in groupby(workers)),
-        )
+        job = self.settings.apply(job)
+        return replace(job, optimizer=optimizer, sync=sync, plan=plan, worker=workers)

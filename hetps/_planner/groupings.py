@@ -2,14 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import combinations, groupby
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, combinations, groupby, product
 
 from hetps._core.ranges import split_evenly
-from hetps._costmodel.topology import Placement, Topology, tp_group
+from hetps._costmodel.topology import Placement, Topology, devices_in
 
-Team = tuple[Placement, ...]
-Grouping = tuple[Team, ...]
+DeviceGroup = tuple[Placement, ...]
+"""The stages of one worker."""
+Grouping = tuple[DeviceGroup, ...]
 Speed = Callable[[Placement], float]
 
 _DEPTHS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -17,100 +18,93 @@ _MOST_SUBSETS = 6
 
 
 def named(topology: Topology, speed: Speed) -> dict[str, Grouping]:
-    """HetPipe's three allocations. ED and HD need every kind to divide among the workers."""
+    """The HetPipe paper's allocations: node partition, equal and hybrid distribution.
+
+    NP makes a worker of each host, ED gives each worker every kind of device, and HD two kinds.
+    """
     devices = topology.devices
-    found = {
-        "NP": tuple(tuple(team) for _, team in groupby(devices, lambda placement: placement.host))
-    }
-    fastest_first = sorted(devices, key=lambda placement: (-speed(placement), placement.kind))
-    kinds = [list(alike) for _, alike in groupby(fastest_first, lambda placement: placement.kind)]
+    found = {"NP": tuple(tuple(group) for _, group in groupby(devices, lambda d: d.host))}
+    fastest_first = sorted(devices, key=lambda device: (-speed(device), device.kind))
+    kinds = [list(alike) for _, alike in groupby(fastest_first, lambda device: device.kind)]
     workers = math.gcd(*map(len, kinds))
     if len(kinds) > 1:
-        found["ED"] = _dealt(fastest_first, workers)
+        found["ED"] = _round_robin(fastest_first, workers)
     if len(kinds) > 2:
         # The fastest kind goes with the slowest, the second with the second slowest, and so on.
         pairs = [kinds[n] + kinds[~n] for n in range(len(kinds) // 2)]
         pairs += [kinds[len(pairs)]] * (len(kinds) % 2)
         depth = len(devices) // workers
-        found["HD"] = tuple(t for pair in pairs for t in _dealt(pair, max(1, len(pair) // depth)))
+        found["HD"] = sum((_round_robin(pair, max(1, len(pair) // depth)) for pair in pairs), ())
     return found
 
 
 def regular(topology: Topology, speed: Speed) -> Iterator[Grouping]:
     """For each set of devices worth using and each depth: neighbours together, or kinds mixed."""
     for devices in _subsets(topology, speed):
-        fastest_first = sorted(devices, key=lambda placement: -speed(placement))
+        fastest_first = sorted(devices, key=lambda device: -speed(device))
         widths = {len(devices) // depth for depth in _DEPTHS} | {1, 2}
         for width in sorted(widths & {*range(1, len(devices) + 1)}, reverse=True):
             yield tuple(tuple(devices[part]) for part in split_evenly(len(devices), width))
-            yield _dealt(fastest_first, width)
+            yield _round_robin(fastest_first, width)
 
 
 def devices_of(grouping: Grouping) -> list[Placement]:
-    return [placement for team in grouping for stage in team for placement in stage.members]
+    return devices_in(chain(*grouping))
 
 
 def with_splits(grouping: Grouping) -> Iterator[Grouping]:
-    """In one worker and those like it, two stages become one split stage, or one such two."""
-    shapes = [
-        tuple((*placement[1:3], len(placement.helpers)) for placement in team) for team in grouping
-    ]
+    """Each grouping that joins two stages into a split stage, or takes a device out of one.
+
+    The change is made in one worker and in all those like it.
+    """
+    shapes = [tuple((s.kind, s.slowdown, len(s.helpers)) for s in group) for group in grouping]
     for shape in dict.fromkeys(shapes):
         places = range(len(shape))
         for a, b in (*combinations(places, 2), *((n, n) for n in places if shape[n][-1])):
-            teams = zip(grouping, shapes, strict=True)
-            yield tuple(_regrouped(team, a, b) if own == shape else team for team, own in teams)
+            groups = zip(grouping, shapes, strict=True)
+            yield tuple(_regrouped(group, a, b) if own == shape else group for group, own in groups)
 
 
-def _regrouped(team: Team, a: int, b: int) -> Team:
-    members = [placement for n in sorted({a, b}) for placement in team[n].members]
-    new = (tp_group(members[:-1]), members[-1]) if a == b else (tp_group(members),)
-    return (*(placement for n, placement in enumerate(team) if n not in (a, b)), *new)
+def _regrouped(group: DeviceGroup, a: int, b: int) -> DeviceGroup:
+    members = devices_in(group[n] for n in sorted({a, b}))
+    new = (Placement.join(members[:-1]), members[-1]) if a == b else (Placement.join(members),)
+    return (*(device for n, device in enumerate(group) if n not in (a, b)), *new)
 
 
 def neighbours(grouping: Grouping, topology: Topology) -> Iterator[Grouping]:
-    """One device moved to another worker, to a worker of its own, out or in; or two swapped."""
+    """Each grouping with one device moved, added or left out, or with two devices swapped."""
     spare = Counter(topology.devices) - Counter(devices_of(grouping))
     places = [*grouping, (), tuple(spare.elements())]
 
-    def changed(a: int, b: int, there: Iterable[Placement], back: Iterable[Placement]) -> Grouping:
-        teams, going, coming = list(places), Counter(there), Counter(back)
-        teams[a] = tuple((Counter(teams[a]) + coming - going).elements())
-        teams[b] = tuple((Counter(teams[b]) + going - coming).elements())
-        return tuple(filter(None, teams[:-1]))
+    def changed(a: int, b: int, there: Placement | None, back: Placement | None) -> Grouping:
+        groups = list(places)
+        going, coming = Counter(filter(None, [there])), Counter(filter(None, [back]))
+        groups[a] = tuple((Counter(groups[a]) + coming - going).elements())
+        groups[b] = tuple((Counter(groups[b]) + going - coming).elements())
+        return tuple(filter(None, groups[:-1]))
 
     for a, b in combinations(reversed(range(len(places))), 2):
-        for mine in (None, *dict.fromkeys(places[a])):
-            for theirs in (None, *dict.fromkeys(places[b])):
-                if mine != theirs and (
-                    new := changed(a, b, filter(None, [mine]), filter(None, [theirs]))
-                ):
-                    yield new
+        for mine, theirs in product(*(dict.fromkeys((None, *places[n])) for n in (a, b))):
+            if mine != theirs and (new := changed(a, b, mine, theirs)):
+                yield new
 
 
-def _dealt(devices: Sequence[Placement], workers: int) -> Grouping:
+def _round_robin(devices: Sequence[Placement], workers: int) -> Grouping:
     return tuple(tuple(devices[worker::workers]) for worker in range(workers))
 
 
 def _subsets(topology: Topology, speed: Speed) -> Iterator[list[Placement]]:
     """All devices; then without the slowest, without the worst connected, and the best hosts'."""
     totals: Counter[str] = Counter()
-    for placement in topology.devices:
-        totals[placement.host] += speed(placement)  # type: ignore[assignment]
+    for device in topology.devices:
+        totals[device.host] += speed(device)  # type: ignore[assignment]
     places = {host: place for place, (host, _) in enumerate(totals.most_common())}
     reach = {
-        host: max(
-            (topology.wire(host, other).bandwidth for other in totals if other != host), default=0
-        )
-        for host in totals
+        a: max((topology.link(a, b).bandwidth for b in totals if b != a), default=0) for a in totals
     }
-    merits: tuple[Speed, ...] = (
-        speed,
-        lambda placement: reach[placement.host],
-        lambda placement: -places[placement.host].bit_length(),
-    )
-    for merit in merits:
-        levels = sorted({merit(placement) for placement in topology.devices})
+    scores: list[Speed] = [speed, lambda d: reach[d.host], lambda d: -places[d.host].bit_length()]
+    for score in scores:
+        levels = sorted({score(device) for device in topology.devices})
         for least in dict.fromkeys([*levels[:: -(-len(levels) // _MOST_SUBSETS)], levels[-1]]):
-            yield [placement for placement in topology.devices if merit(placement) >= least]
+            yield [device for device in topology.devices if score(device) >= least]
     yield [max(topology.devices, key=speed)]

@@ -24,7 +24,7 @@ def host_file(job: Job) -> str:
 
 
 def sbatch(job: Job, topology: Topology, path: Path) -> str:
-    """A heterogeneous job, with a component for each sort of host."""
+    """A heterogeneous job, with a component for each type of host."""
     kinds = defaultdict(list)
     for worker in job.workers:
         for host, kind in zip(worker.each("hosts"), worker.each("kinds"), strict=True):
@@ -32,7 +32,7 @@ def sbatch(job: Job, topology: Topology, path: Path) -> str:
 
     _check_distinct(kinds, topology)
 
-    def constraints(name: str, ranks: int) -> tuple[str, ...]:
+    def options_for(name: str, ranks: int) -> tuple[str, ...]:
         host = topology.hosts[name]
         gpus = Counter(kind.gres or "gpu" for kind in kinds[name] if kind.device == "cuda")
         options = {
@@ -43,7 +43,7 @@ def sbatch(job: Job, topology: Topology, path: Path) -> str:
         }
         return tuple(f"--{option}={value}" for option, value in options.items() if value)
 
-    wanted = [constraints(*host) for host in Counter(job.hosts).items()]
+    wanted = [options_for(*host) for host in Counter(job.hosts).items()]
     components = [
         [f"--nodes={len([*alike])}", *options]
         for options, alike in groupby(sorted(wanted, key=wanted.index))

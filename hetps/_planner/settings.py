@@ -18,6 +18,8 @@ _MOST_MICROBATCHES = 128
 
 
 class PipelineSettings(NamedTuple):
+    """The keys of a job's [pipeline] and [memory] tables that the planner chooses."""
+
     schedule: str
     Nm: int
     microbatches: int
@@ -25,11 +27,8 @@ class PipelineSettings(NamedTuple):
 
     def apply(self, job: Job) -> Job:
         keys = {"schedule": self.schedule, "Nm": self.Nm, "microbatches": self.microbatches}
-        return replace(
-            job,
-            pipeline=replace(job.pipeline, **keys),
-            memory=replace(job.memory, recompute=self.recompute or None),
-        )
+        memory = replace(job.memory, recompute=self.recompute or None)
+        return replace(job, pipeline=replace(job.pipeline, **keys), memory=memory)
 
     def __str__(self) -> str:
         cuts = pipeline_named(self.schedule).traits.cuts_minibatch
@@ -42,15 +41,15 @@ def pipeline_named(schedule: str) -> Pipeline:
 
 
 def schedules_for(job: Job) -> list[str]:
-    """The job's own, and those without local staleness. So a synchronous job stays one."""
+    """The job's own schedule, and those that flush, so that a synchronous job stays one."""
     flushing = (name for name in registry.SCHEDULES if pipeline_named(name).flushes)
     return list(dict.fromkeys([job.pipeline.schedule or "", *flushing]))
 
 
-def all_settings(
+def settings_to_try(
     job: Job, schedules: Sequence[str], depth: int, most_pieces: int
 ) -> Iterator[PipelineSettings]:
-    """For workers of at most `depth` stages, whose minibatches can be cut into `most_pieces`."""
+    """The settings for workers of up to `depth` stages, and up to `most_pieces` micro-batches."""
     wave, uncut = job.pipeline.Nm or 1, job.pipeline.microbatches or 1
     deep = {1, 2, 3, 4, depth, depth + 1, depth + depth // 2, 2 * depth, wave}
     for recompute, name in product((False, True)[: 1 + (depth > 1)], schedules):
@@ -66,7 +65,7 @@ def all_settings(
 
 @cache
 def _counts(name: str, depth: int) -> list[int]:
-    """Of micro-batches to try, from the fewest that the schedule takes."""
+    """The numbers of micro-batches to try, from the fewest that the schedule accepts."""
     counts = sorted({depth, *(1 << power for power in range(_MOST_MICROBATCHES.bit_length()))})
     while counts:
         with suppress(InputError):
@@ -77,7 +76,7 @@ def _counts(name: str, depth: int) -> list[int]:
 
 
 def probes(offered: Sequence[PipelineSettings], depth: int) -> list[PipelineSettings]:
-    """A few that show what a grouping is worth: two that fill the pipeline, and the leanest."""
+    """A few settings that rate a grouping: two that fill the pipeline, and the leanest."""
     lean = [each for each in offered if each.schedule == BASELINE] or offered
     dynamic = [each for each in offered if pipeline_named(each.schedule).traits.dynamic]
     fixed = [each for each in offered if each not in dynamic]

@@ -22,6 +22,8 @@ from hetps._train.simulate import SimulatedRun
 
 
 class CandidateSimulation:
+    """A short timing-only run of one candidate, just long enough to reach its steady state."""
+
     def __init__(self, candidate: Candidate, job: Job, model: Model, topology: Topology) -> None:
         self._candidate, job = candidate, candidate.job(job, topology)
         rule = strategy_of(job).rule
@@ -35,37 +37,30 @@ class CandidateSimulation:
 
     @property
     def messages(self) -> float:
-        """About how many it takes, which is what its time depends on."""
-        plan, workers = self._plan, len(self._candidate.fits)
-        passes = (
-            sum(len(role.chunks) for role in plan.layout.stages)
-            * plan.strategy.pipeline.microbatches
-        )
-        if plan.layout.servers:
-            syncing = 8 * sum(map(len, plan.layout.segments))
+        """About how many messages the run sends, which is what its wall-clock time depends on."""
+        plan, layout, workers = self._plan, self._plan.layout, len(self._candidate.fits)
+        chunks = sum(len(role.chunks) for role in layout.stages)
+        passes = chunks * plan.strategy.pipeline.microbatches
+        if layout.servers:
+            syncing = 8 * sum(map(len, layout.segments))
         else:
-            slices = sum(
-                1 + block.nbytes // workers // TYPICAL_SLICE for block in plan.layout.blocks
-            )
+            slices = sum(1 + block.nbytes // workers // TYPICAL_SLICE for block in layout.blocks)
             syncing = 2 * workers * slices
-        blocks = 3 * workers * len(plan.layout.blocks)
+        blocks = 3 * workers * len(layout.blocks)
         return plan.attempt.last * (10 * passes + blocks + workers * syncing / plan.rule.wave)
 
     def run(self, dataset: Dataset) -> Candidate:
-        simulated_run, rows = SimulatedRun(self._plan, dataset), io.StringIO()
-        outcome, simulation = simulated_run.run(
-            RunIO(RunFiles(io.BytesIO(), io.BytesIO(), rows)), seed=0
-        )
-        times = [
-            float(row["seconds"])
-            for row in csv.DictReader((HEADING + rows.getvalue()).splitlines())
-        ]
+        """The candidate, with the simulator's estimate in place of the formulas'."""
+        run, metrics = SimulatedRun(self._plan, dataset), io.StringIO()
+        outcome, simulation = run.run(RunIO(RunFiles(io.BytesIO(), io.BytesIO(), metrics)), seed=0)
+        rows = csv.DictReader((HEADING + metrics.getvalue()).splitlines())
+        times = [float(row["seconds"]) for row in rows]
         seconds = (times[self._last - 1] - times[self._first - 1]) / (self._last - self._first)
-        # Of all rounds at their steady pace, so that filling and draining do not count.
+        # The time of all rounds at the steady speed, so that filling and draining do not count.
         whole, job = seconds * self._plan.attempt.last, self._plan.job
         busy = {name: link.busy_seconds for name, link in simulation.links.items()}
         rank = max(range(job.ranks), key=outcome.utilisation.__getitem__)
-        placement = simulated_run.placements[rank]
+        placement = run.placements[rank]
         name = f"{role_names(job)[rank]} ({placement.kind or 'the processor'} on {placement.host})"
         busy[name] = outcome.utilisation[rank] * outcome.seconds
         busiest = max(busy, key=busy.__getitem__)

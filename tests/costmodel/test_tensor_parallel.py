@@ -15,7 +15,7 @@ from hetps._costmodel.workload import StageWorkload
 from hetps._formats import cluster_file
 from hetps._formats.job import ModelConfig
 from hetps._model.build import build_model
-from hetps._model.tensor_parallel.types import TYPES, Split, products
+from hetps._model.tensor_parallel.types import TYPES, products
 from hetps._pipeline.registry import SCHEDULES
 from hetps._pipeline.schedule import Pipeline
 from hetps._planner.plan import Constraints, plan
@@ -67,15 +67,15 @@ def test_the_choice_of_types_is_that_of_brute_force_through_residual_branches(se
         topology.devices[: random.integers(2, 4)],
         int(random.choice([4, 64, 512])),
     )
-    splitter = TensorParallelCostModel(topology, placements, workload, samples, Split((), {}))
-    graph = [(n, node) for n in layers for node in splitter.graphs[n] or [None]]
-    names = [each.name for n in layers for each in products(splitter.graphs[n])]
+    costs = TensorParallelCostModel(topology, placements, workload, samples)
+    graph = [(n, node) for n in layers for node in costs.graphs[n] or [None]]
+    names = [each.name for n in layers for each in products(costs.graphs[n])]
 
     def total(ratio, types):
         seconds, layout = total_by_hand(ratio, graph, types, 0)
-        return seconds + ratio.change(splitter.crossing[layers.stop])[layout, 0]
+        return seconds + ratio.change(costs.crossing[layers.stop])[layout, 0]
 
-    for ratio in splitter.ratios[-1:]:
+    for ratio in costs.ratios[-1:]:
         every = (
             dict(zip(names, each, strict=True))
             for each in itertools.product(TYPES, repeat=len(names))

@@ -1,6 +1,7 @@
 """The search for a job."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -124,6 +125,17 @@ def test_a_model_that_fits_nowhere_says_what_is_short_and_what_would_help(tmp_pa
     for words in ("KiB of memory is short", "which has 64 KiB", "plain SGD", "float32"):
         assert words in error
     assert not (tmp_path / "job-planned.toml").exists()
+
+
+def test_the_table_gives_each_stage_the_layers_that_the_schedule_puts_there(tmp_path, capsys):
+    """In a V, the first of two stages has the first and the last of four parts."""
+    job = write_job(tmp_path, model=DEEP, data=ENDLESS, sync={"mode": "bsp"})
+    cluster = write_cluster(tmp_path, host=[{"name": "a", "devices": ["fast"] * 2, "inside": WIRE}])
+    flags = ["--cluster", str(cluster), "--schedule=zero-bubble-v", "--grouping=NP"]
+    assert main(["plan", str(job), *flags]) == 0
+    a, b, c = job_file.load(tmp_path / "job-planned.toml").worker[0].cuts
+    stages = re.findall(r"^0 +\d .* (\d+-\d+, \d+-\d+) ", capsys.readouterr().out, re.M)
+    assert stages == [f"0-{a - 1}, {c}-10", f"{a}-{b - 1}, {b}-{c - 1}"]
 
 
 def test_a_plan_replaces_only_an_earlier_plan(tmp_path):

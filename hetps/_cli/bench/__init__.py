@@ -27,11 +27,8 @@ def _subject(word: str) -> str:
 def add(parser: argparse.ArgumentParser) -> None:
     flag, positive, natural = parser.add_argument, whole_number(1), whole_number(0)
     flag("collective", nargs="?", type=_subject, metavar="COLLECTIVE", help=", ".join(_SUBJECTS))
-    flag(
-        "--impl",
-        metavar="A,B",
-        help="hetps, mpi, nccl or an algorithm (default: hetps and its peer)",
-    )
+    usual = "(default: hetps and its peer)"
+    flag("--impl", metavar="A,B", help=f"hetps, mpi, nccl or an algorithm {usual}")
     flag("--load", type=Path, metavar="FILE", help="a Python file that registers algorithms")
     flag("--device", choices=["cpu", "cuda"], default="cpu")
     flag("--ranks", type=positive, metavar="N", help="how many to start (default: 2)")

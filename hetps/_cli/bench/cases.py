@@ -1,8 +1,8 @@
 """The sizes, types, ops and roots that the flags ask for."""
 
 import argparse
-import itertools
 from collections.abc import Sequence
+from itertools import accumulate, product, repeat, takewhile
 
 from hetps._bench.measure import OP_NAMES, TYPE_NAMES
 from hetps._bench.workload import Case, count_for, lacks
@@ -11,18 +11,8 @@ from hetps._comm.algorithms.reductions import reduction
 from hetps._core.devices import HOST, Device, dtype_named
 from hetps._core.errors import HetpsError, InputError
 
-_DTYPES = (
-    "int8",
-    "uint8",
-    "int32",
-    "uint32",
-    "int64",
-    "uint64",
-    "float16",
-    "bfloat16",
-    "float32",
-    "float64",
-)
+_INTEGERS = ("int8", "uint8", "int32", "uint32", "int64", "uint64")
+_DTYPES = (*_INTEGERS, "float16", "bfloat16", "float32", "float64")
 TYPES = {TYPE_NAMES.get(name, name): name for name in _DTYPES} | {name: name for name in _DTYPES}
 OPS = {OP_NAMES.get(name, name): name for name in ("sum", "prod", "min", "max", "mean")}
 
@@ -41,12 +31,8 @@ def sizes(args: argparse.Namespace) -> Sequence[int]:
         if len(steps) > _MOST_SIZES:
             raise InputError(f"that is {len(steps):,} sizes; give a larger -i, or use -f.")
         return steps
-    growing = itertools.accumulate(itertools.repeat(args.stepfactor or 4), _grown, initial=least)
-    return list(itertools.takewhile(lambda size: size <= most, growing))
-
-
-def _grown(size: int, factor: int) -> int:
-    return max(1, size * factor)
+    growing = accumulate(repeat(args.stepfactor or 4), lambda n, f: max(1, n * f), initial=least)
+    return list(takewhile(lambda size: size <= most, growing))
 
 
 def cases(
@@ -61,13 +47,11 @@ def cases(
     dtypes = _DTYPES if args.datatype == "all" else [TYPES[args.datatype]]
     ops = OPS.values() if args.op == "all" else [OPS[args.op]]
     roots = _roots(args.root, ranks) if kind and kind.rooted else [0]
+    reducing = ops if kind and kind.reduces else [None]
     found, reasons = [], []
-    for dtype, op, root, size in itertools.product(
-        map(dtype_named, dtypes), ops if kind and kind.reduces else [None], roots, sizes(args)
-    ):
-        case = Case(
-            name, count_for(name, size, dtype.itemsize, ranks), dtype, op, root, ranks, device
-        )
+    for dtype, op, root, size in product(map(dtype_named, dtypes), reducing, roots, sizes(args)):
+        count = count_for(name, size, dtype.itemsize, ranks)
+        case = Case(name, count, dtype, op, root, ranks, device)
         try:
             reduction(op or "sum", dtype)
         except HetpsError:

@@ -1,4 +1,4 @@
-"""hetps bench COLLECTIVE"""
+"""`hetps bench COLLECTIVE`: times implementations of one collective over a range of sizes."""
 
 import argparse
 import statistics
@@ -12,7 +12,7 @@ from hetps._bench.measure import Binder, TimingSettings, measure
 from hetps._bench.results import BenchmarkResults
 from hetps._bench.workload import PEERS, bind_hetps
 from hetps._cli.bench.cases import cases
-from hetps._cli.bench.output import facts, means, save, say
+from hetps._cli.bench.output import facts, save, say, transfer_paths
 from hetps._comm.algorithms import registry
 from hetps._comm.algorithms.collective import COLLECTIVES
 from hetps._comm.communicator import Communicator
@@ -66,13 +66,12 @@ def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
         for name in names
     }
     iterations = (args.iters or 20) * args.agg_iters if args.agg_iters > 1 else args.iters
-    settings = TimingSettings(
-        iterations, args.warmup_iters, bool(args.check), _AVERAGES[args.average]
-    )
+    average = _AVERAGES[args.average]
+    settings = TimingSettings(iterations, args.warmup_iters, bool(args.check), average)
     results = BenchmarkResults(
         collective=args.collective,
         ranks=comm.size,
-        transport=means(comm),
+        transport=transfer_paths(comm),
         implementations={name: [] for name in names},
         missing=missing,
         **facts(comm),
@@ -87,21 +86,17 @@ def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
         say(table.line(results, rows[names[0]]))
     say(*table.footer(results, names[0]))
     for name in names[1:]:
-        say(
-            *table.heading(name),
-            *(table.line(results, row) for row in results.implementations[name]),
-        )
-        say(*table.footer(results, name))
-    results.limit = measure_limit(
-        comm, device, args.collective, sorted({case.size for case in todo})
-    )
+        lines = (table.line(results, row) for row in results.implementations[name])
+        say(*table.heading(name), *lines, *table.footer(results, name))
+    sizes = sorted({case.size for case in todo})
+    results.limit = measure_limit(comm, device, args.collective, sizes)
     say(*table.summary(results))
     save(comm, args.json, results)
 
     if any(table.count_wrong(results, name) for name in names):
         raise HetpsError("some results were wrong; see the column #wrong.")
-    if (average := results.average_busbw(names[0])) < (args.min_busbw or 0):
+    if (busbw := results.average_busbw(names[0])) < (args.min_busbw or 0):
         raise HetpsError(
-            f"the average bus bandwidth of {names[0]} is {average:.3g} GB/s, "
+            f"the average bus bandwidth of {names[0]} is {busbw:.3g} GB/s, "
             f"below the {args.min_busbw:g} asked for."
         )

@@ -1,9 +1,9 @@
-"""hetps bench links"""
+"""`hetps bench links`: times every pair of ranks, and names the slow links."""
 
 import argparse
 
 from hetps._bench.links import blame, slow_links, survey
-from hetps._cli.bench.output import facts, means, save, say
+from hetps._cli.bench.output import facts, save, say, transfer_paths
 from hetps._comm.communicator import Communicator
 from hetps._core.devices import Device
 from hetps._core.errors import HetpsError, InputError, count
@@ -15,15 +15,13 @@ def check(args: argparse.Namespace, ranks: int) -> None:
 
 
 def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
-    how = "MPI" if device.name == "cpu" else means(comm)
+    how = "MPI" if device.name == "cpu" else transfer_paths(comm)
     say(f"# Timing {count(comm.size * (comm.size - 1) // 2, 'link')} through {how}")
     result = survey(comm, **facts(comm))
     places = [f"{rank} {host}" for rank, host in enumerate(result.hosts)]
     width = max(map(len, places))
-    heads = "".join(
-        f"{head:>14}" for head in ("latency (us)", "A>B (GB/s)", "B>A (GB/s)", "both ways")
-    )
-    say(f"# {'A':<{width}}  {'B':<{width}}{heads}")
+    heads = ("latency (us)", "A>B (GB/s)", "B>A (GB/s)", "both ways")
+    say(f"# {'A':<{width}}  {'B':<{width}}" + "".join(f"{head:>14}" for head in heads))
     for link in result.links:
         a, b = (places[rank].ljust(width) for rank in link.ranks)
         rates = "".join(f"{rate:>14.4f}" for rate in (*link.one_way, link.both_ways))

@@ -19,6 +19,7 @@ def say(*lines: str) -> None:
 
 
 def facts(comm: Communicator) -> dict[str, Any]:
+    """The hosts, devices and versions that are recorded with the results."""
     versions = {"hetps": __version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("numpy", "mpi4py")}
     devices = ["cpu"] * comm.size
@@ -30,13 +31,14 @@ def facts(comm: Communicator) -> dict[str, Any]:
     return {"hosts": hosts, "devices": devices, "mpi": library_name(), "versions": versions}
 
 
-def means(comm: Communicator) -> str:
+def transfer_paths(comm: Communicator) -> str:
+    """How the data moves between these ranks, in words."""
     gpus = comm._dispatcher.gpus
     paths = gpus.routes.pairs() if gpus else ()
     return " and ".join(path.value for path in paths) or comm._dispatcher.handshake.description
 
 
 def save(comm: Communicator, path: Path | None, found: msgspec.Struct) -> None:
-    comm._dispatcher.together(
-        lambda: results.write(path, found) if path and is_first_rank() else None
-    )
+    """Writes the results on the first rank. If that fails, all ranks raise."""
+    file = path if is_first_rank() else None
+    comm._dispatcher.together(lambda: results.write(file, found) if file else None)

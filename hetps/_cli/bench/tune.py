@@ -1,4 +1,4 @@
-"""hetps bench --tune [COLLECTIVE]"""
+"""`hetps bench --tune`: times every algorithm, and saves the fastest for each size."""
 
 import argparse
 

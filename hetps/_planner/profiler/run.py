@@ -34,13 +34,14 @@ def profile(load_job: Callable[[], Job], batch_sizes: Sequence[int]) -> Cluster 
     with rank.device.current(), np.errstate(all="ignore"):
         batch = transport.loop.run(_shared_batch(rank, sizes[-1]))
         report = together(transport, lambda: _measure(rank, batch, sizes))
-        report = report._replace(wires=_wires(rank))
+        report = report._replace(links=_links(rank))
     reports = transport.loop.run(share(transport, report, RankMeasurements))
     transport.loop.run(transport.flush())
     return None if transport.rank else as_cluster(reports, transport.hosts, plan.model, sizes)
 
 
 async def _shared_batch(rank: RankContext, samples: int) -> Batch:
+    """A batch that rank 0 reads and sends to all ranks."""
     transport = rank.transport
     if transport.rank or not rank.dataset:
         _, arrays = await Channel(transport, 0, USER).receive()
@@ -53,19 +54,18 @@ async def _shared_batch(rank: RankContext, samples: int) -> Batch:
 
 
 def _measure(rank: RankContext, batch: Batch, sizes: Sequence[int]) -> RankMeasurements:
-    """All ranks at once, as in a run: they compete for the same memory and cores."""
+    """Times this rank. All do so at once, to compete for memory and cores as in a run."""
     transport, device, plan = rank.transport, rank.device, rank.plan
     run, model = transport.loop.run, plan.model
     on_host = run(LayerTimer(transport, HOST, model, 1).bandwidth())
     if transport.rank in plan.layout.servers:
         return RankMeasurements(None, usable_cores(), _features(), 0, 0, on_host, [], [])
     role = plan.layout.stages[transport.rank]
-    slowdown = role.slowdown
-    stopwatch, figures = LayerTimer(transport, device, model, slowdown), []
+    timer, figures = LayerTimer(transport, device, model, role.slowdown), []
     for size in sizes:
         some = Batch(tuple(array[:size].copy() for array in batch.inputs), batch.targets[:size])
         try:
-            figures.append(run(stopwatch.layers(plan.layout.parts(role.worker), some)))
+            figures.append(run(timer.layers(plan.layout.parts(role.worker), some)))
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -73,17 +73,16 @@ def _measure(rank: RankContext, batch: Batch, sizes: Sequence[int]) -> RankMeasu
                 f"{device.name} is out of memory at a batch of {size:,}; lower --batch-sizes."
             ) from None
     if isinstance(device, Gpu):
-        sort, memory = DeviceSignature(True, device.model, 0, slowdown), device.memory
+        signature, memory = DeviceSignature(True, device.model, 0, role.slowdown), device.memory
     else:
-        sort = DeviceSignature(False, processor_name(), threads_in_use(), slowdown)
+        signature = DeviceSignature(False, processor_name(), threads_in_use(), role.slowdown)
         memory = usable_memory() // transport.hosts.count(transport.hosts[transport.rank])
-    return RankMeasurements(
-        sort, usable_cores(), _features(), memory, run(stopwatch.bandwidth()), on_host, figures, []
-    )
+    cores, bandwidth = usable_cores(), run(timer.bandwidth())
+    return RankMeasurements(signature, cores, _features(), memory, bandwidth, on_host, figures, [])
 
 
 def _features() -> str | None:
-    """As a constraint, which asks Slurm for hosts like this one."""
+    """This node's Slurm features, as a constraint that asks for nodes like it."""
     if not (node := os.environ.get("SLURMD_NODENAME")):
         return None
     with suppress(OSError, subprocess.SubprocessError):
@@ -94,8 +93,8 @@ def _features() -> str | None:
     return None
 
 
-def _wires(rank: RankContext) -> list[tuple[int, float, float]]:
-    """Between each two hosts' first ranks, and each host's first two."""
+def _links(rank: RankContext) -> list[tuple[int, float, float]]:
+    """Times the links between the first ranks of each two hosts, and one within each host."""
     transport, me = rank.transport, rank.transport.rank
     prober, found = LinkProber(transport, rank.carrier, rank.device), []
     on_host = defaultdict(list)

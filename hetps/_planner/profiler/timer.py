@@ -37,19 +37,19 @@ _LEAST_TRIES, _MOST_TRIES, _ENOUGH_SECONDS = 3, 25, 0.4
 _SWEPT_BYTES = range(1 << 20, 64 << 20)
 
 
-class _TimedLayers(NamedTuple):
-    """All that the passes over one part need."""
+class _PartData(NamedTuple):
+    """The arrays that the passes over one part of the model read."""
 
     copies: deque[Weights]
     """Pairs of weights and gradients. They take turns as a run's do, which caches notice."""
     inputs: Activations
     targets: Array
-    errors: Gradients | None
-    """None for the model's last part."""
+    gradients: Gradients | None
+    """Of the part's outputs. None for the last part, which gets them from the loss."""
 
 
 class LayerTimer:
-    """Holds one part of the model at a time, as the job's stages do."""
+    """Times a model's passes on one device. It holds one part at a time, as a job's stages do."""
 
     def __init__(self, transport: Transport, device: Device, model: Model, slowdown: float) -> None:
         self._processor, self._device = RealProcessor(transport), device
@@ -58,26 +58,24 @@ class LayerTimer:
         alone = device is HOST and threads_in_use() == 1
         self._clock = time.thread_time if alone else time.perf_counter
         self._times: defaultdict[tuple[str, range, bool], list[float]] = defaultdict(list)
-        """By pass, layers, and whether it was paced as in a run."""
+        """By pass, layers, and whether it was slowed down as in a run."""
 
     async def layers(self, parts: Sequence[range], batch: Batch) -> Figures:
         self._times.clear()
+        model = self._model
         entering = [Activations(tuple(map(self._device.put, batch.inputs)))]
         for part in parts[:-1]:
-            stage = self._model.stage(part)
-            entering.append(stage.forward(self._weights(part), entering[-1], _TRAINING)[0])
-        errors, targets, kept = None, self._device.put(batch.targets), [0.0]
+            outputs, _ = model.stage(part).forward(self._weights(part), entering[-1], _TRAINING)
+            entering.append(outputs)
+        gradients, targets, kept = None, self._device.put(batch.targets), [0.0]
         for part, inputs in zip(reversed(parts), reversed(entering), strict=True):
             copies = deque(self._weights(part) for _ in range(_COPIES))
-            kept[:0] = kept_bytes(
-                self._model.stage(part), copies[0], inputs, self._model.half_dtype
-            )
-            bench = _TimedLayers(copies, inputs, targets, errors)
-            errors = await self._time(part, bench)
+            kept[:0] = kept_bytes(model.stage(part), copies[0], inputs, model.half_dtype)
+            gradients = await self._time(part, _PartData(copies, inputs, targets, gradients))
         return {name: self._shared_out(name, parts) for name in get_args(Pass)} | {"kept": kept}
 
     async def bandwidth(self) -> float:
-        """Of element-wise work on arrays as large as the weights, in bytes a second."""
+        """The bytes a second of element-wise work on arrays as large as the weights."""
         nbytes = min(max(sum(self._model.profile.weights), _SWEPT_BYTES[0]), _SWEPT_BYTES[-1])
         arrays = [self._device.put(np.ones(nbytes // 4, np.float32)) for _ in range(9)]
         for turn in range(3 * _LEAST_TRIES):
@@ -96,76 +94,79 @@ class LayerTimer:
         return [range(*edge) for edge in pairwise([part.start, *stops])]
 
     def _pieces(self, part: range) -> list[range]:
-        """Of about equal operations."""
+        """The part, cut into a few ranges of about equally many operations."""
         spans, sizes = self._spans(part), self._model.profile.sizes
         done = np.cumsum([sum(1 + sizes[n].operations for n in span) for span in spans])
         ends = np.searchsorted(done, done[-1] * np.arange(1, _PIECES) / _PIECES)
         stops = sorted({part.start, *(spans[n].stop for n in ends), part.stop})
         return [range(*edge) for edge in pairwise(stops)]
 
-    async def _time(self, part: range, bench: _TimedLayers) -> Gradients:
+    async def _time(self, part: range, data: _PartData) -> Gradients:
         for _ in range(_LEAST_TRIES):
             for split in (False, True):
-                errors = await self._there_and_back(self._spans(part), bench, split, paced=False)
+                gradients = await self._passes(self._spans(part), data, split, slowed=False)
         enough = time.perf_counter() + _ENOUGH_SECONDS * self._slowdown
         for tries in range(_MOST_TRIES):
             if tries >= _LEAST_TRIES and time.perf_counter() > enough:
                 break
             for spans in ([part], self._pieces(part)):
                 for split in (False, True):
-                    await self._there_and_back(spans, bench, split, paced=True)
-        return errors
+                    await self._passes(spans, data, split, slowed=True)
+        return gradients
 
     def _shared_out(self, name: str, parts: Sequence[range]) -> list[float]:
-        def paced(span: range) -> float:
+        """One pass's seconds for each layer, and last the fixed cost of a stage."""
+
+        def slowed(span: range) -> float:
             return statistics.fmean(self._times[name, span, True])
 
         pieces = [piece for part in parts for piece in self._pieces(part)]
-        extra = sum(map(paced, pieces)) - sum(map(paced, parts))
-        of_a_stage = min(max(0, extra / max(1, len(pieces) - len(parts))), *map(paced, parts))
+        extra = sum(map(slowed, pieces)) - sum(map(slowed, parts))
+        of_a_stage = min(max(0, extra / max(1, len(pieces) - len(parts))), *map(slowed, parts))
         seconds = [0.0] * len(self._model.layers)
         for part in parts:
             alone = {span: min(self._times[name, span, False]) for span in self._spans(part)}
             for span, own in alone.items():
-                seconds[span[-1]] = (paced(part) - of_a_stage) * own / (sum(alone.values()) or 1)
+                seconds[span[-1]] = (slowed(part) - of_a_stage) * own / (sum(alone.values()) or 1)
         return [*seconds, of_a_stage]
 
-    async def _there_and_back(
-        self, spans: Sequence[range], bench: _TimedLayers, split: bool, paced: bool
+    async def _passes(
+        self, spans: Sequence[range], data: _PartData, split: bool, slowed: bool
     ) -> Gradients:
         stages = [plain(self._model, span, split) for span in spans]
-        values, errors, tapes = bench.inputs, bench.errors or (), []
-        bench.copies.rotate(2)
-        weights, gradients = bench.copies[0], bench.copies[1]
+        values, gradients, saved = data.inputs, data.gradients or (), []
+        data.copies.rotate(2)
+        weights, weight_gradients = data.copies[0], data.copies[1]
 
         def forward(stage: Stage) -> None:
-            nonlocal values, errors
-            values, tape = stage.forward(weights, values, _TRAINING)
-            tapes.append(tape)
-            if stage is stages[-1] and bench.errors is None:
-                errors = self._model.loss(values, bench.targets, len(bench.targets))[1]
+            nonlocal values, gradients
+            values, own = stage.forward(weights, values, _TRAINING)
+            saved.append(own)
+            if stage is stages[-1] and data.gradients is None:
+                gradients = self._model.loss(values, data.targets, len(data.targets))[1]
 
         def fill_now(*fills: Fill) -> None:
             for fill in fills:
-                fill(gradients)
+                fill(weight_gradients)
 
         for span, stage in zip(spans, stages, strict=True):
-            await self._timed("forward", span, paced, partial(forward, stage))
+            await self._timed("forward", span, slowed, partial(forward, stage))
+        name = "to_inputs" if split else "backward"
         for span, stage in zip(reversed(spans), reversed(stages), strict=True):
             later: list[Fill] = []
             emit = later.append if split else fill_now
-            backward = partial(stage.backward, tapes.pop(), errors, emit, _TRAINING)
-            errors = await self._timed("to_inputs" if split else "backward", span, paced, backward)
+            backward = partial(stage.backward, saved.pop(), gradients, emit, _TRAINING)
+            gradients = await self._timed(name, span, slowed, backward)
             if split:
-                await self._timed("to_weights", span, paced, partial(fill_now, *later))
-        return errors
+                await self._timed("to_weights", span, slowed, partial(fill_now, *later))
+        return gradients
 
-    async def _timed(self, name: str, span: range, paced: bool, work: Callable[[], T]) -> T:
+    async def _timed(self, name: str, span: range, slowed: bool, work: Callable[[], T]) -> T:
         def timed() -> T:
             start = self._clock()
             result = work()
             self._device.finish()
-            self._times[name, span, paced].append(self._clock() - start)
+            self._times[name, span, slowed].append(self._clock() - start)
             return result
 
-        return await self._processor.compute(timed, OpCost(), self._slowdown if paced else 1)
+        return await self._processor.compute(timed, OpCost(), self._slowdown if slowed else 1)
