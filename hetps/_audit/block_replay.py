@@ -1,9 +1,9 @@
-"""For a replay: the weights that workers pull from, passing through their recorded states."""
+"""The global weights in a replay, which pass through the states that the record names."""
 
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Coroutine, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -16,25 +16,31 @@ from hetps._core.devices import Array
 from hetps._model.layout import Block
 from hetps._model.optimizers import Optimizer
 from hetps._sync.hooks import CUSTOM, Corrector, Hook
-from hetps._sync.messages import GradientInfo, pooled
+from hetps._sync.messages import GradientInfo, Push, pooled
 from hetps._sync.norms import clip_factor, norm, square
-from hetps._sync.record import Use
+from hetps._sync.replica import Past
 from hetps._train.plan.execution import ExecutionPlan
 
 State = tuple[int, ...]
+"""How many updates of each worker the global weights hold."""
 
 
 class ReplayedPush(NamedTuple):
+    """A wave's recomputed update, waiting for its turn to be added."""
+
+    header: Push
     update: Array
-    use: Use
-    weights: Array | None
-    """On which its last minibatch ran, where the server is told of them."""
-    info: GradientInfo | None
+    stale_weights: Array | None
+    """The weights on which its last minibatch ran, if `optimizer.custom` needs them."""
 
 
 class BlockStart(NamedTuple):
+    """What a block's global weights start an attempt with."""
+
+    block: Block
     values: Array
     snapshots: dict[State, Array]
+    """The starting weights, and older ones that the first minibatches run on."""
     optimizer: Optimizer
     """For `bsp`."""
     hooks: list[dict[str, Hook]]
@@ -42,23 +48,24 @@ class BlockStart(NamedTuple):
 
 
 class BlockReplay(ABC):
-    """Of one block. It goes on as far as the pushes that have been recomputed let it."""
+    """Replays the global weights of one block, as far as the recomputed `pushes` allow.
 
-    def __init__(
-        self, plan: ExecutionPlan, block: Block, history: History, start: BlockStart
-    ) -> None:
-        self._plan, self._block, self._end = plan, block, history.totals[0]
-        self._wanted = Counter(
-            history.snapshot_of(use) for use in history.forward if use.block == block.index
-        )
+    It keeps each snapshot until the last minibatch that ran on it has taken it.
+    """
+
+    def __init__(self, plan: ExecutionPlan, history: History, start: BlockStart) -> None:
+        self._plan, self._index, self._end = plan, start.block.index, history.totals[0]
+        uses = (use for use in history.forward if use.block == self._index)
+        self._wanted = Counter(map(history.snapshot_of, uses))
         self.values, self._snapshots = start.values, dict[State, Array]()
-        self.outlasting: dict[int, Array] = {}
-        """By round, the snapshots that minibatches after this leg would run on."""
+        self.past: Past = {}
+        """The snapshots that minibatches after this attempt would run on."""
         for state, values in start.snapshots.items():
             self._keep(state, values)
         self.pushes: list[deque[ReplayedPush]] = [deque() for _ in history.totals]
 
     def reach(self, state: State | None) -> bool:
+        """Advances to `state`, or with None to the end. False if a push is still missing."""
         while state not in self._snapshots and self._advance():
             pass
         return state in self._snapshots
@@ -71,110 +78,85 @@ class BlockReplay(ABC):
         if self._wanted[state]:
             self._snapshots[state] = values
         if (rule := self._plan.rule).fixed and rule.last_served_by(state[0]) > self._end:
-            self.outlasting |= {state[0]: values} if len(set(state)) == 1 else {}
+            self.past |= {("version", state[0], state[0]): values} if len(set(state)) == 1 else {}
 
     @abstractmethod
     def _advance(self) -> bool: ...
 
 
 class ServerReplay(BlockReplay):
-    """Pushes are added one by one, in the server's order."""
+    """Replays a parameter server, which adds pushes one by one in the recorded order."""
 
-    def __init__(
-        self, plan: ExecutionPlan, block: Block, history: History, start: BlockStart
-    ) -> None:
-        super().__init__(plan, block, history, start)
-        holder = history.header.blocks[block.index].holders[0]
-        self._additions = deque(history.additions.get((block.index, holder), ()))
+    def __init__(self, plan: ExecutionPlan, history: History, start: BlockStart) -> None:
+        super().__init__(plan, history, start)
+        holder = history.header.blocks[self._index].holders[0]
+        self._additions = deque(history.additions.get((self._index, holder), ()))
         self._sees = list(history.header.starts)
-        self._correctors = [
-            (segment.span, Corrector(hooks[CUSTOM], plan.updates) if CUSTOM in hooks else None)
-            for segment, hooks in zip(plan.layout.segments[block.index], start.hooks, strict=True)
-        ]
+        self._shards = list(zip(plan.layout.segments[self._index], start.hooks, strict=True))
 
     def _advance(self) -> bool:
         if not self._additions or not self.pushes[self._additions[0].workers[0]]:
             return False
-        (worker,), last = self._additions[0].workers, self._additions.popleft().last
-        update, use, stale, _ = self.pushes[worker].popleft()
+        (worker,) = self._additions.popleft().workers
+        push, update, stale = self.pushes[worker].popleft()
         if stale is not None:
-            parts = [
-                correct(
-                    (update[span], self.values[span], stale[span]),
-                    self._sees,
-                    use.sees,
-                    worker,
-                    last,
-                )
-                for span, correct in self._correctors
-                if correct
-            ]
+            parts = []
+            for segment, hooks in self._shards:
+                arrays = [each[segment.span] for each in (update, self.values, stale)]
+                correct = Corrector(hooks[CUSTOM], self._plan.updates)
+                parts.append(correct(arrays, self._sees, worker, push))
             update = np.concatenate(parts)
-        self.values, self._sees[worker] = self.values + update, last
+        self.values, self._sees[worker] = self.values + update, push.last
         self._keep(tuple(self._sees), self.values)
         return True
 
 
 class AllReduceReplay(BlockReplay):
-    """`bsp`. All blocks step together, since clipping joins them."""
+    """Replays `bsp`. All `blocks` step together, since clipping needs the norm of them all."""
 
     def __init__(
-        self,
-        plan: ExecutionPlan,
-        block: Block,
-        history: History,
-        start: BlockStart,
-        blocks: list["AllReduceReplay"],
+        self, plan: ExecutionPlan, history: History, start: BlockStart, blocks: list[Self]
     ) -> None:
-        super().__init__(plan, block, history, start)
+        super().__init__(plan, history, start)
         self._blocks, self._steps = blocks, history.header.starts[0]
-        additions = history.additions.get((block.index, plan.layout.owners[block.index][0]), ())
+        additions = history.additions.get((self._index, plan.layout.owners[self._index][0]), ())
         first = next(iter(additions), None)
         self._collective = (first.algorithm, first.hosts) if first and first.ring else (DIRECT, ())
-        self._optimizer, self._lag = start.optimizer, plan.layout.lag(block)
+        self._optimizer, self._lag = start.optimizer, plan.layout.lag(start.block)
 
     def _advance(self) -> bool:
         if not all(self.pushes):
             return False
         sums, infos = map(list, zip(*(block._sum() for block in self._blocks), strict=True))
-        segments = self._plan.layout.stepped
-        if limit := self._plan.job.optimizer.clip_norm:
-            parts = (
-                total[s.span] for total, held in zip(sums, segments, strict=True) for s in held
-            )
+        if limit := self._plan.updates.settings.clip_norm:
+            pairs = zip(sums, self._plan.layout.stepped, strict=True)
+            parts = (total[segment.span] for total, segments in pairs for segment in segments)
             factor = clip_factor(norm(map(square, parts)), limit)
             sums = [total * factor for total in sums]
         for block, total, info in zip(self._blocks, sums, infos, strict=True):
-            block._steps += 1
-            block.values = block._optimizer.step(
-                total, block.values, block._steps, block._lag, 1, block.values, info.unused
-            )
-            block._keep((block._steps,) * len(self.pushes), block.values)
+            block._step(total, info)
         return True
+
+    def _step(self, total: Array, info: GradientInfo) -> None:
+        old, self._steps = self.values, self._steps + 1
+        self.values = self._optimizer.step(total, old, self._steps, self._lag, 1, old, info.unused)
+        self._keep((self._steps,) * len(self.pushes), self.values)
 
     def _sum(self) -> tuple[Array, GradientInfo]:
         pushed = [pushes.popleft() for pushes in self.pushes]
-        gradients, info = (
-            [each.update for each in pushed],
-            pooled([p.info for p in pushed if p.info]),
-        )
-        total = _summed(gradients, *self._collective, fused=True)
+        info = pooled([each.header.gradient for each in pushed])
+        total = _summed([each.update for each in pushed], *self._collective, fused=True)
         return total * self._plan.updates.rescale(self._steps + 1, info.count), info
 
 
 class GroupReplay(BlockReplay):
-    """`groups`. Each worker has weights of its own."""
+    """Replays the mode `groups`, in which each worker has weights of its own."""
 
-    def __init__(
-        self, plan: ExecutionPlan, block: Block, history: History, start: BlockStart
-    ) -> None:
-        super().__init__(plan, block, history, start)
+    def __init__(self, plan: ExecutionPlan, history: History, start: BlockStart) -> None:
+        super().__init__(plan, history, start)
         self._groups = deque(history.groups)
-        self._collectives = {
-            each.number: (each.algorithm, each.hosts)
-            for holder in history.header.blocks[block.index].holders
-            for each in history.averagings.get((block.index, holder), ())
-        }
+        own = (held for (block, _), held in history.averagings.items() if block == self._index)
+        self._collectives = {g.number: (g.algorithm, g.hosts) for held in own for g in held}
         self._own = [(step, self.values) for step in history.header.starts]
         for worker in range(len(self._own)):
             self._keep_own(worker)
@@ -206,17 +188,17 @@ class GroupReplay(BlockReplay):
 def block_replays(
     plan: ExecutionPlan, history: History, starts: list[BlockStart]
 ) -> list[BlockReplay]:
-    pairs = zip(plan.layout.blocks, starts, strict=True)
+    """A replay of each block, of the kind that the run's sync mode calls for."""
     if not plan.rule.combined:
         kind = GroupReplay if history.header.grouping else ServerReplay
-        return [kind(plan, block, history, start) for block, start in pairs]
+        return [kind(plan, history, start) for start in starts]
     blocks: list[AllReduceReplay] = []
-    blocks += [AllReduceReplay(plan, block, history, start, blocks) for block, start in pairs]
+    blocks += [AllReduceReplay(plan, history, start, blocks) for start in starts]
     return list(blocks)
 
 
 def _summed(parts: list[Array], algorithm: str, hosts: Sequence[int], fused: bool) -> Array:
-    """In the order in which the run's collective summed them.
+    """Sums `parts` in the order in which the run's collective did.
 
     The orders of MPI's and NCCL's are not known; those are taken in rank order, as "direct" is.
     """
@@ -227,11 +209,11 @@ def _summed(parts: list[Array], algorithm: str, hosts: Sequence[int], fused: boo
     async def no_step(own: slice) -> None:
         pass
 
-    def all_reduce(transport: Transport) -> Coroutine[Any, Any, str]:
+    async def all_reduce(transport: Transport) -> str:
         group, values = ProcessGroup(transport), copies[transport.rank]
         if fused:
-            return group.reduce_step_gather(values, no_step, algorithm)
-        return group.run("all_reduce", values, values, algorithm=algorithm)
+            return await group.reduce_step_gather(values, no_step, algorithm)
+        return await group.run("all_reduce", values, values, algorithm=algorithm)
 
     Simulation(Network([*map(str, hosts or [0] * len(parts))])).run(all_reduce)
     return copies[0]

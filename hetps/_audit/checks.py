@@ -1,4 +1,4 @@
-"""What the record must show. Each check yields its violations in words."""
+"""The audit's checks of a record. Each yields its violations in words."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,9 +10,14 @@ from hetps._core.errors import count
 from hetps._sync.record import Use
 from hetps._sync.staleness import FOREVER, lacking
 
+_Claim = tuple[str, str, Callable[[History], Iterator[str]]]
+"""A topic, what is claimed about it, and the check that yields the violations."""
+
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check: a line of the audit's output, and the violations that it found."""
+
     topic: str
     claim: str
     """What holds if there are no problems."""
@@ -24,43 +29,32 @@ class Finding:
 
 
 def check(attempts: Sequence[History]) -> list[Finding]:
-    """Neighbouring legs under one rule are reported together."""
+    """Runs every check. Consecutive attempts under the same rule are reported together."""
     findings = []
-    rules = [
-        [*alike] for _, alike in groupby(attempts, lambda h: (h.header.rule, h.header.grouping))
-    ]
+    by_rule = groupby(attempts, lambda each: (each.header.rule, each.header.grouping))
+    rules = [list(alike) for _, alike in by_rule]
     for alike in rules:
         first, last = min(alike[0].header.starts) + 1, max(alike[-1].totals)
         span = f"in minibatches {first:,} to {last:,}, " * (len(rules) > 1)
-        findings += [
-            Finding(
-                topic, span + claim, [problem for attempt in alike for problem in find(attempt)]
-            )
-            for topic, claim, find in _claims(alike)
-        ]
+        for topic, claim, find in _claims(alike):
+            problems = [problem for attempt in alike for problem in find(attempt)]
+            findings.append(Finding(topic, span + claim, problems))
     if attempts[-1].header.start:
         claim = f"{count(len(attempts) - 1, 'time')}, each where the leg before had ended"
         if start := attempts[0].header.start:
             claim += f"; the record lacks minibatches 1 to {max(start):,}, which are unchecked"
-        findings.append(Finding("resumed", claim, list(_joints(attempts))))
+        findings.append(Finding("resumed", claim, list(_continuity(attempts))))
     return findings
 
 
-def _claims(
-    attempts: Sequence[History],
-) -> list[tuple[str, str, Callable[[History], Iterator[str]]]]:
-    header, updates = (
-        attempts[0].header,
-        count(sum(attempt.updates for attempt in attempts), "update"),
-    )
+def _claims(attempts: Sequence[History]) -> list[_Claim]:
+    header, updates = attempts[0].header, count(sum(each.updates for each in attempts), "update")
     rule, (own, others) = header.rule, map(max, zip(*map(worst_staleness, attempts), strict=True))
     bound = "none" if rule.global_threshold is None else rule.global_threshold
     seen = f"at most {others} seen, bound {bound}"
-    if chosen := {
-        use.bound for attempt in attempts for use in attempt.forward if use.bound is not None
-    }:
+    if chosen := {use.bound for each in attempts for use in each.forward if use.bound is not None}:
         seen += f"; each within its policy's D, from {min(chosen)} to {max(chosen)}"
-    claims: list[tuple[str, str, Callable[[History], Iterator[str]]]] = [
+    claims: list[_Claim] = [
         ("local staleness", f"at most {own} seen, bound {rule.local_threshold}", _local),
         ("global staleness", seen, _global),
         ("exactly once", f"{updates} added to every parameter, in order", _exactly_once),
@@ -79,19 +73,19 @@ def _claims(
     return claims
 
 
-def _joints(attempts: Sequence[History]) -> Iterator[str]:
+def _continuity(attempts: Sequence[History]) -> Iterator[str]:
+    """Each attempt began where the one before it had ended."""
     for before, attempt in pairwise(attempts):
         starts, floors = attempt.header.starts, attempt.header.floors
         if starts not in (before.totals, [max(before.totals)] * len(starts)):
             yield f"a leg began after minibatches {starts}, and the last ended at {before.totals}"
-        if floors != starts and (floors, attempt.header.rule) != (
-            before.header.floors,
-            before.header.rule,
-        ):
+        inherited = floors == before.header.floors and attempt.header.rule == before.header.rule
+        if floors != starts and not inherited:
             yield f"the leg after minibatches {starts} has old weights that none left it"
 
 
 def worst_staleness(history: History) -> tuple[int, int]:
+    """The greatest local and global staleness of any minibatch."""
     own = others = 0
     for use in history.forward:
         # Nothing is lacking from a worker whose every update is there.
@@ -116,6 +110,7 @@ def _out_of_range(seen: int, least: int, most: int) -> str | None:
 
 
 def _local(history: History) -> Iterator[str]:
+    """Each minibatch saw as many of its own worker's updates as the rule requires."""
     floors = history.header.floors
     drains = {pair for ends in history.ending.drains for pair in enumerate(ends)}
     for use in history.forward:
@@ -130,6 +125,7 @@ def _local(history: History) -> Iterator[str]:
 
 
 def _global(history: History) -> Iterator[str]:
+    """Each minibatch saw as many of the other workers' updates as the rule requires."""
     floors = history.header.floors
     for use in history.forward:
         rule = history.rule_for(use)
@@ -137,13 +133,12 @@ def _global(history: History) -> Iterator[str]:
             least = min(max(rule.others(use.minibatch), floors[other]), total)
             needed = _out_of_range(seen, least, least if rule.exact else total)
             if needed and other != use.worker:
-                yield (
-                    f"{_name(history, use)} saw {count(seen, 'update')} of worker {other}, "
-                    f"and must see {needed}"
-                )
+                saw = f"{count(seen, 'update')} of worker {other}"
+                yield f"{_name(history, use)} saw {saw}, and must see {needed}"
 
 
 def _exactly_once(history: History) -> Iterator[str]:
+    """Each holder added every wave once, in order."""
     rule = history.header.rule
     for block, info in enumerate(history.header.blocks):
         for holder in info.holders:
@@ -156,13 +151,12 @@ def _exactly_once(history: History) -> Iterator[str]:
                 wrong = (pair for pair in zip_longest(added[worker], waves) if pair[0] != pair[1])
                 if pair := next(wrong, None):
                     found, due = ("{} to {}".format(*s) if s else "none" for s in pair)
-                    yield (
-                        f"of worker {worker}'s updates to {', '.join(info.parameters[:1])}, "
-                        f"rank {holder} added {found} where {due} should come"
-                    )
+                    updates = f"worker {worker}'s updates to {', '.join(info.parameters[:1])}"
+                    yield f"of {updates}, rank {holder} added {found} where {due} should come"
 
 
 def _provenance(history: History) -> Iterator[str]:
+    """Each version came from a state that the global weights really had, and lost no update."""
     floors, starts = history.header.floors, history.header.starts
     earlier = history.header.rule.waves(floors[0], starts[0])
     inherited = [tuple(floors), *((last,) * len(floors) for _, last in earlier)]
@@ -182,11 +176,8 @@ def _provenance(history: History) -> Iterator[str]:
         snapshot, own = history.snapshot_of(use), use.sees[use.worker]
         holders = history.header.blocks[use.block].holders
         added_itself = own - use.pulled
-        if (
-            any(snapshot not in states[use.block, holder] for holder in holders)
-            or added_itself < 0
-            or (added_itself and history.header.rule.combined)
-        ):
+        existed = all(snapshot in states[use.block, holder] for holder in holders)
+        if not existed or added_itself < 0 or (added_itself and history.header.rule.combined):
             yield f"{_name(history, use)} saw {list(use.sees)}, which no pull can have given"
         now = (*snapshot, own)
         before, latest[use.worker, use.block] = latest.get((use.worker, use.block), now), now
@@ -195,6 +186,7 @@ def _provenance(history: History) -> Iterator[str]:
 
 
 def _passes(history: History) -> Iterator[str]:
+    """Each minibatch ran once, with its backward pass on the weights of its forward pass."""
     due = (
         (worker, minibatch, block)
         for worker, total in enumerate(history.totals)
@@ -208,7 +200,5 @@ def _passes(history: History) -> Iterator[str]:
             yield f"minibatch {minibatch} of worker {worker} is missing, or recorded too often"
             return
         if (forward.sees, forward.pulled) != (backward.sees, backward.pulled):
-            yield (
-                f"{_name(history, forward)} saw {list(forward.sees)} going forward and "
-                f"{list(backward.sees)} going backward"
-            )
+            saw = f"{list(forward.sees)} going forward and {list(backward.sees)} going backward"
+            yield f"{_name(history, forward)} saw {saw}"

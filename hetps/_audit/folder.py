@@ -25,6 +25,7 @@ _TOLERANCE = {"float32": 1e-5, "float64": 1e-9}
 
 
 def audit(folder: Path, attempts: Sequence[History], with_replay: bool = False) -> list[Finding]:
+    """Checks the record, that the folder's files belong to it, and if asked that it replays."""
     history = attempts[-1]
     trained = history.header.source == "train"
     if with_replay and not trained:
@@ -48,12 +49,8 @@ def _belongs_together(folder: Path, history: History) -> Finding:
     if not (folder / job_file.FILE_NAME).is_file():
         return Finding("files", "", [f"there is no {job_file.FILE_NAME}"])
     job, problems = job_file.load(folder / job_file.FILE_NAME), []
-    header = history.header
-    if (strategy_of(job).rule, len(job.workers), strategy_of(job).grouping) != (
-        header.rule,
-        header.workers,
-        header.grouping,
-    ):
+    header, (_, _, rule, grouping) = history.header, strategy_of(job)
+    if (rule, len(job.workers), grouping) != (header.rule, header.workers, header.grouping):
         problems.append(f"the record has other bounds or workers than {job_file.FILE_NAME}")
     if history.ending.timing_only:
         return Finding("files", "the job and the record belong together", problems)
@@ -67,9 +64,8 @@ def _belongs_together(folder: Path, history: History) -> Finding:
 def _replays(folder: Path, attempts: Sequence[History]) -> Finding:
     @cache
     def prepared(stored: str | None) -> tuple[ExecutionPlan, Dataset]:
-        return prepare(
-            job_file.loads(stored) if stored else job_file.load(folder / job_file.FILE_NAME)
-        )
+        job = job_file.loads(stored) if stored else job_file.load(folder / job_file.FILE_NAME)
+        return prepare(job)
 
     full_state = after = None
     for history in attempts:
@@ -100,6 +96,5 @@ def _replays(folder: Path, attempts: Sequence[History]) -> Finding:
         if not error <= tolerance
     ]
     closeness = f"to {worst:.1e}" if worst else "bit for bit"
-    return Finding(
-        "replay", f"a serial rerun of the record gives the weights {closeness}", problems
-    )
+    claim = f"a serial rerun of the record gives the weights {closeness}"
+    return Finding("replay", claim, problems)

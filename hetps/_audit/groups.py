@@ -1,4 +1,4 @@
-"""What the mode "groups" promises. Each check yields its violations in words."""
+"""The audit's checks of the mode "groups". Each yields its violations in words."""
 
 from collections.abc import Iterator
 
@@ -12,10 +12,12 @@ def agreement(history: History) -> Iterator[str]:
         for worker, holder in enumerate(info.holders):
             due = [group.facts for group in history.groups if worker in group.members]
             if [each.facts for each in history.averagings.get((block, holder), ())] != due:
-                yield f"rank {holder} averaged {info.parameters[0]} in other groups than the rest"
+                name = ", ".join(info.parameters[:1])
+                yield f"rank {holder} averaged {name} in other groups than the rest"
 
 
 def exactly_once(history: History) -> Iterator[str]:
+    """Each update went into one group, and each minibatch waited for the group that it had to."""
     steps = list(history.header.starts)
     for group in history.groups:
         for worker, step in zip(group.members, group.steps, strict=True):
@@ -30,6 +32,7 @@ def exactly_once(history: History) -> Iterator[str]:
 
 
 def mixing(history: History) -> Iterator[str]:
+    """Groups had the right size, and no workers stayed disconnected for too long."""
     grouping, everyone = history.header.grouping, set(range(history.header.workers))
     assert grouping
     components, resting = ConnectedComponents(len(everyone), grouping.patience), set[int]()

@@ -1,4 +1,4 @@
-"""A run's record, read and sorted: one history for each of its legs."""
+"""A run's record, read and sorted: one history for each of its attempts."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,6 +20,8 @@ _INCOMPLETE = (
 
 @dataclass(frozen=True)
 class History:
+    """The record of one attempt, with its entries sorted by kind."""
+
     header: Header
     ending: Ending
     forward: list[Use]
@@ -31,7 +33,7 @@ class History:
 
     @cached_property
     def groups(self) -> list[Averaging]:
-        """Each one once, in the order in which they were formed."""
+        """Every group once, in the order in which they were formed."""
         found = {group.number: group for held in self.averagings.values() for group in held}
         return [found[number] for number in sorted(found)]
 
@@ -43,6 +45,7 @@ class History:
 
     @property
     def totals(self) -> list[int]:
+        """The number of each worker's last minibatch."""
         return self.ending.minibatches
 
     @property
@@ -54,17 +57,15 @@ class History:
         return (*use.sees[: use.worker], use.pulled, *use.sees[use.worker + 1 :])
 
     def versions(self) -> Iterator[dict[str, object]]:
+        """Yields what each minibatch saw in each parameter, for `hetps audit --versions`."""
         for use in self.forward:
             for parameter in self.header.blocks[use.block].parameters:
-                yield {
-                    "worker": use.worker,
-                    "minibatch": use.minibatch,
-                    "parameter": parameter,
-                    "sees": use.sees,
-                }
+                where = {"worker": use.worker, "minibatch": use.minibatch, "parameter": parameter}
+                yield where | {"sees": use.sees}
 
 
 def load(folder: Path) -> list[History]:
+    """Reads the record in `folder`. Raises if it is damaged, incomplete or malformed."""
     attempts: list[History] = []
     header, entries = None, list[Use | Addition | Averaging]()
     try:
@@ -99,12 +100,11 @@ def _sorted(header: Header, entries: list[Use | Addition | Averaging], ending: E
             averagings[entry.block, entry.holder].append(entry)
     for during in uses.values():
         during.sort(key=attrgetter("worker", "minibatch", "block"))
-    return History(
-        header, ending, uses["forward"], uses["backward"], dict(additions), dict(averagings)
-    )
+    return History(header, ending, uses["forward"], uses["backward"], {**additions}, {**averagings})
 
 
 def _fits(entry: record.Entry, header: Header) -> bool:
+    """Whether an entry's indices and lengths agree with the header."""
     if isinstance(entry, Header):
         rule, held = entry.rule, all(block.holders for block in entry.blocks)
         held &= not entry.delays or [*map(len, entry.delays)] == [entry.workers] * len(entry.blocks)

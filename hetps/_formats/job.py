@@ -1,4 +1,7 @@
-"""The keys of a job file. None stands for a default that depends on other keys."""
+"""The schema of a job file: one class for each table. docs/reference/job-file.md explains the keys.
+
+None stands for a default that depends on other keys, which `hetps._train.defaults` fills in.
+"""
 
 from collections.abc import Iterable
 from itertools import cycle, islice, repeat
@@ -29,6 +32,8 @@ Slowdown = Annotated[float, Meta(ge=1, le=1e6)]
 
 
 class ModelConfig(Table, frozen=True):
+    """`[model]`: a built-in model or the user's PyTorch module, its loss and its dtype."""
+
     name: Literal["mlp", "vgg", "resnet"] | None = None
     sizes: Annotated[tuple[_Positive, ...], Meta(min_length=2, max_length=4096)] | None = None
     depth: Annotated[int, Meta(ge=1, le=4096)] | None = None
@@ -49,11 +54,13 @@ class ModelConfig(Table, frozen=True):
 
     @property
     def wide(self) -> str:
-        """Of the weights and the arithmetic."""
+        """The dtype of the weights and the arithmetic."""
         return "float32" if self.half_dtype else self.dtype
 
 
 class DataConfig(Table, frozen=True):
+    """`[data]`: where the samples come from, and how they are ordered and augmented."""
+
     name: (
         Literal["digits", "fashion-mnist", "mnist", "cifar-10", "cifar-100", "synthetic"] | None
     ) = None
@@ -75,6 +82,8 @@ class DataConfig(Table, frozen=True):
 
 
 class TrainConfig(Table, frozen=True):
+    """`[train]`: how long to train, when to evaluate, and how long to wait for a rank."""
+
     epochs: _Positive | None = None
     steps: _Positive | None = None
     batch_size: _Positive = 64
@@ -87,6 +96,8 @@ class TrainConfig(Table, frozen=True):
 
 
 class OptimizerConfig(Table, frozen=True):
+    """`[optimizer]`: the optimizer, its learning-rate schedule and its handling of staleness."""
+
     name: Literal["sgd", "adam", "adamw"] = "sgd"
     lr: _Amount | None = None
     momentum: _Fraction = 0.0
@@ -103,6 +114,8 @@ class OptimizerConfig(Table, frozen=True):
 
 
 class SyncConfig(Table, frozen=True):
+    """`[sync]`: how workers share their updates, and where the parameter servers are."""
+
     mode: str | None = None
     D: _Natural = 0
     servers: Annotated[int, Meta(ge=0, le=MAX_RANKS)] | None = None
@@ -117,6 +130,8 @@ class SyncConfig(Table, frozen=True):
 
 
 class PipelineConfig(Table, frozen=True):
+    """`[pipeline]`: the schedule by which each worker's stages run."""
+
     schedule: str | None = None
     Nm: _Few | None = None
     microbatches: _Few | None = None
@@ -124,6 +139,8 @@ class PipelineConfig(Table, frozen=True):
 
 
 class CheckpointConfig(Table, frozen=True):
+    """`[checkpoint]`: how often to save, and how many checkpoints to keep."""
+
     every_steps: _Positive | None = None
     every_minutes: _Seconds | None = None
     keep: _Positive = 3
@@ -135,6 +152,8 @@ class CheckpointConfig(Table, frozen=True):
 
 
 class MemoryConfig(Table, frozen=True):
+    """`[memory]`: each device's budget, and whether to recompute or offload activations."""
+
     budget: str | None = None
     recompute: bool | Literal["stage", "sqrt"] | None = None
     swap: bool | None = None
@@ -142,21 +161,29 @@ class MemoryConfig(Table, frozen=True):
 
     @property
     def room(self) -> Bytes | None:
+        """The budget in bytes."""
         return Bytes.parse(self.budget) if self.budget is not None else None
 
     @property
     def saves(self) -> bool:
+        """Whether any memory optimisation may be used."""
         return bool(self.budget or self.recompute or self.swap)
 
 
 class PlanConfig(Table, frozen=True):
+    """`[plan]`: what `hetps plan` predicted for the job, and for which hardware."""
+
     samples_per_second: _Scale | None = None
     hardware: dict[str, str] = field(default_factory=dict)
     """For a kind of device, words that its own name must have."""
 
 
 class WorkerConfig(Table, frozen=True):
-    """In a list with an entry for each stage, a split stage's entry has one for each device."""
+    """`[[worker]]`: the devices of `count` equal workers, and how they cut the model.
+
+    Most lists have an entry for each stage. That of a split stage is a list with one for each
+    device.
+    """
 
     devices: _Places
     hosts: _Places | None = None
@@ -187,14 +214,12 @@ class WorkerConfig(Table, frozen=True):
     def each(self, key: str) -> list[Any]:
         """A key's value for each rank."""
         value = getattr(self, key)
-        stages = zip(
-            value if isinstance(value, tuple) else repeat(value), self.widths, strict=False
-        )
-        return [
-            x for own, width in stages for x in (own if isinstance(own, tuple) else [own] * width)
-        ]
+        stages = value if isinstance(value, tuple) else repeat(value)
+        pairs = zip(stages, self.widths, strict=False)
+        return [x for own, n in pairs for x in (own if isinstance(own, tuple) else [own] * n)]
 
     def by_stage(self, by_rank: Iterable[T]) -> list[tuple[T, ...]]:
+        """Groups one value for each rank into a tuple for each stage."""
         left = iter(by_rank)
         return [tuple(islice(left, width)) for width in self.widths]
 
@@ -204,6 +229,8 @@ class WorkerConfig(Table, frozen=True):
 
 
 class Job(Table, frozen=True, kw_only=True):
+    """A whole job file."""
+
     format: _Positive = FORMAT
     model: ModelConfig
     data: DataConfig
@@ -240,8 +267,10 @@ class Job(Table, frozen=True, kw_only=True):
 
     @property
     def emulated(self) -> bool:
+        """Whether any device is slowed down on purpose."""
         return any(t.jitter or t.stall_chance or max(t.each("slowdown")) > 1 for t in self.worker)
 
     @property
     def has_splits(self) -> bool:
+        """Whether any stage is split among several devices, by tensor parallelism."""
         return any(table.ranks > table.stages for table in self.worker)

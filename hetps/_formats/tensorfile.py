@@ -50,7 +50,7 @@ class TensorFile(Mapping[str, Array]):
 
 
 def save_tensors(path: Path, arrays: Mapping[str, Array]) -> str:
-    """Writes a file, waits until it is on the disk, and returns its SHA-256."""
+    """Writes a file, and returns its SHA-256. The caller syncs it to the disk."""
     pairs = {
         name: np.stack([values.real, values.imag], axis=-1)
         for name, values in arrays.items()
@@ -66,5 +66,4 @@ def save_tensors(path: Path, arrays: Mapping[str, Array]) -> str:
         number = int(code[1]) if code else errno.EIO
         raise OSError(number, os.strerror(number), str(path)) from None
     path.chmod(mode)  # The library makes it the owner's alone.
-    durable.sync(path)
     return durable.sha256(path)

@@ -1,8 +1,10 @@
 """Reads and writes TOML files as typed tables. Errors name the file's own keys and values."""
 
+import functools
 import re
 import tomllib
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -36,6 +38,7 @@ _OTHER_NAMES = {
     "layers": "sizes",
     "batch": "batch_size",
 }
+_type_info: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)
 
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -116,7 +119,7 @@ def convert(tables: dict[str, Any], kind: type[T], newest: int, advice: str) -> 
     version = tables.get(spelling("format", tables), newest)
     if isinstance(version, int) and version > newest:
         raise InputError(f"format {version} is from a later hetps; upgrade to read it.")
-    whole = inspect.type_info(kind)
+    whole = _type_info(kind)
     checked = _check_words(tables, whole, "", whole)
     try:
         return msgspec.convert(checked, kind, dec_hook=lambda unit, text: unit.parse(text))

@@ -1,13 +1,12 @@
-"""What every part of the parameter service on one rank shares."""
+"""The settings and services that all replicas, links and server shards on one rank share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-import numpy as np
-
-from hetps._comm.transport.base import Transport
-from hetps._core.devices import Array, Device
+from hetps._comm.transport.base import Topic, Transport
+from hetps._comm.transport.channel import Channel
+from hetps._core.devices import Device
 from hetps._pipeline.processor import Processor
 from hetps._sync.record import Entry
 from hetps._sync.staleness import Staleness
@@ -17,6 +16,8 @@ COORDINATOR = 0
 
 
 class Log(Protocol):
+    """Takes the entries of the record and the spans of the trace."""
+
     def record(self, entry: Entry) -> None: ...
 
     def trace(self, name: str, start: float, minibatch: int | None = None) -> None:
@@ -25,18 +26,21 @@ class Log(Protocol):
 
 @dataclass(frozen=True)
 class SyncContext:
+    """One rank's transport and device, the staleness rule, and the ranks that run each block."""
+
     processor: Processor
     rule: Staleness
     owners: Sequence[Sequence[int]]
     """For each block, the rank that runs it in each worker."""
     log: Log
     publish_every: int | None = None
+    """After how many rounds the global weights go to the coordinator, to be evaluated."""
     device: Device = field(default_factory=Device)
     """Where this rank's weights and updates are."""
     delays: Sequence[Sequence[int]] | None = None
-    """For each block and worker, in place of the rule's."""
+    """The pipeline's delay for each block and worker, in place of `rule.delay`."""
     corrected: bool = False
-    """Whether a push comes with the weights that it was made on."""
+    """Whether a push comes with the weights that it was computed on, for `optimizer.custom`."""
     start: Sequence[int] | None = None
     """After a resume, how many updates of each worker the starting weights stand for."""
 
@@ -51,5 +55,6 @@ class SyncContext:
     def rule_for(self, block: int, worker: int) -> Staleness:
         return replace(self.rule, delay=self.delays[block][worker]) if self.delays else self.rule
 
-    def lease(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        return self.device.lease(shape[0], dtype)
+    def channel(self, peer: int, topic: Topic, index: int = 0, kind: Any = None) -> Channel[Any]:
+        """A channel to `peer`, which receives headers of type `kind`."""
+        return Channel(self.transport, peer, topic, index, kind)

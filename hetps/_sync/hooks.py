@@ -1,8 +1,8 @@
-"""Where a researcher's own optimizer, or own policy for D, enters the server."""
+"""The user's functions that run on a server: `optimizer.custom`, and `sync.policy` for D."""
 
 import json
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 from hetps._core.devices import Array, Device, to_host
 from hetps._core.errors import InputError
 from hetps._formats import references
+from hetps._sync.messages import Push
 from hetps._sync.updates import UpdateRule
 
 CUSTOM, POLICY = "optimizer.custom", "sync.policy"
@@ -48,9 +49,10 @@ Policy = Callable[[tuple[int, ...]], int]
 
 
 class Hook:
-    """A user's function. Each shard makes its own, so that it can keep state.
+    """A user's function, built by the factory that the job names under `key`.
 
-    As in PyTorch, that state is saved through `state_dict()` and `load_state_dict(state)`.
+    Each server shard builds its own, so that the function can keep state. As in PyTorch, that state
+    is saved through `state_dict()` and `load_state_dict(state)`.
     """
 
     def __init__(self, reference: str, key: str) -> None:
@@ -62,7 +64,7 @@ class Hook:
         self._prefix = f"{key} {type(self.function).__name__} "
 
     def state(self) -> dict[str, Array]:
-        """As arrays on the host. Any other value becomes the bytes of its JSON."""
+        """The state dict as arrays on the host. Any other value becomes the bytes of its JSON."""
         arrays = {}
         for name, value in (self.function.state_dict() if self.saves_state else {}).items():
             kind, array = self._encoded(name, value)
@@ -91,36 +93,31 @@ class Hook:
         }
         own = {key: key.split(" ")[-2:] for key in arrays if key.startswith(self._prefix)}
         if own and self.saves_state:
-            self.function.load_state_dict(
-                {unquote(name): decode[kind](arrays[key]) for key, (kind, name) in own.items()}
-            )
+            state = {unquote(name): decode[kind](arrays[key]) for key, (kind, name) in own.items()}
+            self.function.load_state_dict(state)
 
 
+@dataclass(frozen=True)
 class Corrector:
-    """Calls `optimizer.custom`."""
+    """Calls `optimizer.custom`, which may correct a push for its staleness."""
 
-    def __init__(self, hook: Hook, updates: UpdateRule) -> None:
-        self._function, self._updates = hook.function, updates
+    hook: Hook
+    updates: UpdateRule
 
-    def __call__(
-        self,
-        arrays: tuple[Array, Array, Array],
-        ours: list[int],
-        theirs: tuple[int, ...],
-        worker: int,
-        last: int,
-    ) -> Array:
-        """`arrays` are the step and the two weights, which hold the updates `ours` and `theirs`."""
-        staleness = sum(max(0, now - then) for now, then in zip(ours, theirs, strict=True))
-        rate = self._updates.rate(last) * self._updates.share(worker, last)
-        step = self._function(Update(*arrays, staleness, worker, last, rate))
-        if getattr(step, "shape", None) != arrays[0].shape:
+    def __call__(self, arrays: Sequence[Array], sees: list[int], worker: int, push: Push) -> Array:
+        """`arrays` are the first three fields of an `Update`. `sees` is of the current weights."""
+        step, weights, stale_weights = arrays
+        staleness = sum(max(0, now - then) for now, then in zip(sees, push.sees, strict=True))
+        rate = self.updates.rate(push.last) * self.updates.share(worker, push.last)
+        update = Update(step, weights, stale_weights, staleness, worker, push.last, rate)
+        corrected: Array = self.hook.function(update)
+        if getattr(corrected, "shape", None) != step.shape:
             raise InputError("optimizer.custom's function must return an array like update.step.")
-        result: Array = step.astype(arrays[0].dtype, copy=False)
-        return result
+        return corrected.astype(step.dtype, copy=False)
 
 
 def checked_bound(bound: object, most: int) -> int:
+    """The D that a policy returned. Raises unless it is a whole number from 0 to `most`."""
     if not isinstance(bound, numbers.Integral) or not 0 <= int(bound) <= most:
         raise InputError(
             f"sync.policy chose D = {bound!r}, but may choose a whole number from 0 to sync.D, "

@@ -1,32 +1,42 @@
-"""A worker's way to the global weights of one block: through servers, or by all-reduce."""
+"""Links, which connect a worker's replica of a block to the servers or to the other workers."""
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
+from hetps._comm.group import ProcessGroup
 from hetps._comm.transport.base import Topic
-from hetps._comm.transport.channel import Channel
 from hetps._comm.transport.loop import Queue, Signal
 from hetps._core.devices import Array, to_host
 from hetps._model.layout import Block, Segment
+from hetps._sync import messages
 from hetps._sync.context import COORDINATOR, SyncContext
-from hetps._sync.messages import (
-    PUBLICATIONS,
-    REQUESTS,
-    SNAPSHOTS,
-    Close,
-    Publication,
-    Pull,
-    Push,
-    Snapshot,
-)
+from hetps._sync.messages import Close, Publication, Pull, Push, Snapshot
+from hetps._sync.updates import CombinedStep
 
 H = TypeVar("H", Snapshot, Publication)
 
 
+class LocalBlock(NamedTuple):
+    """A block on a worker's rank, with all that a sync mode may need to make its link."""
+
+    block: Block
+    changed: Signal
+    """To be notified when new weights have arrived."""
+    segments: Sequence[Segment]
+    """Where the servers keep it, if there are any."""
+    owners: ProcessGroup | None
+    """Without servers: the ranks that have it in each worker."""
+    make_weights: Callable[[], Array]
+    make_step: Callable[[], CombinedStep]
+
+
 class Link(ABC):
-    """No call waits. Each pull is answered later, in order, in `answers`."""
+    """Carries one worker's pushes and pulls for one block.
+
+    No call blocks. While `run` is running, pulls are answered in order, into `answers`.
+    """
 
     def __init__(self, sync: SyncContext, block: Block, changed: Signal) -> None:
         self._sync, self._block, self._changed = sync, block, changed
@@ -37,12 +47,12 @@ class Link(ABC):
 
     @property
     def settled(self) -> bool:
-        """Of a worker that has halted: whether nothing more will happen here until it goes on."""
+        """For a worker that has halted: whether no more weights will arrive until it goes on."""
         return not (self._sync.rule.lockstep and self.unanswered)
 
     @abstractmethod
     def push(self, push: Push, *arrays: Array) -> None:
-        """The update, and for a correction also the weights that it was made on."""
+        """Sends the update, and for `optimizer.custom` the weights that it was computed on."""
 
     def pull(self, minibatch: int) -> None:
         self.unanswered.append(minibatch)
@@ -63,14 +73,14 @@ class Link(ABC):
 
 
 class ServerLink(Link):
+    """Pushes to, and pulls from, the parameter servers that hold the block's segments."""
+
     def __init__(
         self, sync: SyncContext, block: Block, changed: Signal, segments: Sequence[Segment]
     ) -> None:
         super().__init__(sync, block, changed)
         self._segments = segments
-        self._requests: list[Channel[None]] = [
-            Channel(sync.transport, s.rank, REQUESTS, block.index) for s in segments
-        ]
+        self._requests = [sync.channel(s.rank, messages.REQUESTS, block.index) for s in segments]
 
     def push(self, push: Push, *arrays: Array) -> None:
         for server, segment in zip(self._requests, self._segments, strict=True):
@@ -86,36 +96,35 @@ class ServerLink(Link):
             server.send(Close())
 
     async def _answer(self) -> tuple[Snapshot, Array]:
-        return await assemble(self._sync, self._block, self._segments, SNAPSHOTS, Snapshot)
+        return await assemble(self._sync, self._block, self._segments, messages.SNAPSHOTS, Snapshot)
 
 
 async def assemble(
     sync: SyncContext, block: Block, segments: Sequence[Segment], topic: Topic, kind: type[H]
 ) -> tuple[H, Array]:
-    """The next weights that the holders of a block's segments send on `topic`."""
-    transport, values = sync.transport, sync.device.lease(block.size, block.dtype)
-    channels: list[Channel[H]] = [
-        Channel(transport, segment.rank, topic, block.index, kind) for segment in segments
-    ]
-    headers = await transport.loop.gather(
-        channel.receive_into(values[segment.span])
-        for channel, segment in zip(channels, segments, strict=True)
+    """Receives a block's next weights on `topic`, one segment from each of its holders."""
+    values = sync.device.lease(block.size, block.dtype)
+    headers: list[H] = await sync.transport.loop.gather(
+        sync.channel(segment.rank, topic, block.index, kind).receive_into(values[segment.span])
+        for segment in segments
     )
-    assert all(header == headers[0] for header in headers), "a block's servers obey one gate"
+    assert all(header == headers[0] for header in headers), "a block's servers share a controller"
     return headers[0], values
 
 
 class PeerLink(Link):
-    """Without a server, each of the block's owners keeps weights that it combines with others'."""
+    """A link without servers: each worker keeps weights, and combines them with the others'."""
 
-    def __init__(self, sync: SyncContext, block: Block, changed: Signal, values: Array) -> None:
-        super().__init__(sync, block, changed)
-        self._owners, self._values = sync.owners[block.index], values
+    def __init__(self, sync: SyncContext, local: LocalBlock) -> None:
+        super().__init__(sync, local.block, local.changed)
+        assert local.owners
+        self._group, self._values = local.owners, local.make_weights()
+        self._owners = sync.owners[local.block.index]
         self._worker = self._owners.index(sync.transport.rank)
         self._steps = sync.starts[self._worker]
-        self._rule = sync.rule_for(block.index, self._worker)
+        self._rule = sync.rule_for(local.block.index, self._worker)
         self._snapshots: Queue[tuple[Snapshot, Array]] = Queue()
-        self._snapshots.put((self._snapshot(), values))
+        self._snapshots.put((self._snapshot(), self._values))
 
     async def run(self) -> None:
         await self._sync.transport.loop.gather([super().run(), self._combine()])
@@ -133,11 +142,9 @@ class PeerLink(Link):
         self._values, self._steps = values, self._steps + 1
         self._snapshots.put((self._snapshot(), values))
         if (every := self._sync.publish_every) and self._steps % every == 0:
-            self._publish((self._steps,) * len(self._owners), at_rest=False)
+            self._publish((self._steps,) * len(self._owners), quiescent=False)
 
-    def _publish(self, sees: tuple[int, ...], at_rest: bool) -> None:
+    def _publish(self, sees: tuple[int, ...], quiescent: bool) -> None:
         if self._worker == 0:
-            channel: Channel[None] = Channel(
-                self._sync.transport, COORDINATOR, PUBLICATIONS, self._block.index
-            )
-            channel.send(Publication(sees, at_rest), to_host(self._values))
+            channel = self._sync.channel(COORDINATOR, messages.PUBLICATIONS, self._block.index)
+            channel.send(Publication(sees, quiescent), to_host(self._values))

@@ -11,7 +11,7 @@ REQUESTS, ORDERS, SNAPSHOTS, PUBLICATIONS, NORMS = map(Topic, range(8, 13))
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
-    pass
+    """The base class of the headers. Their class name travels as a tag."""
 
 
 class GradientInfo(msgspec.Struct, array_like=True, frozen=True):
@@ -24,25 +24,25 @@ class GradientInfo(msgspec.Struct, array_like=True, frozen=True):
 
 
 def pooled(infos: Sequence[GradientInfo]) -> GradientInfo:
-    """Of the sum of the gradients."""
+    """The `GradientInfo` of the sum of several gradients."""
     unused = frozenset.intersection(*(each.unused for each in infos))
     return GradientInfo(math.fsum(each.count for each in infos), unused)
 
 
 class Push(_Message, frozen=True):
-    """Comes with the summed update of minibatches `first` to `last`."""
+    """A worker's request to add the summed update of minibatches `first` to `last`."""
 
     first: int
     last: int
     halt: bool = False
     """The worker has been told to stop here for now."""
     sees: tuple[int, ...] = ()
-    """For a correction: what the weights held on which `last` ran. They come along."""
+    """For `optimizer.custom`: the updates in the weights that `last` ran on, which come along."""
     gradient: GradientInfo = GradientInfo()
 
 
 class Pull(_Message, frozen=True):
-    """Asks for weights on which `minibatch` may run."""
+    """A worker's request for weights on which `minibatch` may run."""
 
     minibatch: int
 
@@ -55,13 +55,13 @@ Request = Push | Pull | Close
 
 
 class Apply(_Message, frozen=True):
-    """Add the worker's next push."""
+    """An order to a server: add the worker's next push to the weights."""
 
     worker: int
 
 
 class Answer(_Message, frozen=True):
-    """Send the worker the weights as they are now."""
+    """An order to a server: send the worker the current weights, as a `Snapshot`."""
 
     worker: int
     serves_until: int
@@ -69,20 +69,20 @@ class Answer(_Message, frozen=True):
 
 
 class Publish(_Message, frozen=True):
-    """Send the weights as they are now to be evaluated."""
+    """An order to a server: send the coordinator the current weights, as a `Publication`."""
 
-    at_rest: bool
+    quiescent: bool
 
 
 class Finish(_Message, frozen=True):
-    pass
+    """The last order: every worker has closed."""
 
 
 Order = Apply | Answer | Publish | Finish
 
 
 class Group(_Message, frozen=True):
-    """Average your weights with these workers', each after that many of its own updates."""
+    """An order to workers: average your weights, each after `steps` of its own updates."""
 
     number: int
     members: tuple[int, ...]
@@ -91,7 +91,7 @@ class Group(_Message, frozen=True):
 
 
 class Snapshot(_Message, frozen=True):
-    """Comes with weights that hold updates 1 to `sees[j]` of each worker j."""
+    """The header of pulled weights, which hold updates 1 to `sees[j]` of each worker j."""
 
     sees: tuple[int, ...]
     serves_until: int
@@ -101,8 +101,8 @@ class Snapshot(_Message, frozen=True):
 
 
 class Publication(_Message, frozen=True):
-    """Comes with global weights to evaluate."""
+    """The header of global weights that the coordinator is to evaluate or save."""
 
     sees: tuple[int, ...]
-    at_rest: bool
+    quiescent: bool
     """Every worker has halted or closed, so these weights hold every update made."""

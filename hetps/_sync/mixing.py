@@ -1,4 +1,4 @@
-"""The promise of the mode "groups": every worker's updates keep reaching every other."""
+"""Tracks whether, in the mode "groups", every worker's updates keep reaching every other."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -6,13 +6,18 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class GroupSettings:
+    """How many workers a group has, and how long some workers may stay disconnected."""
+
     size: int
     patience: int
-    """After this many groups that leave some workers apart, each group must join two islands."""
+    """After this many groups that leave some workers apart, each group must join two components."""
 
 
 class ConnectedComponents:
-    """The sets of workers that groups have joined, since all were last joined."""
+    """The components of the graph in which workers that shared a group are connected.
+
+    The graph is cleared whenever it connects all active workers.
+    """
 
     def __init__(self, workers: int, patience: int) -> None:
         self._workers, self._patience = workers, patience

@@ -1,7 +1,7 @@
 """record.jsonl: what each minibatch saw and what each server added. The audit reads it.
 
 One JSON object per line: a header, the ranks' entries as they arrived, and an ending. A run that
-was resumed has those for each of its legs.
+was resumed has those for each of its attempts.
 """
 
 from collections.abc import Iterator
@@ -23,12 +23,16 @@ _Number = Annotated[int, msgspec.Meta(ge=1)]
 
 
 class BlockInfo(msgspec.Struct):
+    """A block in the header: the names of its parameters, and the ranks that hold it."""
+
     parameters: list[str]
     holders: list[int]
     """The ranks that add updates to the global weights of this block, or to a part of them."""
 
 
 class Header(msgspec.Struct, tag="header", omit_defaults=True):
+    """The first entry of an attempt: its staleness rule, workers and blocks."""
+
     format: int
     source: Literal["train", "ParameterServer"]
     rule: Staleness
@@ -40,7 +44,7 @@ class Header(msgspec.Struct, tag="header", omit_defaults=True):
     start: list[_Count] | None = None
     """After a resume, the number of each worker's minibatch before its first."""
     floor: list[_Count] | None = None
-    """The updates in the oldest weights that this leg has. Without it, those of `start`."""
+    """The updates in the oldest weights that this attempt has. Without it, those of `start`."""
 
     @property
     def starts(self) -> list[int]:
@@ -101,28 +105,32 @@ class Averaging(msgspec.Struct, tag="group", omit_defaults=True, gc=False):
 
 
 class Ending(msgspec.Struct, tag="end"):
+    """The last entry of an attempt."""
+
     minibatches: list[_Count]
     """How many updates each worker made."""
     weights_sha256: str | None = None
     threads: _Number = 1
     """Of BLAS on rank 0. Another number may round differently."""
     drains: list[list[_Count]] = []
-    """Each worker's minibatches at the times when the run came to rest and then went on."""
+    """Each worker's minibatches at the times when the run was quiescent and then went on."""
     timing_only: bool = False
     """A simulation without arithmetic, which leaves no weights."""
     job: str | None = None
-    """As TOML, if a later leg's has taken its place in job.toml."""
+    """As TOML, if a later attempt's has taken its place in job.toml."""
 
 
 Entry = Header | Use | Addition | Averaging | Ending
 
 
 class _Format(msgspec.Struct):
+    """The one field of a header that every later format keeps."""
+
     format: int
 
 
 def hosts_of(group: ProcessGroup) -> tuple[int, ...]:
-    """For an entry. They decide the order of a sum."""
+    """The group's hosts as an entry records them. They decide the order of a sum."""
     return group.team.hosts if 1 < len(set(group.team.hosts)) < group.size else ()
 
 
@@ -131,10 +139,11 @@ def encode(entry: Entry) -> bytes:
 
 
 class DamagedRecord(ValueError):
-    """A line is not an entry."""
+    """Raised for a line of the record that is not a valid entry."""
 
 
 def read(folder: Path) -> Iterator[Entry]:
+    """Yields the entries of the record in `folder`, one line at a time."""
     path = folder / FILE_NAME
     if not path.is_file():
         raise InputError(

@@ -8,7 +8,6 @@ So no own update is lost or doubled by a pull, and the record is enough to repea
 """
 
 from collections import deque
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,10 +19,16 @@ from hetps._sync.links import Link
 from hetps._sync.messages import GradientInfo, Push, Snapshot
 from hetps._sync.staleness import FOREVER
 
+Past = dict[tuple[str, int, int], Array]
+"""The old buffers that minibatches after a checkpoint still need.
+
+The keys are ("version", updates pulled, own updates) and ("sum", first update, last update).
+"""
+
 
 @dataclass(frozen=True, slots=True)
 class Version:
-    """A buffer that never changes, and what was added up to make it."""
+    """Weights that a minibatch runs on, and the updates that they hold. They never change."""
 
     values: Array
     sees: tuple[int, ...]
@@ -34,7 +39,7 @@ class Version:
 
 @dataclass(frozen=True, slots=True)
 class _Sum:
-    """Of this worker's updates `first` to `last`, all from one wave."""
+    """The sum of this worker's updates `first` to `last`, which are all from one wave."""
 
     values: Array
     first: int
@@ -42,6 +47,14 @@ class _Sum:
 
 
 class Replica:
+    """One worker's copy of one block of parameters.
+
+    It builds the version that each minibatch runs on, sums the worker's updates into waves, and
+    pushes and pulls through its `link`. An `eager` one pulls after every push, as long as one of
+    the run's `minibatches` will use the answer. Otherwise it pulls only when the staleness bound
+    forces it to.
+    """
+
     def __init__(
         self,
         sync: SyncContext,
@@ -123,32 +136,26 @@ class Replica:
         self._push(halt=False)
         self.link.close()
 
-    def past(self) -> dict[str, Array]:
-        """At rest: what later minibatches need besides the global weights, named for what it holds.
+    def past(self) -> Past:
+        """What a checkpoint must hold besides the global weights. The run must be quiescent.
 
-        That is nothing, unless the rule fixes their versions.
+        That is nothing, unless the rule fixes which old versions later minibatches run on.
         """
         if not self._rule.fixed or not self._base:
             return {}
         answers = (Version(values, s.sees, s.sees[0]) for s, values in self.link.answers)
-        versions = [
-            version
-            for version in (self._base, *answers)
-            if version.pulled < self.updates < self._rule.last_served_by(version.pulled)
-        ]
+        older = (each for each in (self._base, *answers) if each.pulled < self.updates)
+        versions = [v for v in older if self.updates < self._rule.last_served_by(v.pulled)]
         if not versions:
             return {}
         sums = [wave for wave in self._waves if wave.last > versions[0].pulled]
         sums += [s for s in self._partial_sums if s.last >= self._rule.own(self.updates + 1)]
-        return {f"version {v.pulled} {v.sees[self._worker]}": v.values for v in versions} | {
-            f"sum {each.first} {each.last}": each.values for each in sums
-        }
+        past = {("version", v.pulled, v.sees[self._worker]): v.values for v in versions}
+        return past | {("sum", each.first, each.last): each.values for each in sums}
 
-    def restore(self, past: Mapping[str, Array], workers: int) -> None:
+    def restore(self, past: Past, workers: int) -> None:
         """The inverse of `past`, for a new replica."""
-        named = ((name.split(), values) for name, values in past.items())
-        entries = {(kind, int(a), int(b)): values for (kind, a, b), values in named}
-        for (kind, first, last), values in sorted(entries.items()):
+        for (kind, first, last), values in sorted(past.items()):
             serves_until = self._rule.last_served_by(first)
             if kind == "sum":
                 sums = self._partial_sums if last % self._rule.wave else self._waves
@@ -193,9 +200,5 @@ class Replica:
         assert own.first == sees[self._worker] + 1, "own updates are added once, in order"
         sees[self._worker] = own.last
         values = self._device.lease(self.block.size, self.block.dtype)
-        return Version(
-            np.add(version.values, own.values, out=values),
-            tuple(sees),
-            version.pulled,
-            version.bound,
-        )
+        np.add(version.values, own.values, out=values)
+        return Version(values, tuple(sees), version.pulled, version.bound)

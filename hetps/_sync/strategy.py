@@ -13,12 +13,12 @@ from hetps._sync.staleness import Staleness
 
 
 class Strategy(NamedTuple):
-    """How a job trains. Everything else asks this, and never looks at the job's names for it."""
+    """A job's pipeline schedule and sync mode. Other code asks these, not the job's names."""
 
     pipeline: Pipeline
     mode: SyncMode
     rule: Staleness
-    """With the longest delay of any stage."""
+    """The staleness rule, with the longest delay of any stage."""
     grouping: GroupSettings | None
 
 
@@ -29,7 +29,7 @@ def pipeline_of(job: Job) -> Pipeline:
 
 
 def strategy_of(job: Job) -> Strategy:
-    """Of a job whose defaults have been filled in."""
+    """The strategy of a job whose defaults have been filled in."""
     pipeline, mode = pipeline_of(job), MODES[job.sync.mode or ""]
     delay = max(max(pipeline.delays(stages)) for stages in {each.stages for each in job.worker})
     rule = replace(mode.rule(job, delay), exact=job.sync.deterministic, stashed=pipeline.stashes)

@@ -1,6 +1,7 @@
-"""The arithmetic that turns a minibatch's gradient into its worker's share of a round."""
+"""The arithmetic that turns gradients into updates, which a run and its replay share."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
@@ -8,11 +9,14 @@ from hetps._core.devices import Array
 from hetps._core.ranges import split_evenly
 from hetps._data.sampler import Sampler
 from hetps._formats.job import Job, OptimizerConfig
+from hetps._model.costs import ADD, OpCost
 from hetps._model.layout import Block
 from hetps._model.memory.loss_scaling import LossScale
 from hetps._model.optimizers import Optimizer, learning_rate, make_optimizer
+from hetps._pipeline.processor import Processor
 from hetps._sync.messages import GradientInfo
-from hetps._sync.norms import clip_factor
+from hetps._sync.norms import GradientNorms, clip_factor
+from hetps._sync.record import Use
 
 if TYPE_CHECKING:
     from hetps._sync.strategy import Strategy
@@ -30,7 +34,10 @@ def _pieces(size: int, parts: int) -> Sequence[slice]:
 
 
 class UpdateRule:
-    """How minibatches are cut, weighted, clipped and stepped. A run and its replay share it."""
+    """Says how a minibatch is cut into micro-batches, and how its gradient becomes an update.
+
+    That covers each worker's share of a round, loss scaling, clipping and the learning rate.
+    """
 
     def __init__(
         self,
@@ -45,9 +52,9 @@ class UpdateRule:
         self._mode, self._combined = strategy.mode, strategy.rule.combined
         self._microbatches, self._fewest = strategy.pipeline.microbatches, fewest_samples
         self._workers, self._averages = len(job.workers), job.sync.combine == "mean"
-        self._pools_counts = self._combined and self._averages
+        self._mean_over_round = self._combined and self._averages
         """Whether the loss is one mean over the whole round."""
-        self.cuts_batches = self._microbatches > 1 or (self._pools_counts and self._workers > 1)
+        self.cuts_batches = self._microbatches > 1 or (self._mean_over_round and self._workers > 1)
         """Whether the samples that one loss is taken over go through the model in parts."""
         self._clip_norm = None if self._combined else job.optimizer.clip_norm
         self.needs_norms = bool(self._clip_norm) or job.model.dtype == "float16"
@@ -59,6 +66,7 @@ class UpdateRule:
         return _pieces(size, min(self._microbatches, size // self._fewest))
 
     def rate(self, minibatch: int) -> float:
+        """The learning rate."""
         return learning_rate(self.settings, *self._progress(minibatch))
 
     def share(self, worker: int, minibatch: int) -> float:
@@ -79,13 +87,13 @@ class UpdateRule:
         """What the next minibatch's gradient is multiplied by; None to leave it out."""
         if not (used := scale.settle(norm)):
             return None
-        if count and not self._pools_counts:
+        if count and not self._mean_over_round:
             used *= count / self._sampler.size(worker, minibatch)
         return (clip_factor(norm / used, self._clip_norm) if self._clip_norm else 1) / used
 
     def rescale(self, round_: int, count: float) -> float:
         """What `bsp` multiplies a round's summed gradient by, once its loss's count is known."""
-        return self._sampler.round_size(round_) / count if count and self._pools_counts else 1
+        return self._sampler.round_size(round_) / count if count and self._mean_over_round else 1
 
     def contribution(
         self,
@@ -93,32 +101,63 @@ class UpdateRule:
         gradient: Array,
         info: GradientInfo,
         weights: Array,
-        sees: Sequence[int],
-        worker: int,
-        minibatch: int,
+        use: Use,
         factor: float | None,
     ) -> GradientInfo | None:
         """Turns a minibatch's gradient, in place, into what its worker pushes.
 
-        Under `bsp` that is still a gradient, and `info` is returned to go with it.
+        `use` says which minibatch that is, and which updates its `weights` held. Under `bsp` the
+        result is still a gradient, and `info` is returned to go with it.
         """
+        worker, minibatch = use.worker, use.minibatch
         if factor is None or not self._sampler.size(worker, minibatch):
             gradient.fill(0)
         else:
             if factor != 1:
                 gradient *= factor
             if not self._combined:
-                counts = self._mode.counts_that_matter(worker, sees)
+                counts = self._mode.counts_that_matter(worker, use.sees)
                 lag = sum(max(0, minibatch - 1 - seen) for seen in counts) / len(counts)
                 share = self.share(worker, minibatch)
                 optimizer.step(gradient, weights, minibatch, lag, share, unused=info.unused)
         return info if self._combined else None
 
     def optimizer(self, block: Block, span: slice | None = None) -> Optimizer:
-        """A new one, for those elements of the block or for all."""
+        """A new optimizer for a block, or for the elements `span` of it."""
         first = span.start if span else 0
         spans = {
             parameter.name: slice(max(0, own.start - first), max(0, own.stop - first))
             for parameter, own in block.spans
         }
         return make_optimizer(self.settings, self.rate, spans)
+
+
+@dataclass(frozen=True)
+class CombinedStep:
+    """The one optimizer step that `bsp` takes for a round, on a server or within an all-reduce.
+
+    It rescales and clips a segment of the round's summed gradient, and steps on it.
+    """
+
+    processor: Processor
+    updates: UpdateRule
+    optimizer: Optimizer
+    lag: float
+    """How many rounds of updates the gradient's weights lacked."""
+    norms: GradientNorms
+    slowdown: float
+
+    async def __call__(
+        self, total: Array, info: GradientInfo, weights: Array, round_: int
+    ) -> Array:
+        """Returns the new weights, in the buffer of the summed gradient `total`."""
+        settings = self.updates.settings
+        if (factor := self.updates.rescale(round_, info.count)) != 1:
+            total *= factor
+        if settings.clip_norm:
+            total *= clip_factor(await self.norms.of(round_, [total]), settings.clip_norm)
+        return await self.processor.compute(
+            lambda: self.optimizer.step(total, weights, round_, self.lag, 1, weights, info.unused),
+            OpCost(traffic=(step_traffic(settings) + ADD) * total.nbytes),
+            self.slowdown,
+        )

@@ -1,4 +1,4 @@
-"""What the chief tells the other ranks."""
+"""The commands that the coordinator sends to the other ranks, and the topics of a run."""
 
 import msgspec
 
@@ -8,10 +8,10 @@ COMMANDS, LOGS, BUFFERS, TRAIN_STATE = map(Topic, range(13, 17))
 
 
 class Pause(msgspec.Struct, tag=True):
-    """Start nothing more, and report your position."""
+    """Start no more actions, and report the last minibatch that you started."""
 
     why: str
-    """As the trace calls it."""
+    """The name of the pause in the trace."""
 
 
 class Run(msgspec.Struct, tag=True):
@@ -21,7 +21,7 @@ class Run(msgspec.Struct, tag=True):
 
 
 class Save(msgspec.Struct, tag=True):
-    """Come to rest at your limit, send your belongings, and report your position."""
+    """Run up to your limit, send your state dict, and then report as for a `Pause`."""
 
 
 class Stop(msgspec.Struct, tag=True):

@@ -1,25 +1,17 @@
-"""Rank 0's second job: writing the run's files, evaluating, saving, and ending the run.
-
-For an evaluation the chief pauses every stage where it stands. Nothing is drained, so the
-staleness is that of a run without evaluations, and the pause can be left out of the time.
-For a checkpoint it names a wave's end ahead, where the workers rest until they have made copies.
-"""
+"""Rank 0's second role: it writes the run's files, evaluates, saves, and ends the run."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter
 
 import msgspec
 import numpy as np
 
-from hetps._comm.transport.channel import Channel
 from hetps._comm.transport.loop import Queue, Signal
 from hetps._core.devices import Array, to_host
 from hetps._data.dataset import Dataset
 from hetps._formats import toml, trace
 from hetps._model.layout import named
-from hetps._sync.context import SyncContext
 from hetps._sync.links import assemble
 from hetps._sync.messages import PUBLICATIONS, Publication
 from hetps._sync.record import Ending
@@ -27,54 +19,51 @@ from hetps._sync.staleness import FOREVER
 from hetps._train.checkpoint.checkpointer import AsyncCheckpointer
 from hetps._train.checkpoint.store import CheckpointManifest
 from hetps._train.commands import BUFFERS, COMMANDS, Command, Pause, Run, Save, Stop
+from hetps._train.context import TrainContext
 from hetps._train.evaluation import OnDemand, Score, evaluate, on_device
 from hetps._train.metrics import Metrics, MetricsState
-from hetps._train.plan.execution import ExecutionPlan
-from hetps._train.rank_log import LogBatch, LossReport, PeakUsage, RankLog, collect
+from hetps._train.rank_log import LogBatch, LossReport, collect
 from hetps._train.run_io import Outcome, Progress, Reason, RunIO
 from hetps._train.stop_points import StopPoints
-
-_MINIBATCH = attrgetter("minibatch")
 
 
 @dataclass(frozen=True)
 class _Published:
+    """The global weights by name, with the fields of their `Publication`."""
+
     weights: dict[str, Array]
     sees: tuple[int, ...]
-    at_rest: bool
+    quiescent: bool
 
 
 class Coordinator:
-    def __init__(
-        self,
-        plan: ExecutionPlan,
-        sync: SyncContext,
-        log: RankLog,
-        dataset: Dataset,
-        run_io: RunIO,
-    ) -> None:
+    """Tells the stages how far to run, and acts on the weights that are published to it.
+
+    For an evaluation it pauses every stage where it stands. Nothing is drained, so the staleness is
+    that of a run without evaluations, and the pause can be left out of the time. For a checkpoint
+    it sets the workers' limits to the end of a wave, where they wait until they have copied their
+    state.
+    """
+
+    def __init__(self, context: TrainContext, dataset: Dataset, run_io: RunIO) -> None:
+        plan, sync, log, _ = context
         self._plan, self._sync, self._log = plan, sync, log
         self._dataset, self._run_io, self._settings = dataset, run_io, plan.job.train
         earlier = run_io.resumed.manifest if run_io.resumed else None
-        self._metrics = Metrics(
-            run_io.files.metrics, plan, earlier.tally if earlier else MetricsState()
-        )
+        tally = earlier.tally if earlier else MetricsState()
+        self._metrics = Metrics(run_io.files.metrics, plan.attempt, tally)
         self._paused_seconds = earlier.paused if earlier else 0.0
-        self._seconds_to_target = (
-            earlier.seconds_to_target
-            if earlier and earlier.target == self._settings.target_accuracy
-            else None
-        )
-        self._news: Queue[_Published | None] = Queue()
-        """Published weights, or None when there is a new reason to come to rest."""
+        self._seconds_to_target: float | None = None
+        if earlier and earlier.target == self._settings.target_accuracy:
+            self._seconds_to_target = earlier.seconds_to_target
+        self._events: Queue[_Published | None] = Queue()
+        """Published weights, or None when there is a new reason to halt the workers."""
         self._positions: dict[int, int] = {}
+        """By rank, the last minibatch that it had started when it answered a pause."""
         self._state: dict[str, Array] = {}
-        """Worker 0's, at the latest pause."""
-        self._held: dict[int, PeakUsage] = {}
-        self._spent: dict[int, dict[str, float]] = {}
-        self._memory, self._room = dict[int, int](), plan.spare_room()
+        """Worker 0's buffers and frozen parameters, at the latest pause."""
         self._drains: list[list[int]] = []
-        self._reported = Signal()
+        self._reported, self._spare = Signal(), plan.spare_room()
         self._evaluated = min(plan.attempt.start)
         self._score: Score | None = None
         self._at_target = self._evaluating = False
@@ -88,28 +77,28 @@ class Coordinator:
         return "evaluating" if self._evaluating else None
 
     async def run(self) -> Outcome:
-        """Returns when every rank has sent its last batch."""
+        """Returns when every rank has sent the last of its log."""
         loop, started = self._sync.transport.loop, self._seconds()
-        collecting = loop.spawn(collect(self._sync.transport, self._take))
+        collecting = loop.spawn(collect(self._sync.transport, self._take_log))
         loop.spawn(self._fetch())
         while True:
-            self._tell([Run(limit) for limit in self._limits.by_worker])
-            news = await self._next_news()
+            self._command_stages([Run(limit) for limit in self._limits.by_worker])
+            event = await self._next_event()
             seconds = self._seconds()
-            if news is None:
+            if event is None:
                 await self._pause(trace.CHECKPOINT)
                 self._limits.narrow(self._positions)
-            elif reason := await self._take_stock(news, seconds):
+            elif reason := await self._handle(event, seconds):
                 break
             else:
                 loop.spawn(self._fetch())
-        self._tell_all(Stop())
-        await collecting
+        self._command_all(Stop())
+        usage = await collecting
         self._metrics.finish(self._score)
         return Outcome(
             reason,
-            self._model(news),
-            self._ending(news),
+            self._weights(event),
+            self._ending(event),
             self._metrics.samples,
             seconds,
             max(seconds - started, 1e-9),
@@ -117,64 +106,62 @@ class Coordinator:
             self._score,
             self._seconds_to_target,
             self._first_bad_loss,
-            [self._held[rank] for rank in sorted(self._held)],
-            [self._spent[rank] for rank in sorted(self._spent)],
-            [self._memory[rank] for rank in sorted(self._memory)],
+            usage,
             self._checkpointer.saved if self._checkpointer else None,
         )
 
-    async def _next_news(self) -> _Published | None:
+    async def _next_event(self) -> _Published | None:
         while True:
-            news = await self._news.get()
-            if not news or news.at_rest or min(news.sees) < min(self._limits.by_worker):
-                return news
-            # The same round is about to come again, at rest.
+            event = await self._events.get()
+            if not event or event.quiescent or min(event.sees) < min(self._limits.by_worker):
+                return event
+            # The same round is about to come again, once the run is quiescent.
             self._sync.transport.loop.spawn(self._fetch())
 
-    async def _take_stock(self, news: _Published, seconds: float) -> Reason | None:
-        """Evaluates and saves as is due. Gives the reason to end the run here, if there is one."""
-        due = not news.at_rest or self._at_target or min(news.sees) >= self._next_evaluation()
+    async def _handle(self, event: _Published, seconds: float) -> Reason | None:
+        """Evaluates and saves as is due. Returns the reason to end the run here, if any."""
+        due = not event.quiescent or self._at_target or min(event.sees) >= self._next_evaluation()
         await self._pause(trace.EVALUATION if due else trace.CHECKPOINT)
         if due:
-            self._evaluate(news, seconds)
+            self._evaluate(event, seconds)
             self._metrics.score(self._evaluated, self._score)
-        if not news.at_rest:
-            # Updates in flight will change the weights, so they are judged again at rest.
+        if not event.quiescent:
+            # Updates in flight will change the weights, so they are evaluated again at the limit.
             if self._at_target:
                 self._limits.narrow(self._positions)
             return None
-        if (reason := self._reason_to_end(news)) != "diverged":
-            await self._save(news, reason)
+        if (reason := self._reason_to_end(event)) != "diverged":
+            await self._save(event, reason)
         if not reason:
             # Only schedules with exact delays need the drains, to excuse what follows one.
             if self._plan.rule.stashed and not self._plan.rule.fixed:
-                self._drains.append(list(news.sees))
+                self._drains.append(list(event.sees))
             self._limits.open(self._next_evaluation())
             return None
         if self._checkpointer:  # First, since a scheduler may not wait for the evaluation.
             await self._checkpointer.idle()
         if not due:
-            self._evaluate(news, seconds)
+            self._evaluate(event, seconds)
         return reason
 
-    def _reason_to_end(self, news: _Published) -> Reason | None:
-        weights = self._plan.model.for_saving(news.weights)
+    def _reason_to_end(self, event: _Published) -> Reason | None:
+        weights = self._plan.model.for_saving(event.weights)
         if self._first_bad_loss or not all(np.isfinite(w).all() for w in weights.values()):
             return "diverged"
-        if min(news.sees) == self._plan.attempt.last:
+        if min(event.sees) == self._plan.attempt.last:
             return "completed"
         return "target_accuracy" if self._at_target else self._cut_short
 
-    def _evaluate(self, news: _Published, seconds: float) -> None:
+    def _evaluate(self, event: _Published, seconds: float) -> None:
         self._evaluating, start = True, self._log.seconds()
         if test := self._dataset.test:
-            size = max(worker.batch_size or 1 for worker in self._plan.layout.workers)
+            size = max(self._plan.attempt.batch_sizes)
             state = {name: values.copy() for name, values in self._state.items()}
             device, lazily = self._sync.device, bool(self._plan.job.memory.budget)
-            weights = (OnDemand if lazily else on_device)(news.weights | state, device)
+            weights = (OnDemand if lazily else on_device)(event.weights | state, device)
             size = -(-size // self._plan.strategy.pipeline.microbatches) if lazily else size
             self._score = evaluate(self._plan.model, weights, test, device, size)
-        self._evaluated, target = min(news.sees), self._settings.target_accuracy
+        self._evaluated, target = min(event.sees), self._settings.target_accuracy
         self._at_target = bool(target and self._score and (self._score.accuracy or 0) >= target)
         if self._at_target and self._seconds_to_target is None:
             self._seconds_to_target = seconds
@@ -185,20 +172,20 @@ class Coordinator:
         every = self._sync.publish_every or FOREVER
         return self._plan.rule.wave_end((self._evaluated // every + 1) * every)
 
-    async def _save(self, news: _Published, ending: Reason | None) -> None:
+    async def _save(self, event: _Published, ending: Reason | None) -> None:
         plan, limits, checkpointer = self._plan, self._limits, self._checkpointer
-        wanted = limits.checkpoint_due(news.sees) or (ending and limits.periodic)
+        wanted = limits.checkpoint_due(event.sees) or (ending and limits.periodic)
         if not checkpointer or not (wanted or ending == "interrupted"):
             return
         await checkpointer.idle()
-        within_a_wave = plan.rule.fixed and news.sees[0] % plan.rule.wave
-        if not within_a_wave and min(news.sees) != checkpointer.saved:
+        within_a_wave = plan.rule.fixed and event.sees[0] % plan.rule.wave
+        if not within_a_wave and min(event.sees) != checkpointer.saved:
             self._positions.clear()
-            self._tell_all(Save())
+            self._command_all(Save())
             await self._reported.until(lambda: len(self._positions) == plan.job.ranks)
             manifest = CheckpointManifest(
-                milestone=plan.attempt.resume_point(news.sees),
-                ending=msgspec.structs.replace(self._ending(news), job=toml.dumps(plan.job)),
+                milestone=plan.attempt.resume_point(event.sees),
+                ending=msgspec.structs.replace(self._ending(event), job=toml.dumps(plan.job)),
                 samples=plan.attempt.samples,
                 data=self._dataset.fingerprint,
                 classes=list(self._dataset.classes),
@@ -210,76 +197,69 @@ class Coordinator:
                 tally=self._metrics.tally(),
                 lengths=self._run_io.files.lengths(),
             )
-            checkpointer.begin(manifest, self._model(news))
-        limits.saved(news.sees, self._log.seconds())
+            checkpointer.begin(manifest, self._weights(event))
+        limits.saved(event.sees, self._log.seconds())
 
-    def _model(self, news: _Published) -> dict[str, Array]:
-        whole = {name: to_host(values) for name, values in (news.weights | self._state).items()}
-        return self._plan.model.for_saving(whole)
+    def _weights(self, event: _Published) -> dict[str, Array]:
+        arrays = (event.weights | self._state).items()
+        return self._plan.model.for_saving({name: to_host(each) for name, each in arrays})
 
-    def _ending(self, news: _Published) -> Ending:
+    def _ending(self, event: _Published) -> Ending:
         timing_only = not self._plan.model.saved_shapes()
-        return Ending(list(news.sees), None, self._run_io.threads, list(self._drains), timing_only)
+        return Ending([*event.sees], None, self._run_io.threads, [*self._drains], timing_only)
 
     async def _pause(self, why: str) -> None:
         self._positions.clear()
-        self._tell([Pause(why)] * len(self._plan.layout.workers))
+        self._command_stages([Pause(why)] * len(self._plan.layout.workers))
         await self._reported.until(lambda: len(self._positions) == len(self._plan.layout.stages))
         for rank, role in enumerate(self._plan.layout.stages):
             if role.worker == 0 and role.state:
-                channel: Channel[list[str]] = Channel(
-                    self._sync.transport, rank, BUFFERS, incoming=list[str]
-                )
+                channel = self._sync.channel(rank, BUFFERS, kind=list[str])
                 self._state |= zip(*await channel.receive(self._sync.device.empty), strict=True)
 
-    def _tell(self, by_worker: Sequence[Command]) -> None:
+    def _command_stages(self, by_worker: Sequence[Command]) -> None:
         for rank, role in enumerate(self._plan.layout.stages):
-            Channel(self._sync.transport, rank, COMMANDS).send(by_worker[role.worker])
+            self._sync.channel(rank, COMMANDS).send(by_worker[role.worker])
 
-    def _tell_all(self, command: Save | Stop) -> None:
+    def _command_all(self, command: Save | Stop) -> None:
         for rank in range(self._plan.job.ranks):
-            Channel(self._sync.transport, rank, COMMANDS).send(command)
+            self._sync.channel(rank, COMMANDS).send(command)
 
     async def _fetch(self) -> None:
+        """Receives the next published weights of every block."""
         blocks, segments = self._plan.layout.blocks, self._plan.layout.segments
-        sync = replace(self._sync, device=self._room)
+        sync = replace(self._sync, device=self._spare)
         parts = await self._sync.transport.loop.gather(
             assemble(sync, block, segments[block.index], PUBLICATIONS, Publication)
             for block in blocks
         )
         header, weights = parts[0][0], named(blocks, (values for _, values in parts))
-        weights = self._plan.layout.unsharded(weights, self._room)
-        self._news.put(_Published(weights, header.sees, header.at_rest))
+        weights = self._plan.layout.unsharded(weights, self._spare)
+        self._events.put(_Published(weights, header.sees, header.quiescent))
 
-    def _take(self, rank: int, batch: LogBatch) -> None:
+    def _take_log(self, rank: int, batch: LogBatch) -> None:
         self._run_io.files.trace.write(batch.trace)
         self._run_io.files.record.write(batch.record)
         for loss in batch.losses:
             self._metrics.add(loss, self._paused_seconds)
             if not math.isfinite(loss.total or 0):
                 if not self._first_bad_loss:
-                    self._news.put(None)
-                self._first_bad_loss = min(self._first_bad_loss or loss, loss, key=_MINIBATCH)
+                    self._events.put(None)
+                if not self._first_bad_loss or loss.minibatch < self._first_bad_loss.minibatch:
+                    self._first_bad_loss = loss
         self._metrics.write_before(min(self._next_evaluation(), *self._limits.by_worker))
-        if batch.held:
-            self._held[rank] = batch.held
-        if batch.memory is not None:
-            self._memory[rank] = batch.memory
-        if batch.spent is not None:
-            self._spent[rank] = batch.spent
         if batch.position is not None:
             self._positions[rank] = batch.position
             self._reported.notify()
         out_of_time = self._seconds() > (self._settings.max_seconds or math.inf)
         if not self._cut_short and (out_of_time or batch.interrupted):
             self._cut_short = "max_seconds" if out_of_time else "interrupted"
-            self._news.put(None)
+            self._events.put(None)
         if self._limits.must_ask(self._log.seconds(), self._metrics.samples):
-            self._news.put(None)
+            self._events.put(None)
         accuracy = self._score.accuracy if self._score else None
-        self._run_io.show(
-            Progress(self._metrics.samples, self._seconds(), self._metrics.loss, accuracy)
-        )
+        progress = Progress(self._metrics.samples, self._seconds(), self._metrics.loss, accuracy)
+        self._run_io.show(progress)
 
     def _seconds(self) -> float:
         return self._log.seconds() - self._paused_seconds

@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,13 +14,14 @@ from hetps._data.images import ImageFolder
 from hetps._data.samples import Batch
 from hetps._model.interface import Model
 from hetps._model.loss import IGNORED
+from hetps._train.evaluation import batches
 from hetps._train.plan.execution import ExecutionPlan
 
 _READING_SECONDS = 10.0
 
 
 def check_test_data(plan: ExecutionPlan, dataset: Dataset) -> None:
-    """Reads it before training, as far as some seconds allow.
+    """Reads the test data before training, for at most some seconds, and refuses a bad sample.
 
     NaN passes if the loss stays finite: a model or a loss may take it for a missing value.
     """
@@ -28,7 +29,7 @@ def check_test_data(plan: ExecutionPlan, dataset: Dataset) -> None:
     if not test or isinstance(test.samples, ImageFolder):
         return
     weights, deadline = functools.cache(model.scratch_weights), time.monotonic() + _READING_SECONDS
-    for rows in _test_batches(plan, test):
+    for rows in batches(test, max(plan.attempt.batch_sizes)):
         with np.errstate(all="ignore"):
             batch = test.batch(rows)
             check_labels(model, batch.targets, rows, test.samples.source)
@@ -39,34 +40,22 @@ def check_test_data(plan: ExecutionPlan, dataset: Dataset) -> None:
             return
 
 
-def bad_test_sample(plan: ExecutionPlan, test: DataSplit) -> str | None:
-    """Names the first one that is not finite."""
-    faults = (_read(test, rows) for rows in _test_batches(plan, test))
-    return next(filter(None, faults), None)
+def bad_test_sample(test: DataSplit, batch_size: int) -> str | None:
+    """Names the first test sample that is not finite."""
+    return next(filter(None, (bad_sample(test, rows) for rows in batches(test, batch_size))), None)
 
 
-def bad_training_sample(
-    plan: ExecutionPlan, train: DataSplit, worker: int, minibatch: int
-) -> str | None:
-    """Names the minibatch's first one that is not finite."""
-    return _read(train, plan.attempt.sampler.rows(worker, minibatch), minibatch)
-
-
-def _test_batches(plan: ExecutionPlan, test: DataSplit) -> Iterator[Array]:
-    size = max(worker.batch_size or 1 for worker in plan.layout.workers)
-    return (np.arange(start, min(start + size, len(test))) for start in range(0, len(test), size))
-
-
-def _read(feed: DataSplit, rows: Array, minibatch: int = 0) -> str | None:
+def bad_sample(split: DataSplit, rows: Array, minibatch: int = 0) -> str | None:
+    """Names the first sample among `rows` that is not finite."""
     with np.errstate(all="ignore"):
-        return _not_finite(feed, rows, feed.batch(rows, minibatch))
+        return _not_finite(split, rows, split.batch(rows, minibatch))
 
 
-def _not_finite(feed: DataSplit, rows: Array, batch: Batch) -> str | None:
+def _not_finite(split: DataSplit, rows: Array, batch: Batch) -> str | None:
     for part, array in (*(("input", each) for each in batch.inputs), ("target", batch.targets)):
         if not (finite := np.isfinite(array)).all():
             row = rows[np.argwhere(~finite)[0, 0]]
-            return f"{feed.samples.source}: sample {row} holds NaN or infinity in its {part}"
+            return f"{split.samples.source}: sample {row} holds NaN or infinity in its {part}"
     return None
 
 

@@ -11,18 +11,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from hetps._core.errors import InputError, count, suggest
-from hetps._formats.job import (
-    MAX_RANKS,
-    DataConfig,
-    Job,
-    MemoryConfig,
-    ModelConfig,
-    OptimizerConfig,
-    PipelineConfig,
-    SyncConfig,
-    TrainConfig,
-    WorkerConfig,
-)
+from hetps._formats import job as schema
+from hetps._formats.job import MAX_RANKS, Job, PipelineConfig, SyncConfig, TrainConfig, WorkerConfig
 from hetps._formats.references import locate
 from hetps._pipeline import registry
 from hetps._sync.modes import DEFAULT_MODE, MODES, SYNCHRONOUS_MODE
@@ -46,7 +36,7 @@ _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def complete(job: Job, folder: Path) -> Job:
-    """`folder` is where relative paths start."""
+    """The job with every default filled in. Relative paths start at `folder`."""
     sync, pipeline = _sync_and_pipeline(job, folder)
     job = replace(
         job,
@@ -68,6 +58,7 @@ def complete(job: Job, folder: Path) -> Job:
 
 
 def check_combination(job: Job) -> None:
+    """Refuses a job whose schedule, sync mode and workers do not go together."""
     pipeline = pipeline_of(job)
     for stages in {worker.stages for worker in job.worker}:
         registry.check(job.pipeline.schedule or "", pipeline, stages)
@@ -124,7 +115,7 @@ def _resolve(path: str | None, folder: Path) -> str | None:
         raise InputError(f"{path!r} is not a usable path: {error}") from None
 
 
-def _model(model: ModelConfig, folder: Path) -> ModelConfig:
+def _model(model: schema.ModelConfig, folder: Path) -> schema.ModelConfig:
     kind = "torch" if model.torch else model.name or ("mlp" if model.sizes else None)
     if model.torch and (model.name or model.sizes):
         raise InputError("[model] has both torch and name or sizes; keep one kind of model.")
@@ -136,11 +127,7 @@ def _model(model: ModelConfig, folder: Path) -> ModelConfig:
     for key, kinds in _MODEL_KEYS.items():
         if getattr(model, key) is not None and kind not in kinds:
             raise InputError(f"model.{key} is for {' and '.join(kinds)}, not {kind}; remove it.")
-    defaults = {
-        key: value
-        for key, value in _MODEL_DEFAULTS.get(kind, {}).items()
-        if getattr(model, key) is None
-    }
+    defaults = {k: v for k, v in _MODEL_DEFAULTS.get(kind, {}).items() if getattr(model, k) is None}
     return replace(
         model,
         torch=locate(model.torch, "model.torch", folder),
@@ -150,7 +137,7 @@ def _model(model: ModelConfig, folder: Path) -> ModelConfig:
     )
 
 
-def _data(data: DataConfig, folder: Path) -> DataConfig:
+def _data(data: schema.DataConfig, folder: Path) -> schema.DataConfig:
     kinds = [data.name, data.train, data.dataset]
     if kinds.count(None) != 2 or (data.test and not data.train):
         raise InputError(
@@ -173,13 +160,11 @@ def _data(data: DataConfig, folder: Path) -> DataConfig:
     if data.collate and not data.dataset:
         raise InputError("data.collate is for data.dataset; remove it.")
     paths = {key: _resolve(getattr(data, key), folder) for key in ("path", "train", "test")}
-    paths |= {
-        key: locate(getattr(data, key), f"data.{key}", folder) for key in ("dataset", "collate")
-    }
+    paths |= {k: locate(getattr(data, k), f"data.{k}", folder) for k in ("dataset", "collate")}
     return replace(data, **paths)
 
 
-def _memory(memory: MemoryConfig, folder: Path) -> MemoryConfig:
+def _memory(memory: schema.MemoryConfig, folder: Path) -> schema.MemoryConfig:
     try:
         _ = memory.room
     except ValueError as error:
@@ -193,7 +178,7 @@ def _train(train: TrainConfig) -> TrainConfig:
     return train if train.steps else replace(train, epochs=train.epochs or 5)
 
 
-def _optimizer(optimizer: OptimizerConfig, folder: Path) -> OptimizerConfig:
+def _optimizer(optimizer: schema.OptimizerConfig, folder: Path) -> schema.OptimizerConfig:
     if optimizer.name != "sgd" and optimizer.momentum:
         raise InputError(
             f"optimizer.momentum is for sgd; remove it, and give {optimizer.name} betas instead."
@@ -218,13 +203,14 @@ def _sync_and_pipeline(job: Job, folder: Path) -> tuple[SyncConfig, PipelineConf
     name = DEFAULT_MODE if schedule in (None, usual) else SYNCHRONOUS_MODE
     if not (mode := MODES.get(name := name if sync.mode is None else sync.mode.lower())):
         raise InputError(f"sync.mode cannot be {sync.mode!r}. {suggest(name, MODES)}")
-    return replace(
+    sync = replace(
         sync,
         mode=name,
         servers=int(mode.needs_server) if sync.servers is None else sync.servers,
         device=_device(sync.device, "sync.device"),
         policy=locate(sync.policy, "sync.policy", folder),
-    ), replace(
+    )
+    return sync, replace(
         pipeline,
         schedule=schedule or (usual if pipeline.Nm else mode.partner),
         Nm=pipeline.Nm or mode.default_in_flight(stages),

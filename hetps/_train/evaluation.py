@@ -1,6 +1,7 @@
 """Scores a model's weights on test data."""
 
 from collections import UserDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,17 +13,19 @@ from hetps._model.interface import Model, Weights
 
 @dataclass(frozen=True)
 class Score:
+    """A model's mean loss and accuracy on the test data."""
+
     loss: float
     accuracy: float | None
     """None where the targets are not one class for each sample."""
 
 
-def on_device(weights: Weights, device: Device) -> Weights:
+def on_device(weights: Weights, device: Device) -> dict[str, Array]:
     return {name: device.put(values) for name, values in weights.items()}
 
 
 class OnDemand(UserDict[str, Array]):
-    """Each weight goes to the device when a layer asks for it, and does not stay."""
+    """Weights that go to the device only while a layer needs them, to stay within a budget."""
 
     def __init__(self, weights: Weights, device: Device) -> None:
         super().__init__(weights)
@@ -32,13 +35,17 @@ class OnDemand(UserDict[str, Array]):
         return self._device.put(self.data[name])
 
 
-def evaluate(
-    model: Model, weights: Weights, feed: DataSplit, device: Device, batch_size: int
-) -> Score:
-    marks = []
-    for start in range(0, len(feed), batch_size):
-        inputs, targets = feed.batch(np.arange(start, min(start + batch_size, len(feed))))
-        marks.append(model.score(weights, [*map(device.put, inputs)], device.put(targets)))
-    totals, counts, rights, labelled = zip(*marks, strict=True)
+def batches(split: DataSplit, size: int) -> Iterator[Array]:
+    """The rows of each batch of `size` samples, in order."""
+    return (np.arange(start, min(start + size, len(split))) for start in range(0, len(split), size))
+
+
+def evaluate(model: Model, weights: Weights, test: DataSplit, device: Device, size: int) -> Score:
+    """Runs the model on all of `test`, in batches of `size`."""
+    scores = [
+        model.score(weights, [*map(device.put, inputs)], device.put(targets))
+        for inputs, targets in map(test.batch, batches(test, size))
+    ]
+    totals, counts, rights, labelled = zip(*scores, strict=True)
     accuracy = None if None in rights else sum(rights) / (sum(labelled) or 1)
     return Score(sum(totals) / (sum(counts) or 1), accuracy)

@@ -1,4 +1,4 @@
-"""A run's folder: claiming it, taking it up again, and the files that end a run."""
+"""A run's folder: creating or resuming it, locking it, and writing the files that end a run."""
 
 import errno
 import itertools
@@ -22,7 +22,7 @@ from hetps._train import data_checks, job_file, metrics
 from hetps._train import summary as summaries
 from hetps._train.checkpoint.store import WEIGHTS, Checkpoint, CheckpointStore
 from hetps._train.plan.execution import ExecutionPlan
-from hetps._train.run_io import Outcome, Progress, RunFiles, RunIO
+from hetps._train.run_io import Outcome, RunFiles, RunIO, Show
 
 SUMMARY = "summary.json"
 REPORT = "report.html"
@@ -47,7 +47,7 @@ def default_name(stem: str, after: int = 0) -> Path:
 
 
 def located(path: Path) -> str:
-    """Hosts need not see the same files at the same path."""
+    """A path with its host, for a message. Hosts need not see the same files at the same path."""
     return f"{path.absolute()} on host {socket.gethostname()}"
 
 
@@ -75,7 +75,7 @@ def _writable(folder: Path) -> Iterator[None]:
 
 
 def read_summary(folder: Path) -> dict[str, Any] | None:
-    """If the run has ended in order."""
+    """The run's summary, if the run has ended in order."""
     try:
         summary = json.loads((folder / SUMMARY).read_bytes())
     except (OSError, ValueError):
@@ -84,7 +84,12 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
 
 
 class RunFolder(ExitStack):
-    """Nothing in it changes before `start`. Until it is left, no other run can take it."""
+    """The folder that a run writes, as a context manager.
+
+    Call `inspect` to find the checkpoint to resume from, `start` to set the files up, `run_io`
+    while training, and then `finish`. Nothing in the folder changes before `start`. It stays locked
+    against other runs until the context is left.
+    """
 
     def __init__(
         self,
@@ -93,34 +98,34 @@ class RunFolder(ExitStack):
         origin: bytes | None = None,
         render: Render | None = None,
     ) -> None:
-        """`origin` is the file that says which job file the run is of. `render` draws it."""
+        """`origin` is the contents of origin.json, and `render` makes report.html."""
         super().__init__()
         self._render = render
         self._origin, self._record = origin, path / record.FILE_NAME
         self.path, self._resume, self._store = path, resume, CheckpointStore(path)
-        self._held, self._lock = False, ExitStack()
+        self._locked, self._lock = False, ExitStack()
         self.enter_context(self._lock)
         self._changes = self.enter_context(closing(durable.Rollback()))
         self.checkpoint: Checkpoint | None = None
-        """The one to go on from."""
+        """The checkpoint to resume from."""
 
     def inspect(self) -> Checkpoint | None:
-        began = self._record.is_file() and (
-            (self.path / job_file.FILE_NAME).exists() or not self._record.stat().st_size
-        )
+        """Finds the checkpoint to resume from, if any. Refuses a folder that is in other use."""
+        has_job = (self.path / job_file.FILE_NAME).exists()
+        began = self._record.is_file() and (has_job or not self._record.stat().st_size)
         if self._resume and (began or self._store.has_any()):
             if self._store.folder.is_symlink() and not self._store.folder.exists():
                 raise InputError(
                     f"{located(self._store.folder)} is a link to {self._store.folder.readlink()}, "
                     "which is not there. Start rank 0 on a host that sees it."
                 )
-            self._hold()
+            self._take_lock()
             self.checkpoint = self._store.latest()
         else:
             check_unused(self.path)
         return self.checkpoint
 
-    def _hold(self) -> None:
+    def _take_lock(self) -> None:
         with _writable(self.path):
             file = self._lock.enter_context(self._record.open("ab"))
         deadline = time.monotonic() + _LOCK_SECONDS
@@ -130,11 +135,11 @@ class RunFolder(ExitStack):
                     f"another run is writing into {self.path}; wait for it, or name another folder."
                 )
             time.sleep(0.05)
-        self._held = True
+        self._locked = True
 
     def finished(self, plan: ExecutionPlan) -> dict[str, Any] | None:
         """The summary, if this very job has run to its end here."""
-        if not self._held or not (summary := read_summary(self.path)):
+        if not self._locked or not (summary := read_summary(self.path)):
             return None
         same = job_file.load(self.path / job_file.FILE_NAME) == plan.job
         whole = (self.path / WEIGHTS).exists() or not plan.model.saved_shapes()
@@ -148,10 +153,10 @@ class RunFolder(ExitStack):
         return None
 
     def start(self, plan: ExecutionPlan) -> None:
-        """Cuts the files back to the checkpoint. If that is cut off, it can be done again."""
-        if not self._held:
+        """Creates the files, or cuts them back to the checkpoint. A crash does no harm."""
+        if not self._locked:
             claim(self.path, record.FILE_NAME, b"", self._changes)
-            self._hold()
+            self._take_lock()
         if self._resume and not self.checkpoint:
             warn(
                 f"{located(self.path)} has no checkpoint, so training starts from the beginning. "
@@ -194,13 +199,9 @@ class RunFolder(ExitStack):
 
     @contextmanager
     def run_io(
-        self,
-        plan: ExecutionPlan,
-        show: Callable[[Progress], None],
-        threads: int,
-        simulated: bool = False,
+        self, plan: ExecutionPlan, show: Show, threads: int, simulated: bool = False
     ) -> Iterator[RunIO]:
-        """With the files that grow during the run."""
+        """Opens the files that grow during the run, and yields them for the coordinator."""
         store = self._store if plan.model.saved_shapes() else None
         timings = ["simulated"] * simulated + ["emulated"] * plan.job.emulated + ["measured"]
         timings += [self.checkpoint.manifest.timing] if self.checkpoint else []
@@ -213,9 +214,8 @@ class RunFolder(ExitStack):
             (self.path / metrics.FILE_NAME).open("a", encoding="utf-8") as rows,
         ):
             try:
-                yield RunIO(
-                    RunFiles(spans, entries, rows), show, store, self.checkpoint, threads, timing
-                )
+                files = RunFiles(spans, entries, rows)
+                yield RunIO(files, show, store, self.checkpoint, threads, timing)
             finally:
                 spans.write(trace.CLOSING)
 
@@ -254,13 +254,12 @@ class RunFolder(ExitStack):
             with self._record.open("ab") as entries:
                 entries.write(record.encode(outcome.ending))
             if outcome.reason == "diverged":
-                raise HetpsError(
-                    summaries.explain_divergence(self.path, plan, outcome, dataset.train)
-                )
+                reason = summaries.explain_divergence(self.path, plan, outcome, dataset.train)
+                raise HetpsError(reason)
             summary = summaries.summarise(plan, outcome)
             durable.replace(self.path / SUMMARY, json.dumps(summary, indent=2).encode() + b"\n")
         if dataset.test and summary.get("test_loss", 0) is None:
-            cause = data_checks.bad_test_sample(plan, dataset.test)
+            cause = data_checks.bad_test_sample(dataset.test, max(plan.attempt.batch_sizes))
             warn(f"the test loss is {summaries.DIVERGED}" + f"; {cause}" * bool(cause))
         return summary
 

@@ -1,4 +1,4 @@
-"""The leader of a split stage chooses each action, and the other devices follow."""
+"""Keeps a split stage's devices in step: the leader chooses each action, and the rest follow."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,6 +13,8 @@ _ACTIONS = Topic(7)
 
 
 class _Order(NamedTuple):
+    """The next action, as the leader announces it."""
+
     action: Action
     limit: int | None
     """The minibatch at which the worker is to halt; or None, to give only its gradient's norm."""
@@ -20,6 +22,8 @@ class _Order(NamedTuple):
 
 
 class Leader:
+    """Announces each action to the stage's other devices. An unsplit stage has none."""
+
     def __init__(self, transport: Transport, followers: Sequence[int]) -> None:
         self._channels: list[Channel[None]] = [Channel(transport, n, _ACTIONS) for n in followers]
 
@@ -33,14 +37,12 @@ class Leader:
 
 
 class Follower:
-    """Stands in for an `Agenda`. It never pauses, or its leader would be left within a pass."""
+    """The `ActionSource` of a device that follows: a queue of the leader's announcements."""
 
     def __init__(
         self, transport: Transport, leader: int, changed: Signal, give_norm: Callable[[int], object]
     ) -> None:
-        self._channel: Channel[_Order | None] = Channel(
-            transport, leader, _ACTIONS, 0, _Order | None
-        )
+        self._channel = Channel[_Order | None](transport, leader, _ACTIONS, 0, _Order | None)
         self._orders: deque[_Order] = deque()
         self._changed, self._give_norm = changed, give_norm
         self.limit: int | None = None

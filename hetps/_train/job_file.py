@@ -1,4 +1,4 @@
-"""Reading and writing job files."""
+"""Reads a job file, and applies the command line's `--set` arguments to it."""
 
 import re
 from collections.abc import Iterable
@@ -53,7 +53,7 @@ def loads(text: str) -> Job:
 
 
 def parse(tables: dict[str, Any], folder: Path) -> Job:
-    """`folder` is where relative paths start."""
+    """Validates parsed TOML as a job, and fills in its defaults. Paths start at `folder`."""
     if {"model", "data", "worker", "format"}.isdisjoint(map(str.lower, tables)):
         raise InputError("a job needs [model], [data] and one [[worker]]; `hetps init` writes one.")
     try:

@@ -8,6 +8,8 @@ _SAMPLE_SECONDS, _WINDOW_SECONDS = 2e-3, 0.02
 
 
 class MemoryMonitor:
+    """Samples a device's memory in use, for the trace and for the run's peak."""
+
     def __init__(self, device: Device, already: int = 0) -> None:
         """`already` are bytes now in use that count as training's."""
         self._device, self._idle = device, device.used() - already
@@ -21,11 +23,10 @@ class MemoryMonitor:
             self.peak = max(self.peak, self._recent)
 
     def report(self) -> int | None:
-        """The most since the last report, if one is due. A long run's grow rare."""
+        """The peak since the last report, if one is due. They grow rarer as the run goes on."""
         self.sample()
-        if self._sampled - self._reported < max(
-            _WINDOW_SECONDS, (self._sampled - self._start) / 200
-        ):
+        window = max(_WINDOW_SECONDS, (self._sampled - self._start) / 200)
+        if self._sampled - self._reported < window:
             return None
         most, self._recent, self._reported = self._recent, 0, self._sampled
         return most

@@ -7,7 +7,7 @@ from typing import TextIO
 import msgspec
 
 from hetps._train.evaluation import Score
-from hetps._train.plan.execution import ExecutionPlan
+from hetps._train.plan.attempt import Attempt
 from hetps._train.rank_log import LossReport
 
 FILE_NAME = "metrics.csv"
@@ -15,6 +15,8 @@ HEADING = "round,samples,seconds,loss,test_loss,test_accuracy\n"
 
 
 class _Round(msgspec.Struct, array_like=True):
+    """The sums of what the workers have reported so far about one round."""
+
     workers: int = 0
     samples: int = 0
     loss: float | None = None
@@ -34,17 +36,20 @@ class MetricsState(msgspec.Struct):
 
 
 class Metrics:
-    def __init__(self, file: TextIO, plan: ExecutionPlan, tally: MetricsState) -> None:
-        self._rows, self._workers = csv.writer(file, lineterminator="\n"), len(plan.layout.workers)
+    """Sums the workers' losses by round, and writes each round's row once it is complete."""
+
+    def __init__(self, file: TextIO, attempt: Attempt, tally: MetricsState) -> None:
+        self._rows, self._workers = csv.writer(file, lineterminator="\n"), len(attempt.start)
         self._tally = copy.deepcopy(tally)
         self.samples = tally.samples + sum(each.samples for each in tally.open.values())
         self.loss: float | None = None
         """A running mean."""
-        if not plan.attempt.same_workers:  # Nobody is left to complete the open rounds.
+        if not attempt.same_workers:  # Nobody is left to complete the open rounds.
             for round_ in self._tally.open.values():
                 round_.workers = self._workers
 
     def tally(self) -> MetricsState:
+        """A copy of its state, for a checkpoint."""
         return copy.deepcopy(self._tally)
 
     def add(self, loss: LossReport, paused_seconds: float) -> None:

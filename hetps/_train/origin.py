@@ -32,9 +32,7 @@ class Origin(NamedTuple):
         return json.dumps(fields, indent=2).encode() + b"\n"
 
     def is_in(self, folder: Path) -> bool:
-        return (
-            self.file.name == job_file.FILE_NAME and self.file.parent.resolve() == folder.resolve()
-        )
+        return self.file.parent.resolve() / self.file.name == folder.resolve() / job_file.FILE_NAME
 
     def _name_from(self, folder: Path) -> str:
         """Relative to the folder that holds runs/, so that the two can be moved together."""
@@ -44,11 +42,11 @@ class Origin(NamedTuple):
         return str(path)
 
     def new_folder(self) -> Path:
-        """Its number is above those of this file's earlier runs, even if some were removed."""
+        """A folder numbered above all of this file's earlier runs, even if some were removed."""
         return default_name(self.file.stem, after=max(self._marked(), default=0))
 
     def latest_run(self, load_job: Callable[[], Job]) -> Path | None:
-        """The last one with these settings, or else the last one."""
+        """The folder of this file's last run with these settings, or else of its last run."""
         if marked := self._marked():
             number = max(marked, key=lambda number: (marked[number] == self.settings, number))
             return numbered(self.file.stem, number)
@@ -61,7 +59,7 @@ class Origin(NamedTuple):
         return None
 
     def unmarked_runs(self) -> list[Path]:
-        """Those without an origin file, as hetps once made them, that may be this job file's.
+        """The runs that have no origin file, as older releases made them, and may be this file's.
 
         The latest comes first. runs/job-2 is left out where there is a job-2.toml.
         """

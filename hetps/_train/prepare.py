@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from hetps._core.errors import InputError
+from hetps._core.errors import InputError, count
 from hetps._core.processes import host_memory
 from hetps._costmodel.placement import placed
 from hetps._costmodel.topology import Topology
@@ -16,22 +16,22 @@ from hetps._data.dataset import Dataset, DataSplit, load_dataset
 from hetps._data.samples import Batch, in_memory
 from hetps._formats.cluster import Cluster
 from hetps._formats.job import Job
-from hetps._model.build import build_model, check_init
-from hetps._model.interface import Model
+from hetps._model.build import build_model, check_init, starting_values
+from hetps._model.interface import CheckSamples, Model
 from hetps._model.loss import IGNORED
 from hetps._train import job_file
 from hetps._train.checkpoint.store import Checkpoint
 from hetps._train.data_checks import check_labels
-from hetps._train.plan.attempt import ResumePoint
+from hetps._train.plan.attempt import Attempt, ResumePoint
 from hetps._train.plan.execution import ExecutionPlan
 from hetps._train.plan.timing_only import TimingOnlyPlan
-from hetps._train.verify import check_minibatches, verify
 
 _TRIAL_SAMPLES = 3  # Tracing takes a length of 0 or 1 for a constant.
+_CHECK_SAMPLES = 4  # Two micro-batches that batch norm can take.
 
 
 class PlanSummary(NamedTuple):
-    """All that a rank without the data needs to know. It travels with the `example`."""
+    """What rank 0 sends to the other ranks, so that they can make the plan without the data."""
 
     job: Job
     samples: int
@@ -39,7 +39,7 @@ class PlanSummary(NamedTuple):
     ignores_labels: bool
     after: ResumePoint | None
     fingerprint: list[float]
-    """Of the weights that rank 0's model was built with."""
+    """Sums of some of the weights that rank 0's model was built with."""
 
     @classmethod
     def of(cls, plan: ExecutionPlan) -> "PlanSummary":
@@ -48,6 +48,7 @@ class PlanSummary(NamedTuple):
         return cls(plan.job, attempt.samples, *labels, attempt.after, _fingerprint(plan))
 
     def plan(self, example: Batch) -> ExecutionPlan:
+        """Builds the model for an `example` batch. Raises if its weights differ from rank 0's."""
         model = build_model(self.job.model, self.job.train.seed, *example)
         model.classes, model.ignores_labels = self.classes, self.ignores_labels
         plan = ExecutionPlan(self.job, model, self.samples, after=self.after)
@@ -66,7 +67,10 @@ def prepare(
     timing_only: bool = False,
     resumed: Checkpoint | None = None,
 ) -> tuple[ExecutionPlan, Dataset]:
-    """With a `cluster`, the job is seated there, and cut for its devices."""
+    """Loads and checks a job, and makes its plan.
+
+    With a `cluster`, the job is placed there, and cut for its devices.
+    """
     job, model, dataset = load(job, timing_only, reads_init=not resumed)
     topology = Topology(cluster, model.profile) if cluster else None
     job, samples = placed(job, topology) if topology else job, len(dataset.train)
@@ -78,9 +82,10 @@ def prepare(
         plan: ExecutionPlan = TimingOnlyPlan(job, model, samples, topology)
     else:
         after = resumed.manifest.milestone if resumed else None
-        check_minibatches(plan := ExecutionPlan(job, model, samples, topology, after))
+        plan = ExecutionPlan(job, model, samples, topology, after)
+        _check_minibatches(model, plan.attempt)
         if job.model.check:
-            verify(plan, dataset.train)
+            _verify(plan, dataset.train)
     if job.train.target_accuracy and dataset.test is None:
         raise InputError("train.target_accuracy needs test data; set data.test, or remove it.")
     tested = dataset.test if job.train.target_accuracy and job.model.loss else None
@@ -120,6 +125,7 @@ def load(
 
 
 def trial(split: DataSplit) -> Batch:
+    """A small batch on which to try the model."""
     with np.errstate(over="ignore"):
         return split.batch(np.arange(_TRIAL_SAMPLES) % len(split))
 
@@ -181,10 +187,40 @@ def _check_range(model: Model, split: DataSplit) -> None:
 
 def _check_memory(model: Model) -> None:
     """Rank 0 holds the whole model, to evaluate and to save it."""
-    needed = sum(parameter.nbytes for parameter in model.parameters)
-    there = host_memory()
+    needed, there = sum(parameter.nbytes for parameter in model.parameters), host_memory()
     if needed > there:
         raise InputError(
             f"the model's weights take {needed / 2**30:,.0f} GiB, and this host has "
             f"{there / 2**30:,.0f} GiB; choose a smaller model, or set memory.budget."
         )
+
+
+def _verify(plan: ExecutionPlan, data: DataSplit) -> None:
+    """Checks that the model, as each worker cuts it, computes what it does in plain PyTorch."""
+    model = plan.model
+    # From all over the data, which may be sorted by length or by class.
+    rows = np.linspace(0, len(data), _CHECK_SAMPLES, endpoint=False, dtype=np.int64)
+    pieces = [slice(0, 2), slice(2, None)] if plan.updates.cuts_batches else [slice(None)]
+    workers = {table.cuts: n for n, table in enumerate(plan.layout.workers)}.values()
+    start = starting_values(model, plan.init, [*model.parameters, *model.state])
+    with model.at_full_precision(), np.errstate(all="ignore"):
+        cuts = [plan.serial_model(worker) for worker in workers]
+        model.verify(start, cuts, CheckSamples(*data.batch(rows), pieces))
+
+
+def _check_minibatches(model: Model, attempt: Attempt) -> None:
+    """Refuses a job in which some minibatch has too few samples for the model."""
+    stepwise = [name for name, how in model.buffer_updates.items() if how == "per minibatch"]
+    for minibatch in attempt.sampler.rounds_of_each_size(min(attempt.start) + 1, attempt.last):
+        for worker in range(len(attempt.start)):
+            size = attempt.sampler.size(worker, minibatch)
+            if 0 < size < model.fewest_samples:
+                why = f"{(*model.mixing, 'the model or its loss')[0]} needs two or more"
+            elif not size and stepwise:
+                why = f"the buffer {stepwise[0]} changes with every forward pass"
+            else:
+                continue
+            raise InputError(
+                f"minibatch {minibatch} of worker {worker} would have {count(size, 'sample')}, but "
+                f"{why}; choose another batch_size, or leave a few samples out."
+            )

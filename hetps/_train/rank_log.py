@@ -22,6 +22,8 @@ _BATCH_BYTES = 1 << 16
 
 
 class LossReport(msgspec.Struct, array_like=True):
+    """The loss of one minibatch of one worker, and when it was computed."""
+
     worker: int
     minibatch: int
     samples: int
@@ -31,33 +33,38 @@ class LossReport(msgspec.Struct, array_like=True):
     seconds: float
 
 
-class PeakUsage(msgspec.Struct):
-    """The most that a stage has kept for minibatches in flight."""
+class RankUsage(msgspec.Struct):
+    """What a rank has used in this attempt, for the run's summary."""
 
     versions: int = 0
+    """The most weight versions that it held at once."""
     activations: int = 0
-    """In micro-batches, of one chunk each."""
+    """The most micro-batches, of one chunk each, whose activations it held at once."""
     overflows: int = 0
     """The minibatches that it left out, since float16 overflowed."""
+    memory: int | None = None
+    """The most bytes that training added, if that was measured."""
+    seconds: dict[str, float] = {}
+    """The time in each kind of span in the trace."""
 
 
 class LogBatch(msgspec.Struct, array_like=True):
+    """One message of a rank's log: all that has happened since the one before."""
+
     trace: bytearray = msgspec.field(default_factory=bytearray)
     record: bytearray = msgspec.field(default_factory=bytearray)
     losses: list[LossReport] = msgspec.field(default_factory=list)
     position: int | None = None
     """A stage's answer to a pause: the last minibatch that it has started."""
-    last: bool = False
-    held: PeakUsage | None = None
-    spent: dict[str, float] | None = None
-    """With the last batch: the seconds of each kind of span in the trace."""
-    memory: int | None = None
-    """The most bytes that training has added so far."""
+    usage: RankUsage | None = None
+    """Only the last batch has it."""
     interrupted: bool = False
     """A signal has asked this rank to stop."""
 
 
 class RankLog:
+    """Collects one rank's trace spans, record entries and losses, and sends them to `writer`."""
+
     def __init__(
         self,
         transport: Transport,
@@ -70,7 +77,7 @@ class RankLog:
         self._channel: Channel[None] = Channel(transport, writer, LOGS)
         self._batch = LogBatch()
         self._losses: deque[tuple[LossReport, list[ScalarFuture]]] = deque()
-        self._spent: defaultdict[str, float] = defaultdict(float)
+        self.usage = RankUsage(seconds=defaultdict(float))
         self.start_clock()
 
     def start_clock(self, seconds: float = 0.0) -> None:
@@ -89,32 +96,26 @@ class RankLog:
         self._batch.trace += span
         if self._monitor and (nbytes := self._monitor.report()) is not None:
             self._batch.trace += trace.memory(self._rank, self.seconds(), nbytes)
-        self._spent[name] += self._now() - start
+        self.usage.seconds[name] += self._now() - start
         self._send_if_due()
 
     def loss(
         self, worker: int, minibatch: int, samples: int, count: float, parts: list[ScalarFuture]
     ) -> None:
-        """Its parts may still be on their way from a GPU. Only a pause or the end awaits them."""
-        self._losses.append(
-            (LossReport(worker, minibatch, samples, count, None, self.seconds()), parts)
-        )
+        """Logs a loss. Only a pause or the end waits for `parts` that are still on a GPU."""
+        report = LossReport(worker, minibatch, samples, count, None, self.seconds())
+        self._losses.append((report, parts))
 
     def watch_memory(self) -> None:
         if self._monitor:
             self._monitor.sample()
 
-    def hold(self, held: PeakUsage) -> None:
-        self._batch.held = held
-
     def send(self, position: int | None = None, last: bool = False) -> None:
         batch, self._batch, self._sent = self._batch, LogBatch(), self._now()
-        batch.position, batch.last, batch.spent = position, last, self._spent if last else None
-        batch.memory = self._monitor.peak if self._monitor else None
-        batch.interrupted = self._interrupted()
-        while self._losses and (
-            last or position is not None or all(part.arrived() for part in self._losses[0][1])
-        ):
+        batch.position, batch.interrupted = position, self._interrupted()
+        self.usage.memory = self._monitor.peak if self._monitor else None
+        batch.usage, waits = self.usage if last else None, last or position is not None
+        while self._losses and (waits or all(part.arrived() for part in self._losses[0][1])):
             loss, parts = self._losses.popleft()
             loss.total = sum(part.wait() for part in parts) if parts else None
             batch.losses.append(loss)
@@ -126,15 +127,15 @@ class RankLog:
             self.send()
 
 
-async def collect(transport: Transport, take: Callable[[int, LogBatch], object]) -> None:
-    """Hands every rank's batches to `take`, until each has sent its last."""
+async def collect(transport: Transport, take: Callable[[int, LogBatch], object]) -> list[RankUsage]:
+    """Hands every rank's batches to `take`, until each has sent its last. Returns their usage."""
     decoder = msgspec.msgpack.Decoder(LogBatch)
 
-    async def listen(rank: int) -> None:
-        channel: Channel[None] = Channel(transport, rank, LOGS)
-        batch = LogBatch()
-        while not batch.last:
+    async def listen(rank: int) -> RankUsage:
+        channel, batch = Channel[None](transport, rank, LOGS), LogBatch()
+        while not batch.usage:
             _, (encoded,) = await channel.receive()
             take(rank, batch := decoder.decode(encoded.data))
+        return batch.usage
 
-    await transport.loop.gather(listen(rank) for rank in range(transport.size))
+    return await transport.loop.gather(map(listen, range(transport.size)))

@@ -1,4 +1,4 @@
-"""What the chief is given, and what it gives back."""
+"""What the coordinator is given to write to, and what it returns when the run ends."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,19 +13,21 @@ from hetps._train import metrics
 from hetps._train.checkpoint.store import Checkpoint, CheckpointStore
 from hetps._train.evaluation import Score
 from hetps._train.plan.execution import ExecutionPlan
-from hetps._train.rank_log import LossReport, PeakUsage
+from hetps._train.rank_log import LossReport, RankUsage
 
 Reason = Literal["completed", "target_accuracy", "max_seconds", "interrupted", "diverged"]
 
 
 @dataclass(frozen=True)
 class RunFiles:
+    """The open files that grow during a run."""
+
     trace: BinaryIO
     record: BinaryIO
     metrics: TextIO
 
     def lengths(self) -> dict[str, int]:
-        """By name, once all that was written is in them."""
+        """Flushes the files, and returns their lengths by name."""
         files: list[IO[Any]] = [self.trace, self.record, self.metrics]
         names = (trace.FILE_NAME, record.FILE_NAME, metrics.FILE_NAME)
         for file in files:
@@ -35,35 +37,40 @@ class RunFiles:
 
 @dataclass(frozen=True)
 class Progress:
+    """The figures that are shown while a run trains."""
+
     samples: int
     seconds: float
     loss: float | None
     accuracy: float | None
 
 
-Display = Callable[[ExecutionPlan], AbstractContextManager[Callable[[Progress], None]]]
+Show = Callable[[Progress], None]
+Display = Callable[[ExecutionPlan], AbstractContextManager[Show]]
 
 
-def no_display(plan: ExecutionPlan) -> AbstractContextManager[Callable[[Progress], None]]:
+def no_display(plan: ExecutionPlan) -> AbstractContextManager[Show]:
     return nullcontext(lambda progress: None)
 
 
 @dataclass(frozen=True)
 class RunIO:
-    """The chief's ties to the world outside the run."""
+    """The coordinator's files, progress display and checkpoints."""
 
     files: RunFiles
-    show: Callable[[Progress], None] = lambda progress: None
+    show: Show = lambda progress: None
     store: CheckpointStore | None = None
     resumed: Checkpoint | None = None
     threads: int = 1
-    """Of BLAS, for the record."""
+    """The number of BLAS threads, for the record."""
     timing: str = "simulated"
-    """The least real of all legs' clocks."""
+    """Whether times are measured, emulated or simulated: the least real over all attempts."""
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How an attempt ended: why, with which weights, and with the figures for the summary."""
+
     reason: Reason
     weights: dict[str, Array]
     ending: record.Ending
@@ -74,17 +81,13 @@ class Outcome:
     score: Score | None
     seconds_to_target: float | None
     first_bad_loss: LossReport | None
-    held: list[PeakUsage]
-    spent: list[dict[str, float]]
-    """For each rank, the seconds of each kind of span in this leg's trace."""
-    memory: list[int]
+    usage: list[RankUsage]
     checkpoint: int | None
-    """The step of the latest."""
+    """The step of the latest checkpoint."""
 
     @property
     def utilisation(self) -> list[float]:
-        """For each rank, the share of this leg in which it computed."""
+        """For each rank, the share of this attempt in which it computed."""
         work = (*(each.value for each in Work), trace.SERVE)
-        return [
-            sum(each.get(name, 0) for name in work) / self.attempt_seconds for each in self.spent
-        ]
+        busy = (sum(each.seconds.get(name, 0) for name in work) for each in self.usage)
+        return [seconds / self.attempt_seconds for seconds in busy]

@@ -1,7 +1,7 @@
 """Runs a job's real workers and servers in this process, on a virtual clock."""
 
 import dataclasses
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,12 +29,18 @@ from hetps._train.run_io import Display, Outcome, RunIO, no_display
 
 
 class _Unread(DataSplit):
+    """The data of a timing-only run. Its batches have the right length, and no values."""
+
     def batch(self, rows: Array, minibatch: int = 0) -> Batch:
         return Batch((META.empty(len(rows), np.uint8),), META.empty(len(rows), np.int64))
 
 
 class SimulatedRun:
-    """A blueprint on its site, or without one on the job's own devices at typical speeds."""
+    """A plan, ready to run with all of its ranks in this process.
+
+    The ranks are placed on the plan's cluster. Without one, they are the job's own devices at
+    typical speeds.
+    """
 
     def __init__(self, plan: ExecutionPlan, dataset: Dataset) -> None:
         job, self.plan, self._topology = plan.job, plan, plan.costs.topology
@@ -51,16 +57,16 @@ class SimulatedRun:
     def run(
         self, run_io: RunIO, seed: int, interrupted: Callable[[], bool] = lambda: False
     ) -> tuple[Outcome, Simulation]:
-        """`seed` is for the cluster's noise."""
+        """Runs the job once. `seed` is for the cluster's noise."""
         plan, topology = self.plan, self._topology
         simulation = Simulation(ClusterNetwork(topology, self.placements), seed)
 
-        def rank(transport: Transport) -> Coroutine[Any, Any, Outcome | None]:
+        async def rank(transport: Transport) -> Outcome | None:
             me, status = transport.rank, RankStatus(None, interrupted)
             processor = SimulatedProcessor(simulation, me, topology, self.placements[me])
             groups = plain_groups(transport, plan.layout.process_groups)
             own_io = None if me else run_io
-            return run_rank(processor, plan.host, groups, plan, self.dataset, own_io, status)
+            return await run_rank(processor, plan.host, groups, plan, self.dataset, own_io, status)
 
         with np.errstate(all="ignore"):
             outcome, *_ = simulation.run(rank)
@@ -74,20 +80,18 @@ def prepare_simulation(
     timing_only: bool = False,
     resumed: Checkpoint | None = None,
 ) -> SimulatedRun:
+    """As `prepare`, for a simulation."""
     return SimulatedRun(*prepare(job, cluster, timing_only, resumed))
 
 
 def simulate(
-    simulated_run: SimulatedRun,
-    folder: RunFolder,
-    display: Display = no_display,
-    seed: int | None = None,
+    run: SimulatedRun, folder: RunFolder, display: Display = no_display, seed: int | None = None
 ) -> dict[str, Any]:
-    """Writes the run's folder, and returns the summary."""
-    plan = simulated_run.plan
+    """Simulates the run into its folder, and returns the summary."""
+    plan = run.plan
     with folder:
         if not (summary := folder.finished(plan)):
-            check_test_data(plan, simulated_run.dataset)
+            check_test_data(plan, run.dataset)
             folder.start(plan)
             with (
                 interruption.deferred() as interrupted,
@@ -95,7 +99,7 @@ def simulate(
                 folder.run_io(plan, show, threads_in_use(), simulated=True) as run_io,
             ):
                 seed = plan.job.train.seed if seed is None else seed
-                outcome, _ = simulated_run.run(run_io, seed, interrupted)
-            summary = folder.finish(plan, outcome, simulated_run.dataset)
+                outcome, _ = run.run(run_io, seed, interrupted)
+            summary = folder.finish(plan, outcome, run.dataset)
         folder.write_report(plan, summary)
     return summary

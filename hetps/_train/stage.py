@@ -14,32 +14,29 @@ from hetps._model.interface import Activations
 from hetps._pipeline.actions import Action, ActionQueue, U
 from hetps._pipeline.loop import ActionSource, StageLoop
 from hetps._pipeline.p2p import StageLinks
-from hetps._sync.context import COORDINATOR, SyncContext
+from hetps._sync.context import COORDINATOR
 from hetps._sync.norms import GradientNorms
 from hetps._train.commands import BUFFERS, COMMANDS, Command, Pause, Run, Save
+from hetps._train.context import TrainContext
 from hetps._train.executor import StageExecutor
 from hetps._train.followers import Follower, Leader
-from hetps._train.plan.execution import ExecutionPlan
-from hetps._train.rank_log import RankLog
 
 T = TypeVar("T")
 
 
 class StageRank:
-    """Runs the actions that its `StageLoop` picks, and obeys the coordinator meanwhile."""
+    """The role of a stage: it performs the actions that its `StageLoop` picks.
 
-    def __init__(
-        self,
-        plan: ExecutionPlan,
-        sync: SyncContext,
-        executor: StageExecutor,
-        log: RankLog,
-        changed: Signal,
-    ) -> None:
+    It tells the loop when a minibatch's weights and data have arrived, and has the `StageExecutor`
+    do the arithmetic. Meanwhile it carries out the coordinator's commands.
+    """
+
+    def __init__(self, context: TrainContext, executor: StageExecutor, changed: Signal) -> None:
         """`changed` is notified whenever something that an action may wait for has arrived."""
+        plan, sync, self._log, self._train_state = context
         transport, pipeline = sync.transport, plan.strategy.pipeline
         self._plan, self._transport, self._processor = plan, transport, sync.processor
-        self._executor, self._log, self._changed = executor, log, changed
+        self._executor, self._changed = executor, changed
         self._role = role = plan.layout.stages[transport.rank]
         progress = pipeline.progress(role.stage, role.stages, plan.attempt.minibatches(role.worker))
         self._leader = Leader(transport, () if role.member else role.members[1:])
@@ -60,20 +57,19 @@ class StageRank:
         self._norms = GradientNorms(transport, ranks, 1, 1) if plan.updates.needs_norms else None
         self._norm: Future[float] | None = None
         self._op_costs, self._slowdown = plan.op_costs(role), role.slowdown
-        self._weights = [sum(block.nbytes for block in chunk.blocks) for chunk in role.chunks]
+        self._weight_bytes = [sum(block.nbytes for block in chunk.blocks) for chunk in role.chunks]
         self._jitter = random.Random(f"{plan.job.train.seed} {role.worker} {role.place}")
         self._loading, self._sent_frozen = 0, False
 
     async def run(self) -> None:
         loop, executor = self._transport.loop, self._executor
         listeners = (self._links, self._follower, *(each.link for each in executor.replicas))
-        background = loop.spawn(loop.gather([self._obey(), *(x.run() for x in listeners if x)]))
+        background = loop.spawn(loop.gather([self._listen(), *(x.run() for x in listeners if x)]))
         await self._loop.run(loop, self._log.trace)
         for each in (*executor.replicas, self._links, self._leader, executor.loader):
             if each:
                 each.close()
         await background
-        self._log.hold(executor.held)
 
     def prefetch(self, minibatch: int) -> str | None:
         # Every block is asked, so that their pulls overlap.
@@ -97,7 +93,7 @@ class StageRank:
             count = self._follower.loss_count if self._follower else executor.loss_count(minibatch)
             norm, self._norm = self._norm.value if self._norm else 0.0, None
             self._leader.announce(action, limit, count)
-            cost = workload.op_cost(action, 0, sum(self._weights), OpCost())
+            cost = workload.op_cost(action, 0, sum(self._weight_bytes), OpCost())
             await self._compute(partial(executor.update, minibatch, norm, count), cost, minibatch)
             for replica in executor.replicas:
                 replica.push_if_due(halt=minibatch == limit)
@@ -105,19 +101,20 @@ class StageRank:
         self._leader.announce(action, limit)
         pieces = self._plan.updates.pieces(self._role.worker, minibatch)
         samples = sum(each.stop - each.start for each in pieces[action.microbatch :][:1])
-        chunk = (self._weights[action.chunk], self._op_costs[action.chunk])
+        chunk = (self._weight_bytes[action.chunk], self._op_costs[action.chunk])
         cost = workload.op_cost(action, samples, *chunk)
         return await self._compute(partial(executor.run, action, given), cost, minibatch)
 
     async def _compute(self, work: Callable[[], T], cost: OpCost, minibatch: int) -> T:
+        """Runs `work`, slowed down by the worker's `slowdown`, `jitter` and stalls."""
         worker, slowdown = self._role.config, self._slowdown
         if sigma := worker.jitter:
             slowdown *= self._jitter.lognormvariate(-sigma * sigma / 2, sigma)
         if worker.stall_chance:
             # Drawn for the worker and the minibatch, so that every mode meets the same stalls.
             seed = self._plan.job.train.seed
-            dice = random.Random(f"{seed} {self._role.worker} {minibatch} stall")
-            slowdown *= worker.stall if dice.random() < worker.stall_chance else 1
+            draw = random.Random(f"{seed} {self._role.worker} {minibatch} stall")
+            slowdown *= worker.stall if draw.random() < worker.stall_chance else 1
         if len(self._role.members) == 1:
             return await self._processor.compute(work, cost, slowdown)
         costs = chain([cost], repeat(OpCost()))
@@ -126,7 +123,7 @@ class StageRank:
         )
 
     def _norm_of(self, minibatch: int) -> Future[float]:
-        """Of the worker's gradient for the next update. The first call gives this rank's part."""
+        """The norm of the worker's gradient. The first call contributes this rank's part."""
         assert self._norms
         if not self._norm:
             self._norm = self._norms.of(minibatch, self._executor.gradients(minibatch))
@@ -141,7 +138,7 @@ class StageRank:
 
         self._transport.loop.spawn(wake())
 
-    async def _obey(self) -> None:
+    async def _listen(self) -> None:
         commands: Channel[Command] = Channel(self._transport, COORDINATOR, COMMANDS, 0, Command)
         while not self._loop.stopped:
             command, _ = await commands.receive()
@@ -173,5 +170,5 @@ class StageRank:
         await loop.became_idle.until(lambda: loop.progress.updated == loop.limit and not loop.busy)
         await self._changed.until(lambda: all(each.link.settled for each in replicas))
         loop.paused = trace.CHECKPOINT
-        self._executor.train_state.send()
+        self._train_state.send()
         self._log.send(position=loop.progress.started)

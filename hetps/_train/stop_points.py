@@ -1,4 +1,4 @@
-"""Where the workers next come to rest, and whether a checkpoint is due there."""
+"""Where the workers next halt, and whether a checkpoint is due there."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,11 @@ from hetps._train.plan.execution import ExecutionPlan
 
 
 class StopPoints:
-    """Fixed versions do not feel a rest. Others only get fresher weights after it."""
+    """Keeps each worker's limit, in `by_worker`, and the time of the next checkpoint.
+
+    A halt does not change the result of a run whose versions are fixed. In any other run it only
+    gives the next minibatches fresher weights.
+    """
 
     def __init__(self, plan: ExecutionPlan, saves: bool, clock: float) -> None:
         self._plan, self._rule = plan, plan.strictest_rule
@@ -46,6 +50,7 @@ class StopPoints:
         return self.asked or min(ends) >= self._round
 
     def open(self, next_evaluation: int) -> None:
+        """Raises the limits to the next point at which the workers must halt."""
         limit = self._plan.attempt.last
         if self._rule.exact and self._plan.job.train.target_accuracy:
             limit = min(limit, next_evaluation)  # Else timing would decide where the run stops.
@@ -54,13 +59,14 @@ class StopPoints:
         self.by_worker = [limit] * len(self._plan.layout.workers)
 
     def narrow(self, positions: Mapping[int, int]) -> None:
-        """To the soonest that each worker can come to rest without leaving another stranded."""
+        """Lowers the limits to the soonest halt that leaves no worker waiting for another.
+
+        `positions` has the last minibatch that each stage has started.
+        """
         started = [0] * len(self.by_worker)
         for rank, role in enumerate(self._plan.layout.stages):
             started[role.worker] = max(started[role.worker], positions[rank])
-        ends = [
-            min(limit, self._rule.wave_end(position + 1))
-            for limit, position in zip(self.by_worker, started, strict=True)
-        ]
+        soonest = (self._rule.wave_end(position + 1) for position in started)
+        ends = [*map(min, self.by_worker, soonest)]
         least = max(ends) if self._rule.lockstep else self._rule.others(max(ends))
         self.by_worker = [max(end, least) for end in ends]

@@ -1,4 +1,4 @@
-"""What a run came to: its summary, or why it has none."""
+"""Writes up how a run ended: the contents of summary.json, or why the run diverged."""
 
 import json
 import statistics
@@ -10,7 +10,7 @@ from hetps._data.dataset import DataSplit
 from hetps._formats import trace
 from hetps._sync import record
 from hetps._sync.staleness import lacking
-from hetps._train.data_checks import bad_training_sample
+from hetps._train.data_checks import bad_sample
 from hetps._train.plan.execution import ExecutionPlan
 from hetps._train.run_io import Outcome
 
@@ -19,7 +19,11 @@ DIVERGED = "NaN or infinite"
 
 
 def summarise(plan: ExecutionPlan, outcome: Outcome) -> dict[str, Any]:
-    job, rule = plan.job, plan.rule
+    """The contents of summary.json."""
+    job, rule, score, after = plan.job, plan.rule, outcome.score, plan.attempt.after
+    stages = outcome.usage[: len(plan.layout.stages)]
+    waits = (each.seconds.get(trace.WAIT_FOR_WEIGHTS, 0) for each in stages)
+    firsts = [each for each, role in zip(stages, plan.layout.stages, strict=True) if role.first]
     summary = {
         "format": FORMAT,
         "hetps": __version__,
@@ -32,51 +36,42 @@ def summarise(plan: ExecutionPlan, outcome: Outcome) -> dict[str, Any]:
         "stopped": outcome.reason,
         "local_staleness_bound": rule.local_threshold,
         "global_staleness_bound": rule.global_threshold,
-        "versions_held": [held.versions for held in outcome.held],
-        "activations_held": [held.activations for held in outcome.held],
+        "versions_held": [each.versions for each in stages],
+        "activations_held": [each.activations for each in stages],
         "utilisation": [round(share, 4) for share in outcome.utilisation],
-        "seconds_waiting": statistics.fmean(
-            spent.get(trace.WAIT_FOR_WEIGHTS, 0) for spent in outcome.spent[: len(outcome.held)]
-        ),
+        "seconds_waiting": statistics.fmean(waits),
+        "memory_predicted": plan.memory,
     }
-    summary["memory_predicted"] = plan.memory
-    if outcome.memory:
-        summary["memory_measured"] = outcome.memory
-    if job.model.dtype == "float16":
-        firsts = zip(outcome.held, plan.layout.stages, strict=True)
-        summary["overflows"] = [held.overflows for held, role in firsts if role.first]
-    if job.plan.samples_per_second:
-        summary["predicted_samples_per_second"] = job.plan.samples_per_second
-    if outcome.score:
-        summary["test_loss"] = outcome.score.loss
-        if outcome.score.accuracy is not None:
-            summary["test_accuracy"] = outcome.score.accuracy
-    if outcome.seconds_to_target is not None:
-        summary["seconds_to_target"] = outcome.seconds_to_target
-    if outcome.checkpoint is not None:
-        summary["checkpoint"] = outcome.checkpoint
-    if plan.attempt.after:
-        summary["resumed_from"] = plan.attempt.after.step
+    optional = {
+        "memory_measured": [u.memory for u in outcome.usage if u.memory is not None] or None,
+        "overflows": [each.overflows for each in firsts] if job.model.dtype == "float16" else None,
+        "predicted_samples_per_second": job.plan.samples_per_second,
+        "test_loss": score and score.loss,
+        "test_accuracy": score and score.accuracy,
+        "seconds_to_target": outcome.seconds_to_target,
+        "checkpoint": outcome.checkpoint,
+        "resumed_from": after and after.step,
+    }
+    summary |= {key: value for key, value in optional.items() if value is not None}
     # JSON has neither NaN nor infinity, so they become null.
     valid: dict[str, Any] = json.loads(json.dumps(summary), parse_constant=lambda name: None)
     return valid
 
 
 def explain_divergence(folder: Path, plan: ExecutionPlan, outcome: Outcome, data: DataSplit) -> str:
+    """The error message for a run whose loss or weights are no longer finite."""
     what = f"the last updates made the weights {DIVERGED}"
     if loss := outcome.first_bad_loss:
-        lags = [
-            lacking(entry.minibatch, entry.worker, entry.sees)
-            for entry in record.read(folder)
-            if isinstance(entry, record.Use)
-            and (entry.worker, entry.minibatch) == (loss.worker, loss.minibatch)
-        ]
+        uses = (entry for entry in record.read(folder) if isinstance(entry, record.Use))
+        bad = (use for use in uses if (use.worker, use.minibatch) == (loss.worker, loss.minibatch))
+        lags = [lacking(use.minibatch, use.worker, use.sees) for use in bad]
         own, others = map(max, zip(*lags, strict=True))
         what = (
             f"the loss became {DIVERGED} in minibatch {loss.minibatch} of worker "
             f"{loss.worker}, at local staleness {own} and global staleness {others}"
         )
-        if sample := bad_training_sample(plan, data, loss.worker, loss.minibatch):
+        rows = plan.attempt.sampler.rows(loss.worker, loss.minibatch)
+        if sample := bad_sample(data, rows, loss.minibatch):
             what += f". Look at its data first ({sample})"
     remedies = f"Lower optimizer.lr (now {plan.job.optimizer.lr:g}) or add warmup_steps"
     if plan.rule.global_threshold != 0:

@@ -1,34 +1,14 @@
 """The interface of a sync mode."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from hetps._comm.group import ProcessGroup
-from hetps._comm.transport.loop import Signal
-from hetps._core.devices import Array
 from hetps._formats.job import Job
-from hetps._model.layout import Block, Segment
 from hetps._pipeline.registry import BASELINE
 from hetps._sync.context import SyncContext
-from hetps._sync.links import Link, ServerLink
+from hetps._sync.links import Link, LocalBlock, ServerLink
 from hetps._sync.mixing import GroupSettings
 from hetps._sync.staleness import Staleness
-from hetps._sync.step import CombinedStep
-
-
-class LocalBlock(NamedTuple):
-    """A block on a worker's rank, with all that a link may need for it."""
-
-    block: Block
-    changed: Signal
-    """To be notified when new weights have arrived."""
-    segments: Sequence[Segment]
-    """Where the servers keep it, if there are any."""
-    owners: ProcessGroup | None
-    """Without servers: the ranks that have it in each worker."""
-    make_weights: Callable[[], Array]
-    make_step: Callable[[], CombinedStep]
 
 
 class SyncMode(ABC):
@@ -45,14 +25,14 @@ class SyncMode(ABC):
 
     @abstractmethod
     def rule(self, job: Job, delay: int) -> Staleness:
-        """`delay` is the schedule's."""
+        """The mode's staleness rule, under a schedule with this `delay`."""
 
     def default_in_flight(self, stages: int) -> int:
-        """For `pipeline.Nm`."""
+        """The default of `pipeline.Nm`, for a pipeline of that many stages."""
         return stages
 
     def refusal(self, job: Job) -> str | None:
-        """Why the job's other settings do not go with this mode."""
+        """The reason why the job's other settings do not go with this mode, if there is one."""
         name = job.sync.mode
         if self.needs_server and not job.sync.servers:
             return (
@@ -70,7 +50,7 @@ class SyncMode(ABC):
         return None
 
     def grouping(self, job: Job) -> GroupSettings | None:
-        """For a mode in which only some workers exchange at a time."""
+        """The settings of its groups, if only some workers exchange weights at a time."""
         return None
 
     def weight(self, workers: int) -> int:
@@ -78,10 +58,11 @@ class SyncMode(ABC):
         return 1
 
     def counts_that_matter(self, worker: int, sees: Sequence[int]) -> Sequence[int]:
-        """Of the updates that some weights hold by worker, those that tell how stale they are."""
+        """The entries of `sees` that tell how stale a worker's weights are."""
         return sees
 
     def link(self, sync: SyncContext, local: LocalBlock) -> Link:
+        """Makes the link through which this rank pushes and pulls a block."""
         return ServerLink(sync, local.block, local.changed, local.segments)
 
     async def coordinate(self, sync: SyncContext, job: Job) -> None:  # noqa: B027

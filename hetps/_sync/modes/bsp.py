@@ -2,15 +2,13 @@
 
 from functools import partial
 
-from hetps._comm.group import ProcessGroup
-from hetps._comm.transport.channel import Channel
 from hetps._comm.transport.loop import Queue
 from hetps._core.devices import Array
 from hetps._formats.job import Job
 from hetps._sync.context import SyncContext
-from hetps._sync.links import Link, PeerLink
+from hetps._sync.links import Link, LocalBlock, PeerLink
 from hetps._sync.messages import ORDERS, GradientInfo, Push, Snapshot, pooled
-from hetps._sync.modes.base import LocalBlock, SyncMode
+from hetps._sync.modes.base import SyncMode
 from hetps._sync.record import Addition, hosts_of
 from hetps._sync.staleness import Staleness
 
@@ -27,9 +25,7 @@ class Bsp(SyncMode):
         return 1
 
     def link(self, sync: SyncContext, local: LocalBlock) -> Link:
-        return (
-            AllReduceLink(sync, local, local.owners) if local.owners else super().link(sync, local)
-        )
+        return AllReduceLink(sync, local) if local.owners else super().link(sync, local)
 
 
 class AllReduceLink(PeerLink):
@@ -38,9 +34,9 @@ class AllReduceLink(PeerLink):
     So each of the block's owners steps, and has the optimizer's state for, only its own segment.
     """
 
-    def __init__(self, sync: SyncContext, local: LocalBlock, group: ProcessGroup) -> None:
-        super().__init__(sync, local.block, local.changed, local.make_weights())
-        self._group, self._step = group, local.make_step()
+    def __init__(self, sync: SyncContext, local: LocalBlock) -> None:
+        super().__init__(sync, local)
+        self._step = local.make_step()
         self._gradients: Queue[tuple[Push, Array] | None] = Queue()
 
     def push(self, push: Push, *arrays: Array) -> None:
@@ -54,13 +50,10 @@ class AllReduceLink(PeerLink):
         return Snapshot((self._steps,) * len(self._owners), self._rule.last_served_by(self._steps))
 
     async def _combine(self) -> None:
-        transport, index, unpublished = self._sync.transport, self._block.index, True
+        me, index, unpublished = self._sync.transport.rank, self._block.index, True
         workers, hosts = tuple(range(len(self._owners))), hosts_of(self._group)
-        others: list[Channel[GradientInfo]] = [
-            Channel(transport, rank, ORDERS, index, GradientInfo)
-            for rank in self._owners
-            if rank != transport.rank
-        ]
+        peers = (rank for rank in self._owners if rank != me)
+        others = [self._sync.channel(rank, ORDERS, index, GradientInfo) for rank in peers]
         while item := await self._gradients.get():
             push, gradient = item
             for other in others:
@@ -69,13 +62,13 @@ class AllReduceLink(PeerLink):
             step = partial(self._step_on, gradient, info, push.last)
             algorithm = await self._group.reduce_step_gather(gradient, step)
             self._advance(gradient)
-            added = (workers, push.first, push.last, algorithm, hosts)
-            self._sync.log.record(Addition(transport.rank, index, *added))
+            entry = Addition(me, index, workers, push.first, push.last, algorithm, hosts)
+            self._sync.log.record(entry)
             if push.halt:
-                self._publish(self._snapshot().sees, at_rest=True)
+                self._publish(self._snapshot().sees, quiescent=True)
             unpublished = not push.halt
         if unpublished:
-            self._publish(self._snapshot().sees, at_rest=True)
+            self._publish(self._snapshot().sees, quiescent=True)
 
     async def _step_on(self, total: Array, info: GradientInfo, round_: int, own: slice) -> None:
         start = self._sync.transport.loop.now()

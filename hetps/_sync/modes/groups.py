@@ -1,7 +1,7 @@
 """The mode "groups": workers that are ready average their weights, a few at a time.
 
-One matchmaker decides for all blocks. If each block had its own, three workers could each be left
-waiting in a different one.
+One `GroupGenerator` decides for all blocks. If each block had its own, three workers could each be
+left waiting in a different group.
 """
 
 from collections import deque
@@ -9,16 +9,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from hetps._comm.group import ProcessGroup
-from hetps._comm.transport.channel import Channel
 from hetps._comm.transport.loop import Queue
 from hetps._core.devices import Array
 from hetps._formats.job import Job
 from hetps._sync.context import COORDINATOR, SyncContext
-from hetps._sync.links import Link, PeerLink
+from hetps._sync.links import Link, LocalBlock, PeerLink
 from hetps._sync.messages import ORDERS, REQUESTS, Close, Finish, Group, Push, Snapshot
 from hetps._sync.mixing import ConnectedComponents, GroupSettings
-from hetps._sync.modes.base import LocalBlock, SyncMode
+from hetps._sync.modes.base import SyncMode
 from hetps._sync.record import Averaging, hosts_of
 from hetps._sync.staleness import Staleness
 
@@ -51,25 +49,39 @@ class PartialAllReduce(SyncMode):
         return [sees[worker]]
 
     def link(self, sync: SyncContext, local: LocalBlock) -> Link:
-        assert local.owners
-        return GroupLink(sync, local, local.owners)
+        return GroupLink(sync, local)
 
     async def coordinate(self, sync: SyncContext, job: Job) -> None:
-        await _generate_groups(sync, self.grouping(job))
+        """Runs the group generator. The owner of a worker's first block speaks for the worker."""
+        workers = range(len(sync.starts))
+        generator = GroupGenerator(sync.starts, self.grouping(job))
+
+        async def listen(worker: int) -> None:
+            offers, offer = sync.channel(sync.owners[0][worker], REQUESTS, 0, Push | Close), None
+            while not isinstance(offer, Close):
+                offer, _ = await offers.receive()
+                for order in generator.handle(worker, offer):
+                    for member in order.members if isinstance(order, Group) else workers:
+                        for block, owners in enumerate(sync.owners):
+                            sync.channel(owners[member], ORDERS, block).send(order)
+
+        await sync.transport.loop.gather(map(listen, workers))
 
 
 class GroupGenerator:
-    """Free of arrays and I/O: a worker's steps in, groups out."""
+    """Forms groups from the workers that have finished a step.
+
+    It prefers the workers that have waited longest, and joins two components when the workers have
+    been disconnected for too long. When all have halted, they form one group. It does no I/O.
+    """
 
     def __init__(self, start: Sequence[int], grouping: GroupSettings) -> None:
         """`start` is each worker's count of steps so far."""
         workers = len(start)
-        self._size, self._components = (
-            grouping.size,
-            ConnectedComponents(workers, grouping.patience),
-        )
+        self._size = grouping.size
+        self._components = ConnectedComponents(workers, grouping.patience)
         self._offers: list[deque[Push | Close]] = [deque() for _ in range(workers)]
-        self._line = list(range(workers))
+        self._order = list(range(workers))
         """Those who were in a group longest ago come first."""
         self._steps, self._formed = list(start), 0
 
@@ -86,58 +98,36 @@ class GroupGenerator:
 
     def _match(self) -> list[int]:
         resting = self._resting()
-        active = [worker for worker in self._line if worker not in resting]
-        if not active:  # All meet, so that they rest on the same weights.
+        active = [worker for worker in self._order if worker not in resting]
+        if not active:  # One group of all, so that they halt on the same weights.
             halted = any(isinstance(offers[0], Push) for offers in self._offers)
             return list(resting) if halted or not self._formed else []
         ready = [worker for worker in active if self._offers[worker]]
         if ready and self._components.must_join(active):
-            stranger = [worker for worker in ready if self._components.apart([ready[0], worker])][
-                :1
-            ]
-            ready = list(dict.fromkeys([ready[0], *stranger, *ready])) if stranger else []
+            distant = [worker for worker in ready if self._components.apart([ready[0], worker])]
+            ready = list(dict.fromkeys([ready[0], distant[0], *ready])) if distant else []
         return sorted(ready[: self._size]) if len(ready) >= min(self._size, len(active)) else []
 
     def _form(self, members: list[int]) -> Group:
         resting = self._resting()
-        self._components.note(members, [worker for worker in self._line if worker not in resting])
+        self._components.note(members, [worker for worker in self._order if worker not in resting])
         for worker in members:
             if isinstance(offer := self._offers[worker][0], Push):
                 self._steps[worker] = offer.last
                 self._offers[worker].popleft()
-            self._line.remove(worker)
-            self._line.append(worker)
+            self._order.remove(worker)
+            self._order.append(worker)
         self._formed += 1
         return Group(self._formed, tuple(members), tuple(self._steps[n] for n in members), resting)
-
-
-async def _generate_groups(sync: SyncContext, grouping: GroupSettings) -> None:
-    """Runs on one rank. Each worker's first block speaks for it."""
-    transport, workers = sync.transport, len(sync.owners[0])
-    generator = GroupGenerator(sync.starts, grouping)
-
-    async def listen(worker: int) -> None:
-        offers: Channel[Push | Close] = Channel(
-            transport, sync.owners[0][worker], REQUESTS, incoming=Push | Close
-        )
-        offer = None
-        while not isinstance(offer, Close):
-            offer, _ = await offers.receive()
-            for order in generator.handle(worker, offer):
-                for member in order.members if isinstance(order, Group) else range(workers):
-                    for block, owners in enumerate(sync.owners):
-                        Channel(transport, owners[member], ORDERS, block).send(order)
-
-    await transport.loop.gather(listen(worker) for worker in range(workers))
 
 
 class GroupLink(PeerLink):
     """Adds each update to the worker's own weights, and averages those with its group's."""
 
-    def __init__(self, sync: SyncContext, local: LocalBlock, owners: ProcessGroup) -> None:
+    def __init__(self, sync: SyncContext, local: LocalBlock) -> None:
+        super().__init__(sync, local)
         self._updates: Queue[Array] = Queue()
-        self._all, self._averaging = owners, False
-        super().__init__(sync, local.block, local.changed, local.make_weights())
+        self._averaging = False
 
     @property
     def settled(self) -> bool:
@@ -153,7 +143,7 @@ class GroupLink(PeerLink):
 
     def _offer(self, offer: Push | Close) -> None:
         if self._block.index == 0:
-            Channel(self._sync.transport, COORDINATOR, REQUESTS).send(offer)
+            self._sync.channel(COORDINATOR, REQUESTS).send(offer)
 
     def _snapshot(self) -> Snapshot:
         sees = tuple(self._steps * (n == self._worker) for n in range(len(self._owners)))
@@ -161,9 +151,7 @@ class GroupLink(PeerLink):
 
     async def _combine(self) -> None:
         transport, log, index = self._sync.transport, self._sync.log, self._block.index
-        orders: Channel[Group | Finish] = Channel(
-            transport, COORDINATOR, ORDERS, index, Group | Finish
-        )
+        orders = self._sync.channel(COORDINATOR, ORDERS, index, Group | Finish)
         while isinstance(group := (await orders.receive())[0], Group):
             self._averaging = True
             # A new buffer: the replica may still need the update, for a minibatch in flight.
@@ -172,7 +160,7 @@ class GroupLink(PeerLink):
                 np.add(self._values, await self._updates.get(), out=values)
             else:
                 values[...] = self._values
-            members = self._all.subgroup(group.members)
+            members = self._group.subgroup(group.members)
             algorithm = await members.run("all_reduce", values, values)
             values /= members.size
             formed = (group.number, group.members, group.steps, group.resting)
@@ -182,4 +170,4 @@ class GroupLink(PeerLink):
             self._values, self._averaging = values, False
             self._changed.notify()
             if len(group.resting) == len(self._owners):
-                self._publish(group.steps, at_rest=True)
+                self._publish(group.steps, quiescent=True)

@@ -1,8 +1,7 @@
-"""Gathers the ranks' belongings and writes them as a checkpoint, while training goes on."""
+"""Gathers the ranks' state dicts and writes them as a checkpoint, while training goes on."""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 from hetps._comm.transport.base import Transport
 from hetps._comm.transport.loop import Future
@@ -15,27 +14,32 @@ from hetps._train.plan.execution import ExecutionPlan
 
 
 class AsyncCheckpointer:
-    """It takes in one worker at a time, so it never holds more than one's."""
+    """Writes checkpoints in the background, on rank 0.
+
+    It receives and writes one worker's state at a time, which bounds its memory. If the disk fails,
+    it warns, and the run goes on.
+    """
 
     def __init__(self, plan: ExecutionPlan, transport: Transport, store: CheckpointStore) -> None:
         self._plan, self._transport, self._store = plan, transport, store
-        self._room = plan.spare_room()
+        self._spare = plan.spare_room()
         self._writing: Future[None] | None = None
         self._failure: OSError | None = None
         self.saved = plan.attempt.after.step if plan.attempt.after else None
         """The step of the latest checkpoint."""
 
     async def idle(self) -> None:
+        """Waits until the checkpoint that is being written, if any, is finished."""
         if self._writing:
             await self._writing
 
     def begin(self, manifest: CheckpointManifest, weights: Mapping[str, Array]) -> None:
-        """When it is idle, and every rank has been told to save."""
+        """Starts to write. Call it when `idle`, after every rank has been told to save."""
         self._writing = self._transport.loop.spawn(self._write(manifest, weights))
 
     async def _write(self, manifest: CheckpointManifest, weights: Mapping[str, Array]) -> None:
         plan, store, self._failure = self._plan, self._store, None
-        await self._on_disk(partial(store.add_file, manifest, WEIGHTS, weights))
+        await self._on_disk(store.add_file, manifest, WEIGHTS, weights)
         shared, manifest.counters = LocalStateDict(), [Counters()] * len(plan.layout.workers)
         for rank in plan.layout.servers:
             await self._take(rank, shared, shared)
@@ -45,9 +49,9 @@ class AsyncCheckpointer:
             for rank in (n for n, role in enumerate(plan.layout.stages) if role.worker == worker):
                 await self._take(rank, own, shared)
             manifest.counters[worker] = own.counters
-            name, arrays = worker_file(worker), own.by_name(plan, self._room)
-            await self._on_disk(partial(store.add_file, manifest, name, arrays))
-        await self._on_disk(partial(store.commit, manifest, plan.job.checkpoint.keep))
+            name, arrays = worker_file(worker), own.by_name(plan.layout, self._spare)
+            await self._on_disk(store.add_file, manifest, name, arrays)
+        await self._on_disk(store.commit, manifest, plan.job.checkpoint.keep)
         if not self._failure:
             self.saved = manifest.step
             return
@@ -58,7 +62,10 @@ class AsyncCheckpointer:
         )
 
     async def _take(self, rank: int, own: LocalStateDict, shared: LocalStateDict) -> None:
-        plan, allocate = self._plan, allocator(self._room)
+        """Receives a rank's state. What is sharded across ranks goes to `shared`, the rest to
+        `own`.
+        """
+        plan, allocate = self._plan, allocator(self._spare)
         part = await LocalStateDict.receive(self._transport, rank, allocate)
         own.counters = own.counters.joined(part.counters)
         own.state |= part.state
@@ -71,12 +78,12 @@ class AsyncCheckpointer:
                 else:
                     own.blocks[index][slot] = values
 
-    async def _on_disk(self, work: Callable[[], None]) -> None:
-        """On a thread, since rank 0 is a stage too. After a failure nothing more is tried."""
+    async def _on_disk(self, work: Callable[..., None], *arguments: object) -> None:
+        """Runs `work` on a thread, since rank 0 is a stage too. After a failure it does nothing."""
         if self._failure:
             return
         with ThreadPoolExecutor(1) as thread:
-            await self._transport.when((outcome := thread.submit(work)).done)
+            await self._transport.when((outcome := thread.submit(work, *arguments)).done)
         try:
             outcome.result()
         except OSError as error:

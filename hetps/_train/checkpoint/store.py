@@ -11,15 +11,14 @@ import hashlib
 import re
 import shutil
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
 
 from hetps._core import durable
-from hetps._core.devices import Array
 from hetps._core.errors import InputError, warn
 from hetps._formats.tensorfile import TensorFile, save_tensors
+from hetps._model.interface import Weights
 from hetps._sync.record import Ending
 from hetps._train.checkpoint.state_dict import Counters, FullStateDict
 from hetps._train.metrics import MetricsState
@@ -34,9 +33,11 @@ _MOST_MANIFEST_BYTES, _TAIL_BYTES = 1 << 28, 4096
 
 
 class CheckpointManifest(msgspec.Struct, kw_only=True):
+    """The contents of checkpoint.json: how far the run had come, and the other files' checksums."""
+
     milestone: ResumePoint
     ending: Ending
-    """Closes the leg in the record, and has its job."""
+    """Closes the attempt in the record, and has its job."""
     samples: int
     """In the training data."""
     data: dict[str, int] = {}
@@ -62,6 +63,7 @@ class CheckpointManifest(msgspec.Struct, kw_only=True):
         return self.milestone.step
 
     def tail(self, path: Path) -> int:
+        """The checksum of the last bytes that a growing file had at this checkpoint."""
         with path.open("rb") as file:
             start = file.seek(max(0, self.lengths[path.name] - _TAIL_BYTES))
             return zlib.crc32(file.read(self.lengths[path.name] - start))
@@ -71,6 +73,8 @@ class CheckpointManifest(msgspec.Struct, kw_only=True):
 
 
 class _Envelope(msgspec.Struct):
+    """Wraps the manifest with its format and its own checksum."""
+
     format: int
     sha256: str = ""
     """Of the text of `manifest`."""
@@ -78,11 +82,11 @@ class _Envelope(msgspec.Struct):
 
 
 class _Damaged(Exception):
-    pass
+    """Raised for a checkpoint that is incomplete, or does not match its checksums."""
 
 
 class Checkpoint:
-    """One whose every byte has been checked."""
+    """A checkpoint on the disk. Opening it verifies the checksum of every file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -100,11 +104,10 @@ class Checkpoint:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise _Damaged(f"{_MANIFEST}: {error}") from None
         except OSError as error:
+            culprit = Path(error.filename or path)
             if error.errno not in (errno.ENOENT, errno.EIO):
-                raise InputError(
-                    f"cannot read {error.filename or path}: {error.strerror}."
-                ) from None
-            raise _Damaged(f"{Path(error.filename or path).name}: {error.strerror}") from None
+                raise InputError(f"cannot read {culprit}: {error.strerror}.") from None
+            raise _Damaged(f"{culprit.name}: {error.strerror}") from None
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         weights = TensorFile(self.path / WEIGHTS)
@@ -121,7 +124,7 @@ def worker_file(worker: int) -> str:
 
 
 class CheckpointStore:
-    """The checkpoints of one run. Whoever changes it holds the run's folder."""
+    """The folder of one run's checkpoints. Only the holder of the run's lock may change it."""
 
     def __init__(self, run: Path) -> None:
         self.folder, self._draft = run / FOLDER, run / FOLDER / _DRAFT
@@ -138,6 +141,7 @@ class CheckpointStore:
         return self.folder / f"step-{step}"
 
     def latest(self) -> Checkpoint | None:
+        """The latest sound checkpoint. Raises if there are some, and all are damaged."""
         faults = []
         for path in map(self.path, self._steps()):
             try:
@@ -156,7 +160,7 @@ class CheckpointStore:
         return None
 
     def rewind(self, step: int) -> None:
-        """Sets the later ones aside. They are damaged, and the run will come by them again."""
+        """Renames the checkpoints after `step`. They are damaged, and will be written again."""
         for path in (self.path(later) for later in self._steps() if later > step):
             shutil.rmtree(aside := path.with_name(f"damaged-{path.name}"), ignore_errors=True)
             path.rename(aside)
@@ -164,14 +168,14 @@ class CheckpointStore:
     def discard_draft(self) -> None:
         shutil.rmtree(self._draft, ignore_errors=True)
 
-    def add_file(
-        self, manifest: CheckpointManifest, name: str, arrays: Mapping[str, Array]
-    ) -> None:
+    def add_file(self, manifest: CheckpointManifest, name: str, arrays: Weights) -> None:
+        """Writes one file of the next checkpoint, and enters its checksum in `manifest`."""
         self._draft.mkdir(parents=True, exist_ok=True)
         manifest.checksums[name] = save_tensors(self._draft / name, arrays)
+        durable.sync(self._draft / name)
 
     def commit(self, manifest: CheckpointManifest, keep: int) -> None:
-        """Older ones go only once this one is safe."""
+        """Makes the draft a checkpoint, and only then deletes all but the last `keep`."""
         for path in filter(Path.exists, (self.folder.parent / name for name in manifest.lengths)):
             durable.sync(path)
             manifest.tails[path.name] = manifest.tail(path)

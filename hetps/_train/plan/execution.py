@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ from hetps._costmodel.topology import Topology
 from hetps._formats.job import Job
 from hetps._model.build import starting_values
 from hetps._model.costs import OpCost
-from hetps._model.interface import Model, Stage
+from hetps._model.interface import Model, Stage, StageChain
 from hetps._model.layout import Block, Parameter
 from hetps._model.tensor_parallel.group import TensorParallelGroup
 from hetps._sync.hooks import CUSTOM, POLICY, Hook
@@ -27,14 +27,19 @@ from hetps._sync.strategy import strategy_of
 from hetps._sync.updates import UpdateRule
 from hetps._train.plan.attempt import Attempt, ResumePoint
 from hetps._train.plan.layout import RankLayout, StageRole
-from hetps._train.plan.stages import StageBuilder
+from hetps._train.plan.stages import StageBuilder, plain
 
 
 class ExecutionPlan:
-    """A job on its model: its parts, and what a rank makes from them as it starts."""
+    """A job applied to its model: all that a rank needs to know to play its role.
+
+    It holds the plan's parts, and makes the stages, starting weights and hooks that a rank starts
+    with.
+    """
 
     host: Device = HOST
-    """Where arrays are that are on no GPU."""
+    """The device of the arrays that are on no GPU."""
+    _hook_keys: Sequence[str] = (CUSTOM, POLICY)
 
     def __init__(
         self,
@@ -47,24 +52,23 @@ class ExecutionPlan:
         """With a `topology`, the job is placed there. It goes on from `after`."""
         self.model, self.strategy = model, strategy_of(job)
         self.rule, pipeline = self.strategy.rule, self.strategy.pipeline
-        self.attempt = attempt = Attempt(job, self.rule, samples, after)
         self.init = None if after else job.model.init
         """The file of starting weights. A checkpoint has all that was in it."""
         self.costs = JobCostModel(job, model, topology)
-        every = job.train.eval_every or attempt.sampler.rounds_per_epoch
-        workers = with_cuts(job, model, self.costs)
-        self.job = replace(job, train=replace(job.train, eval_every=every), worker=workers)
-        """With its cuts filled in."""
-        self.layout = layout = RankLayout(self.job, model, pipeline)
-        self.updates = UpdateRule(
-            job, self.strategy, attempt.sampler, model.fewest_samples, attempt.progress
-        )
+        job = replace(job, worker=with_cuts(job, model, self.costs))
+        self.layout = layout = RankLayout(job, model, pipeline)
         pairs = zip(layout.blocks, layout.delays, strict=True) if pipeline.staggers else ()
-        attempt.join({each.name: delays for block, delays in pairs for each in block.parameters})
+        delays = {each.name: by_worker for block, by_worker in pairs for each in block.parameters}
+        self.attempt = attempt = Attempt(job, self.rule, delays, samples, after)
+        every = job.train.eval_every or attempt.sampler.rounds_per_epoch
+        self.job = replace(job, train=replace(job.train, eval_every=every))
+        """The job with its cuts and `eval_every` filled in."""
+        fewest = model.fewest_samples
+        self.updates = UpdateRule(job, self.strategy, attempt.sampler, fewest, attempt.progress)
 
     @property
     def strictest_rule(self) -> Staleness:
-        """It asks of other workers no less than any stage does, under any policy."""
+        """A rule that asks no less of other workers than any stage's does, under any policy."""
         bound = 0 if self.job.sync.policy else self.rule.bound
         return dataclasses.replace(self.rule, delay=min(map(min, self.layout.delays)), bound=bound)
 
@@ -79,26 +83,30 @@ class ExecutionPlan:
         return peaks
 
     def memory_plans(self, role: StageRole) -> list[MemoryPlan]:
-        """For each chunk."""
+        """What each of a rank's chunks recomputes and offloads."""
         return self.costs.memory_plans(role.config, role.stage)
 
     def spare_room(self) -> Device:
-        """For copies that training itself does not need. Under a budget they lie in files."""
+        """The device for copies that training does not need. Under a budget they lie in files."""
         return FileBackedDevice(self.job.memory.swap_folder) if self.job.memory.budget else HOST
 
     def stages(self, role: StageRole, group: ProcessGroup | None, device: Device) -> list[Stage]:
         """What runs each of a rank's chunks. A split stage has a `group`."""
         split = self.strategy.pipeline.traits.splits_backward
-        builders = [StageBuilder(self.model, chunk, split, device) for chunk in role.chunks]
+        builder = partial(StageBuilder, self.model, split, device)
         if group:
             shares, types = given_splits(role.config, self.model)[role.stage]
-            for builder in builders:
-                builder.share_with(TensorParallelGroup(group, shares), types)
-        plans = self.memory_plans(role) if self.job.memory.saves else [None] * len(builders)
-        return [builder.build(each) for builder, each in zip(builders, plans, strict=True)]
+            builder = partial(builder, TensorParallelGroup(group, shares), types)
+        plans = self.memory_plans(role) if self.job.memory.saves else [None] * len(role.chunks)
+        return [builder().build(*each) for each in zip(role.chunks, plans, strict=True)]
+
+    def serial_model(self, worker: int) -> Stage:
+        """The whole model as one stage, made of the parts into which a worker cuts it."""
+        split = self.strategy.pipeline.traits.splits_backward
+        return StageChain([plain(self.model, part, split) for part in self.layout.parts(worker)])
 
     def op_costs(self, role: StageRole) -> list[OpCost]:
-        """For each chunk. The collectives of a split stage really run, and so cost nothing here."""
+        """The cost of each chunk, without a split stage's collectives, since those really run."""
         costs = self.costs.op_costs(role.config, role.stage, role.member)
         return [cost._replace(stalled=0) for cost in costs]
 
@@ -110,23 +118,16 @@ class ExecutionPlan:
         start = dict(starting_values(self.model, self.init, parts))
         return {part.name: start[part.name].astype(part.dtype, order="C") for part in parts}
 
-    def hooks(self, keys: Sequence[str] = (CUSTOM, POLICY)) -> dict[str, Hook]:
-        """New ones, for one shard, by their keys."""
+    def hooks(self) -> dict[str, Hook]:
+        """New instances of the job's hooks, for one server shard, by their keys in the job."""
         named = {CUSTOM: self.job.optimizer.custom, POLICY: self.job.sync.policy}
-        return {key: Hook(reference, key) for key in keys if (reference := named[key])}
+        return {key: Hook(reference, key) for key in self._hook_keys if (reference := named[key])}
 
     def header(self) -> Header:
         """The first entry of this attempt in the record."""
         layout, attempt = self.layout, self.attempt
-        blocks = [
-            BlockInfo(
-                [parameter.name for parameter in block.parameters],
-                [segment.rank for segment in segments] if layout.servers else owners,
-            )
-            for block, segments, owners in zip(
-                layout.blocks, layout.segments, layout.owners, strict=True
-            )
-        ]
+        names = ([parameter.name for parameter in block.parameters] for block in layout.blocks)
+        blocks = [*map(BlockInfo, names, map(layout.holders, layout.blocks))]
         delays = layout.delays if self.strategy.pipeline.staggers else None
         resumed = (attempt.start, attempt.floor) if attempt.after else (None, None)
         workers, grouping = len(layout.workers), self.strategy.grouping

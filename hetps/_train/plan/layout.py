@@ -1,7 +1,7 @@
 """Which rank plays which role, and holds which weights."""
 
 import statistics
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from hetps._comm.subgroups import Members
 from hetps._core.devices import Array, Device
 from hetps._core.ranges import split_evenly
 from hetps._formats.job import Job, WorkerConfig
-from hetps._model.interface import Model
+from hetps._model.interface import Model, Weights
 from hetps._model.layout import Block, Parameter, Segment, shard_evenly
 from hetps._pipeline.schedule import Pipeline
 from hetps._train.plan.ownership import Chunk, Ownership
@@ -25,7 +25,7 @@ class StageRole:
     worker: int
     stage: int
     member: int
-    """Of a split stage. Member 0 leads it, and alone has neighbours, data and buffers."""
+    """Its index in a split stage. Member 0 leads, and alone has neighbours, data and buffers."""
     ranks_by_stage: list[tuple[int, ...]]
     chunks: list[Chunk]
     state: list[Parameter]
@@ -63,10 +63,13 @@ class StageRole:
 
 
 class RankLayout:
-    """Ranks go to the workers' stages in the order of the job, and then to the servers."""
+    """Assigns each rank its role, and each block of weights its ranks.
+
+    Ranks go to the workers' stages in the order of the job, and then to the servers.
+    """
 
     def __init__(self, job: Job, model: Model, pipeline: Pipeline) -> None:
-        """The job's workers have their cuts."""
+        """The job's cuts must have been filled in."""
         self._job, self._model, self._pipeline, self.workers = job, model, pipeline, job.workers
         self._ownership = ownership = Ownership(self.workers, model, pipeline)
         self.blocks, self.sharded_parameters = ownership.blocks, ownership.sharded_parameters
@@ -118,12 +121,16 @@ class RankLayout:
         pairs = zip(self.blocks, self.owners, strict=True)
         return [[*map(Segment, owners, split_evenly(b.size, len(owners)))] for b, owners in pairs]
 
+    def holders(self, block: Block) -> list[int]:
+        """The ranks that add updates to the block's global weights, or to a part of them."""
+        return [each.rank for each in self.stepped[block.index]]
+
     def stepped_by(self, rank: int, block: int) -> slice | None:
         return next((each.span for each in self.stepped[block] if each.rank == rank), None)
 
     @cached_property
     def process_groups(self) -> Members:
-        """The ranks of each: a split stage's under those ranks, a block's owners under its index.
+        """The ranks of each group. A split stage's key is its ranks, and a block's is its index.
 
         Where groups compete for NCCL, the earlier has it; so the larger blocks come first.
         """
@@ -147,10 +154,8 @@ class RankLayout:
         """The layers of each part into which the worker cuts the model."""
         return [leader.layers for leader, *_ in self._ownership.chunks(worker)]
 
-    def unsharded(
-        self, weights: Mapping[str, Array], device: Device | None = None
-    ) -> dict[str, Array]:
-        """Under the model's own names. A weight that is never saved is not put together."""
+    def unsharded(self, weights: Weights, device: Device | None = None) -> dict[str, Array]:
+        """Joins the shards of split weights on `device`, but for weights that are never saved."""
         sharded = self.sharded_parameters
         shards = {each.name for parameter in sharded.values() for each in parameter.shards}
         return {name: values for name, values in weights.items() if name not in shards} | {

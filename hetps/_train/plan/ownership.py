@@ -16,14 +16,16 @@ _Span = tuple[int, slice]
 
 
 class Chunk(NamedTuple):
+    """A run of layers on one rank, with the blocks of weights that the rank holds for it."""
+
     layers: range
     blocks: list[Block]
     sharded_parameters: dict[str, ShardedParameter]
-    """The weights that it has in tiles."""
+    """The weights that it holds as shards, since some worker splits them."""
 
 
 class _WorkerPartition:
-    """One way to cut and to split the model."""
+    """How one worker cuts the model into parts, and splits weights within a stage."""
 
     def __init__(self, worker: WorkerConfig, model: Model, pipeline: Pipeline) -> None:
         edges = [0, *map(int, worker.cuts or ()), len(model.layers)]
@@ -37,20 +39,18 @@ class _WorkerPartition:
             return
         shares = worker.by_stage(worker.each("shares"))
         for index, graph in enumerate(model.profile.graphs()):
-            shapes = {
-                p.name: (p.shape[0], p.size // p.shape[0])
-                for p in model.layers[index].parameters
-                if p.shape
-            }
+            weights = {p.name: p for p in model.layers[index].parameters}
             for product in products(graph or ()):
                 if (kind := worker.splits.get(product.name, "I")) != "I":
                     name, axis = f"{product.name}.weight", int(kind == "II")
                     channels = (product.outputs, product.inputs)[axis]
-                    each = shapes[name][axis] // channels
+                    rows = weights[name].shape[0]
+                    each = (rows, weights[name].size // rows)[axis] // channels
                     cut = portions(channels, shares[placement[self.part_of[index]]])
                     self.spans[name] = [(axis, slice(s.start * each, s.stop * each)) for s in cut]
 
     def member(self, piece: Parameter) -> int:
+        """The member of its stage that holds a parameter or a shard."""
         if not isinstance(piece, Shard) or piece.whole not in self.spans:
             return 0
         spans = enumerate(self.spans[piece.whole])
@@ -58,35 +58,38 @@ class _WorkerPartition:
 
 
 class Ownership:
-    """A block is the pieces that, in every worker, lie in one chunk of one rank."""
+    """Groups the model's parameters into blocks, and gives each rank's chunks their blocks.
+
+    A block is the parameters and shards of one dtype that, in every worker, lie in one chunk of one
+    rank.
+    """
 
     def __init__(self, workers: Sequence[WorkerConfig], model: Model, pipeline: Pipeline) -> None:
         self._keys = [repr((w.widths, w.cuts, w.shares, w.splits)) for w in workers]
         tables = dict(zip(self._keys, workers, strict=True))
-        plans = {key: _WorkerPartition(worker, model, pipeline) for key, worker in tables.items()}
+        cuts = {key: _WorkerPartition(worker, model, pipeline) for key, worker in tables.items()}
         self.sharded_parameters: dict[str, ShardedParameter] = {}
         """Every weight that some worker splits."""
         groups: defaultdict[tuple[tuple[int, int], ...], list[Parameter]] = defaultdict(list)
         for index, layer in enumerate(model.layers):
             for parameter in layer.parameters:
                 pieces: Sequence[Parameter] = [parameter]
-                if spans := [
-                    s for plan in plans.values() for s in plan.spans.get(parameter.name, ())
-                ]:
+                spans = [s for cut in cuts.values() for s in cut.spans.get(parameter.name, ())]
+                if spans:
                     self.sharded_parameters[parameter.name] = shard(parameter, spans)
                     pieces = self.sharded_parameters[parameter.name].shards
                 for piece in pieces:
-                    places = ((plan.part_of[index], plan.member(piece)) for plan in plans.values())
+                    places = ((cut.part_of[index], cut.member(piece)) for cut in cuts.values())
                     groups[*places, (piece.dtype.num, 0)].append(piece)
         self.blocks = [Block(n, tuple(pieces)) for n, pieces in enumerate(groups.values())]
         self._chunks: dict[str, list[list[Chunk]]] = {}
-        for number, (key, plan) in enumerate(plans.items()):
+        for number, (key, cut) in enumerate(cuts.items()):
             held = defaultdict(list)
             for block, homes in zip(self.blocks, groups, strict=True):
                 held[homes[number]].append(block)
             self._chunks[key] = [
-                [self._chunk(layers, held[part, member]) for member in range(plan.widths[part])]
-                for part, layers in enumerate(plan.parts)
+                [self._chunk(layers, held[part, member]) for member in range(cut.widths[part])]
+                for part, layers in enumerate(cut.parts)
             ]
 
     def chunks(self, worker: int) -> list[list[Chunk]]:
@@ -97,8 +100,5 @@ class Ownership:
         shards = defaultdict(list)
         for piece in (p for block in blocks for p in block.parameters if isinstance(p, Shard)):
             shards[piece.whole].append(piece)
-        return Chunk(
-            layers,
-            blocks,
-            {name: self.sharded_parameters[name].only(own) for name, own in shards.items()},
-        )
+        sharded = {name: self.sharded_parameters[name].only(own) for name, own in shards.items()}
+        return Chunk(layers, blocks, sharded)

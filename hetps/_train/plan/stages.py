@@ -1,28 +1,17 @@
 """Puts together what a rank runs: its layers, inside the wrappers that the job calls for."""
 
-import time
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from hetps._core.devices import Device
+from hetps._core.devices import HOST, Device
 from hetps._core.devices.offload import OffloadStore, store_for
 from hetps._costmodel.memory_plan import MemoryPlan
 from hetps._costmodel.rematerialization import ActivationSegment
 from hetps._model.buffers import CopiedBuffers
-from hetps._model.interface import (
-    Activations,
-    Emit,
-    Gradients,
-    Model,
-    PassContext,
-    Stage,
-    StageChain,
-    Weights,
-)
+from hetps._model.interface import Model, Stage, StageChain
 from hetps._model.layout import Block
 from hetps._model.memory.boundary import StageBoundary
 from hetps._model.memory.offload import OffloadedStage
@@ -31,131 +20,77 @@ from hetps._model.tensor_parallel.group import TensorParallelGroup
 from hetps._model.tensor_parallel.sharded import ShardedStage
 from hetps._model.tensor_parallel.stage import ReplicatedWeights, TensorParallelStage
 from hetps._train.plan.ownership import Chunk
+from hetps._train.plan.retiming import RetimedStage
 
 
 def plain(model: Model, layers: range, split: bool) -> Stage:
-    """With no savings but those of 16 bits."""
-    stage = _stashed(model, model.stage(layers, split), None)
-    return _bounded(model, layers, _buffered(model, layers, stage))
+    """Some layers on one device, with nothing recomputed or offloaded."""
+    return StageBuilder(model, split, HOST).build(Chunk(layers, [], {}), None)
 
 
-def whole(model: Model, parts: Iterable[range], split: bool) -> Stage:
-    """The whole model in one process, cut into `parts` as some worker cuts it."""
-    return StageChain([plain(model, layers, split) for layers in parts])
-
-
+@dataclass
 class StageBuilder:
-    """One chunk on one device. From the inside out: layers, savings, lent weights, tiles, cuts."""
+    """Builds the stage that runs one chunk on one device.
 
-    def __init__(self, model: Model, chunk: Chunk, split_backward: bool, device: Device) -> None:
-        self._model, self._chunk, self._device = model, chunk, device
-        self._layers: Callable[[range], Stage] = partial(model.stage, split=split_backward)
-        self._tp_group: TensorParallelGroup | None = None
-        self._types: Mapping[str, str] = {}
-        self._store: OffloadStore | None = None
+    From the inside out, that is the layers, recomputation and offloading, the weights that a split
+    stage replicates, the joining of shards, and the conversion of arrays at the cuts.
+    """
 
-    def share_with(self, tp_group: TensorParallelGroup, types: Mapping[str, str]) -> None:
-        self._tp_group, self._types = tp_group, types
-        self._layers = lambda layers: TensorParallelStage(self._model, layers, types, tp_group)
+    model: Model
+    split_backward: bool
+    device: Device
+    tp_group: TensorParallelGroup | None = None
+    types: Mapping[str, str] = field(default_factory=dict)
+    """In a split stage, how each layer is split."""
+    _store: OffloadStore | None = None
 
-    def build(self, memory_plan: MemoryPlan | None) -> Stage:
-        model, (layers, _, sharded_parameters) = self._model, self._chunk
-        stage = (
-            self._saving(memory_plan)
-            if memory_plan
-            else self._segment(ActivationSegment(layers), None)
-        )
-        # A crew's devices would each measure other times, and must all choose alike.
-        if memory_plan and memory_plan.has_a_choice and not self._tp_group:
-            stage = _Retimed(stage, partial(self._retimed, memory_plan), self._device)
-        sharded = {f"{name}.weight" for name, kind in self._types.items() if kind != "I"}
-        lent = [p for n in layers for p in model.layers[n].parameters if p.name not in sharded]
-        if self._tp_group and lent:
-            stage = ReplicatedWeights(stage, Block(0, tuple(lent)), self._tp_group)
-        if not self._tp_group:  # Split layers keep no buffer on their tapes.
-            stage = _buffered(model, layers, stage)
-        return _bounded(
-            model, layers, ShardedStage(stage, sharded_parameters) if sharded_parameters else stage
-        )
+    def build(self, chunk: Chunk, plan: MemoryPlan | None) -> Stage:
+        model, (layers, _, sharded_parameters) = self.model, chunk
+        stage = self._planned(plan) if plan else self._segment(ActivationSegment(layers), None)
+        if self.tp_group:
+            split = {f"{name}.weight" for name, kind in self.types.items() if kind != "I"}
+            parameters = (each for index in layers for each in model.layers[index].parameters)
+            if whole := tuple(each for each in parameters if each.name not in split):
+                stage = ReplicatedWeights(stage, Block(0, whole), self.tp_group)
+        else:
+            # Not in a split stage, whose devices must all choose alike, and save no buffers.
+            if plan and plan.has_a_choice:
+                stage = RetimedStage(stage, partial(self._retimed, plan), self.device)
+            changing = (name for name in self._state(layers) if name in model.buffer_updates)
+            if updates := {name: model.buffer_updates[name] for name in changing}:
+                stage = CopiedBuffers(stage, updates)
+        if sharded_parameters:
+            stage = ShardedStage(stage, sharded_parameters)
+        return StageBoundary(stage, model.half_dtype, layers.stop == len(model.layers))
 
-    def _saving(self, memory_plan: MemoryPlan) -> Stage:
-        stores = (
-            self._swap_space(memory_plan) if each.swap else None for each in memory_plan.segments
-        )
-        return StageChain([*map(self._segment, memory_plan.segments, stores)])
+    def _planned(self, plan: MemoryPlan) -> Stage:
+        stores = (self._offload_store(plan) if each.swap else None for each in plan.segments)
+        return StageChain([*map(self._segment, plan.segments, stores)])
 
-    def _retimed(self, memory_plan: MemoryPlan, seconds: list[float]) -> Stage:
-        may_swap = memory_plan.settings.swap is None
-        swapping = self._swap_space(memory_plan).seconds_per_byte() if may_swap else None
-        return self._saving(memory_plan.retimed(np.array(seconds), swapping))
+    def _retimed(self, plan: MemoryPlan, seconds: list[float]) -> Stage:
+        may_swap = plan.settings.swap is None
+        swapping = self._offload_store(plan).seconds_per_byte() if may_swap else None
+        return self._planned(plan.retimed(np.array(seconds), swapping))
 
-    def _swap_space(self, memory_plan: MemoryPlan) -> OffloadStore:
-        self._store = self._store or store_for(self._device, memory_plan.settings.swap_folder)
+    def _offload_store(self, plan: MemoryPlan) -> OffloadStore:
+        self._store = self._store or store_for(self.device, plan.settings.swap_folder)
         return self._store
 
     def _segment(self, segment: ActivationSegment, store: OffloadStore | None) -> Stage:
-        model, stage = self._model, self._layers(segment.layers)
+        layers = segment.layers
+        if self.tp_group:
+            stage: Stage = TensorParallelStage(self.model, layers, self.types, self.tp_group)
+        else:
+            stage = self.model.stage(layers, self.split_backward)
         if segment.recompute:
-            state = (part.name for index in segment.layers for part in model.layers[index].state)
-            buffers = (
-                []
-                if self._tp_group and self._tp_group.me
-                else [n for n in state if n not in model.frozen]
-            )
-            stage = RecomputedStage(_stashed(model, stage, None), buffers)
-        return _stashed(model, stage, store)
+            state = [] if self.tp_group and self.tp_group.me else self._state(layers)
+            buffers = [name for name in state if name not in self.model.frozen]
+            stage = RecomputedStage(self._offloaded(stage, None), buffers)
+        return self._offloaded(stage, store)
 
+    def _offloaded(self, stage: Stage, store: OffloadStore | None) -> Stage:
+        half_dtype = self.model.half_dtype
+        return OffloadedStage(stage, half_dtype, store) if half_dtype or store else stage
 
-def _bounded(model: Model, layers: range, stage: Stage) -> Stage:
-    return StageBoundary(stage, model.half_dtype, layers.stop == len(model.layers))
-
-
-def _buffered(model: Model, layers: range, stage: Stage) -> Stage:
-    state = (part.name for index in layers for part in model.layers[index].state)
-    updates = {name: model.buffer_updates[name] for name in state if name in model.buffer_updates}
-    return CopiedBuffers(stage, updates) if updates else stage
-
-
-def _stashed(model: Model, stage: Stage, store: OffloadStore | None) -> Stage:
-    return OffloadedStage(stage, model.half_dtype, store) if model.half_dtype or store else stage
-
-
-class _Retimed:
-    """Records its layers' times in the first passes, and then chooses its segments again.
-
-    No choice changes the numbers, so it does not matter that the next run may make another.
-    """
-
-    _RECORDED = 2  # The first pass is slowed by what it touches for the first time.
-
-    def __init__(
-        self, stage: Stage, rebuild: Callable[[list[float]], Stage], device: Device
-    ) -> None:
-        self._stage, self._rebuild, self._device = stage, rebuild, device
-        self._recordings: list[list[float]] = []
-
-    def forward(
-        self, weights: Weights, inputs: Activations, context: PassContext
-    ) -> tuple[Activations, Any]:
-        stage = self._stage
-        if len(self._recordings) == self._RECORDED:
-            outputs, tape = stage.forward(weights, inputs, context)
-            return outputs, (stage, tape)
-        seconds, start = [], time.perf_counter()
-
-        def lap() -> None:
-            nonlocal start
-            self._device.finish()
-            seconds.append(time.perf_counter() - start)
-            context.poll()
-            start = time.perf_counter()
-
-        outputs, tape = stage.forward(weights, inputs, replace(context, poll=lap))
-        self._recordings.append(seconds)
-        if len(self._recordings) == self._RECORDED:
-            self._stage = self._rebuild(np.min(self._recordings, axis=0).tolist())
-        return outputs, (stage, tape)
-
-    def backward(self, tape: Any, errors: Gradients, emit: Emit, context: PassContext) -> Gradients:
-        stage: Stage = tape[0]
-        return stage.backward(tape[1], errors, emit, context)
+    def _state(self, layers: range) -> list[str]:
+        return [part.name for index in layers for part in self.model.layers[index].state]

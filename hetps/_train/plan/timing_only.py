@@ -1,7 +1,5 @@
 """The plan of a simulation that keeps time, and does no arithmetic."""
 
-from collections.abc import Sequence
-
 from hetps._comm.group import ProcessGroup
 from hetps._core.devices import META, Array, Device
 from hetps._costmodel.topology import Topology
@@ -10,15 +8,16 @@ from hetps._model.costs import OpCost
 from hetps._model.interface import Model, Stage
 from hetps._model.layout import Block
 from hetps._model.meta import MetaModel
-from hetps._sync.hooks import POLICY, Hook
+from hetps._sync.hooks import POLICY
 from hetps._train.plan.execution import ExecutionPlan
 from hetps._train.plan.layout import StageRole
 
 
 class TimingOnlyPlan(ExecutionPlan):
-    """Its arrays have shapes but no values, as on PyTorch's meta device."""
+    """A plan whose arrays have shapes but no values, as on PyTorch's meta device."""
 
     host = META
+    _hook_keys = (POLICY,)  # A correction needs values.
 
     def __init__(self, job: Job, model: Model, samples: int, topology: Topology | None) -> None:
         super().__init__(job, MetaModel(model, merged=not job.has_splits), samples, topology)
@@ -35,6 +34,3 @@ class TimingOnlyPlan(ExecutionPlan):
 
     def starting_weights(self, block: Block) -> Array:
         return META.empty(block.size, block.dtype)
-
-    def hooks(self, keys: Sequence[str] = (POLICY,)) -> dict[str, Hook]:
-        return super().hooks(keys)
