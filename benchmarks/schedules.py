@@ -14,6 +14,7 @@ import tomlkit
 from hetps._formats import trace
 
 K, M = 4, 8
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero-bubble", "zero-bubble-v", "pipedream", "2bw")
 PASSES = ("forward", "backward", "weight gradient")
 
 
@@ -29,7 +30,7 @@ def train(**tables):
 
 def formula(schedule, forward, backward, weights):
     """The idle share, from the mean time of each kind of pass."""
-    if schedule in ("pipedream", "2bw"):
+    if schedule in ("zero-bubble-v", "pipedream", "2bw"):
         return 0
     whole = forward + backward + weights
     idle = (K - 1) * (forward + backward - weights) / (2 if schedule == "interleaved" else 1)
@@ -39,8 +40,8 @@ def formula(schedule, forward, backward, weights):
 def schedules():
     print(f"| schedule, K = {K}, M = {M} | versions | activations | idle | by the formula |")
     print("| --- | --- | --- | --- | --- |")
-    for schedule in ("gpipe", "1f1b", "interleaved", "zero-bubble", "pipedream", "2bw"):
-        cuts = range(2, 9) if schedule == "interleaved" else range(3, 9, 2)
+    for schedule in SCHEDULES:
+        cuts = range(2, 9) if schedule in ("interleaved", "zero-bubble-v") else range(3, 9, 2)
         steps = 40 if schedule == "pipedream" else 8
         summary, events = train(
             model={"torch": f"{Path(__file__).resolve().parent}/equal_layers.py:build"},
