@@ -40,7 +40,7 @@ def check(attempts: Sequence[History]) -> list[Finding]:
             problems = [problem for attempt in alike for problem in find(attempt)]
             findings.append(Finding(topic, span + claim, problems))
     if attempts[-1].header.start:
-        claim = f"{count(len(attempts) - 1, 'time')}, each where the leg before had ended"
+        claim = f"{count(len(attempts) - 1, 'time')}, each where the attempt before had ended"
         if start := attempts[0].header.start:
             claim += f"; the record lacks minibatches 1 to {max(start):,}, which are unchecked"
         findings.append(Finding("resumed", claim, list(_continuity(attempts))))
@@ -78,10 +78,10 @@ def _continuity(attempts: Sequence[History]) -> Iterator[str]:
     for before, attempt in pairwise(attempts):
         starts, floors = attempt.header.starts, attempt.header.floors
         if starts not in (before.totals, [max(before.totals)] * len(starts)):
-            yield f"a leg began after minibatches {starts}, and the last ended at {before.totals}"
+            yield f"an attempt began after minibatches {starts}; the last ended at {before.totals}"
         inherited = floors == before.header.floors and attempt.header.rule == before.header.rule
         if floors != starts and not inherited:
-            yield f"the leg after minibatches {starts} has old weights that none left it"
+            yield f"the attempt after minibatches {starts} has old weights that none left it"
 
 
 def worst_staleness(history: History) -> tuple[int, int]:

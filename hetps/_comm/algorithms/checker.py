@@ -126,12 +126,8 @@ class _SymbolicRun:
         if twice := ours.ranks & theirs.ranks:
             raise _Flaw(f"rank {rank}'s {step} counts ranks {sorted(twice)} twice")
         # As in the executor, the lower rank's value comes first.
-        order = (
-            (theirs.ordering, ours.ordering)
-            if step.peer < rank
-            else (ours.ordering, theirs.ordering)
-        )
-        ordering = self._orderings.setdefault(order, len(self._orderings))
+        a, b = (theirs, ours) if step.peer < rank else (ours, theirs)
+        ordering = self._orderings.setdefault((a.ordering, b.ordering), len(self._orderings))
         return _Value(ours.ranks | theirs.ranks, ordering)
 
 

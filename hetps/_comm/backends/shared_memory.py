@@ -36,7 +36,7 @@ _SKEW_BYTES = 2048  # Large arrays start near a page's edge, and copy badly to t
 _ROUND, _DIGEST = 0, 1
 _NO_KERNEL = -1
 _SPINS = 300  # Tens of microseconds, where every rank has a core.
-_YIELDS, _FEW_YIELDS = 2000, 20  # In C, before Python takes over a wait and lets other tasks run.
+_YIELDS, _FEW_YIELDS = 2000, 300  # In C, before Python takes over a wait and lets other tasks run.
 
 
 def has_extension() -> bool:
