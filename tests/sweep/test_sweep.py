@@ -67,7 +67,7 @@ def test_every_combination_runs_and_those_that_fail_are_marked(tmp_path, sweep):
 
 
 def test_an_interrupted_sweep_goes_on_where_it_stopped_and_may_grow(tmp_path, sweep, monkeypatch):
-    tell = Coordinator._tell
+    tell = Coordinator._command_stages
 
     def interrupt_the_second(*arguments):
         if len(stamps(tmp_path)) == 1:
@@ -75,7 +75,7 @@ def test_an_interrupted_sweep_goes_on_where_it_stopped_and_may_grow(tmp_path, sw
         tell(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Coordinator, "_tell", interrupt_the_second)
+        patch.setattr(Coordinator, "_command_stages", interrupt_the_second)
         assert sweep("--vary=sync.D=0,1,2") == 1
     assert [row["status"] for row in rows(tmp_path)] == ["done", "pending", "pending"]
     first = min(stamps(tmp_path).items())
