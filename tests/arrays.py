@@ -53,6 +53,9 @@ def examples(on_two_ranks, ranks):
 
 def outcome(name, arrays, rank, op="sum", root=0, split_axis=0, concat_axis=0):
     ranks, dtype = len(arrays), arrays[0].dtype
+    if "scan" in name:
+        arrays = arrays[: rank + (name == "scan")]
+        return outcome("all_reduce", arrays, rank, op) if arrays else None
     if "reduce" in name:
         whole = np.asarray(functools.reduce(UFUNCS[op], arrays))
         if op in LOGIC:

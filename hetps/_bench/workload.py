@@ -16,7 +16,8 @@ from hetps._comm.transport.world import load_mpi, world
 from hetps._core.devices import HOST, Array, Device, accumulator, to_host
 
 SENDRECV = "sendrecv"
-NAMES = (*COLLECTIVES, SENDRECV)
+TUNABLE = tuple(name for name, kind in COLLECTIVES.items() if not kind.is_scan)
+NAMES = (*TUNABLE, SENDRECV)
 
 _PERIOD = 251  # Of the test pattern: a prime, so that no misplaced piece goes unseen.
 _BLOCK_BYTES = 16
@@ -117,12 +118,7 @@ class Workload:
 def bind_hetps(comm: Communicator, algorithm: str, work: Workload) -> Bound:
     case, x, out = work.case, work.x, work.out
     if case.name == SENDRECV:
-
-        def shift() -> None:
-            comm.send(x, (comm.rank + 1) % comm.size)
-            comm.recv((comm.rank - 1) % comm.size, out)
-
-        return shift, ()
+        return comm.sendrecv, (x, (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size, out)
     kind = COLLECTIVES[case.name]
     settings = [case.op] * kind.reduces + [case.root] * kind.rooted
     axes = [0, 0] * (kind.has is Distribution.ROW)

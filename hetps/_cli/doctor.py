@@ -12,8 +12,8 @@ from typing import Literal
 import numpy as np
 
 from hetps import __version__
-from hetps._comm.backends.shared_memory import has_extension
 from hetps._comm.communicator import Communicator, init
+from hetps._comm.transport.endpoint import has_extension
 from hetps._comm.transport.routes import TransferPath, bind
 from hetps._comm.transport.world import allows_threads, is_first_rank, launcher, library_name
 from hetps._core.devices import Array, to_host, wheels
@@ -79,7 +79,7 @@ def _try_ranks() -> Iterator[Line]:
     yield _verdict("all-reduce", total, comm.size * (comm.size + 1) // 2, how)
     if hosts == 1 < comm.size and has_extension() and not handshake.shares_memory:
         cause = "HETPS_SHARED_MEMORY is 0, or they cannot open a memfd of rank 0's through /proc"
-        yield "note", f"the C extension is not used, since the ranks share no memory: {cause}"
+        yield "note", f"the ranks share no memory, so their data goes through MPI: {cause}"
     if not allows_threads():
         yield "note", "this MPI does not allow threads, so non-blocking calls will block"
     yield from _try_gpus(comm)

@@ -18,10 +18,23 @@ class Background:
     def __init__(self) -> None:
         self._pool = futures.ThreadPoolExecutor(max_workers=1, thread_name_prefix="hetps")
         self._thread: threading.Thread | None = None
-        self._last_finished: threading.Event | None = None
+        self._last_finished = self._last_in_python = threading.Event()
+        self._last_finished.set()
 
-    def start(self, action: Callable[[], T]) -> futures.Future[T]:
-        """Queues `action`. It will run on the CUDA streams that are current now."""
+    @property
+    def is_idle(self) -> bool:
+        return self._last_finished.is_set()
+
+    @property
+    def allows_c(self) -> bool:
+        """Whether work may go to the C extension's thread: all that is queued has gone there."""
+        return self._last_in_python.is_set() and allows_threads()
+
+    def start(self, action: Callable[[], T], in_c: bool = False) -> futures.Future[T]:
+        """Queues `action`. It will run on the CUDA streams that are current now.
+
+        `in_c` says that it only follows work that is on the C extension's thread.
+        """
         if not allows_threads():
             result: futures.Future[T] = futures.Future()
             try:
@@ -42,13 +55,13 @@ class Background:
 
         result = self._pool.submit(run)
         self._last_finished = finished
+        self._last_in_python = self._last_in_python if in_c else finished
         return result
 
     def wait(self) -> bool:
         """Waits for all queued actions. Called from one of them, it returns False at once."""
         if self._thread and threading.current_thread() is self._thread:
             return False
-        if self._last_finished:
+        if not self.is_idle:
             self._last_finished.wait()
-            self._last_finished = None
         return True

@@ -10,6 +10,8 @@ import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from enum import IntEnum
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from hetps._comm.algorithms.collective import COLLECTIVES, Distribution, Team
@@ -25,6 +27,14 @@ Axes = tuple[int, int]
 
 _MULTIPLIER = 0x9E3779B97F4A7C15
 _RANKS_LISTED = 8
+
+
+class Container(IntEnum):
+    """What a user's values came in, and so what they go back in."""
+
+    ARRAY = 0
+    TENSOR = 1
+    NUMBER = 2
 
 
 class ArraySpec(NamedTuple):
@@ -49,7 +59,9 @@ class Call(NamedTuple):
     axes: Axes = (0, 0)
     x: ArraySpec | None = None
     out: ArraySpec | None = None
-    tensor: bool = False
+    counts: Shape | None = None
+    """How many rows go to each rank, if not as many as `numpy.array_split` gives it."""
+    container: Container = Container.ARRAY
     problem: str | None = None
     """What is wrong with the arguments, whatever the other ranks passed."""
 
@@ -62,18 +74,20 @@ class Call(NamedTuple):
         settings += [f"root={self.root}"] * collective.rooted
         if collective.has is Distribution.ROW:
             settings.append(f"split_axis={self.axes[0]}, concat_axis={self.axes[1]}")
+        settings += [f"counts={list(self.counts)}"] if self.counts else []
         return f"{self.name}({', '.join([*settings, f'algorithm={self.algorithm!r}'])}) of {self.x}"
 
 
 def seed(call: Call) -> int:
     """A hash of all of a call but its root and its shape, which `digest` then mixes in."""
-    facts = (call.name, call.op, call.algorithm, call.axes, call.x and call.x._replace(shape=()))
+    array = call.x and call.x._replace(shape=())
+    facts = (call.name, call.op, call.algorithm, call.axes, call.counts, array)
     return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest())
 
 
 @functools.lru_cache(maxsize=1024)
 def digest(call: Call) -> int:
-    """A 64-bit hash of a call. native/module.c computes the same from the seed."""
+    """A 64-bit hash of a call. native/shortcut.h computes the same from the seed."""
     mixed = seed(call)
     for number in (call.root, *(call.x.shape if call.x else ())):
         mixed = (mixed + number + 1) * _MULTIPLIER % 2**64
@@ -95,8 +109,10 @@ def guess(call: Call, ranks: int) -> Call | None:
     if call.problem or x is None:
         return None
     if call.x is None and call.name == "scatter":
-        x = x._replace(shape=(x.shape[0] * ranks, *x.shape[1:])) if x.shape else None
-    return x and call._replace(x=x, out=None, tensor=False)
+        if not x.shape:
+            return None
+        x = x._replace(shape=_resized(x.shape, 0, sum(call.counts or [x.shape[0] * ranks])))
+    return call._replace(x=x, out=None, container=Container.ARRAY)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -113,8 +129,7 @@ def agree(calls: Sequence[Call], team: Team) -> Agreement:
     if first.x is None or any(not _fits(call, first) for call in calls):
         raise mismatch(calls)
     collective, dtype = COLLECTIVES[first.name], dtype_named(first.x.dtype)
-    shapes = [(call.x or first.x).shape for call in calls]
-    lengths, results = _geometry(first, shapes)
+    lengths, results = _geometry(calls, first, [(call.x or first.x).shape for call in calls])
     for rank, (call, shape) in enumerate(zip(calls, results, strict=True)):
         if call.out and shape is not None and call.out != first.x._replace(shape=shape):
             raise HetpsError(
@@ -130,11 +145,14 @@ def agree(calls: Sequence[Call], team: Team) -> Agreement:
 def _fits(call: Call, first: Call) -> bool:
     if call.problem or call[:4] != first[:4] or not first.x:
         return False
+    has = COLLECTIVES[call.name].has
+    optional = call.counts is None and has is Distribution.ALL_ON_ROOT
+    if call.counts != first.counts and not (optional or has is Distribution.ROW):
+        return False
     if call.x is None:
         return True
     # Lengths may differ along the axis on which the ranks' arrays are joined.
-    joins = COLLECTIVES[call.name].has in (Distribution.OWN, Distribution.ROW)
-    joined = call.axes[1] if joins else None
+    joined = call.axes[1] if has in (Distribution.OWN, Distribution.ROW) else None
     ours, theirs = (
         [n for axis, n in enumerate(x.shape) if axis != joined] for x in (call.x, first.x)
     )
@@ -142,21 +160,25 @@ def _fits(call: Call, first: Call) -> bool:
     return alike and ours == theirs
 
 
-def _geometry(call: Call, shapes: list[Shape]) -> tuple[list[int], list[Shape | None]]:
-    """The length of each chunk, and the shape of each rank's result."""
+def _geometry(
+    calls: Sequence[Call], call: Call, shapes: list[Shape]
+) -> tuple[list[int], list[Shape | None]]:
+    """The length of each chunk, and the shape of each rank's result. `call` is the root's."""
     collective, ranks, (split, joined) = COLLECTIVES[call.name], len(shapes), call.axes
     if collective.has is Distribution.ROW:
-        pieces = [_split(shape, split, ranks) for shape in shapes]
+        pieces = [_split(shape, split, ranks, calls[n].counts) for n, shape in enumerate(shapes)]
+        if len({tuple(_resized(piece, joined, 0) for piece in row) for row in pieces}) > 1:
+            raise mismatch(calls)
         chunks = [piece for row in pieces for piece in row]
         results = [_join(column, joined) for column in zip(*pieces, strict=True)]
     elif collective.has is Distribution.OWN:
         chunks, results = shapes, [_join(shapes, 0)] * ranks
     elif collective.wants is Distribution.OWN:
-        chunks = results = _split(shapes[0], 0, ranks)
+        chunks = results = _split(shapes[0], 0, ranks, call.counts)
     else:
         chunks, results = shapes[:1], shapes
-    to_all = collective.wants is not Distribution.ALL_ON_ROOT
-    wanted = [shape if to_all or rank == call.root else None for rank, shape in enumerate(results)]
+    teams = (Team(rank, ranks, call.root, ()) for rank in range(ranks))
+    wanted = [results[team.rank] if collective.wants.of(team, 1) else None for team in teams]
     return [math.prod(shape) for shape in chunks], wanted
 
 
@@ -164,8 +186,15 @@ def _resized(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
-def _split(shape: Shape, axis: int, pieces: int) -> list[Shape]:
-    return [_resized(shape, axis, s.stop - s.start) for s in split_evenly(shape[axis], pieces)]
+def cuts(rows: int, pieces: int, counts: Shape | None) -> list[slice]:
+    """The rows of each rank's piece."""
+    if counts is None:
+        return split_evenly(rows, pieces)
+    return [slice(*edges) for edges in pairwise(accumulate(counts, initial=0))]
+
+
+def _split(shape: Shape, axis: int, pieces: int, counts: Shape | None) -> list[Shape]:
+    return [_resized(shape, axis, s.stop - s.start) for s in cuts(shape[axis], pieces, counts)]
 
 
 def _join(shapes: Sequence[Shape], axis: int) -> Shape:

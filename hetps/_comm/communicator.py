@@ -11,14 +11,11 @@ from hetps._comm import fusion, lifetimes
 from hetps._comm.call import Call
 from hetps._comm.dispatcher import Dispatcher
 from hetps._comm.nonblocking import NonBlocking
-from hetps._comm.operands import builtin, checked_rank, form_of, view_out, writable_view
+from hetps._comm.operands import builtin
 from hetps._comm.transport import departures
-from hetps._comm.transport.base import USER
-from hetps._comm.transport.channel import Channel
 from hetps._comm.transport.mpi import MpiTransport
 from hetps._comm.transport.world import join_job, load_mpi, world
-from hetps._core import devices
-from hetps._core.devices import HOST, Array, as_tensor, device_of, is_tensor, on_gpu, to_host, view
+from hetps._core.devices import Array
 from hetps._core.errors import HetpsError
 
 if TYPE_CHECKING:
@@ -27,9 +24,9 @@ if TYPE_CHECKING:
 DEFAULT_TIMEOUT = 1800.0
 
 # Indices into `KINDS`.
-_ALL_REDUCE, _REDUCE, _REDUCE_SCATTER, _BROADCAST, _SCATTER, _GATHER, _ALL_GATHER, _ALL_TO_ALL = (
-    range(8)
-)
+_ALL_REDUCE, _REDUCE, _REDUCE_SCATTER, _BROADCAST, _SCATTER = range(5)
+_GATHER, _ALL_GATHER, _ALL_TO_ALL, _SCAN, _EXSCAN = range(5, 10)
+_WHOLE = (numbers.Integral, np.bool_)
 _BARRIER, _SPLIT, _CLOSE = Call("barrier()"), Call("split()"), Call("close()")
 
 
@@ -45,14 +42,17 @@ class Communicator:
 
     - `x` is a NumPy array, a CuPy array or a PyTorch tensor, of any numeric or boolean dtype,
       shape and strides. The result is the same kind of array, with the same device and dtype.
+      A Python number can be reduced, broadcast and sent, and comes back as one.
     - `out` receives the result and is returned. It must have the result's shape, dtype and
       device, and it may overlap `x`. No other array is ever modified.
-    - `op` is `"sum"`, `"prod"`, `"mean"`, `"min"`, `"max"`, the logical `"lor"`, `"land"` and
-      `"lxor"`, or the bitwise `"bor"`, `"band"` and `"bxor"`. The mean of integers and bitwise
-      operations on floats are refused. 16-bit floats are accumulated in float32.
+    - `op` is `"sum"`, `"prod"`, `"mean"` (or `"avg"`), `"min"`, `"max"`, the logical `"lor"`,
+      `"land"` and `"lxor"`, the bitwise `"bor"`, `"band"` and `"bxor"`, or mpi4py's `MPI.SUM` and
+      its like. The mean of integers and bitwise operations on floats are refused. 16-bit floats
+      are accumulated in float32.
     - `algorithm` is `"auto"`, a built-in name such as `"ring"`, or a name that was given to
       `register_algorithm`.
-    - An array is split into one piece per rank along axis 0, as `numpy.array_split` splits it.
+    - An array is split into one piece per rank along axis 0, as `numpy.array_split` splits it,
+      unless `counts` gives the number of rows in each piece.
 
     Args:
         comm: An mpi4py intracommunicator that contains this rank.
@@ -104,10 +104,10 @@ class Communicator:
 
     @property
     def nonblocking(self) -> NonBlocking:
-        """The non-blocking form of every collective, as in `comm.nonblocking.all_reduce(x)`.
+        """The non-blocking form of `recv` and of every collective: `comm.nonblocking.barrier()`.
 
         Each takes the arguments of the blocking method, and returns a `Handle` at once. All ranks
-        must use the same form of a call. `send`, `recv`, `split` and `close` have no such form.
+        must use the same form of a collective. `send` needs no such form, since it never waits.
         """
         return NonBlocking(self, self._dispatcher)
 
@@ -125,7 +125,7 @@ class Communicator:
         handshake = self._dispatcher.handshake.description
         return f"<hetps.Communicator: rank {self.rank} of {self.size}, {handshake}>"
 
-    def all_reduce(self, x: Any, op: str = "sum", out: Any = None, algorithm: str = "auto") -> Any:
+    def all_reduce(self, x: Any, op: Any = "sum", out: Any = None, algorithm: str = "auto") -> Any:
         """Reduces the arrays of all ranks element by element, and gives every rank the result.
 
         Args:
@@ -145,7 +145,7 @@ class Communicator:
         return self._dispatcher.shortcut(_ALL_REDUCE, x, op, 0, out, algorithm)
 
     def reduce(
-        self, x: Any, op: str = "sum", root: int = 0, out: Any = None, algorithm: str = "auto"
+        self, x: Any, op: Any = "sum", root: int = 0, out: Any = None, algorithm: str = "auto"
     ) -> Any:
         """Reduces the arrays of all ranks element by element, and gives the root the result.
 
@@ -167,7 +167,7 @@ class Communicator:
         return self._dispatcher.shortcut(_REDUCE, x, op, root, out, algorithm)
 
     def reduce_scatter(
-        self, x: Any, op: str = "sum", out: Any = None, algorithm: str = "auto"
+        self, x: Any, op: Any = "sum", out: Any = None, algorithm: str = "auto", counts: Any = None
     ) -> Any:
         """Reduces the arrays of all ranks, and gives each rank one piece of the result.
 
@@ -176,6 +176,7 @@ class Communicator:
             op: The reduction, such as `"sum"`, `"mean"` or `"max"`.
             out: An array for this rank's piece.
             algorithm: The name of an algorithm, or `"auto"`.
+            counts: How many rows go to each rank. It must be the same on every rank.
 
         Returns:
             Piece number `rank` of the reduced array, split along axis 0.
@@ -185,7 +186,47 @@ class Communicator:
             PeerTimeoutError: A rank did not arrive in time.
             HetpsError: An argument is invalid.
         """
-        return self._dispatcher.shortcut(_REDUCE_SCATTER, x, op, 0, out, algorithm)
+        if counts is None:
+            return self._dispatcher.shortcut(_REDUCE_SCATTER, x, op, 0, out, algorithm)
+        return self._dispatcher.call(_REDUCE_SCATTER, x, op, 0, out, algorithm, counts=counts)
+
+    def scan(self, x: Any, op: Any = "sum", out: Any = None, algorithm: str = "auto") -> Any:
+        """Reduces the arrays of ranks 0 to this one, element by element.
+
+        Args:
+            x: This rank's array. Its shape and dtype must be the same on every rank.
+            op: The reduction, such as `"sum"`, `"mean"` or `"max"`.
+            out: An array for the result. Pass `x` itself to reduce in place.
+            algorithm: The name of an algorithm, or `"auto"`.
+
+        Returns:
+            The reduction over ranks 0 to `rank`.
+
+        Raises:
+            MismatchError: The ranks made different calls.
+            PeerTimeoutError: A rank did not arrive in time.
+            HetpsError: An argument is invalid.
+        """
+        return self._dispatcher.shortcut(_SCAN, x, op, 0, out, algorithm)
+
+    def exscan(self, x: Any, op: Any = "sum", out: Any = None, algorithm: str = "auto") -> Any:
+        """Reduces the arrays of the ranks before this one, element by element.
+
+        Args:
+            x: This rank's array. Its shape and dtype must be the same on every rank.
+            op: The reduction, such as `"sum"`, `"mean"` or `"max"`.
+            out: An array for the result. Rank 0 ignores it.
+            algorithm: The name of an algorithm, or `"auto"`.
+
+        Returns:
+            The reduction over ranks 0 to `rank - 1`, and `None` on rank 0.
+
+        Raises:
+            MismatchError: The ranks made different calls.
+            PeerTimeoutError: A rank did not arrive in time.
+            HetpsError: An argument is invalid.
+        """
+        return self._dispatcher.shortcut(_EXSCAN, x, op, 0, out, algorithm)
 
     def broadcast(self, x: Any, root: int = 0, out: Any = None, algorithm: str = "auto") -> Any:
         """Copies the root's array to every rank.
@@ -207,7 +248,9 @@ class Communicator:
         """
         return self._dispatcher.shortcut(_BROADCAST, x, None, root, out, algorithm)
 
-    def scatter(self, x: Any, root: int = 0, out: Any = None, algorithm: str = "auto") -> Any:
+    def scatter(
+        self, x: Any, root: int = 0, out: Any = None, algorithm: str = "auto", counts: Any = None
+    ) -> Any:
         """Splits the root's array, and gives each rank one piece.
 
         Args:
@@ -216,6 +259,7 @@ class Communicator:
             root: The rank that sends.
             out: An array for this rank's piece.
             algorithm: The name of an algorithm, or `"auto"`.
+            counts: How many rows go to each rank. Other ranks than the root may leave it out.
 
         Returns:
             Piece number `rank` of the root's array, split along axis 0.
@@ -225,7 +269,9 @@ class Communicator:
             PeerTimeoutError: A rank did not arrive in time.
             HetpsError: An argument is invalid.
         """
-        return self._dispatcher.shortcut(_SCATTER, x, None, root, out, algorithm)
+        if counts is None:
+            return self._dispatcher.shortcut(_SCATTER, x, None, root, out, algorithm)
+        return self._dispatcher.call(_SCATTER, x, None, root, out, algorithm, counts=counts)
 
     def gather(self, x: Any, root: int = 0, out: Any = None, algorithm: str = "auto") -> Any:
         """Concatenates the arrays of all ranks on the root.
@@ -271,6 +317,7 @@ class Communicator:
         concat_axis: int = 0,
         out: Any = None,
         algorithm: str = "auto",
+        counts: Any = None,
     ) -> Any:
         """Splits every rank's array, and sends piece j of each to rank j.
 
@@ -280,6 +327,7 @@ class Communicator:
             concat_axis: The axis along which the pieces that arrive are concatenated.
             out: An array for the result.
             algorithm: The name of an algorithm, or `"auto"`.
+            counts: How many rows of `x` go to each rank. Each rank gives its own.
 
         Returns:
             Piece number `rank` of every rank's array, concatenated in rank order.
@@ -289,15 +337,15 @@ class Communicator:
             PeerTimeoutError: A rank did not arrive in time.
             HetpsError: An argument is invalid.
         """
-        if split_axis == 0 == concat_axis:
+        if split_axis == 0 == concat_axis and counts is None:
             return self._dispatcher.shortcut(_ALL_TO_ALL, x, None, 0, out, algorithm)
         axes = (split_axis, concat_axis)
-        return self._dispatcher.call(_ALL_TO_ALL, x, None, 0, out, algorithm, axes=axes)
+        return self._dispatcher.call(_ALL_TO_ALL, x, None, 0, out, algorithm, False, axes, counts)
 
     def all_reduce_many(
         self,
         arrays: Any,
-        op: str = "sum",
+        op: Any = "sum",
         out: Any = None,
         algorithm: str = "auto",
         bucket_bytes: int = 1 << 20,
@@ -331,7 +379,7 @@ class Communicator:
         return fusion.all_reduce_many(self._dispatcher, reduce, arrays, op, out, bucket_bytes)
 
     def barrier(self, algorithm: str = "auto") -> None:
-        """Waits until every rank has called it.
+        """Waits for this rank's non-blocking collectives, and until every rank has called it.
 
         Args:
             algorithm: Must be `"auto"`, since a barrier has only one algorithm.
@@ -345,12 +393,14 @@ class Communicator:
         call = _BARRIER if algorithm == "auto" else Call("barrier", problem=problem)
         self._dispatcher.insist(call, "barrier")
 
-    def split(self, color: int | str | None) -> "Communicator | None":
+    def split(self, color: int | str | None, key: int | None = None) -> "Communicator | None":
         """Divides the ranks into groups, as `MPI_Comm_split` does. Every rank must call it.
 
         Args:
-            color: Ranks that pass the same integer or string form a group, and keep their order.
-                A rank that passes `None` joins no group.
+            color: Ranks that pass the same integer or string form a group. A rank that passes
+                `None` joins no group.
+            key: The ranks of a group are ordered by this integer, and by their ranks here where it
+                is equal. `None` counts as 0.
 
         Returns:
             The communicator of this rank's group, or `None` if `color` is `None`.
@@ -360,81 +410,77 @@ class Communicator:
             PeerTimeoutError: A rank did not arrive in time.
             HetpsError: An argument is invalid.
         """
-        color = int(color) if isinstance(color, numbers.Integral | np.bool_) else builtin(color)
-        problem = f"color must be a whole number, text or None, not {type(color).__name__}"
-        fine = isinstance(color, int | str | None)
-        self._dispatcher.insist(_SPLIT if fine else Call("split", problem=problem), "split")
-        colors = self._dispatcher.share("split", repr(color), str)
+        color, key = (int(n) if isinstance(n, _WHOLE) else builtin(n) for n in (color, key))
+        call = _SPLIT
+        if not isinstance(color, int | str | None):
+            problem = f"color must be a whole number, text or None, not {type(color).__name__}"
+            call = Call("split", problem=problem)
+        elif not isinstance(key, int | None):
+            call = Call("split", problem=f"key must be a whole number, not {type(key).__name__}")
+        self._dispatcher.insist(call, "split")
+        # As text, since MPI's colors and keys are C's ints, and Python's have no limit.
+        shared = self._dispatcher.share("split", (repr(color), hex(key or 0)), tuple[str, str])
+        order = sorted(range(self.size), key=lambda rank: int(shared[rank][1], 16))
         transport = self._dispatcher.transport
         lifetimes.close_dropped(self._dispatcher, "split")
-        part = transport.split(colors.index(repr(color)))
+        part = transport.split(
+            [each for each, _ in shared].index(repr(color)), order.index(self.rank)
+        )
         try:
             return None if color is None else Communicator(part, timeout=transport.timeout)
         finally:
             part.Free()
 
-    def send(self, x: Any, dest: int) -> None:
+    def send(self, x: Any, dest: int, tag: int = 0) -> None:
         """Sends a copy of an array to one rank, without waiting for that rank's `recv`.
 
         Args:
-            x: The array or tensor to send. It may be changed as soon as the call returns.
+            x: The array, tensor or number to send. It may be changed as soon as the call returns.
             dest: The rank that receives it.
+            tag: Any whole number from 0 up. Messages to one rank with one tag arrive in order.
 
         Raises:
-            HetpsError: `x` is not an array, or there is no rank `dest`.
+            HetpsError: `x` is not an array, there is no rank `dest`, or the tag is invalid.
         """
-        channel, array = self._channel(dest), view(x)
-        copy = to_host(array) if on_gpu(array) else np.array(array, order="C")
-        self._dispatcher.guard("send", channel.send, (is_tensor(x), on_gpu(array)), copy)
-        self._dispatcher.point_to_point.poll()
+        self._dispatcher.mailbox.send(x, dest, tag)
 
-    def recv(self, source: int, out: Any = None) -> Any:
-        """Waits for the next array that one rank sent to this one. Its shape need not be known.
+    def recv(self, source: int | None, out: Any = None, tag: int = 0) -> Any:
+        """Waits for the next array that a rank sent to this one. Its shape need not be known.
 
         Args:
-            source: The rank that sends it.
+            source: The rank that sends it, or `None` for any rank.
             out: An array to receive into, with the shape and dtype of the message.
+            tag: The tag that it was sent with.
 
         Returns:
-            `out` if it is given, and otherwise a new array of the kind that was sent.
+            `out` if it is given, and otherwise a new array of the kind that was sent. If `source`
+            is `None`, a pair of that and the rank that sent it.
 
         Raises:
             PeerTimeoutError: No message arrived in time.
             HetpsError: There is no rank `source`, or `out` does not fit the message. In that
                 case the message is not lost: it is the error's attribute `received`.
         """
-        channel, target = self._channel(source), None if out is None else writable_view(out)
+        return self._dispatcher.mailbox.recv(source, out, tag)
 
-        def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-            fits = target is not None and (target.shape, target.dtype) == (shape, dtype)
-            if target is not None and fits and target.flags.c_contiguous and not on_gpu(target):
-                return target
-            return np.empty(shape, dtype)
+    def sendrecv(self, x: Any, dest: int, source: int | None, out: Any = None, tag: int = 0) -> Any:
+        """Sends an array to one rank, and receives one. For long arrays it saves `send`'s copy.
 
-        transport = self._dispatcher.point_to_point
-        transport.timeout = self._dispatcher.transport.timeout
-        (was_tensor, was_on_gpu), (array,) = self._dispatcher.guard(
-            "recv", lambda: transport.loop.run(channel.receive(allocate))
-        )
-        if array is target:
-            return out
-        try:
-            gpus = self._dispatcher.gpus
-            usual = (gpus.device if gpus else devices.gpu()) if was_on_gpu and out is None else HOST
-            device = usual if target is None else device_of(target)
-            with device.current():
-                result = device.put(array)
-                if out is not None:
-                    view_out(out, form_of(result))[...] = result
-                device.finish()
-        except HetpsError as error:
-            error.received = array  # type: ignore[attr-defined]
-            raise
-        return out if out is not None else as_tensor(result) if was_tensor else result
+        Args:
+            x: The array, tensor or number to send.
+            dest: The rank that receives it.
+            source: The rank to receive from, or `None` for any rank.
+            out: An array to receive into. It may be `x`.
+            tag: The tag of both messages.
 
-    def _channel(self, peer: int) -> Channel[tuple[bool, bool]]:
-        transport = self._dispatcher.point_to_point
-        return Channel(transport, checked_rank(peer, self.size), USER, incoming=tuple[bool, bool])
+        Returns:
+            What `recv` returns.
+
+        Raises:
+            PeerTimeoutError: No message arrived in time.
+            HetpsError: As for `send` and `recv`.
+        """
+        return self._dispatcher.mailbox.sendrecv(x, dest, source, out, tag)
 
 
 def _checked_timeout(timeout: float) -> float:

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import msgspec
@@ -15,23 +16,33 @@ from hetps._comm.algorithms.collective import KINDS, Distribution
 from hetps._comm.algorithms.registry import DIRECT
 from hetps._comm.algorithms.task import Task
 from hetps._comm.backends.gpus import GpuContext
-from hetps._comm.backends.handshake import AGREED, UNSURE
+from hetps._comm.backends.handshake import AGREED, ANY_SIZE, UNSURE
+from hetps._comm.backends.native import Ending
 from hetps._comm.background import Background
 from hetps._comm.call import Agreement, ArraySpec, Call, agree, agree_on, digest, guess, mismatch
 from hetps._comm.group import Choice, ProcessGroup
-from hetps._comm.operands import Operands, describe, like, plain_operands
+from hetps._comm.operands import (
+    NUMBERS,
+    Operands,
+    describe,
+    like,
+    op_name,
+    plain_operands,
+    put_in,
+    readable_view,
+)
+from hetps._comm.point_to_point.mailbox import Mailbox
 from hetps._comm.transport.channel import together
 from hetps._comm.transport.gpu import GpuTransport
 from hetps._comm.transport.mpi import MpiTransport
 from hetps._comm.transport.routes import survey
-from hetps._core.devices import HOST, Array, Device, Gpu, as_tensor, device_of, gpu, is_tensor, view
+from hetps._core.devices import HOST, Array, Device, Gpu, device_of, gpu, is_tensor, overlap, view
 from hetps._core.errors import HetpsError, PeerTimeoutError
 
 T = TypeVar("T")
 
 _SHARED_BYTES = 240  # `share` takes a second all-gather for a longer value.
 _REMEMBERED = 1024
-_ANY_SIZE = 2**62
 _NON_BLOCKING = Call("a non-blocking call")
 
 
@@ -50,7 +61,7 @@ class Dispatcher:
 
     A call enters at `shortcut`, and takes the first of three paths that can handle it:
 
-    - the C extension, for plain arrays within one host;
+    - the C extension, for plain arrays whose data travels with the handshake;
     - `_repeat`, for plain arrays like those of an earlier call;
     - `call`, which takes anything, and explains what is wrong.
 
@@ -60,8 +71,7 @@ class Dispatcher:
 
     def __init__(self, transport: MpiTransport) -> None:
         self.transport = transport
-        self.point_to_point = transport.for_another_thread()
-        """For `send` and `recv`, which go on while a non-blocking call uses `transport`."""
+        self.mailbox = Mailbox(transport, self)
         self.group = ProcessGroup(transport, slice_bytes=None)
         self.handshake = self.group.connect(transport.comm, tuning.shared(transport), False)
         self.team = self.group.team
@@ -89,7 +99,7 @@ class Dispatcher:
         self.retire()
         if self.gpus:
             self.gpus.close_ipc()
-        self.transport.close(self.point_to_point)  # Which also shows that all ranks are here.
+        self.transport.close(*self.mailbox.transports)  # Which shows that all ranks are here.
         self.close_group()
         self.group, self._remembered = ProcessGroup(self.transport), {}
 
@@ -98,30 +108,81 @@ class Dispatcher:
 
     def flush(self) -> None:
         """Leaves no message under way, as MPI requires before it ends."""
-        for transport in (self.transport, self.point_to_point):
+        self.mailbox.retire()
+        for transport in (self.transport, *self.mailbox.transports):
             if self._cut_short:
                 transport.abandon()
             else:
                 transport.loop.run(transport.flush())
+        if self._cut_short:
+            list(self.transport.discard())
+            self.transport.poll()
 
     def retire(self) -> None:
         """Refuses further calls, and frees what this rank can free without the others."""
         self.unusable = self.unusable or "this communicator was closed; make a new one"
         self.shortcut = self._fastest = self.call
         self.background = Background()  # The old one's thread ends once nothing refers to it.
+        self.group.engine = self.group.plans.engine = None
         self.handshake.release()
+        self.mailbox.retire()
 
     def start(self, name: str, action: Callable[[], T]) -> Future[T]:
         """Makes the calls in `action` without blocking, after those that were started before."""
-
-        def run() -> T:
-            # Ranks that mix the two forms may be making different calls that look alike.
-            self.insist(_NON_BLOCKING, name)
-            return action()
-
         # Swapped, so that a program without non-blocking calls never pays for the check.
         self.shortcut = self._after_background
-        return self.background.start(run)
+        return self.background.start(partial(self._in_background, name, action))
+
+    def _in_background(self, name: str, action: Callable[[], T], opened: bool = False) -> T:
+        # Ranks that mix the two forms may be making different calls that look alike.
+        self.insist(_NON_BLOCKING, name, opened)
+        return action()
+
+    def start_collective(self, *arguments: Any) -> Future[Any]:
+        """`shortcut` without blocking.
+
+        A call like an earlier one starts at once on the C extension's thread, which needs no GIL.
+        The Python thread then only keeps its deadline, and takes over if the ranks disagree.
+        """
+        kind, x, _, _, out, _ = arguments
+        name, action, engine = (
+            KINDS[kind].name,
+            lambda: self._fastest(*arguments),
+            self.group.engine,
+        )
+        ready = self._ready_for_c(*arguments) if self.background.allows_c else None
+        if not engine or not ready or self.unusable:
+            return self.start(name, action)
+        opening, operation, result, flat_x, flat_out = ready
+        digests = (digest(_NON_BLOCKING), opening)
+        work = engine.start(operation, flat_x, flat_out, digests, afresh=self.background.is_idle)
+
+        def follow() -> Any:
+            ending = self.guard(name, engine.follow, work)
+            if ending is Ending.COMPLETE:
+                return None if result is None else like(x, result) if out is None else out
+            if ending is Ending.CALL_DIFFERS:
+                return self.call(*arguments, True)
+            return self._in_background(name, action, opened=ending is Ending.OPENING_DIFFERS)
+
+        self.shortcut = self._after_background
+        return self.background.start(follow, in_c=True)
+
+    def _ready_for_c(
+        self, kind: int, x: Any, op: Any, root: Any, out: Any, algorithm: Any
+    ) -> tuple[int, bytes, Array | None, Array, Array] | None:
+        """The digest, operation, result and flat arrays of a call that is like an earlier one."""
+        try:
+            # As for writing, which refuses a tensor that would have to be copied now.
+            source, target = (view(a, for_writing=True) if is_tensor(a) else a for a in (x, out))
+            known = self._remembered[kind, op_name(op), root, algorithm, source.dtype, source.shape]
+        except (HetpsError, AttributeError, KeyError, TypeError):
+            return None
+        if type(source) is not np.ndarray or type(root) is not int:
+            return None
+        arrays = plain_operands(known.task, known.result, source, target)
+        operation = arrays and self._lowered(known, *arrays[1:])
+        return (known.opening, operation, *arrays) if arrays and operation else None
 
     def _after_background(self, *arguments: Any) -> Any:
         if self.background.wait():
@@ -138,8 +199,10 @@ class Dispatcher:
                 known = self._remembered.get((kind, op, root, algorithm, x.dtype, x.shape))
             except TypeError:
                 pass
-        elif is_tensor(x) and KINDS[kind].has is not Distribution.ALL_ON_ROOT:
-            # A root's tensor is left as it is, so that ranks that passed None learn of it.
+        elif (type(x) in NUMBERS or is_tensor(x)) and KINDS[
+            kind
+        ].has is not Distribution.ALL_ON_ROOT:
+            # A root's tensor or number is left as it is, for the sake of ranks that passed None.
             return self._unwrap(kind, x, op, root, out, algorithm)
         if known and (arrays := plain_operands(known.task, known.result, x, out)):
             target, flat_x, flat_out = arrays
@@ -147,15 +210,18 @@ class Dispatcher:
             if self.guard(name, self._quietly, self._perform, known, flat_x, flat_out):
                 return target
             opened = True
+        elif not opened and (named := op_name(op)) is not op:
+            return self.shortcut(kind, x, named, root, out, algorithm)
         return self.call(kind, x, op, root, out, algorithm, opened)
 
     def _unwrap(self, kind: int, x: Any, op: Any, root: Any, out: Any, algorithm: Any) -> Any:
         try:
-            source, target = view(x), view(out, for_writing=True) if is_tensor(out) else out
+            source = readable_view(x, op_name(op), self.team.size)
+            target = view(out, for_writing=True) if is_tensor(out) else out
         except HetpsError:
             return self.call(kind, x, op, root, out, algorithm)
         result = self.shortcut(kind, source, op, root, target, algorithm)
-        return None if result is None else as_tensor(result) if out is None else out
+        return None if result is None else like(x, result) if out is None else out
 
     def call(
         self,
@@ -167,11 +233,13 @@ class Dispatcher:
         algorithm: Any,
         opened: bool = False,
         axes: Any = (0, 0),
+        counts: Any = None,
     ) -> Any:
         """The general path. `opened` says that a handshake already found the digests unequal."""
         self.take_turn()
         name = KINDS[kind].name
-        call, source, target = describe(Call(name, op, root, algorithm, axes), self.team, x, out)
+        given = Call(name, op, root, algorithm, axes, counts=counts)
+        call, source, target = describe(given, self.team, x, out)
         device = next((device_of(array) for array in (source, target) if array is not None), None)
         if self.gpus and device not in (None, HOST, self.gpus.device):
             problem = f"this communicator works on {self.gpus.device.name}; move the array there"
@@ -186,7 +254,7 @@ class Dispatcher:
             with suppress(HetpsError):
                 prepared = self._prepare(digest(typical), call, expected)
         if typical and prepared:
-            if call.axes == (0, 0) and not prepared.task.gpu:
+            if call.axes == (0, 0) and not call.counts and not prepared.task.gpu:
                 self._remember(kind, typical, prepared)
             done, result, call = self._carry_out(prepared, call, source, target)
         elif not opened:
@@ -202,13 +270,13 @@ class Dispatcher:
             done, result, call = self._carry_out(prepared, call, source, target)
         if result is None or out is not None:
             return None if result is None else out
-        return as_tensor(result) if x is None and calls and calls[root].tensor else like(x, result)
+        return put_in(calls[root].container, result) if x is None and calls else like(x, result)
 
-    def insist(self, call: Call, name: str) -> None:
+    def insist(self, call: Call, name: str, opened: bool = False) -> None:
         """Raises on every rank unless all made this call, and without a problem."""
         self.take_turn()
         opening = UNSURE if call.problem else digest(call)
-        if self.guard(name, self.handshake.meet, opening) and not call.problem:
+        if not opened and self.guard(name, self.handshake.meet, opening) and not call.problem:
             return
         calls = self.share(name, call, Call)
         if call.problem and all(each.problem == call.problem for each in calls):
@@ -255,6 +323,7 @@ class Dispatcher:
         self._cut_short = True
         self.close_group()  # Or NCCL's kernels would hold the stream for ever.
         self.shortcut = self._fastest = self.call
+        self.mailbox.retire()
         if isinstance(error, PeerTimeoutError):
             raise PeerTimeoutError(f"in {name}, {error}") from None
         if isinstance(error, MemoryError):
@@ -290,7 +359,7 @@ class Dispatcher:
             try:
                 if prepared.result and target is None:
                     target = home.empty(prepared.result.shape, task.dtype)
-                operands = Operands(task, call.axes, source, target, device)
+                operands = Operands(task, call, source, target, device)
             except MemoryError as error:
                 self.guard(call.name, self.handshake.meet, UNSURE)
                 return False, None, Call(call.name, problem=_no_memory(error))
@@ -304,9 +373,15 @@ class Dispatcher:
         opening, task, _, choice = prepared
         if choice.backend is self.handshake:  # The data rides along with the digests.
             return self.handshake.direct(opening, task, x, out)
+        if self.group.engine and (operation := self._lowered(prepared, x, out)):
+            return self.group.engine.run(operation, x, out, opening)
         if agreed := self.handshake.meet(opening):
             self.transport.loop.run(choice.run(x, out))
         return agreed
+
+    def _lowered(self, prepared: _Prepared, x: Array, out: Array) -> bytes | None:
+        algorithm, backend, _ = prepared.choice
+        return backend.lower(algorithm, prepared.task, overlap(x, out))
 
     def _all_gather(self, name: str, message: bytes, width: int) -> list[bytes]:
         mine = np.frombuffer(message[:width].ljust(width), np.uint8)
@@ -325,7 +400,8 @@ class Dispatcher:
         bands = self.group.table(gpu=False).get(task.collective.name, ())
         others = (band.from_bytes for band in bands if band.algorithm != DIRECT)
         # Up to this size "auto" is sure to mean "direct", which the C extension runs by itself.
-        if call.algorithm == "auto" and (most := min(others, default=_ANY_SIZE) - 1) >= 0:
+        most = min(min(others, default=ANY_SIZE) - 1, self.handshake.most_bytes(task))
+        if call.algorithm == "auto" and most >= 0 and not task.collective.is_scan:
             self.handshake.learn(call, task, most)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from hetps._comm.algorithms.reductions import reduction
 from hetps._comm.call import Call
 from hetps._comm.dispatcher import Dispatcher
-from hetps._comm.operands import builtin, form_of, like, view_out
+from hetps._comm.operands import builtin, form_of, like, op_name, view_out
 from hetps._core.devices import Array, Device, device_of, overlapping_pairs, view, view_key
 from hetps._core.errors import HetpsError
 
@@ -22,7 +22,7 @@ def all_reduce_many(
 ) -> Any:
     """Implements `Communicator.all_reduce_many`. `reduce(x, out)` all-reduces one bucket."""
     dispatcher.take_turn()  # An earlier call may still be writing the inputs.
-    op, bucket_bytes = builtin(op), builtin(bucket_bytes)
+    op, bucket_bytes = op_name(op), builtin(bucket_bytes)
     try:
         keys, sources, targets = _views(arrays, op, out)
         if not isinstance(bucket_bytes, int) or bucket_bytes < 0:

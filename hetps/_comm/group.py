@@ -13,11 +13,14 @@ from hetps._comm.algorithms.registry import DIRECT, MPI, NCCL
 from hetps._comm.algorithms.task import Task
 from hetps._comm.backends.base import Backend, Operation, Unavailable
 from hetps._comm.backends.gpus import GpuContext
-from hetps._comm.backends.handshake import Handshake
+from hetps._comm.backends.handshake import Handshake, MessageHandshake
 from hetps._comm.backends.mpi import MpiBackend
+from hetps._comm.backends.native import NativeEngine
 from hetps._comm.backends.plans import GPU_SLICE, TYPICAL_SLICE, PlanBackend
-from hetps._comm.backends.shared_memory import best_handshake
+from hetps._comm.backends.shared_memory import SharedMemoryHandshake, can_use_boxes, map_boxes
 from hetps._comm.transport.base import Transport
+from hetps._comm.transport.channel import share
+from hetps._comm.transport.endpoint import has_extension
 from hetps._comm.transport.subgroup import SubgroupTransport
 from hetps._core.devices import Array, device_of, to_host
 from hetps._core.errors import HetpsError
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _SMALL_BYTES = 64 << 10  # Below this the number of hops counts for more than the bytes.
-_FOR_LATENCY = {"all_reduce": "doubling", "reduce_scatter": "halving", "all_gather": "doubling"}
+_FOR_LATENCY = ("doubling", "halving", "tree")
 _NOT_CONNECTED = Unavailable("this group has only hetps's own algorithms")
 _NO_GPUS = Unavailable("NCCL takes only GPU buffers; move the arrays to a GPU")
 
@@ -53,6 +56,7 @@ class ProcessGroup:
         numbers = {host: number for number, host in enumerate(dict.fromkeys(transport.hosts))}
         self.team = Team(self.rank, self.size, 0, tuple(numbers[h] for h in transport.hosts))
         self.handshake: Handshake | None = None
+        self.engine: NativeEngine | None = None
         self.gpus: GpuContext | None = None
         self.tuning: tuning.Tuning = {}
         self.plans = PlanBackend(transport, slice_bytes)
@@ -66,12 +70,27 @@ class ProcessGroup:
         `comm` has the same ranks as the group. `concurrent` says that the loop's other tasks must
         go on while a collective waits.
         """
-        self.handshake = self.transport.loop.run(best_handshake(self.transport, concurrent))
+        self.handshake = self.transport.loop.run(self._best_handshake(concurrent))
+        if isinstance(self.handshake, NativeEngine):
+            self.engine = self.plans.engine = self.handshake
         self._backends[DIRECT] = self.handshake
         self._backends[MPI] = MpiBackend(self.transport, comm, concurrent)
         self.tuning = tuned
         self.table(gpu=False)  # Refuses a bad file now, on every rank.
         return self.handshake
+
+    async def _best_handshake(self, concurrent: bool) -> Handshake:
+        """The fastest kind that every rank can use."""
+        transport, native = self.transport, self.transport.native()
+        if self.size > 1 and not any(self.team.hosts):
+            vote = (can_use_boxes(), has_extension(), native.single_copy)
+            votes = await share(transport, vote, tuple[bool, bool, bool])
+            in_boxes, in_c, single_copy = map(all, zip(*votes, strict=True))
+            if in_boxes and (memory := await map_boxes(transport)):
+                boxes = SharedMemoryHandshake(transport, memory)
+                return NativeEngine(transport, boxes, single_copy, concurrent) if in_c else boxes
+        messages = MessageHandshake(transport, self.team)
+        return NativeEngine(transport, messages, False, concurrent) if native.endpoint else messages
 
     def use_gpus(self, gpus: GpuContext) -> None:
         """Lets the group take GPU buffers, and adds NCCL if `gpus` has it."""
@@ -91,6 +110,8 @@ class ProcessGroup:
     def close(self, abort: bool = False) -> None:
         """Call on every rank, for its groups in one order. With `abort` it waits for nobody."""
         self._backends[NCCL].close(abort)
+        if self.engine:
+            self.engine.stop()
 
     async def run(
         self,
@@ -100,7 +121,7 @@ class ProcessGroup:
         lengths: Sequence[int] | None = None,
         algorithm: str = "auto",
     ) -> str:
-        """Runs a collective on flat arrays, and returns the name of the algorithm that it took.
+        """Runs a collective on flat arrays, and returns the algorithm in whose order it summed.
 
         A reduction is a sum, and the root is rank 0. `lengths` are those of the chunks, for a
         collective that has several.
@@ -117,7 +138,7 @@ class ProcessGroup:
             out[...] = device_of(out).put(staged)
         else:
             await run(x, out)
-        return algorithm
+        return backend.sums_like if isinstance(backend, Handshake) else algorithm
 
     async def reduce_step_gather(
         self, values: Array, step: Callable[[slice], Awaitable[object]], algorithm: str = "auto"
@@ -143,7 +164,8 @@ class ProcessGroup:
 
     def choose(self, task: Task, asked: str) -> Choice:
         """Resolves a name. "auto" is the tuned algorithm, else NCCL, else a rule of thumb."""
-        name = (self._tuned(task) or NCCL) if asked == "auto" else asked
+        usual = self._by_rule(task) if task.collective.is_scan else NCCL
+        name = (self._tuned(task) or usual) if asked == "auto" else asked
         obstacle = (backend := self._backend(name, task)).obstacle(task)
         if obstacle and asked == NCCL:
             raise HetpsError(f"{obstacle}. Or use the algorithm 'auto' or 'ring'.")
@@ -155,7 +177,7 @@ class ProcessGroup:
 
     def tuning_key(self, gpu: bool) -> str:
         """The name of this group's entry in the tuning file."""
-        means = "GPUs" if gpu else self.handshake.description if self.handshake else "MPI messages"
+        means = "GPUs" if gpu else self.handshake.means if self.handshake else "MPI messages"
         return tuning.cluster_key(self.transport.hosts, means)
 
     def table(self, gpu: bool) -> tuning.Table:
@@ -167,17 +189,15 @@ class ProcessGroup:
         return next((band.algorithm for band in bands if band.from_bytes <= task.nbytes), None)
 
     def _by_rule(self, task: Task) -> str:
-        name, hosts = task.collective.name, len(set(self.team.hosts))
-        if self.handshake and not task.gpu:
-            fits = task.longest * task.dtype.itemsize <= self.handshake.capacity
-            if fits or self.handshake.shares_memory:
-                return DIRECT
-        nested = 1 < hosts < self.size
+        known = registry.names(task.collective)
+        rides = self.handshake and not task.gpu and task.nbytes <= self.handshake.most_bytes(task)
+        if rides and DIRECT in known:
+            return DIRECT
+        nested = 1 < len(set(self.team.hosts)) < self.size
         if task.nbytes < _SMALL_BYTES:
-            preferred = ["two-level-tree"] * nested + [_FOR_LATENCY.get(name, "tree")]
+            preferred = ["two-level-tree"] * nested + [*_FOR_LATENCY]
         else:
             preferred = ["two-level"] * nested + ["ring", "server"]
-        known = registry.names(task.collective)
         return next(each for each in [*preferred, "pairwise"] if each in known)
 
     def _backend(self, name: str, task: Task) -> Backend:

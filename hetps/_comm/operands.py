@@ -1,6 +1,7 @@
 """Checks a rank's own arguments, and brings any array into the flat form that algorithms take."""
 
 import numbers
+import sys
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,14 @@ from hetps._comm.algorithms import registry
 from hetps._comm.algorithms.collective import COLLECTIVES, Distribution, Team
 from hetps._comm.algorithms.reductions import reduction
 from hetps._comm.algorithms.task import Task
-from hetps._comm.call import ArraySpec, Axes, Call
+from hetps._comm.call import ArraySpec, Call, Container, Shape, cuts
 from hetps._core import devices
 from hetps._core.devices import HOST, Array, Device, as_tensor, device_of, is_tensor, on_gpu, view
 from hetps._core.errors import HetpsError, suggest
-from hetps._core.ranges import split_evenly
+
+NUMBERS = (bool, int, float, complex)
+_MPI_OPS = ("SUM", "PROD", "MIN", "MAX", "LOR", "LAND", "LXOR", "BOR", "BAND", "BXOR")
+_INTEGER_LIMIT = 2**63
 
 
 def checked_rank(rank: object, size: int) -> int:
@@ -27,6 +31,36 @@ def builtin(value: Any) -> Any:
     if isinstance(value, str):
         return str.__str__(value)
     return value.item() if isinstance(value, np.generic) else value
+
+
+def op_name(op: Any) -> Any:
+    """hetps's name for an op that has another. Anything else is returned as it is."""
+    if (mpi := sys.modules.get("mpi4py.MPI")) and isinstance(op, mpi.Op):
+        return next((name.lower() for name in _MPI_OPS if op == getattr(mpi, name)), op)
+    op = builtin(op)
+    return "mean" if isinstance(op, str) and op == "avg" else op
+
+
+def container_of(x: object) -> Container:
+    if type(x) in NUMBERS:
+        return Container.NUMBER
+    return Container.TENSOR if is_tensor(x) else Container.ARRAY
+
+
+def readable_view(x: Any, op: object = None, ranks: int = 1) -> Array:
+    """The values of an array, a tensor or a Python number, for a reduction by `op` or for none."""
+    if type(x) not in NUMBERS:
+        return view(x)
+    if isinstance(x, bool) and op in ("sum", "prod"):
+        x = int(x)  # As Python adds them. NumPy's sum of booleans is their "or".
+    if type(x) is int:
+        worst = abs(x) * ranks if op == "sum" else abs(x) ** min(ranks, 64) if op == "prod" else x
+        if not -_INTEGER_LIMIT <= worst < _INTEGER_LIMIT:
+            raise HetpsError(
+                "a Python integer travels as 64 bits, which the result might overflow; pass a "
+                "float, or a NumPy integer if it may wrap around"
+            )
+    return np.array(x)
 
 
 def writable_view(out: Any) -> Array:
@@ -59,18 +93,18 @@ def describe(given: Call, team: Team, x: Any, out: Any) -> tuple[Call, Array | N
 
     A bad argument goes in the call's `problem` and is not raised, since all ranks must hear of it.
     """
-    collective, op, algorithm = COLLECTIVES[given.name], builtin(given.op), builtin(given.algorithm)
-    axes = given.axes
+    collective, op, algorithm = COLLECTIVES[given.name], op_name(given.op), builtin(given.algorithm)
+    axes, counts = given.axes, None
     try:
         root = checked_rank(given.root, team.size)
         if algorithm != "auto" and algorithm not in (known := registry.names(collective, gpu=True)):
             advice = suggest(algorithm, ["auto", *known])
             raise HetpsError(f"{collective.name} has no algorithm {algorithm!r}. {advice}")
-        bystander = team.rank != root
-        needs_no_x = bystander and collective.has is Distribution.ALL_ON_ROOT
-        gets_nothing = bystander and collective.wants is Distribution.ALL_ON_ROOT
-        source = None if x is None and needs_no_x else view(x)
-        target = None if out is None or gets_nothing else writable_view(out)
+        gives, gets = (
+            each.of(team._replace(root=root), 1) for each in (collective.has, collective.wants)
+        )
+        source = None if x is None and not gives else readable_view(x, op, team.size)
+        target = None if out is None or not gets else writable_view(out)
         if len({device_of(array) for array in (source, target) if array is not None}) > 1:
             raise HetpsError("x and out are on different devices; pass an out on x's, or none")
         if source is not None:
@@ -78,10 +112,13 @@ def describe(given: Call, team: Team, x: Any, out: Any) -> tuple[Call, Array | N
                 reduction(op, source.dtype)
             if collective.chunks(team.size):
                 axes = _checked_axis(axes[0], source), _checked_axis(axes[1], source)
+        if given.counts is not None:
+            rows = None if source is None else source.shape[axes[0]]
+            counts = _checked_counts(given.counts, team.size, rows)
     except HetpsError as problem:
         return Call(collective.name, problem=str(problem)), None, None
     x_form, out_form = (None if array is None else form_of(array) for array in (source, target))
-    call = Call(given.name, op, root, algorithm, axes, x_form, out_form, is_tensor(x))
+    call = Call(given.name, op, root, algorithm, axes, x_form, out_form, counts, container_of(x))
     return call, source, target
 
 
@@ -92,14 +129,28 @@ def _checked_axis(axis: object, x: Array) -> int:
     return int(axis) % x.ndim
 
 
+def _checked_counts(given: Any, ranks: int, rows: int | None) -> Shape:
+    listed = given.tolist() if hasattr(given, "tolist") else given
+    counts = tuple(map(builtin, listed)) if isinstance(listed, list | tuple | range) else ()
+    if len(counts) != ranks or not all(type(count) is int and count >= 0 for count in counts):
+        raise HetpsError(
+            f"counts must be {ranks} whole numbers from 0 up, one for each rank, not {given!r}"
+        )
+    if rows not in (None, sum(counts)):
+        raise HetpsError(
+            f"the counts add up to {sum(counts)}, but the array has {rows} rows to split"
+        )
+    return counts
+
+
 class Operands:
     """`x` and `out` as flat, contiguous arrays, copied only where their form requires it."""
 
     def __init__(
-        self, task: Task, axes: Axes, source: Array | None, target: Array | None, device: Device
+        self, task: Task, call: Call, source: Array | None, target: Array | None, device: Device
     ) -> None:
         """`device` is where the algorithm runs: that of the arrays, or the host."""
-        nothing = device.empty(0, task.dtype)
+        nothing, axes = device.empty(0, task.dtype), call.axes
         if source is None or not task.collective.has.of(task.team, 1):
             source = nothing
         source = devices.to_host(source) if device is HOST else source
@@ -107,8 +158,8 @@ class Operands:
         if axes != (0, 0):
             # Pieces travel with the axis to join them on first, so that they line up on arrival.
             self._target = np.moveaxis(self._target, axes[1], 0)
-            cuts = split_evenly(source.shape[axes[0]], task.team.size)
-            pieces = [source[(*[slice(None)] * axes[0], cut)] for cut in cuts]
+            rows = cuts(source.shape[axes[0]], task.team.size, call.counts)
+            pieces = [source[(*[slice(None)] * axes[0], cut)] for cut in rows]
             source = np.concatenate(
                 [np.moveaxis(piece, axes[1], 0).reshape(-1) for piece in pieces], dtype=task.dtype
             )
@@ -161,6 +212,12 @@ def _is_plain(array: Array) -> bool:
 
 def like(original: object, result: Array) -> Any:
     """`result` as the kind of array that the user passed."""
-    if is_tensor(original):
+    return (
+        result[()] if isinstance(original, np.generic) else put_in(container_of(original), result)
+    )
+
+
+def put_in(container: Container, result: Array) -> Any:
+    if container is Container.TENSOR:
         return as_tensor(result)
-    return result[()] if isinstance(original, np.generic) else result
+    return result.item() if container is Container.NUMBER else result

@@ -17,6 +17,8 @@ WORLD = MPI.COMM_WORLD
 
 @pytest.fixture(autouse=True)
 def without_the_garbage_collector():
+    gc.collect()
+    hetps.init().split(None)  # Frees what earlier tests have dropped.
     gc.disable()
     yield
     gc.enable()
@@ -54,14 +56,14 @@ def test_a_communicator_is_freed_once_every_rank_has_dropped_it(comm):
         part.send(np.arange(500_000), 1)
     if comm.rank != 1:
         del part
-        assert mappings() == before
+        assert mappings() <= before + 1  # Its queues may still hold messages.
     comm.split(None)
     assert of_mpi != MPI.COMM_NULL
     if comm.rank == 1:
         assert (part.recv(0) == np.arange(500_000)).all()
         del part
     comm.split(None)
-    assert of_mpi == MPI.COMM_NULL
+    assert (of_mpi, mappings()) == (MPI.COMM_NULL, before)
 
 
 @pytest.mark.parametrize("closes", [True, False])

@@ -96,18 +96,12 @@ def test_a_timeout_names_the_absent_rank_its_host_and_the_call(make_comm, call):
     MPI.COMM_WORLD.Barrier()
     if comm.rank != 1:
         host = "host1" if "messages" in repr(comm) else socket.gethostname()
-        expected = rf"in {call}, rank \d waited 0.5 s for .*rank 1 on {host}"
+        expected = rf"in {call}, rank \d waited 0.5 s for rank 1 on {host}\. "
         with pytest.raises(hetps.PeerTimeoutError, match=expected):
             getattr(comm, call)(*arguments)
         with pytest.raises(hetps.HetpsError, match="cannot be used"):
             comm.all_reduce(np.ones(9))
-    elif call != "recv":
-        # Takes the others' messages, so that MPI has nothing left to complain of at exit.
-        MPI.COMM_WORLD.Barrier()
-        getattr(comm, call)(*arguments)
-        return
-    if call != "recv":
-        MPI.COMM_WORLD.Barrier()
+    MPI.COMM_WORLD.Barrier()
 
 
 def test_init_returns_one_communicator_and_checks_its_timeout():

@@ -3,23 +3,23 @@
 import argparse
 
 from hetps._bench.tune import bands, race
+from hetps._bench.workload import TUNABLE
 from hetps._cli.bench.cases import cases
 from hetps._cli.bench.output import say
 from hetps._comm import tuning
-from hetps._comm.algorithms.collective import COLLECTIVES
 from hetps._comm.communicator import Communicator
 from hetps._core.devices import Device
 from hetps._core.errors import InputError
 
 
 def _names(args: argparse.Namespace) -> list[str]:
-    return [args.collective] if args.collective else list(COLLECTIVES)
+    return [args.collective] if args.collective else list(TUNABLE)
 
 
 def check(args: argparse.Namespace, ranks: int) -> None:
-    if not set(_names(args)) <= set(COLLECTIVES):
+    if not set(_names(args)) <= set(TUNABLE):
         raise InputError(
-            f"{args.collective} has nothing to tune. Choose from: {', '.join(COLLECTIVES)}."
+            f"{args.collective} has nothing to tune. Choose from: {', '.join(TUNABLE)}."
         )
     if "all" in (args.op, args.datatype, args.root) or args.json:
         raise InputError(

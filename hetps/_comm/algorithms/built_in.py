@@ -1,11 +1,23 @@
 """The built-in algorithms, each a pure function from a team to one rank's plan."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from hetps._comm.algorithms.collective import Team
-from hetps._comm.algorithms.patterns import Chunks, backwards, chain, doubling, ring, star, tree
+from hetps._comm.algorithms.patterns import (
+    Chunks,
+    backwards,
+    butterfly,
+    chain,
+    doubling,
+    prefixes,
+    ring,
+    star,
+    tree,
+)
 from hetps._comm.algorithms.plan import Algorithm, Plan, Step, Verb
+
+HANDSHAKE_PLAN = "two-level-doubling"
 
 
 def _by_host(team: Team) -> list[list[int]]:
@@ -85,15 +97,23 @@ def doubling_all_gather(team: Team) -> Plan:
 
 
 def doubling_all_reduce(team: Team) -> Plan:
-    """Pairs swap their whole sums, log2(n) times. Ranks beyond a power of two use a proxy."""
-    me, power = team.rank, 1 << (team.size.bit_length() - 1)
-    proxy = star(me, me % power, range(me % power, team.size, power), _everything)
-    swaps = [
-        step
-        for bit in range(power.bit_length() - 1 if me < power else 0)
-        for step in (Step("send", 0, me ^ 1 << bit), Step("reduce", 0, me ^ 1 << bit))
-    ]
-    return Plan(1, [*backwards(proxy), *swaps, *proxy])
+    return Plan(1, butterfly(team.rank, range(team.size), [0]))
+
+
+def two_level_doubling_all_reduce(team: Team) -> Plan:
+    """Up a tree in each host, by doubling between their leaders, and down: the handshake's plan."""
+    inside = list(tree(team.rank, _local_ranks(team), _everything))
+    between = butterfly(team.rank, [group[0] for group in _by_host(team)], [0])
+    return Plan(1, [*backwards(inside), *between, *inside])
+
+
+def ring_scan(team: Team, first: int = 0) -> Plan:
+    """Among the ranks from `first` on. The chain that collects at the last leaves each its sum."""
+    return Plan(1, backwards(chain(team.rank, range(first, team.size)[::-1], [0])))
+
+
+def doubling_scan(team: Team, first: int = 0) -> Plan:
+    return Plan(1, prefixes(team.rank, range(first, team.size)))
 
 
 def pairwise_all_to_all(team: Team) -> Plan:
@@ -167,6 +187,16 @@ def _there_and_back(spread: Algorithm) -> Algorithm:
     return all_reduce
 
 
+def _exclusive(scan: Callable[[Team, int], Plan]) -> Algorithm:
+    """Every rank passes its input to the next, and the ranks that got one scan those."""
+
+    def exscan(team: Team) -> Plan:
+        shift = _sends_first(chain(team.rank, range(team.size), [0]))
+        return Plan(1, [*shift, *scan(team, 1).steps])
+
+    return exscan
+
+
 def _whole(algorithm: Algorithm) -> Algorithm:
     def unsliced(team: Team) -> Plan:
         plan = algorithm(team)
@@ -193,6 +223,7 @@ ALGORITHMS: dict[str, dict[str, Algorithm]] = {
         "halving-doubling": _there_and_back(doubling_all_gather),
         "two-level": two_level_all_reduce,
         "two-level-tree": partial(two_level_all_reduce, by_tree=True),
+        HANDSHAKE_PLAN: two_level_doubling_all_reduce,
     },
     "reduce": {name: _backwards(spread) for name, spread in _BROADCASTS.items()},
     "reduce_scatter": {
@@ -209,6 +240,8 @@ ALGORITHMS: dict[str, dict[str, Algorithm]] = {
         "two-level": two_level_all_gather,
     },
     "all_to_all": {"pairwise": pairwise_all_to_all},
+    "scan": {"ring": ring_scan, "doubling": doubling_scan},
+    "exscan": {"ring": _exclusive(ring_scan), "doubling": _exclusive(doubling_scan)},
 }
 for _named in ALGORITHMS.values():
     if "ring" in _named:

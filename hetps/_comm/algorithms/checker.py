@@ -85,13 +85,16 @@ class _SymbolicRun:
         for (sender, _), unread in self._messages.items():
             if unread:
                 raise _Flaw(f"nobody receives rank {sender}'s {unread[0][0]}")
-        orderings: dict[int, int] = {}
+        orderings: dict[tuple[int, int], int] = {}
         for rank, team in enumerate(self._teams):
             for chunk in self._collective.wants.of(team, self._chunks):
                 value = self._values[rank].get(chunk, _Value(frozenset(), 0))
-                if missing := sorted(self._sources[chunk] - value.ranks):
+                ranks = self._collective.contributors(team)
+                if missing := sorted(n for n in self._sources[chunk] - value.ranks if n < ranks):
                     raise _Flaw(f"rank {rank} ends without chunk {chunk} of ranks {missing}")
-                if orderings.setdefault(chunk, value.ordering) != value.ordering:
+                if later := sorted(n for n in value.ranks if n >= ranks):
+                    raise _Flaw(f"rank {rank} must not end with chunk {chunk} of ranks {later}")
+                if orderings.setdefault((chunk, ranks), value.ordering) != value.ordering:
                     raise _Flaw(
                         f"ranks reduce chunk {chunk} in different orders, so bits will differ"
                     )

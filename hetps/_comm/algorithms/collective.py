@@ -27,6 +27,7 @@ class Distribution(Enum):
 
     ALL = auto()
     ALL_ON_ROOT = auto()
+    ALL_BUT_ON_FIRST = auto()
     OWN = auto()
     """Chunk number `rank`."""
     ROW = auto()
@@ -43,6 +44,8 @@ class Distribution(Enum):
                 return range(rank * size, (rank + 1) * size)
             case Distribution.COLUMN:
                 return range(rank, size * size, size)
+            case Distribution.ALL_BUT_ON_FIRST:
+                return range(chunks if rank else 0)
         return range(chunks if self is Distribution.ALL or rank == team.root else 0)
 
 
@@ -54,6 +57,11 @@ class Collective:
     has: Distribution
     wants: Distribution
     reduces: bool = False
+    is_scan: bool = False
+
+    def contributors(self, team: Team) -> int:
+        """How many ranks, from rank 0 on, may have a part in this rank's result."""
+        return team.rank + (self.wants is Distribution.ALL) if self.is_scan else team.size
 
     @property
     def rooted(self) -> bool:
@@ -75,6 +83,8 @@ KINDS = (
     Collective("gather", Distribution.OWN, Distribution.ALL_ON_ROOT),
     Collective("all_gather", Distribution.OWN, Distribution.ALL),
     Collective("all_to_all", Distribution.ROW, Distribution.COLUMN),
+    Collective("scan", Distribution.ALL, Distribution.ALL, reduces=True, is_scan=True),
+    Collective("exscan", Distribution.ALL, Distribution.ALL_BUT_ON_FIRST, True, is_scan=True),
 )
 """The C extension knows a collective by its index here."""
 COLLECTIVES = {collective.name: collective for collective in KINDS}

@@ -43,6 +43,30 @@ def doubling(me: int, members: Sequence[int], owned: Callable[[int], Chunks]) ->
             yield Step("receive", _joined(owned, theirs), turned[distance])
 
 
+def butterfly(me: int, members: Sequence[int], chunks: Chunks) -> Iterator[Step]:
+    """An all-reduce by recursive doubling: pairs swap their sums, log2(n) times.
+
+    Members beyond a power of two hand their values to another, and get the result from it.
+    """
+    if me in members:
+        at, power = members.index(me), 1 << (len(members).bit_length() - 1)
+        proxy = list(star(me, members[at % power], members[at % power :: power], lambda _: chunks))
+        yield from backwards(proxy)
+        for distance in _powers_of_two_below(power if at < power else 1):
+            yield Step("send", chunks, members[at ^ distance])
+            yield Step("reduce", chunks, members[at ^ distance])
+        yield from proxy
+
+
+def prefixes(me: int, members: Sequence[int]) -> Iterator[Step]:
+    """Hillis and Steele's scan: in each hop, all pass their sums twice as far ahead."""
+    for distance in _powers_of_two_below(len(members)) if me in members else ():
+        if (at := members.index(me)) + distance < len(members):
+            yield Step("send", 0, members[at + distance])
+        if at >= distance:
+            yield Step("reduce", 0, members[at - distance])
+
+
 def chain(me: int, members: Sequence[int], chunks: Chunks) -> Iterator[Step]:
     """From the first member along all the others."""
     if me in members:

@@ -49,6 +49,8 @@ def register_algorithm(
 def names(collective: Collective, built_in: bool = False, gpu: bool = False) -> list[str]:
     """The names of a collective's algorithms. `built_in` omits users', and `gpu` adds NCCL."""
     added = (name for of, name in _registered if of == collective.name and not built_in)
+    if collective.is_scan:
+        return [*ALGORITHMS[collective.name], *added]
     return [DIRECT, *ALGORITHMS[collective.name], *added, MPI, *[NCCL] * gpu]
 
 

@@ -36,6 +36,15 @@ class Task:
     def longest(self) -> int:
         return max(self.lengths)
 
+    @property
+    def wire_dtype(self) -> np.dtype[Any]:
+        """What messages carry: partial results are not rounded to a 16-bit dtype."""
+        return self.reduction.dtype if self.reduction else self.dtype
+
+    @property
+    def contributors(self) -> int:
+        return self.collective.contributors(self.team)
+
     def cut_into(self, chunks: int) -> tuple[int, ...]:
         """The lengths of the chunks, for a plan that has this many."""
         if chunks == len(self.lengths):
@@ -61,6 +70,16 @@ class Task:
         peers = (self.team._replace(rank=rank) for rank in range(self.team.size))
         theirs = ((wants.of(peer, chunks), has.of(peer, chunks)) for peer in peers)
         return [(common(in_x, wanted), common(in_out, held)) for wanted, held in theirs]
+
+    @cached_property
+    def places(self) -> list[slice]:
+        """Where x lies among all of the chunks, laid end to end; and then each piece of out."""
+        edges, chunks = [*accumulate(self.lengths, initial=0)], len(self.lengths)
+        has, wants = (
+            each.of(self.team, chunks) for each in (self.collective.has, self.collective.wants)
+        )
+        pieces = [wants] if wants.step == 1 else [range(c, c + 1) for c in wants]
+        return [slice(edges[run.start], edges[run.stop]) for run in (has, *pieces)]
 
     def routes_from(self, start: int, width: int) -> list[tuple[slice, slice]]:
         """Of each route, at most `width` elements from `start` on."""

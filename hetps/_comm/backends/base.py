@@ -33,6 +33,10 @@ class Backend(ABC):
     def prepare(self, algorithm: str, task: Task) -> Operation:
         """Does all that needs neither the arrays nor the other ranks."""
 
+    def lower(self, algorithm: str, task: Task, in_place: bool) -> bytes | None:
+        """The task as an operation that the C extension can run by itself, if it is one."""
+        return None
+
     def close(self, abort: bool) -> None:  # noqa: B027
         """Frees what it holds. Every rank calls it; with `abort`, it waits for none of them."""
 

@@ -1,4 +1,4 @@
-"""The one loop that runs every plan.
+"""Runs any plan, in Python: on GPUs, in simulations, and as the reference for the C extension.
 
 Long chunks are cut into slices, and the plan runs once per slice. A few slices are under way at
 once, each in its own lane, so that one lane's message is on the wire while another's is reduced:
@@ -26,6 +26,12 @@ LONGEST_SLICE = 2 << 20
 _POOLED_BYTES = range(64 << 10, LONGEST_SLICE + 1)
 
 
+def slice_width(plan: Plan, task: Task, slice_bytes: int) -> int:
+    """The elements of each chunk that go through the plan at one time."""
+    longest = max(task.cut_into(plan.chunks))
+    return max(1, slice_bytes // task.wire_dtype.itemsize if plan.pipelined else longest)
+
+
 async def execute(
     plan: Plan, task: Task, transport: Transport, x: Array, out: Array, slice_bytes: int
 ) -> None:
@@ -34,10 +40,8 @@ async def execute(
     inputs = {c: x[span] for c, span in task.spans(task.collective.has, lengths).items()}
     results = {c: out[span] for c, span in task.spans(task.collective.wants, lengths).items()}
     in_place = inputs.keys() & results.keys() if overlap(x, out) else set()
-    dtype = task.reduction.dtype if task.reduction else task.dtype
-    longest, device = max(lengths), device_of(out)
-    width = max(1, slice_bytes // dtype.itemsize if plan.pipelined else longest)
-    starts = range(0, longest, width)
+    dtype, device, width = task.wire_dtype, device_of(out), slice_width(plan, task, slice_bytes)
+    starts = range(0, max(lengths), width)
 
     async def run_lane(lane: int) -> None:
         tag = PLAN.tag(lane)
@@ -75,7 +79,7 @@ class _Slice:
     _reading_home: dict[int, list[Future[None]]] = field(default_factory=dict)
 
     async def run(self, plan: Plan) -> None:
-        for step, spent in zip(plan.steps, _last_uses(plan), strict=True):
+        for step, spent in zip(plan.steps, last_uses(plan), strict=True):
             if step.verb == "send":
                 self._send(step.chunks, step.peer)
             else:
@@ -90,7 +94,7 @@ class _Slice:
         await wait_all(self._sends)
         for chunk, home in self.homes.items():
             if self.task.reduction:
-                self.task.reduction.finish(self._value(chunk), self.task.team.size, home)
+                self.task.reduction.finish(self._value(chunk), self.task.contributors, home)
             elif self.values[chunk] is not home:
                 home[...] = self.values[chunk]
 
@@ -135,7 +139,7 @@ class _Slice:
 
 
 @functools.lru_cache(maxsize=256)
-def _last_uses(plan: Plan) -> list[list[int]]:
+def last_uses(plan: Plan) -> list[list[int]]:
     """For each step, the chunks that no later step names."""
     last = {chunk: n for n, step in enumerate(plan.steps) for chunk in step.chunks}
     return [[c for c in step.chunks if last[c] == n] for n, step in enumerate(plan.steps)]

@@ -5,13 +5,15 @@ import time
 import numpy as np
 
 from hetps._comm.algorithms import registry
+from hetps._comm.algorithms.plan import Plan
 from hetps._comm.algorithms.task import Task
 from hetps._comm.backends.base import Backend, Operation
 from hetps._comm.backends.executor import LONGEST_SLICE, execute
+from hetps._comm.backends.native import NativeEngine
 from hetps._comm.transport.base import PROBE, Transport
 from hetps._comm.transport.channel import share
-from hetps._comm.transport.loop import wait_all
-from hetps._core.devices import Array
+from hetps._comm.transport.loop import run_blocking, wait_all
+from hetps._core.devices import Array, overlap
 
 # A little under a power of two, so that with its header a slice is within an MPI's eager limit.
 _HEADER_BYTES = 1 << 10
@@ -33,16 +35,35 @@ class PlanBackend(Backend):
         self, transport: Transport, slice_bytes: int | None, order: tuple[int, ...] = ()
     ) -> None:
         self._transport, self.slice_bytes, self._order = transport, slice_bytes, order
+        self.engine: NativeEngine | None = None
+        """Runs the plans that it can, in place of the Python executor."""
 
     def prepare(self, algorithm: str, task: Task) -> Operation:
-        plan = registry.plan_for(task.collective, algorithm, task.team._replace(order=self._order))
-        is_short = task.longest * task.dtype.itemsize <= _SHORTEST_SLICE
+        plan = self._plan(algorithm, task)
 
         async def run(x: Array, out: Array) -> None:
-            width = self.slice_bytes or (LONGEST_SLICE if is_short else await self.measure())
-            await execute(plan, task, self._transport, x, out, width)
+            width = self._slice_for(task) or await self.measure()
+            engine = self.engine
+            if engine and (operation := engine.lower_plan(plan, task, width, overlap(x, out))):
+                await run_blocking(lambda: engine.run(operation, x, out))
+            else:
+                await execute(plan, task, self._transport, x, out, width)
 
         return run
+
+    def lower(self, algorithm: str, task: Task, in_place: bool) -> bytes | None:
+        if self.engine and (width := self._slice_for(task)):
+            return self.engine.lower_plan(self._plan(algorithm, task), task, width, in_place)
+        return None
+
+    def _plan(self, algorithm: str, task: Task) -> Plan:
+        team = task.team._replace(order=self._order) if self._order else task.team
+        return registry.plan_for(task.collective, algorithm, team)
+
+    def _slice_for(self, task: Task) -> int | None:
+        """None if the task is long, and the links have yet to be measured."""
+        is_short = task.longest * task.dtype.itemsize <= _SHORTEST_SLICE
+        return self.slice_bytes or (LONGEST_SLICE if is_short else None)
 
     async def measure(self) -> int:
         """Sets the slice to what the slowest link carries in about half a millisecond.

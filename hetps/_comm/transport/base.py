@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
-import numpy as np
-
-from hetps._comm.transport.loop import Future, Loop, wait_all
+from hetps._comm.transport.loop import Future, Loop
 from hetps._core.devices import Array
+
+if TYPE_CHECKING:
+    from hetps._comm._native import Endpoint
 
 # A wait lets other ranks have the core for `YIELD_SECONDS`, and then sleeps between polls: fair
 # on shared cores, and nearly idle when long.
@@ -28,7 +29,7 @@ class Topic:
     the order in which a rank imports its modules.
     """
 
-    COUNT = 20
+    COUNT = 24
     _taken: ClassVar[set[int]] = set()
 
     def __init__(self, number: int) -> None:
@@ -38,10 +39,14 @@ class Topic:
 
     def tag(self, index: int = 0) -> int:
         """The tag of one of several conversations on this topic."""
-        return 2 * (index * self.COUNT + self._number)
+        return 4 * (index * self.COUNT + self._number)
 
 
 USER, HANDSHAKE, SHARE, PLAN, PROBE, CLOSING = map(Topic, range(6))
+BODY, SLOTS, ROLL_CALL = map(Topic, range(20, 23))
+
+OVERFLOW_OFFSET = 2
+"""Added to the tag of a message that goes by MPI in place of a queue in shared memory."""
 
 
 def reply_tag(tag: int) -> int:
@@ -53,6 +58,16 @@ def pieces(memory: Array) -> list[Array]:
     if len(memory) <= PIECE_BYTES:
         return [memory]
     return [memory[start : start + PIECE_BYTES] for start in range(0, len(memory), PIECE_BYTES)]
+
+
+class NativeView(NamedTuple):
+    """A transport as the C extension sees it: a part of an endpoint's ranks and tags."""
+
+    endpoint: "Endpoint | None"
+    ranks: Sequence[int]
+    tag_offset: int
+    single_copy: bool
+    """Whether the ranks of this host may read and write each other's memory."""
 
 
 class Transport(ABC):
@@ -68,6 +83,8 @@ class Transport(ABC):
     hosts: Sequence[str]
     """The name of each rank's host."""
     loop: Loop
+    meeting = 0
+    """While a handshake by messages waits, its number. All ranks count them alike."""
 
     @abstractmethod
     def send(self, buffer: Array, dest: int, tag: int) -> Future[None]: ...
@@ -87,17 +104,10 @@ class Transport(ABC):
         """All ranks but this one."""
         return [rank for rank in range(self.size) if rank != self.rank]
 
-    def wait_for(self, absent: Callable[[], list[int]]) -> None:
-        """Blocks until no rank is `absent` from something that takes no messages."""
-        self.loop.block_on(self.when(lambda: not absent(), absent))
+    def wait_for(self, ready: Callable[[], bool], awaited: Ranks) -> None:
+        """Blocks until something outside the loop is `ready`. A timeout names `awaited`."""
+        self.loop.block_on(self.when(ready, awaited))
 
-    def exchange(
-        self, peers: list[int], outgoing: list[memoryview], incoming: list[memoryview], tag: int
-    ) -> None:
-        """Blocks until a short message has gone to each peer, and one has come from each."""
-        transfers = [
-            start(np.asarray(buffer), peer, tag)
-            for start, buffers in ((self.send, outgoing), (self.receive, incoming))
-            for peer, buffer in zip(peers, buffers, strict=True)
-        ]
-        self.loop.block_on(wait_all(transfers))
+    def native(self) -> NativeView:
+        """How the C extension reaches these ranks."""
+        return NativeView(None, range(self.size), 0, single_copy=False)

@@ -7,8 +7,8 @@ Copies run on two side streams, beside the reductions and each other:
     staged   GPU --copy--> pinned ==MPI==> pinned --copy--> GPU
     IPC      GPU --copy--> a slot of the sender's mailbox --copy--> GPU
 
-Staged and CUDA-aware pieces are those of a host buffer, so the other end may be either. Between
-ranks with IPC, a message must be on the GPU at both ends or at neither.
+Staged and CUDA-aware pieces are those of a host buffer, so the other end may be either. But between
+two GPUs of one host, a message must be on the GPU at both ends or at neither.
 """
 
 from collections.abc import Callable, Coroutine
@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from hetps._comm.transport.base import Ranks, Transport, pieces, reply_tag
+from hetps._comm.transport.base import NativeView, Ranks, Transport, pieces, reply_tag
 from hetps._comm.transport.loop import Future, Queue, wait_all
 from hetps._comm.transport.mpi import MpiTransport
 from hetps._comm.transport.routes import SLOTS, Routes, TransferPath
@@ -34,6 +34,10 @@ class GpuTransport(Transport):
         self.rank, self.size, self.hosts, self.loop = mpi.rank, mpi.size, mpi.hosts, mpi.loop
         self._mpi, self.device, self._mailboxes = mpi, device, routes.mailboxes
         self._paths = [routes.path(self.rank, peer) for peer in range(self.size)]
+        for peer in mpi.neighbors:
+            # The peer's host buffers come through shared memory, where MPI would not see them.
+            if routes.path(peer, self.rank) is TransferPath.STAGED:
+                self._paths[peer] = TransferPath.STAGED
         self._outward, self._inward = device.side_stream(), device.side_stream()
         self._latest: dict[tuple[bool, int, int], Future[None]] = {}
         self._free_slots: Queue[int] = Queue()
@@ -47,6 +51,9 @@ class GpuTransport(Transport):
     def receive(self, buffer: Array, source: int, tag: int) -> Future[None]:
         movers = {TransferPath.IPC: self._receive_by_ipc, TransferPath.STAGED: self._receive_staged}
         return self._start(buffer, source, tag, False, movers.get(self._paths[source]))
+
+    def native(self) -> NativeView:
+        return self._mpi.native()
 
     def poll(self) -> bool:
         return self._mpi.poll()

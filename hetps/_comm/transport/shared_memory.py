@@ -14,11 +14,17 @@ _LIBC = ctypes.CDLL(None)  # conda-forge's Python has no os.memfd_create.
 _CLOSE_ON_EXEC = 1
 
 
-async def map_shared(transport: Transport, nbytes: int) -> mmap.mmap | None:
+def is_allowed(feature: str) -> bool:
+    """Whether the user has left a feature on, such as "SHARED_MEMORY"."""
+    return os.environ.get(f"HETPS_{feature}") != "0"
+
+
+async def map_shared(transport: Transport, nbytes: int, sparse: bool = False) -> mmap.mmap | None:
     """Zeroed memory on every rank, or None on every rank if any cannot have it.
 
     It is an anonymous file of rank 0's, opened through /proc. Having no name, it takes no room
     in /dev/shm, is closed to other users, and goes with the last rank, however that one ends.
+    If it is `sparse`, each page is made when it is first touched.
     """
     memory, offer = None, None
     with contextlib.ExitStack() as until_all_have_mapped:
@@ -28,7 +34,7 @@ async def map_shared(transport: Transport, nbytes: int) -> mmap.mmap | None:
                 if (descriptor := _LIBC.memfd_create(name.encode(), _CLOSE_ON_EXEC)) < 0:
                     raise OSError
                 until_all_have_mapped.callback(os.close, descriptor)
-                os.posix_fallocate(descriptor, 0, nbytes)
+                os.posix_fallocate(descriptor, nbytes - 1 if sparse else 0, 1 if sparse else nbytes)
                 offer = (f"/proc/{os.getpid()}/fd/{descriptor}", name)
         offer = (await share(transport, offer, tuple[str, str] | None))[0]
         if offer:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from hetps._comm.transport.base import USER, Ranks, Transport
+from hetps._comm.transport.base import USER, NativeView, Ranks, Transport
 from hetps._comm.transport.loop import Future
 from hetps._core.devices import Array
 
@@ -28,6 +28,12 @@ class SubgroupTransport(Transport):
 
     def receive(self, buffer: Array, source: int, tag: int) -> Future[None]:
         return self._parent.receive(buffer, self._ranks[source], tag + self._offset)
+
+    def native(self) -> NativeView:
+        endpoint, ranks, offset, single_copy = self._parent.native()
+        return NativeView(
+            endpoint, [ranks[n] for n in self._ranks], offset + self._offset, single_copy
+        )
 
     def poll(self) -> bool:
         return self._parent.poll()
