@@ -1,11 +1,11 @@
 """Trains the same PyTorch models with hetps, DDP, PyTorch's pipelining and a plain mpi4py loop.
 
-python benchmarks/peers/run.py [replicas] [stages] [one] [hosts] [--rounds N]
+python benchmarks/peers/run.py [replicas] [stages] [one] [two-hosts] [hosts] [--rounds N]
 
 Each rank has one thread. The contenders take turns, each in fresh processes. The figures are
 samples/s: the median and the range of the rounds, and the ratio to the first column.
-A round of all parts takes about four minutes. `hosts` runs only if it is named;
-it needs root, for tools/testhosts.
+A round of all parts takes about four minutes. The two with hosts run only if they are named;
+they need root, for tools/testhosts.
 """
 
 import argparse
@@ -30,6 +30,10 @@ PARTS = {  # The tasks, and each contender's ranks on a host.
     "replicas": (REPLICATED, {"DDP": 2, "mpi4py loop": 2, "hetps bsp": 2, "plain loops": 2}),
     "stages": ({"deep": (256, 150)}, {"PyTorch 1F1B": 2, "hetps 1f1b": 2, "hetps hetpipe": 2}),
     "one": (REPLICATED, {"plain loops": 1, "hetps bsp": 1}),
+    "two-hosts": (
+        {"small": (64, 300), "wide": (32, 20), "conv": (64, 120)},
+        {"DDP": 1, "hetps bsp": 1},
+    ),
     "hosts": (
         {"wide": (32, 32)},
         {"DDP": 1, "mpi4py loop": 1, "hetps wsp, D = 0": 2, "hetps wsp, D = 1": 2},
@@ -41,8 +45,14 @@ def speeds(part, contender, ranks, folder):
     words = [str(HERE / "contenders.py"), contender, str(folder), json.dumps(PARTS[part][0])]
     command, environment = python_on_ranks(ranks, words)
     environment |= {"OMP_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "600"}
-    if part == "hosts":
-        hosts = [HERE.parent.parent / "tools/testhosts", "-H4", f"-p{ranks}", "-r1gbit", "--"]
+    if count := {"two-hosts": 2, "hosts": 4}.get(part):
+        hosts = [
+            HERE.parent.parent / "tools/testhosts",
+            f"-H{count}",
+            f"-p{ranks}",
+            "-r1gbit",
+            "--",
+        ]
         command = [*hosts, sys.executable, *words]
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         environment |= {"GLOO_SOCKET_IFNAME": "eth0", "PATH": path}

@@ -68,6 +68,7 @@ class Context:
         capacity: int = 0,
         steps: bytes | None = None,
         single_copy: bool = False,
+        plans: dict[int, bytes] | None = None,
     ) -> None: ...
     def bind(
         self, general: Callable[..., Any], fail: Callable[[int, BaseException], object], /

@@ -61,7 +61,7 @@ class Dispatcher:
 
     A call enters at `shortcut`, and takes the first of three paths that can handle it:
 
-    - the C extension, for plain arrays whose data travels with the handshake;
+    - the C extension, for plain arrays of a dtype that it has seen (or, for a plan, a shape);
     - `_repeat`, for plain arrays like those of an earlier call;
     - `call`, which takes anything, and explains what is wrong.
 
@@ -374,6 +374,8 @@ class Dispatcher:
         if choice.backend is self.handshake:  # The data rides along with the digests.
             return self.handshake.direct(opening, task, x, out)
         if self.group.engine and (operation := self._lowered(prepared, x, out)):
+            if opening != AGREED:
+                self.group.engine.learn_plan(opening, overlap(x, out), operation)
             return self.group.engine.run(operation, x, out, opening)
         if agreed := self.handshake.meet(opening):
             self.transport.loop.run(choice.run(x, out))

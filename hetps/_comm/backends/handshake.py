@@ -29,8 +29,8 @@ _HEADER = struct.Struct("4Q")  # As `Message` in native/handshake.h: digest, dif
 _CACHE_LINE = 64
 _TAG = HANDSHAKE.tag()
 # Between two hosts, doubling sends no more than a ring. With more, it sends log2(n) times as much.
-_TWO_HOST_CAPACITY, _CAPACITY = 256 << 10, 64 << 10
-_CUT_BYTES = 16 << 10  # Where a rank wants only a piece, it gets all the others too.
+_TWO_HOST_CAPACITY, _CAPACITY = 1 << 20, 64 << 10
+_CUT_BYTES = 32 << 10  # Where a rank wants only a piece, it gets all the others too.
 
 
 class Handshake(Backend):

@@ -30,6 +30,7 @@ _NO_KERNEL = _A_PLAN = -1
 _OPCODES = {"send": Opcode.SEND, "receive": Opcode.RECEIVE, "reduce": Opcode.COMBINE}
 _CONCURRENT_PATIENCE = 150e-6  # Seconds of waiting in C, before the loop's other tasks go on.
 _LOOK_SECONDS = 0.01
+_REMEMBERED = 1024
 
 
 class NativeEngine(Handshake):
@@ -55,6 +56,7 @@ class NativeEngine(Handshake):
         self.description = f"{python.description.partition(',')[0]}, with the C extension"
         self.means = self.description if self.shares_memory else python.means
         self._recipes: list[dict[str | None, dict[np.dtype[Any], bytes]]] = [{} for _ in KINDS]
+        self._plans: dict[int, bytes] = {}
         endpoint, ranks, offset, _ = transport.native()
         self.runs_plans = endpoint is not None
         tags = (HANDSHAKE.tag(), *(PLAN.tag(lane) for lane in range(LANES)))
@@ -74,6 +76,7 @@ class NativeEngine(Handshake):
             capacity=python.capacity,
             steps=steps,
             single_copy=single_copy,
+            plans=self._plans,
         )
         self.speed_up = context.bind  # type: ignore[method-assign]
 
@@ -98,6 +101,12 @@ class NativeEngine(Handshake):
         if (kernel := _kernel_for(task)) is not None:
             recipe = struct.pack("QQQq", seed(call), most_bytes, task.dtype.itemsize, kernel)
             self._recipes[KINDS.index(task.collective)].setdefault(call.op, {})[task.dtype] = recipe
+
+    def learn_plan(self, digest: int, in_place: bool, operation: bytes) -> None:
+        """Lets the fast path run this plan for calls that have this digest."""
+        if len(self._plans) >= _REMEMBERED:
+            self._plans.clear()
+        self._plans[digest ^ in_place] = operation
 
     def run(self, operation: bytes, x: Array, out: Array, digest: int | None = None) -> bool:
         """Runs an operation. Without a `digest`, a plan opens with no handshake."""

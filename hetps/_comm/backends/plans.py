@@ -62,7 +62,7 @@ class PlanBackend(Backend):
 
     def _slice_for(self, task: Task) -> int | None:
         """None if the task is long, and the links have yet to be measured."""
-        is_short = task.longest * task.dtype.itemsize <= _SHORTEST_SLICE
+        is_short = task.longest * task.wire_dtype.itemsize <= _SHORTEST_SLICE
         return self.slice_bytes or (LONGEST_SLICE if is_short else None)
 
     async def measure(self) -> int:

@@ -32,6 +32,7 @@ _Buffers = tuple[Sequence[Array], Sequence[Array]]
 _HEADER_BYTES = 64
 _PAGE_BYTES = 4096
 _BYTES_PER_RANK = 1 << 20
+_MOST_PAGES = 32  # In a box. More would not stay in the cache.
 _SKEW_BYTES = 2048  # Large arrays start near a page's edge, and copy badly to the same offset.
 _ROUND, _DIGEST = 0, 1
 _SPINS = 300  # Tens of microseconds, where every rank has a core.
@@ -44,7 +45,8 @@ def can_use_boxes() -> bool:
 
 async def map_boxes(transport: Transport) -> memoryview | None:
     """The boxes of all pairs of ranks, or None on every rank. Call it on every rank."""
-    capacity = max(1, _BYTES_PER_RANK // transport.size // _PAGE_BYTES) * _PAGE_BYTES
+    pages = _BYTES_PER_RANK // transport.size // _PAGE_BYTES
+    capacity = min(max(1, pages), _MOST_PAGES) * _PAGE_BYTES
     nbytes = _SKEW_BYTES + transport.size**2 * (_HEADER_BYTES + capacity)
     mapping = await map_shared(transport, nbytes)
     return memoryview(mapping)[_SKEW_BYTES:] if mapping else None

@@ -16,6 +16,8 @@ enum {
     LANES = 3,            /* As in executor.py. */
 };
 
+static const double SLOW_POLL = 5e-6, PROBE_AFTER = 200e-6, LONGEST_NAP = 1e-3; /* Seconds. */
+
 /* In the order of KINDS in collective.py. */
 typedef enum {
     ALL_REDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, SCATTER, GATHER, ALL_GATHER, ALL_TO_ALL, KINDS
@@ -89,10 +91,12 @@ struct Context {
     pthread_cond_t changed;
     Work *first, *last;
     bool in_background, halted;
+    double nap;
     _Atomic bool cancelled;
 
     PyObject *wait;    /* wait(context) returns once `context.ready()`, or raises. */
     PyObject *recipes; /* recipes[collective][op][dtype] is a packed Recipe. */
+    PyObject *plans;   /* plans[digest ^ in_place] is a packed Operation. */
     PyObject *general; /* general(the shortcut's arguments, opened) makes any call. */
     PyObject *fail;    /* fail(kind, error) raises. */
 };
@@ -123,25 +127,39 @@ static bool wait_in_python(Context *ctx, Condition *condition) {
     return result;
 }
 
+/* Every poll takes the core from the rank's computation, so a nap is about as long as the last few
+ * waits were. Yielding would be worse: it gives up a whole time slice. */
+static bool wait_in_background(Context *ctx, Condition *condition) {
+    for (double start = now(); !failure_of(ctx) && !ctx->cancelled;) {
+        nap(ctx->nap);
+        if (condition(ctx)) {
+            ctx->nap *= 0.8;
+            return true;
+        }
+        ctx->nap = MIN(MAX(ctx->nap, now() - start), LONGEST_NAP);
+    }
+    return false;
+}
+
 static bool wait_at_length(Context *ctx, Condition *condition) {
-    release_gil(ctx);
     ctx->waits++;
-    for (double start = now(), waited = 0; !failure_of(ctx); waited = now() - start) {
-        if (ctx->in_background && ctx->cancelled)
-            return false;
-        if (!ctx->in_background && waited > ctx->patience)
+    if (ctx->in_background)
+        return wait_in_background(ctx, condition);
+    release_gil(ctx);
+    for (double start = now(), before = start; !failure_of(ctx);) {
+        if (condition(ctx))
+            return true;
+        double time = now();
+        if (time - start > ctx->patience)
             return wait_in_python(ctx, condition);
-        /* A thread that yields to its own rank's computation would lose a whole time slice. */
-        if (ctx->in_background)
-            nap(MIN(waited / 8, 1e-3));
-        else
+        /* A poll that took long has yielded inside MPI, and a second turn would be lost. */
+        if (time - before < SLOW_POLL)
             sched_yield();
         /* The awaited rank may be stuck on a send of ours or the user's that needs MPI to run. */
         int found;
-        if (ctx->endpoint && waited > 200e-6)
+        if (ctx->endpoint && time - start > PROBE_AFTER)
             mpi_probe(&ctx->endpoint->mpi, ctx->endpoint->rank, ctx->endpoint->slot_tag, &found);
-        if (condition(ctx))
-            return true;
+        before = now();
     }
     return false;
 }
@@ -156,7 +174,12 @@ static inline bool wait_until(Context *ctx, Condition *condition) {
     return true;
 }
 
-static bool has_received(Context *ctx) { return retire(ctx->endpoint, &ctx->receive); }
+/* Also sees to the oldest send, which the awaited rank may be waiting for in turn. */
+static bool has_received(Context *ctx) {
+    for (size_t index = 0; index < ctx->send_count && retire(ctx->endpoint, &ctx->sends[index]);)
+        index++;
+    return retire(ctx->endpoint, &ctx->receive);
+}
 
 static bool receive_from(Context *ctx, int peer, int tag, char *data, size_t bytes) {
     ctx->receive = start_receive(ctx->endpoint, data, bytes, (int)ctx->ranks[peer], tag);

@@ -99,7 +99,7 @@ static PyObject *context_bind(PyObject *self, PyObject *args) {
     return PyObject_GetAttrString(self, "shortcut");
 }
 
-/* A context for frames has two of them as its memory. */
+/* A context for frames has three of them as its memory. */
 static Envelope *frame_at(const Context *ctx, int index) {
     return (Envelope *)((char *)ctx->memory.buf + index * FRAME_BYTES);
 }
@@ -129,7 +129,7 @@ static PyObject *context_receive(PyObject *self, PyObject *const *args, Py_ssize
     long source = index_below(args[0], ctx->size), tag = index_below(args[1], LONG_MAX);
     if (source < 0 || source == ctx->rank || tag < 0)
         Py_RETURN_FALSE;
-    Envelope *expected = frame_at(ctx, 0), *frame = frame_at(ctx, 1);
+    Envelope *expected = frame_at(ctx, 1), *frame = frame_at(ctx, 2);
     View out;
     bool hopeful = describe(ctx, args[2], NPY_ARRAY_WRITEABLE, tag, 0, &out, expected);
     if (!hopeful && args[2] != Py_None)
@@ -198,6 +198,7 @@ static void context_dealloc(PyObject *self) {
     Py_XDECREF((PyObject *)ctx->endpoint);
     Py_XDECREF(ctx->wait);
     Py_XDECREF(ctx->recipes);
+    Py_XDECREF(ctx->plans);
     Py_XDECREF(ctx->general);
     Py_XDECREF(ctx->fail);
     free_object(self);
@@ -205,17 +206,17 @@ static void context_dealloc(PyObject *self) {
 
 static PyObject *context_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     static char *names[] = {"endpoint", "rank", "ranks", "tags", "memory", "recipes", "wait", "spin",
-                            "patience", "capacity", "steps", "single_copy", NULL};
+                            "patience", "capacity", "steps", "single_copy", "plans", NULL};
     Context *ctx = (Context *)PyType_GenericAlloc(type, 0);
-    PyObject *endpoint, *recipes, *wait;
+    PyObject *endpoint, *recipes, *wait, *plans = NULL;
     const char *ranks, *steps = NULL;
     Py_ssize_t rank_bytes, step_bytes = 0, capacity = 0;
     int spin, single_copy = 0;
     _Static_assert(LANES == 3, "the format has a tag for each lane");
     if (!ctx || !PyArg_ParseTupleAndKeywords(
-                    args, keywords, "Oiy#(iiii)w*OOpd|nz#p", names, &endpoint, &ctx->rank, &ranks,
+                    args, keywords, "Oiy#(iiii)w*OOpd|nz#pO", names, &endpoint, &ctx->rank, &ranks,
                     &rank_bytes, &ctx->tags[0], &ctx->tags[1], &ctx->tags[2], &ctx->tags[3], &ctx->memory,
-                    &recipes, &wait, &spin, &ctx->patience, &capacity, &steps, &step_bytes, &single_copy)) {
+                    &recipes, &wait, &spin, &ctx->patience, &capacity, &steps, &step_bytes, &single_copy, &plans)) {
         Py_XDECREF((PyObject *)ctx);
         return NULL;
     }
@@ -231,6 +232,7 @@ static PyObject *context_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     ctx->operands = allocate_small(size * sizeof *ctx->operands);
     ctx->sends = allocate_small(MAX(ctx->step_count, OFFERS) * sizeof *ctx->sends);
     ctx->spins = spin ? SPINS : 0;
+    ctx->plans = Py_XNewRef(plans);
     ctx->wait = Py_NewRef(wait);
     ctx->recipes = Py_NewRef(recipes);
     pthread_mutex_init(&ctx->lock, NULL);

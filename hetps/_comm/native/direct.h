@@ -13,7 +13,7 @@ enum {
     BLOCK_BYTES = 8 << 10,      /* Stays in the first-level cache. */
     ONE_ROUND_BYTES = 32 << 10, /* If more goes to all peers together, two rounds move less. */
     STREAM_BYTES = 8 << 20,     /* On one route; the ranks' arrays then overflow most caches. */
-    SINGLE_COPY_BYTES = 64 << 10, /* On one route; from here a system call beats a second copy. */
+    FAN_OUT_BYTES = 1 << 20,    /* From a root that would fill a box for every other rank. */
 };
 
 static void deliver(const Context *ctx, char *to, const char *from, size_t bytes) {
@@ -128,50 +128,32 @@ static Outcome reduce_in_pieces(Context *ctx, size_t bytes, int root) {
     return AGREED;
 }
 
-/* What a rank posts when its data is to be copied once, straight between the processes. */
-typedef struct {
-    char *from, *to; /* The two ends of the routes to and from the box's reader. */
-    size_t pushed;   /* How many bytes of what it sends the rank writes itself, from the start. */
-    bool usable;
-} Addresses;
-
-/* The share of a route that its sender copies, so that no rank idles while another has a backlog.
- * The receiver copies the rest. */
-static size_t senders_share(const Context *ctx, Kind kind, const Route *routes, int peer) {
-    const Route *own = &routes[ctx->rank];
-    bool keeps_nothing = ctx->x + own->send.start == ctx->out + own->receive.start;
-    size_t bytes = routes[peer].send.bytes;
-    if (kind == GATHER)
-        return bytes;
-    if ((kind == BROADCAST || kind == SCATTER) && keeps_nothing)
-        return bytes / ctx->size / PAGE * PAGE;
-    return 0;
+/* Two copies through the cache, on two cores, beat the one that the kernel makes page by page. So
+ * one copy pays only for arrays beyond the caches, or to take the load off a root. */
+static bool pays_to_copy_once(const Context *ctx, Kind kind, size_t longest) {
+    if (kind == BROADCAST || kind == SCATTER)
+        return longest * (ctx->size - 2) >= FAN_OUT_BYTES;
+    return (kind == ALL_GATHER || kind == ALL_TO_ALL) && longest >= STREAM_BYTES;
 }
 
-/* Follows the routes with one copy. `*done` is false if some rank's arrays do not allow that. */
+/* The ranks post addresses, and read each other's x. `*done` is false if some rank's x is its out. */
 static Outcome exchange_in_one_copy(Context *ctx, Kind kind, const Route *routes, bool *done) {
-    bool usable = kind != ALL_TO_ALL || ctx->x != ctx->out;
+    *done = kind != ALL_TO_ALL || ctx->x != ctx->out;
     EACH_PEER(ctx, peer)
-        *(Addresses *)inbox(ctx, peer)->small =
-            (Addresses){(char *)ctx->x + routes[peer].send.start, ctx->out + routes[peer].receive.start,
-                        senders_share(ctx, kind, routes, peer), usable};
+        *(uintptr_t *)inbox(ctx, peer)->small = *done ? (uintptr_t)ctx->x + routes[peer].send.start : UINTPTR_MAX;
     Outcome outcome = meet_in_boxes(ctx);
     EACH_PEER(ctx, peer)
-        usable = usable && ((const Addresses *)inbox(ctx, peer)->small)->usable;
-    if (outcome != AGREED || !(*done = usable))
+        *done = *done && *(const uintptr_t *)inbox(ctx, peer)->small != UINTPTR_MAX;
+    if (outcome != AGREED || !*done)
         return outcome;
     EACH_PEER(ctx, peer) {
-        Addresses theirs = *(const Addresses *)inbox(ctx, peer)->small;
-        Span send = routes[peer].send, rest = part(routes[peer].receive, theirs.pushed, SIZE_MAX);
-        int rank = (int)ctx->ranks[peer];
-        if (!copy_with(ctx->endpoint, rank, true, (char *)ctx->x + send.start, theirs.to,
-                       senders_share(ctx, kind, routes, peer)) ||
-            !copy_with(ctx->endpoint, rank, false, ctx->out + rest.start,
-                       theirs.from + theirs.pushed, rest.bytes))
+        const char *from = *(const char **)inbox(ctx, peer)->small;
+        Span to = routes[peer].receive;
+        if (to.bytes && !read_from_neighbor(ctx->endpoint, (int)ctx->ranks[peer], ctx->out + to.start, from, to.bytes))
             return FAILED;
     }
     keep_own(ctx, routes[ctx->rank].send, routes[ctx->rank].receive);
-    return meet_in_boxes(ctx); /* No rank may leave while another is still in its memory. */
+    return meet_in_boxes(ctx); /* No rank may leave while another is still reading its x. */
 }
 
 /* Chooses a way and takes it. `longest` is the most bytes on any route of any rank, so all ranks
@@ -183,7 +165,7 @@ static Outcome direct_in_boxes(Context *ctx, Kind kind, int root, const Route *r
     ctx->streams = longest >= STREAM_BYTES && !just_read;
     bool whole = kind == ALL_REDUCE || kind == REDUCE, done = false;
     Outcome outcome = AGREED;
-    if (ctx->single_copy && !ctx->kernel && longest >= SINGLE_COPY_BYTES)
+    if (ctx->single_copy && pays_to_copy_once(ctx, kind, longest))
         outcome = exchange_in_one_copy(ctx, kind, routes, &done);
     if (outcome == AGREED && !done)
         outcome = whole && longest * (ctx->size - 1) > ONE_ROUND_BYTES

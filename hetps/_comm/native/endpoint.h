@@ -14,9 +14,14 @@
 #include "queue.h"
 
 enum {
-    EAGER_BYTES = 32 << 10, /* Up to here, a second copy costs less than a system call. */
-    OFFER_BLOCK_BYTES = 256 << 10,
+    EAGER_BYTES = 32 << 10, /* Longer messages wait for their receive. */
+    FRAGMENT_BYTES = 32 << 10,
+    READ_BYTES = 256 << 10,
 };
+
+static const double ATTENTIVE_SECONDS = 30e-6;
+
+enum { FRAGMENT_TAG = -1 };
 
 typedef enum { UNMATCHED, WITH_MPI, COPYING, DONE } State;
 
@@ -26,7 +31,7 @@ typedef struct Transfer {
     bool sending;
     int peer, tag;
     char *data;
-    size_t bytes;
+    size_t bytes, streamed;
     void *owned; /* Freed with the transfer. */
     Offer *offer;
     int pending;
@@ -110,12 +115,12 @@ static bool succeeded(Endpoint *end, int mpi_error) {
     return !mpi_error;
 }
 
-static bool copy_with(Endpoint *end, int rank, bool writing, char *here, char *there, size_t bytes) {
-    if (copy_across(end->neighbors[rank]->process, writing, here, there, bytes))
+static bool read_from_neighbor(Endpoint *end, int rank, char *to, const char *from, size_t bytes) {
+    if (read_across(end->neighbors[rank]->process, to, from, bytes))
         return true;
     if (errno == ESRCH)
         nap(2); /* The rank has died. Its launcher is about to end the job, and knows why. */
-    end->failure = "the memory of another rank on this host could not be reached; "
+    end->failure = "the memory of another rank on this host could not be read; "
                    "if that rank is alive, set HETPS_SINGLE_COPY=0";
     return false;
 }
@@ -152,11 +157,11 @@ static bool enqueue(Endpoint *end, Transfer *send) {
     } else if (slot && bytes <= eager && reserve(out, end->ring_bytes, bytes, &place)) {
         carrier = IN_RING;
         copy_bytes(out->queue->ring + place % end->ring_bytes, send->data, bytes);
-        slot->entry.place = place;
+        slot->entry.position = place;
     } else if (slot && end->single_copy && (send->offer = free_offer(out->queue))) {
         carrier = OFFERED;
-        *send->offer = (Offer){.state = OPEN, .users = 2, .from = send->data};
-        slot->entry.place = (uint64_t)(send->offer - out->queue->offers);
+        *send->offer = (Offer){.state = OPEN, .users = 2, .from = send->data, .tested = now()};
+        slot->entry.offer = (uint64_t)(send->offer - out->queue->offers);
     }
     if (carrier != BY_MPI) {
         slot->entry.tag = send->tag, slot->entry.bytes = bytes, slot->entry.carrier = carrier;
@@ -198,13 +203,12 @@ static Transfer *start_send(Endpoint *end, const char *data, size_t bytes, int p
 
 /* `data` is where an INLINE or IN_RING message's bytes are. */
 static void match(Endpoint *end, Transfer *receive, const Entry *entry, const char *data) {
-    receive->entry.bytes = entry->bytes;
     if (entry->bytes > receive->bytes) {
         end->failure = "a message was longer than its buffer, which is a bug in hetps";
         receive->pending = 1;
         set_state(receive, WITH_MPI);
     } else if (entry->carrier == OFFERED) {
-        receive->offer = &end->neighbors[receive->peer]->in.queue->offers[entry->place];
+        receive->offer = &end->neighbors[receive->peer]->in.queue->offers[entry->offer];
         receive->offer->to = receive->data;
         receive->bytes = entry->bytes;
         set_state(receive, COPYING);
@@ -218,8 +222,14 @@ static void match(Endpoint *end, Transfer *receive, const Entry *entry, const ch
 
 static void arrive(Endpoint *end, Neighbor *from, const Entry *entry) {
     const char *data = entry->data;
-    if (entry->carrier == IN_RING)
-        data = from->in.queue->ring + entry->place % end->ring_bytes;
+    if (entry->carrier == IN_RING || entry->carrier == FRAGMENT)
+        data = from->in.queue->ring + entry->position % end->ring_bytes;
+    if (entry->carrier == FRAGMENT) {
+        Offer *offer = &from->in.queue->offers[entry->offer];
+        copy_bytes(offer->to + entry->offset, data, entry->bytes);
+        offer->streamed += entry->bytes;
+        return;
+    }
     Transfer *receive = take_out(&from->posted, first_with(&from->posted, entry->tag));
     if (receive) {
         match(end, receive, entry, data);
@@ -293,25 +303,57 @@ static bool has_message(Endpoint *end, Neighbor *from, int tag) {
     return found;
 }
 
-static bool finished_copying(Endpoint *end, Transfer *transfer) {
-    Offer *offer = transfer->offer;
-    bool sending = transfer->sending;
-    if (offer->state != CLAIMED && (sending || !change(offer, OPEN, CLAIMED)))
+/* Takes the next bytes of an offer, which both of its ends do. Returns how many. */
+static size_t take_part(const Transfer *transfer, size_t most, uint64_t *offset) {
+    if (transfer->offer->begun >= transfer->bytes)
+        return 0;
+    *offset = atomic_fetch_add(&transfer->offer->begun, most);
+    return *offset < transfer->bytes ? MIN(most, transfer->bytes - *offset) : 0;
+}
+
+static bool feed_offer(Endpoint *end, Transfer *send) {
+    Offer *offer = send->offer;
+    Writer *out = &end->neighbors[send->peer]->out;
+    atomic_store_explicit(&offer->tested, now(), memory_order_relaxed);
+    if (offer->state != CLAIMED)
         return false;
-    size_t bytes = transfer->bytes, block = MIN(ROUND_UP(bytes / 2 + 1, PAGE), OFFER_BLOCK_BYTES);
-    while (offer->begun < bytes) {
-        size_t at = atomic_fetch_add(&offer->begun, block), length = MIN(block, bytes - at);
-        if (at >= bytes)
+    pthread_mutex_lock(&end->lock);
+    /* At most a ringful, so that the caller can also see to what it receives. */
+    for (size_t fed = 0; fed < end->ring_bytes && offer->begun < send->bytes; fed += FRAGMENT_BYTES) {
+        Slot *slot = free_slot(out);
+        uint64_t before = out->ring_written;
+        if (!slot || !reserve(out, end->ring_bytes, FRAGMENT_BYTES, &slot->entry.position))
             break;
-        char *here = sending ? offer->from : offer->to, *there = sending ? offer->to : offer->from;
-        if (!copy_with(end, transfer->peer, sending, here + at, there + at, length))
-            return false;
-        offer->copied += length;
+        Entry *entry = &slot->entry;
+        if (!(entry->bytes = take_part(send, FRAGMENT_BYTES, &entry->offset))) {
+            out->ring_written = before;
+            break;
+        }
+        entry->tag = FRAGMENT_TAG, entry->carrier = FRAGMENT, entry->offer = (uint64_t)(offer - out->queue->offers);
+        copy_bytes(out->queue->ring + entry->position % end->ring_bytes, offer->from + entry->offset, entry->bytes);
+        send->streamed += entry->bytes;
+        publish(out, slot);
     }
-    if (offer->copied < bytes)
+    pthread_mutex_unlock(&end->lock);
+    return send->streamed + offer->read == send->bytes;
+}
+
+static bool collect_offer(Endpoint *end, Transfer *receive) {
+    Offer *offer = receive->offer;
+    if (offer->state != CLAIMED && !change(offer, OPEN, CLAIMED))
         return false;
-    offer->users--;
-    return true;
+    pthread_mutex_lock(&end->lock);
+    for (size_t taken = 0; taken < end->ring_bytes && offer->streamed + offer->read < receive->bytes &&
+                           drain(end, end->neighbors[receive->peer], FRAGMENT_TAG);)
+        taken += FRAGMENT_BYTES;
+    pthread_mutex_unlock(&end->lock);
+    uint64_t offset;
+    for (size_t bytes; now() - offer->tested > ATTENTIVE_SECONDS &&
+                       (bytes = take_part(receive, READ_BYTES, &offset));
+         offer->read += bytes)
+        if (!read_from_neighbor(end, receive->peer, offer->to + offset, offer->from + offset, bytes))
+            return false;
+    return offer->streamed + offer->read == receive->bytes;
 }
 
 /* Moves a transfer along. True once its buffer is free. */
@@ -323,9 +365,12 @@ static bool finished(Endpoint *end, Transfer *transfer) {
         pthread_mutex_unlock(&end->lock);
     }
     State state = transfer->state;
-    if ((state == WITH_MPI && finished_in_mpi(end, transfer)) ||
-        (state == COPYING && finished_copying(end, transfer)))
+    if (state == WITH_MPI && finished_in_mpi(end, transfer))
         set_state(transfer, state = DONE);
+    if (state == COPYING && (transfer->sending ? feed_offer : collect_offer)(end, transfer)) {
+        transfer->offer->users--;
+        set_state(transfer, state = DONE);
+    }
     return state == DONE;
 }
 

@@ -64,16 +64,23 @@ static bool lend(Context *ctx, const char *data, size_t bytes, int dest, int tag
 static bool loan_is_over(Context *ctx) { return retire(ctx->endpoint, &ctx->receive); }
 
 /* Ends the loans. A receiver that is waiting copies straight from the caller's buffer. One that
- * does not come within a fraction of the time of a copy will find its message in a copy. */
+ * does not come within about the time of a copy will find its message in a copy. */
 static bool settle_loans(Context *ctx) {
-    bool fine = true, patient = true;
+    if (!ctx->send_count)
+        return true;
+    bool fine = true;
+    double until = now() + 5e-6;
+    for (size_t index = 0; index < ctx->send_count; index++)
+        until += ctx->sends[index] ? (double)ctx->sends[index]->bytes / 20e9 : 0;
     for (size_t index = 0; index < ctx->send_count; index++) {
         Transfer *send = ctx->receive = ctx->sends[index];
+        if (!send)
+            continue;
         Offer *offer = send->offer;
         release_gil(ctx);
-        double until = now() + 5e-6 + (double)send->bytes / 40e9;
-        while (fine && patient && offer->state == OPEN && (patient = now() < until))
-            RELAX();
+        while (fine && offer->state == OPEN && (offer->tested = now()) < until)
+            if (!ctx->spins)
+                sched_yield();
         if (fine && change(offer, OPEN, MOVING)) {
             fine = keep_a_copy(ctx, send);
             offer->from = send->data;
@@ -82,7 +89,8 @@ static bool settle_loans(Context *ctx) {
                 detach(ctx->endpoint, send), ctx->receive = NULL;
         } else if (fine) {
             ctx->awaited = send->peer;
-            fine = patient = wait_until(ctx, loan_is_over);
+            fine = wait_until(ctx, loan_is_over);
+            until = MAX(until, now() + PROBE_AFTER); /* The receiver is on to the next piece. */
         }
         abandon(ctx->endpoint, &ctx->receive);
     }

@@ -33,10 +33,16 @@ static Message *merge(const Context *ctx, Message *a, Message *b, Message *their
     }
     size_t start = MIN(a->start, b->start), stop = MAX(a->stop, b->stop);
     *spare = (Message){a->digest, false, start, stop};
-    memset(spare->data, 0, stop - start);
-    memcpy(spare->data + (a->start - start), a->data, a->stop - a->start);
-    char *overlaid = spare->data + (b->start - start);
-    bor_uint8(overlaid, overlaid, b->data, b->stop - b->start);
+    if (a->start > b->start) {
+        Message *first = b;
+        b = a, a = first;
+    }
+    size_t known = a->stop - start, shared = a->stop > b->start ? MIN(a->stop, b->stop) - b->start : 0;
+    char *later = spare->data + (b->start - start);
+    copy_bytes(spare->data, a->data, known);
+    memset(spare->data + known, 0, MAX(a->stop, b->start) - a->stop);
+    bor_uint8(later, later, b->data, shared);
+    copy_bytes(later + shared, b->data + shared, b->stop - b->start - shared);
     return spare;
 }
 
@@ -70,8 +76,9 @@ static Message *circulate(Context *ctx) {
     fine = fine && wait_until(ctx, has_sent);
     ctx->meeting = 0;
     /* They are not withdrawn: a rank that is only late may still finish this call. */
-    while (ctx->send_count)
-        detach(ctx->endpoint, ctx->sends[--ctx->send_count]);
+    for (; ctx->send_count; ctx->send_count--)
+        if (ctx->sends[ctx->send_count - 1])
+            detach(ctx->endpoint, ctx->sends[ctx->send_count - 1]);
     return fine ? mine : NULL;
 }
 

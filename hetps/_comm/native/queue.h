@@ -4,7 +4,7 @@
  *
  *     INLINE    in the slot
  *     IN_RING   in the queue's ring of bytes, from which the receiver copies it a second time
- *     OFFERED   still in the sender's buffer, from which it is copied once
+ *     OFFERED   still in the sender's buffer, from which the receiver can copy it by itself
  *     BY_MPI    in an MPI message, if none of those has room or is allowed
  *
  * If no slot is free either, the slot itself goes by MPI. So a send never waits for room, and what
@@ -20,14 +20,17 @@
 
 enum { SLOTS = 64, OFFERS = 64, INLINE_BYTES = 112 };
 
-typedef enum { INLINE, IN_RING, OFFERED, BY_MPI } Carrier;
+typedef enum { INLINE, IN_RING, OFFERED, BY_MPI, FRAGMENT } Carrier;
 
 typedef struct {
     int32_t tag;
-    uint32_t bytes : 30, carrier : 2;
+    uint32_t bytes : 29, carrier : 3;
     union {
         char data[INLINE_BYTES];
-        uint64_t place; /* A position in the ring, or the index of an offer. */
+        struct {
+            uint64_t position;      /* In the ring. */
+            uint64_t offer, offset; /* The index of an offer, and a FRAGMENT's place in it. */
+        };
     };
 } Entry;
 
@@ -39,12 +42,15 @@ typedef struct {
 /* MOVING: the sender is putting the data elsewhere, so that its caller can have the buffer back. */
 typedef enum { OPEN, MOVING, CLAIMED, WITHDRAWN } OfferState;
 
-/* A message that waits in its sender's memory. Once the receiver has claimed it, both ranks take
- * blocks of it to copy, so a sender with nothing else to do halves the time. */
+/* A message that waits in its sender's memory until the receiver claims it.
+ *
+ * A sender that is only waiting then feeds it through the ring in FRAGMENTs, so that both cores
+ * copy at the speed of the cache. From a busy sender the receiver reads it directly, in one copy. */
 typedef struct {
     _Alignas(CACHE_LINE) _Atomic int state, users;
     char *from, *to;
-    _Atomic size_t begun, copied;
+    _Atomic double tested;                /* When the sender last looked. */
+    _Atomic size_t begun, read, streamed; /* Bytes: taken by either, and arrived in each way. */
 } Offer;
 
 typedef struct {
@@ -111,8 +117,8 @@ static const Slot *next_slot(const Reader *in) {
 
 /* Gives the next slot and its part of the ring back to the sender. */
 static void consume(Reader *in, const Entry *entry) {
-    if (entry->carrier == IN_RING)
-        atomic_store_explicit(&in->queue->ring_read, entry->place + entry->bytes, memory_order_release);
+    if (entry->carrier == IN_RING || entry->carrier == FRAGMENT)
+        atomic_store_explicit(&in->queue->ring_read, entry->position + entry->bytes, memory_order_release);
     in->messages++;
     atomic_store_explicit(&in->queue->slots_read, ++in->slots_read, memory_order_release);
 }

@@ -1,6 +1,6 @@
 /* Makes the common collective calls straight from the user's arguments.
  *
- * Python keeps all that need not be fast: unusual arrays, uneven lengths, plans and errors.
+ * Python keeps all that need not be fast: unusual arrays, uneven lengths, first calls and errors.
  */
 
 #pragma once
@@ -93,11 +93,15 @@ static size_t lay_places(Context *ctx, const Regular *call) {
     return count;
 }
 
+static bool overlap(const View *x, const View *out) {
+    uintptr_t from = (uintptr_t)x->data, to = (uintptr_t)out->data;
+    return from < to + out->bytes && to < from + x->bytes;
+}
+
 /* Whether the arrays are either apart or have this rank's own piece in one place. */
 static bool placed_well(const Context *ctx, const Regular *call, const View *x, const View *out) {
     uintptr_t from = (uintptr_t)x->data, to = (uintptr_t)out->data, own = ctx->rank * call->piece;
-    return from + x->bytes <= to || to + out->bytes <= from ||
-           from + (call->cuts_x ? own : 0) == to + (call->joins_out ? own : 0);
+    return !overlap(x, out) || from + (call->cuts_x ? own : 0) == to + (call->joins_out ? own : 0);
 }
 
 /* `digest` in call.py does the same. */
@@ -111,6 +115,20 @@ typedef struct {
     uint64_t seed, most_bytes, itemsize;
     int64_t kernel;
 } Recipe;
+
+static PyObject *plan_for(const Context *ctx, uint64_t key) {
+    PyObject *number = PyLong_FromUnsignedLongLong(key);
+    PyObject *plan = number ? PyDict_GetItem(ctx->plans, number) : NULL;
+    Py_XDECREF(number);
+    return plan;
+}
+
+static Outcome run_directly(Context *ctx, const Regular *call) {
+    if (ctx->steps)
+        return direct(ctx, call->kind, call->root, ctx->spans, lay_places(ctx, call), total_bytes(call, ctx->size));
+    lay_routes(ctx, call);
+    return direct(ctx, call->kind, call->root, ctx->spans, 0, call->piece);
+}
 
 /* Runs a regular call. Returns its result, False if the ranks' digests differ, or NotImplemented if
  * the call is not regular. */
@@ -134,24 +152,30 @@ static PyObject *attempt(Context *ctx, PyObject *const *args) {
     if ((has_x && !look_at(x, 0, known.itemsize, &from)) ||
         (has_out && !look_at(out, NPY_ARRAY_WRITEABLE, known.itemsize, &to)) ||
         !measure(&shape, has_x ? &from : &to, has_x, ctx->size) || (has_out && !fits(&shape, &to)) ||
-        shape.piece * (shape.cuts_x || shape.joins_out ? ctx->size : 1) > known.most_bytes ||
         (shape.gives && has_out && !placed_well(ctx, &shape, &from, &to)))
         return Py_NewRef(Py_NotImplemented);
+
+    uint64_t digest = mix(known.seed, root);
+    for (int axis = 0; axis < shape.ndim; axis++)
+        digest = mix(digest, axis ? shape.shape[axis] : shape.x_rows);
+    PyObject *plan = NULL;
+    if (shape.piece * (shape.cuts_x || shape.joins_out ? ctx->size : 1) > known.most_bytes) {
+        bool in_place = shape.gives && has_out && overlap(&from, &to);
+        if ((in_place && kind == ALL_TO_ALL) || !(plan = plan_for(ctx, digest ^ in_place)))
+            return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
+    }
 
     PyObject *result = has_out      ? Py_NewRef(out)
                        : shape.gets ? allocate(&shape, dtype)
                                     : Py_NewRef(Py_None);
     if (!result)
         return NULL;
-    ctx->digest = mix(known.seed, root);
-    for (int axis = 0; axis < shape.ndim; axis++)
-        ctx->digest = mix(ctx->digest, axis ? shape.shape[axis] : shape.x_rows);
+    ctx->digest = digest;
     ctx->kernel = kernel_at(known.kernel);
     ctx->x = from.data;
     ctx->out = shape.gets ? PyArray_BYTES((PyArrayObject *)result) : NULL;
-    size_t count = ctx->steps ? lay_places(ctx, &shape) : (lay_routes(ctx, &shape), 0);
-    size_t bytes = ctx->steps ? total_bytes(&shape, ctx->size) : shape.piece;
-    Outcome outcome = direct(ctx, shape.kind, shape.root, ctx->spans, count, bytes);
+    Outcome outcome = plan ? operate(ctx, (const Operation *)PyBytes_AsString(plan), digest, true)
+                           : run_directly(ctx, &shape);
     take_gil(ctx);
     if (outcome == AGREED)
         return result;

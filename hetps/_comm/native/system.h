@@ -46,13 +46,12 @@ static void *allocate_small(size_t bytes) {
     return memory;
 }
 
-/* Copies from or to `there` in another process, in one pass: Linux's cross-memory attach. */
-static bool copy_across(pid_t process, bool writing, char *here, char *there, size_t bytes) {
+/* Copies from another process's memory in one pass: Linux's cross-memory attach. */
+static bool read_across(pid_t process, char *to, const char *from, size_t bytes) {
 #ifdef __linux__
-    for (ssize_t moved; bytes; here += moved, there += moved, bytes -= (size_t)moved) {
-        struct iovec local = {here, bytes}, remote = {there, bytes};
-        moved = (writing ? process_vm_writev : process_vm_readv)(process, &local, 1, &remote, 1, 0);
-        if (moved <= 0)
+    for (ssize_t moved; bytes; to += moved, from += moved, bytes -= (size_t)moved) {
+        struct iovec local = {to, bytes}, remote = {(char *)from, bytes};
+        if ((moved = process_vm_readv(process, &local, 1, &remote, 1, 0)) <= 0)
             break;
     }
 #endif

@@ -98,7 +98,7 @@ def best_frames(
         transport.wait(context.ready, lambda: context.waiting()[:1])
 
     ranks, tags = packed(range(transport.size)), (FRAME_TAG, _BODY_TAG, 0, 0)
-    memory, spin = bytearray(2 * _FRAME_BYTES), has_own_cores(transport)
+    memory, spin = bytearray(3 * _FRAME_BYTES), has_own_cores(transport)
     return _native.Context(
         endpoint, transport.rank, ranks, tags, memory, recipes, wait, spin, YIELD_SECONDS
     )

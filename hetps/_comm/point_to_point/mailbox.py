@@ -105,10 +105,9 @@ class Mailbox:
             self._receiver.receive if self._in_c and not unmatched else _declined
         )
 
-    def send(self, x: Any, dest: Any, tag: Any, lend: bool = False) -> None:
-        """With `lend`, the caller leaves `x` alone until it has settled the loan."""
+    def send(self, x: Any, dest: Any, tag: Any) -> None:
         try:
-            if self._quick_send(x, dest, tag, 0, lend):
+            if self._quick_send(x, dest, tag, 0, False):
                 return
         except BaseException as error:
             self._dispatcher.fail("send", error)
@@ -137,19 +136,21 @@ class Mailbox:
     def sendrecv(self, x: Any, dest: Any, source: Any, out: Any, tag: Any) -> Any:
         if not (type(source) is int and 0 <= source < self._size) and source is not None:
             checked_rank(source, self._size)
-        is_long = type(x) is np.ndarray and x.nbytes > _LENT_BYTES
-        if not is_long or (
-            out is not None and (type(out) is not np.ndarray or devices.overlap(x, out))
+        is_long, context = type(x) is np.ndarray and x.nbytes > _LENT_BYTES, self._receiver
+        if (
+            is_long
+            and self._quick_receive is not _declined
+            and (out is None or type(out) is np.ndarray)
         ):
-            self.send(x, dest, tag)
-            return self.recv(source, out, tag)
-        # The peer is about to receive, so it can copy from x itself while this rank does too.
-        settle = self._sender.settle
-        self.send(x, dest, tag, lend=True)
-        try:
-            return self.recv(source, out, tag)
-        finally:
-            settle(x)
+            # The peer is about to receive too, so the two can copy both messages side by side.
+            lent = x.copy() if out is not None and devices.overlap(x, out) else x
+            if self._dispatcher.guard("send", context.send, lent, dest, tag, 0, True):
+                try:
+                    return self.recv(source, out, tag)
+                finally:
+                    context.settle(lent)
+        self.send(x, dest, tag)
+        return self.recv(source, out, tag)
 
     def start_recv(self, source: Any, out: Any, tag: Any, owner: object) -> Receive:
         """Posts a receive. A thread looks for its message, if MPI allows threads."""
