@@ -13,10 +13,20 @@ from hetps._comm.call import ArraySpec, Call
 from hetps._comm.communicator import Communicator, init
 from hetps._comm.operands import builtin, form_of, like, view_out
 from hetps._comm.transport.channel import Channel
+from hetps._comm.transport.loans import SharedHost
 from hetps._comm.transport.loop import Future, Signal, wait_all
 from hetps._comm.transport.world import world
 from hetps._core import devices
-from hetps._core.devices import Array, accumulator, device_of, dtype_named, to_host, view, view_key
+from hetps._core.devices import (
+    Array,
+    Device,
+    accumulator,
+    device_of,
+    dtype_named,
+    to_host,
+    view,
+    view_key,
+)
 from hetps._core.errors import HetpsError, PeerTimeoutError, count, suggest
 from hetps._model.layout import Parameter, make_blocks, named, shard_evenly
 from hetps._pipeline.processor import RealProcessor
@@ -119,15 +129,22 @@ class ParameterServer:
         transport, self._changed = self._transport, Signal()
         self._log = RankLog(transport, writer=self.workers)
         owners = [range(self.workers)] * len(self._blocks)
-        self._sync = SyncContext(RealProcessor(transport), self._rule, owners, self._log)
+        lends = self.worker is not None and max(transport.neighbors, default=0) >= self.workers
+        device = SharedHost() if lends else Device()
+        self._sync = SyncContext(
+            RealProcessor(transport), self._rule, owners, self._log, device=device
+        )
         self._shards = self._run("ParameterServer", self._distribute(start))
-        self._replicas = [
-            Replica(self._sync, block, comm.rank, link, eager=False)
+        self._links = [
+            ServerLink(self._sync, block, self._changed, segments)
             for block, segments in zip(self._blocks, self._segments, strict=True)
             if self.worker is not None
-            and (link := ServerLink(self._sync, block, self._changed, segments))
         ]
-        self._links = [transport.loop.spawn(replica.link.run()) for replica in self._replicas]
+        self._replicas = [
+            Replica(self._sync, block, comm.rank, link, eager=False)
+            for block, link in zip(self._blocks, self._links, strict=False)
+        ]
+        self._running = [transport.loop.spawn(link.run()) for link in self._links]
         self._verdict = self._leave_blame_to_first_server()
         # Starts those tasks. Python would warn of them if the server were dropped unused.
         self._run("ParameterServer", wait_all([transport.loop.sleep_until(0)]))
@@ -203,8 +220,7 @@ class ParameterServer:
             replica.push_if_due()
             replica.forget_if_unused()
         self._pushes, self._pulled = self._pushes + 1, False
-        # Nothing moves while the user computes, and other workers may be waiting for this wave.
-        self._run("push", self._transport.flush())
+        self._run("push", self._deliver())
 
     def close(self) -> dict[str, Any]:
         """Ends this worker's training, and waits for the other workers to end theirs.
@@ -289,9 +305,14 @@ class ParameterServer:
             lambda: all([r.ready(minibatch) and not r.link.unanswered for r in self._replicas])  # noqa: C419
         )
 
-    async def _leave(self) -> None:
+    async def _deliver(self) -> None:
+        # Nothing moves while the user computes, and other workers may be waiting for this wave.
+        await self._transport.flush()
         for link in self._links:
-            await link
+            await link.settle(most=1)  # Or a slow server would make this rank's memory grow.
+
+    async def _leave(self) -> None:
+        await wait_all(self._running)
         self._log.send(last=True)
 
     async def _serve(self) -> None:

@@ -206,13 +206,13 @@ def _summed(parts: list[Array], algorithm: str, hosts: Sequence[int], fused: boo
         return sum(parts[1:], parts[0])
     copies = [part.copy() for part in parts]
 
-    async def no_step(own: slice) -> None:
+    async def no_step(own: list[slice]) -> None:
         pass
 
-    async def all_reduce(transport: Transport) -> str:
+    async def all_reduce(transport: Transport) -> object:
         group, values = ProcessGroup(transport), copies[transport.rank]
         if fused:
-            return await group.reduce_step_gather(values, no_step, algorithm)
+            return await group.reduce_step_gather([values], no_step, algorithm)
         return await group.run("all_reduce", values, values, algorithm=algorithm)
 
     Simulation(Network([*map(str, hosts or [0] * len(parts))])).run(all_reduce)

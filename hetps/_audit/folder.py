@@ -70,8 +70,8 @@ def _replays(folder: Path, attempts: Sequence[History]) -> Finding:
     full_state = after = None
     for history in attempts:
         plan, dataset = prepared(history.ending.job)
-        if after:
-            plan = ExecutionPlan(plan.job, plan.model, plan.attempt.samples, after=after)
+        samples, bucketed = plan.attempt.samples, history.header.bucketed
+        plan = ExecutionPlan(plan.job, plan.model, samples, after=after, bucketed=bucketed)
         if plan.header() != history.header or max(history.totals) > plan.attempt.last:
             return Finding("replay", "", ["the job's model, cuts or length are not those recorded"])
         limit_threads(history.ending.threads)

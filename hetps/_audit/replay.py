@@ -160,6 +160,6 @@ class _WorkerReplay:
             outputs, saved = self._model.forward(weights, given, context)
             loss = plan.model.loss(outputs, targets[piece], divisor, scale)
             sums.counts[microbatch] = loss.counted
-            with sums.adding(plan.layout.blocks) as room:
-                self._model.backward(saved, loss.grads, lambda fill: fill(room), context)
+            with sums.adding(plan.layout.blocks) as emit:
+                self._model.backward(saved, loss.grads, emit, context)
         return sums

@@ -46,7 +46,7 @@ def describe_extension() -> str:
     cure = "Install a C compiler and Python's headers, and reinstall hetps"
     if os.environ.get("HETPS_EXTENSION") == "0":
         cure = "Unset HETPS_EXTENSION"
-    return f"no C extension: small collectives within a host are many times slower. {cure}"
+    return f"no C extension: small collectives are many times slower. {cure}"
 
 
 def _installation() -> Iterator[Line]:

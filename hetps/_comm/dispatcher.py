@@ -43,6 +43,7 @@ T = TypeVar("T")
 
 _SHARED_BYTES = 240  # `share` takes a second all-gather for a longer value.
 _REMEMBERED = 1024
+_FROM_THE_ROOT = {n for n, kind in enumerate(KINDS) if kind.has is Distribution.ALL_ON_ROOT}
 _NON_BLOCKING = Call("a non-blocking call")
 
 
@@ -144,12 +145,12 @@ class Dispatcher:
         A call like an earlier one starts at once on the C extension's thread, which needs no GIL.
         The Python thread then only keeps its deadline, and takes over if the ranks disagree.
         """
-        kind, x, _, _, out, _ = arguments
-        name, action, engine = (
-            KINDS[kind].name,
-            lambda: self._fastest(*arguments),
-            self.group.engine,
-        )
+        kind, x, op, root, out, algorithm = arguments
+        name, engine = KINDS[kind].name, self.group.engine
+
+        def action() -> Any:
+            return self._fastest(*arguments)
+
         ready = self._ready_for_c(*arguments) if self.background.allows_c else None
         if not engine or not ready or self.unusable:
             return self.start(name, action)
@@ -162,7 +163,7 @@ class Dispatcher:
             if ending is Ending.COMPLETE:
                 return None if result is None else like(x, result) if out is None else out
             if ending is Ending.CALL_DIFFERS:
-                return self.call(*arguments, True)
+                return self.call(kind, x, op, root, out, algorithm, opened=True)
             return self._in_background(name, action, opened=ending is Ending.OPENING_DIFFERS)
 
         self.shortcut = self._after_background
@@ -199,9 +200,7 @@ class Dispatcher:
                 known = self._remembered.get((kind, op, root, algorithm, x.dtype, x.shape))
             except TypeError:
                 pass
-        elif (type(x) in NUMBERS or is_tensor(x)) and KINDS[
-            kind
-        ].has is not Distribution.ALL_ON_ROOT:
+        elif (type(x) in NUMBERS or is_tensor(x)) and kind not in _FROM_THE_ROOT:
             # A root's tensor or number is left as it is, for the sake of ranks that passed None.
             return self._unwrap(kind, x, op, root, out, algorithm)
         if known and (arrays := plain_operands(known.task, known.result, x, out)):

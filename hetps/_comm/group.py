@@ -1,5 +1,6 @@
 """The process group, through which every collective goes: a user's, a benchmark's or training's."""
 
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,7 +14,7 @@ from hetps._comm.algorithms.registry import DIRECT, MPI, NCCL
 from hetps._comm.algorithms.task import Task
 from hetps._comm.backends.base import Backend, Operation, Unavailable
 from hetps._comm.backends.gpus import GpuContext
-from hetps._comm.backends.handshake import Handshake, MessageHandshake
+from hetps._comm.backends.handshake import AGREED, Handshake, MessageHandshake
 from hetps._comm.backends.mpi import MpiBackend
 from hetps._comm.backends.native import NativeEngine
 from hetps._comm.backends.plans import GPU_SLICE, TYPICAL_SLICE, PlanBackend
@@ -22,12 +23,15 @@ from hetps._comm.transport.base import Transport
 from hetps._comm.transport.channel import share
 from hetps._comm.transport.endpoint import has_extension
 from hetps._comm.transport.subgroup import SubgroupTransport
+from hetps._comm.transport.world import allows_threads
 from hetps._core.devices import Array, device_of, to_host
 from hetps._core.errors import HetpsError
 from hetps._core.ranges import split_evenly
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
+
+    from hetps._comm._native import Work
 
 _SMALL_BYTES = 64 << 10  # Below this the number of hops counts for more than the bytes.
 _FOR_LATENCY = ("doubling", "halving", "tree")
@@ -41,6 +45,11 @@ class Choice(NamedTuple):
     algorithm: str
     backend: Backend
     run: Operation
+
+    @property
+    def sums_like(self) -> str:
+        """The algorithm whose order its sums have."""
+        return self.backend.sums_like if isinstance(self.backend, Handshake) else self.algorithm
 
 
 class ProcessGroup:
@@ -62,7 +71,8 @@ class ProcessGroup:
         self.plans = PlanBackend(transport, slice_bytes)
         self._gpu_plans = self.plans
         self._backends: dict[str, Backend] = dict.fromkeys((DIRECT, MPI, NCCL), _NOT_CONNECTED)
-        self._choices: dict[object, Choice] = {}
+        self._choices: dict[object, tuple[Task, Choice]] = {}
+        self._started: deque[tuple[Work, str]] = deque()
 
     def connect(self, comm: "Intracomm", tuned: tuning.Tuning, concurrent: bool) -> Handshake:
         """Adds the handshake and MPI's collectives. Call it on every rank, outside the event loop.
@@ -126,41 +136,81 @@ class ProcessGroup:
         A reduction is a sum, and the root is rank 0. `lengths` are those of the chunks, for a
         collective that has several.
         """
-        shape = (out.size or x.size,) if lengths is None else tuple(lengths)
         if self.size == 1:
             out[...] = x
             return DIRECT
-        if (key := (name, x.dtype, shape, algorithm)) not in self._choices:
-            self._choices[key] = self.choose(self._task(name, x.dtype, shape), algorithm)
-        algorithm, backend, run = self._choices[key]
-        if backend.on_host and self.gpus:
-            await run(to_host(x), staged := np.empty(out.size, out.dtype))
+        _, choice = self._chosen(name, x.dtype, lengths or (out.size or x.size,), algorithm)
+        if choice.backend.on_host and self.gpus:
+            await choice.run(to_host(x), staged := np.empty(out.size, out.dtype))
             out[...] = device_of(out).put(staged)
         else:
-            await run(x, out)
-        return backend.sums_like if isinstance(backend, Handshake) else algorithm
+            await choice.run(x, out)
+        return choice.sums_like
 
     async def reduce_step_gather(
-        self, values: Array, step: Callable[[slice], Awaitable[object]], algorithm: str = "auto"
-    ) -> str:
-        """An all-reduce in place, with `step` between its reduce-scatter and its all-gather.
+        self,
+        buckets: Sequence[Array],
+        step: Callable[[list[slice]], Awaitable[object]],
+        algorithm: str = "auto",
+    ) -> list[str]:
+        """An all-reduce of each bucket in place, with `step` between the two halves of them all.
 
-        `step` gets the span of `values` in which this rank has the sum, and may change it. So each
-        rank does a share of an optimizer's work, as in ZeRO. Returns the algorithm of the sum.
+        `step` gets the span of each bucket in which this rank has the sum, and may change those.
+        So each rank does a share of an optimizer's work, as in ZeRO. Returns the algorithm of each
+        bucket's sum.
         """
+        algorithms = []
+        for values in buckets:
+            if self.engine and self._started:
+                work, name = self._started.popleft()
+                await self.engine.completion(work)
+            else:
+                name = await self.run(*self._first_half(values, algorithm))
+            algorithms.append(name)
+        spans = [split_evenly(values.size, self.size) for values in buckets]
+        await step([each[self.rank] for each in spans])
+        for values, each in zip(buckets, spans, strict=True):
+            await self.run("all_gather", values[each[self.rank]], values, _lengths(each))
+        return algorithms
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether `start_reducing` can help. Within a host it would only take the caller's core."""
+        return bool(self.engine) and any(self.team.hosts) and not self.gpus and allows_threads()
+
+    def start_reducing(self, values: Array) -> bool:
+        """Begins the next bucket of the next `reduce_step_gather`, on the C extension's thread.
+
+        The group must be idle, and `overlaps`. Returns False if this bucket cannot be begun.
+        """
+        name, x, out, lengths, algorithm = self._first_half(values, "auto")
+        task, choice = self._chosen(name, x.dtype, lengths, algorithm)
+        if self.engine and (operation := choice.backend.lower(choice.algorithm, task, True)):
+            work = self.engine.start(operation, x, out, (0, AGREED), afresh=False)
+            self._started.append((work, choice.sums_like))
+            return True
+        return False
+
+    def _first_half(
+        self, values: Array, algorithm: str
+    ) -> tuple[str, Array, Array, Sequence[int], str]:
+        """The arguments of the `run` that leaves each rank with the sum of its span."""
         spans = split_evenly(values.size, self.size)
-        lengths, own = [span.stop - span.start for span in spans], values[spans[self.rank]]
-        half = self._task("reduce_scatter", values.dtype, tuple(lengths))
+        half = self._task("reduce_scatter", values.dtype, _lengths(spans))
         if algorithm == "auto" and not self._tuned(half):
             whole = self._task("all_reduce", values.dtype, (values.size,))
             algorithm = self.choose(whole, "auto").algorithm if self._tuned(whole) else "auto"
         if algorithm in ("auto", *registry.names(half.collective, gpu=True)):
-            algorithm = await self.run("reduce_scatter", values, own, lengths, algorithm)
-        else:
-            algorithm = await self.run("all_reduce", values, values, None, algorithm)
-        await step(spans[self.rank])
-        await self.run("all_gather", own, values, lengths)
-        return algorithm
+            return "reduce_scatter", values, values[spans[self.rank]], half.lengths, algorithm
+        return "all_reduce", values, values, (values.size,), algorithm
+
+    def _chosen(
+        self, name: str, dtype: np.dtype[Any], lengths: Sequence[int], algorithm: str
+    ) -> tuple[Task, Choice]:
+        if (key := (name, dtype, tuple(lengths), algorithm)) not in self._choices:
+            task = self._task(*key[:3])
+            self._choices[key] = task, self.choose(task, algorithm)
+        return self._choices[key]
 
     def choose(self, task: Task, asked: str) -> Choice:
         """Resolves a name. "auto" is the tuned algorithm, else NCCL, else a rule of thumb."""
@@ -208,3 +258,7 @@ class ProcessGroup:
     def _task(self, name: str, dtype: np.dtype[Any], lengths: tuple[int, ...]) -> Task:
         reducer = reduction("sum", dtype) if COLLECTIVES[name].reduces else None
         return Task(COLLECTIVES[name], self.team, dtype, lengths, reducer, bool(self.gpus))
+
+
+def _lengths(spans: Sequence[slice]) -> tuple[int, ...]:
+    return tuple(span.stop - span.start for span in spans)

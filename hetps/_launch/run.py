@@ -12,6 +12,7 @@ from hetps._comm.subgroups import connected_groups
 from hetps._comm.transport import supervisor
 from hetps._comm.transport.base import USER
 from hetps._comm.transport.channel import Channel, meet, together
+from hetps._comm.transport.loans import SharedHost
 from hetps._comm.transport.loop import wait_all
 from hetps._comm.transport.world import abort, end_job
 from hetps._core import interruption
@@ -97,6 +98,7 @@ def _train_rank(
                 run_io = stack.enter_context(folder.run_io(plan, show, threads_in_use()))
             weights = sum(parameter.nbytes for parameter in model.parameters)
             held = weights if model.holds_weights and device is HOST else 0
+            device = SharedHost() if _lends_pushes(rank) else device
             status.monitor = MemoryMonitor(device, held)
             members = plan.layout.process_groups
             groups = stack.enter_context(connected_groups(transport, carrier, routes, members))
@@ -122,6 +124,13 @@ def _train_rank(
         error.add_note(f"It was raised in {role}.")
         raise
     return None
+
+
+def _lends_pushes(rank: RankContext) -> bool:
+    """Whether this is a worker's rank with a server on its host, and all of them are on CPUs."""
+    servers, near = rank.plan.layout.servers, rank.transport.neighbors
+    on_cpus = rank.device is HOST and rank.plan.job.sync.device == "cpu"
+    return on_cpus and rank.transport.rank not in servers and not near.isdisjoint(servers)
 
 
 class _ReportedError(InputError):

@@ -117,6 +117,8 @@ class PassContext:
     keep: Callable[[Array], Kept] | None = None
     """A hook for every array that a forward pass saves, like PyTorch's `saved_tensors_hooks`."""
     microbatch: int = 0
+    overlaps: bool = False
+    """Whether to emit each parameter's gradient as soon as it is known, so that it can be sent."""
 
 
 class Stage(Protocol):

@@ -118,6 +118,10 @@ class Block:
         return self.size * self.dtype.itemsize
 
     @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(each.name for each in self.parameters)
+
+    @cached_property
     def unsharded_names(self) -> set[str]:
         """The parameters' names in the model. For a shard, that is the name of its weight."""
         return {each.whole if isinstance(each, Shard) else each.name for each in self.parameters}

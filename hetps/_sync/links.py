@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from hetps._comm.group import ProcessGroup
 from hetps._comm.transport.base import Topic
+from hetps._comm.transport.loans import Lender
 from hetps._comm.transport.loop import Queue, Signal
 from hetps._core.devices import Array, to_host
 from hetps._model.layout import Block, Segment
@@ -38,6 +39,9 @@ class Link(ABC):
     No call blocks. While `run` is running, pulls are answered in order, into `answers`.
     """
 
+    overlaps = False
+    """Whether it gains from hearing of gradients early, through `announce`."""
+
     def __init__(self, sync: SyncContext, block: Block, changed: Signal) -> None:
         self._sync, self._block, self._changed = sync, block, changed
         self.unanswered: deque[int] = deque()
@@ -49,6 +53,9 @@ class Link(ABC):
     def settled(self) -> bool:
         """For a worker that has halted: whether no more weights will arrive until it goes on."""
         return not (self._sync.rule.lockstep and self.unanswered)
+
+    def announce(self, minibatch: int, gradient: Array) -> None:  # noqa: B027
+        """Tells of the array that this minibatch will push, while its backward pass goes on."""
 
     @abstractmethod
     def push(self, push: Push, *arrays: Array) -> None:
@@ -80,7 +87,19 @@ class ServerLink(Link):
     ) -> None:
         super().__init__(sync, block, changed)
         self._segments = segments
-        self._requests = [sync.channel(s.rank, messages.REQUESTS, block.index) for s in segments]
+        self._requests = [
+            Lender(sync.transport, sync.device, each.rank, messages.REQUESTS, block.index)
+            for each in segments
+        ]
+
+    async def run(self) -> None:
+        await super().run()
+        await self.settle()
+
+    async def settle(self, most: int = 0) -> None:
+        """Waits until no server of this host has more than `most` of the pushes left to read."""
+        for server in self._requests:
+            await server.settle(most)
 
     def push(self, push: Push, *arrays: Array) -> None:
         for server, segment in zip(self._requests, self._segments, strict=True):

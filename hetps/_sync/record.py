@@ -45,6 +45,8 @@ class Header(msgspec.Struct, tag="header", omit_defaults=True):
     """After a resume, the number of each worker's minibatch before its first."""
     floor: list[_Count] | None = None
     """The updates in the oldest weights that this attempt has. Without it, those of `start`."""
+    bucketed: bool = False
+    """Whether some blocks were cut into buckets, which changes the order of their sums."""
 
     @property
     def starts(self) -> list[int]:

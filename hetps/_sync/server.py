@@ -7,6 +7,7 @@ import numpy as np
 
 from hetps._comm.transport.base import Topic
 from hetps._comm.transport.channel import Channel
+from hetps._comm.transport.loans import Borrower
 from hetps._comm.transport.loop import Queue
 from hetps._core.devices import Array, to_host
 from hetps._formats import trace
@@ -19,6 +20,9 @@ from hetps._sync.hooks import Corrector, Policy
 from hetps._sync.messages import Answer, Apply, Close, Finish, GradientInfo, Order, Push, Request
 from hetps._sync.record import Addition
 from hetps._sync.updates import CombinedStep
+
+_Received = tuple[Push, Sequence[Array], bool]
+"""A push, its arrays, and whether they are borrowed."""
 
 
 class ShardHooks(NamedTuple):
@@ -34,8 +38,8 @@ class ServerShard:
     """Holds one segment of a block's global weights, applies pushes to it and answers pulls.
 
     The block's first server runs the `StalenessController`, and forwards its orders to the others.
-    Weights are never changed in place. Each sum goes into the buffer that the push came in, so a
-    snapshot that is still being sent needs no copy.
+    A worker on the same host only lends its push. Weights that may still be on their way to a
+    worker are never changed: the sum then goes into the buffer that the push came in, or a new one.
     """
 
     def __init__(
@@ -43,11 +47,15 @@ class ServerShard:
     ) -> None:
         self._sync, self.block, self._hooks = sync, block, hooks
         self._servers, self._owners = servers, sync.owners[block]
-        self.values = values
+        self.values, self._was_sent = values, True
         self.sees = sync.starts
         self._gradient: Array | None = None
         self._infos: list[GradientInfo] = []
-        self._pushes: list[Queue[tuple[Push, Sequence[Array]]]] = [Queue() for _ in self._owners]
+        self._workers: list[Borrower[Request]] = [
+            Borrower(sync.transport, rank, messages.REQUESTS, block, Request)
+            for rank in self._owners
+        ]
+        self._pushes: list[Queue[_Received]] = [Queue() for _ in self._owners]
         self._orders: Queue[Order] = Queue()
         self._controller: StalenessController | None = None
         if sync.transport.rank == self._servers[0]:
@@ -68,13 +76,12 @@ class ServerShard:
         await self._sync.transport.loop.gather([*listening, self._execute(), *following])
 
     async def _listen(self, worker: int) -> None:
-        requests: Channel[Request] = self._channel(self._owners[worker], messages.REQUESTS, Request)
         followers = [self._channel(rank, messages.ORDERS) for rank in self._servers[1:]]
-        request, lease = None, self._sync.device.lease
+        request, receive, lease = None, self._workers[worker].receive, self._sync.device.lease
         while not isinstance(request, Close):
-            request, arrays = await requests.receive(lambda shape, dtype: lease(shape[0], dtype))
+            request, arrays, borrowed = await receive(lambda shape, dtype: lease(shape[0], dtype))
             if isinstance(request, Push):
-                self._pushes[worker].put((request, arrays))
+                self._pushes[worker].put((request, arrays, borrowed))
             for order in self._controller.handle(worker, request) if self._controller else ():
                 self._orders.put(order)
                 for follower in followers:
@@ -89,8 +96,10 @@ class ServerShard:
     async def _execute(self) -> None:
         while not isinstance(order := await self._orders.get(), Finish):
             if isinstance(order, Apply):
-                await self._apply(order.worker, *await self._pushes[order.worker].get())
-            elif isinstance(order, Answer):
+                await self._apply(order.worker, await self._pushes[order.worker].get())
+                continue
+            self._was_sent = True
+            if isinstance(order, Answer):
                 snapshot = messages.Snapshot(tuple(self.sees), order.serves_until, order.bound)
                 owner = self._owners[order.worker]
                 self._channel(owner, messages.SNAPSHOTS).send(snapshot, self.values)
@@ -98,24 +107,35 @@ class ServerShard:
                 header = messages.Publication(tuple(self.sees), order.quiescent)
                 self._channel(COORDINATOR, messages.PUBLICATIONS).send(header, to_host(self.values))
 
-    async def _apply(self, worker: int, push: Push, arrays: Sequence[Array]) -> None:
-        transport, log = self._sync.transport, self._sync.log
+    async def _apply(self, worker: int, received: _Received) -> None:
+        push, arrays, borrowed = received
+        transport, log, device = self._sync.transport, self._sync.log, self._sync.device
         stepper, correct, _ = self._hooks
         start, update = transport.loop.now(), arrays[0]
+
+        def spare() -> Array:
+            return device.lease(update.size, update.dtype) if borrowed else update
+
         if stepper:
             if self._gradient is not None:
-                await self._add(self._gradient, update, update)
-            self._gradient = update
+                await self._add(self._gradient, update, self._gradient)
+            else:
+                self._gradient = spare()
+                if borrowed:
+                    self._gradient[...] = update
             self._infos.append(push.gradient)
             if worker == len(self.sees) - 1:
                 info = messages.pooled(self._infos)
-                self.values = await stepper(update, info, self.values, push.last)
+                self.values = await stepper(self._gradient, info, self.values, push.last)
                 self._gradient, self._infos = None, []
-        else:
-            step = update
-            if correct:
-                step = correct((update, self.values, arrays[1]), self.sees, worker, push)
+        elif correct:  # The user's function may keep the weights that it is shown.
+            step = correct((update, self.values, arrays[1]), self.sees, worker, push)
             self.values = await self._add(self.values, step, update)
+        else:
+            total = spare() if self._was_sent else self.values
+            self.values, self._was_sent = await self._add(self.values, update, total), False
+        if borrowed:
+            self._workers[worker].give_back()
         self.sees[worker] += push.last - push.first + 1
         log.record(Addition(transport.rank, self.block, (worker,), push.first, push.last))
         log.trace(trace.SERVE, start)

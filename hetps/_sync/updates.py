@@ -59,6 +59,8 @@ class UpdateRule:
         self._clip_norm = None if self._combined else job.optimizer.clip_norm
         self.needs_norms = bool(self._clip_norm) or job.model.dtype == "float16"
         """Whether a worker's stages must learn the norm of its gradient before they update."""
+        self.pushes_raw_gradients = self._mean_over_round and not self.needs_norms
+        """Whether `contribution` leaves a gradient as the backward pass made it."""
 
     def pieces(self, worker: int, minibatch: int) -> Sequence[slice]:
         """A minibatch's micro-batches that are not empty; the empty ones would come last."""

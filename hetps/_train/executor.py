@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from hetps._comm.group import ProcessGroup
@@ -11,7 +12,7 @@ from hetps._data.loader import Loader
 from hetps._data.samples import Batch
 from hetps._model.gradients import GradientAccumulator
 from hetps._model.interface import Activations, Fill, Gradients, PassContext, Weights
-from hetps._model.layout import named
+from hetps._model.layout import Block, named
 from hetps._pipeline.actions import Action, Work
 from hetps._sync.messages import GradientInfo
 from hetps._sync.record import Use
@@ -59,6 +60,10 @@ class StageExecutor:
         self._stages = self._plan.stages(role, group, self.device)
         self._scale, self.state = train_state.loss_scale(role), train_state.state(role)
         self._optimizers = [train_state.optimizer(block) for block in role.blocks]
+        self._links = {each.block.index: each.link for each in replicas}
+        # A split weight's buffer is looked up before its gradient is known.
+        is_final = self._plan.updates.pushes_raw_gradients and not self._plan.job.has_splits
+        self._overlaps = is_final and any(link.overlaps for link in self._links.values())
         self._next_poll = 0.0
         self.in_flight: dict[int, _InFlight] = {}
         self._usage = self._log.usage
@@ -74,7 +79,8 @@ class StageExecutor:
         if batch and self._plan.job.data.dataset:  # The labels in files have been checked.
             rows = self._plan.attempt.sampler.rows(worker, minibatch)
             check_labels(self._plan.model, batch.targets, rows, "the training dataset")
-        gradients = GradientAccumulator(self.device)
+        announce = partial(self._announce, minibatch) if self._overlaps else None
+        gradients = GradientAccumulator(self.device, announce, len(pieces))
         self.in_flight[minibatch] = _InFlight(versions, weights, pieces, batch, gradients)
         self._record(minibatch, "forward")
         if self._role.last and not pieces:
@@ -128,15 +134,15 @@ class StageExecutor:
         if self._plan.strategy.pipeline.traits.splits_backward:
             postpone = state.postponed.setdefault(key, []).append
             return Activations(stage.backward(saved, given, postpone, context), loss_count=count)
-        with state.gradients.adding(blocks) as buffers:
-            found = stage.backward(saved, given, lambda fill: fill(buffers), context)
+        with state.gradients.adding(blocks) as emit:
+            found = stage.backward(saved, given, emit, context)
         return Activations(found, loss_count=count)
 
     def _weight_gradients(self, action: Action) -> None:
         state = self.in_flight[action.minibatch]
-        with state.gradients.adding(self._role.chunks[action.chunk].blocks) as buffers:
+        with state.gradients.adding(self._role.chunks[action.chunk].blocks) as emit:
             for fill in state.postponed.pop((action.microbatch, action.chunk)):
-                fill(buffers)
+                emit(fill)
 
     def gradients(self, minibatch: int) -> list[Array]:
         """The gradient of each block, once the minibatch's backward passes are over."""
@@ -160,7 +166,10 @@ class StageExecutor:
 
     def _context(self, action: Action) -> PassContext:
         stream = (self._plan.job.train.seed, self._role.worker, *action[1:3])
-        return PassContext(stream, self._between_layers, microbatch=action.microbatch)
+        return PassContext(stream, self._between_layers, None, action.microbatch, self._overlaps)
+
+    def _announce(self, minibatch: int, block: Block, gradient: Array) -> None:
+        self._links[block.index].announce(minibatch, gradient)
 
     def _between_layers(self) -> None:
         """Moves transfers along, but not so often that it would slow down tiny layers."""

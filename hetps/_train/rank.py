@@ -181,14 +181,17 @@ def _stage_rank(context: TrainContext, groups: Groups, dataset: Dataset | None) 
     role, changed = plan.layout.stages[sync.transport.rank], Signal()
     make_step = partial(_combined_step, context, _norms(plan, sync.transport))
 
-    def replica(block: Block) -> Replica:
-        homes = (plan.layout.segments[block.index], groups.get(block.index))
+    def local(block: Block) -> LocalBlock:
+        homes = (plan.layout.segments[block.index], groups.get(plan.layout.group_key(block)))
         makers = (partial(train_state.weights, block), partial(make_step, block))
-        link = plan.strategy.mode.link(sync, LocalBlock(block, changed, *homes, *makers))
-        eager = plan.job.sync.pull == "eager"
-        return train_state.adopt(Replica(sync, block, role.worker, link, eager, plan.attempt.last))
+        return LocalBlock(block, changed, *homes, *makers)
 
-    replicas, loader = [*map(replica, role.blocks)], None
+    links = plan.strategy.mode.links(sync, [*map(local, role.blocks)])
+    eager, loader = plan.job.sync.pull == "eager", None
+    replicas = [
+        train_state.adopt(Replica(sync, block, role.worker, link, eager, plan.attempt.last))
+        for block, link in zip(role.blocks, links, strict=True)
+    ]
     if dataset and role.first:
         rows = partial(plan.attempt.sampler.rows, role.worker)
         minibatches = plan.attempt.minibatches(role.worker)

@@ -13,9 +13,9 @@ pytestmark = pytest.mark.launches
 
 
 @pytest.mark.skipif(not doctor.has_extension(), reason="needs the C extension")
-def test_doctor_says_when_the_c_extension_is_built_but_not_used():
+def test_doctor_says_when_the_ranks_of_a_host_share_no_memory():
     result = hetps("doctor", ranks=2, env={"HETPS_SHARED_MEMORY": "0"})
-    assert "the C extension is not used" in result.stdout
+    assert "the ranks share no memory" in result.stdout
 
 
 def test_a_wheel_of_another_mpi_than_the_launchers_is_noticed_before_it_crashes():

@@ -1,13 +1,14 @@
 """The process group: what `auto` chooses, and that training goes through it."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from hetps._comm.algorithms.collective import COLLECTIVES
 from hetps._comm.algorithms.task import Task
+from hetps._comm.backends.handshake import MessageHandshake
+from hetps._comm.backends.shared_memory import SharedMemoryHandshake
 from hetps._comm.group import ProcessGroup
 from hetps._comm.subgroups import plain_groups
 from hetps._comm.transport.simulated import Network, Simulation
@@ -48,10 +49,12 @@ def test_auto_takes_few_hops_when_small_and_few_bytes_when_large(name, hosts, sm
 
 
 def test_auto_is_direct_in_shared_memory_and_for_what_fits_in_the_handshake():
-    shared, messages = (SimpleNamespace(shares_memory=s, capacity=SMALL) for s in (True, False))
-    assert chosen("all_reduce", LARGE, "aaaa", shared) == "direct"
-    found = [chosen("all_reduce", n, "abcd", messages) for n in (SMALL, SMALL + 1)]
-    assert found == ["direct", "doubling"]
+    transport = Simulation(Network("abcd")).ranks[0]
+    boxes = SharedMemoryHandshake(transport, memoryview(bytearray(16 * 128)))
+    assert chosen("all_reduce", LARGE, "aaaa", boxes) == "direct"
+    messages = MessageHandshake(transport, ProcessGroup(transport).team)
+    found = [chosen("all_reduce", n, "abcd", messages) for n in (64 << 10, (64 << 10) + 1)]
+    assert found == ["direct", "ring"]
 
 
 def test_groups_with_ranks_in_common_run_at_once_in_any_order():
@@ -62,10 +65,10 @@ def test_groups_with_ranks_in_common_run_at_once_in_any_order():
         values = {key: np.full(50_000, len(key) * 10.0**transport.rank) for key, _ in groups}
 
         async def halve(flat, own):
-            flat[own] /= 2
+            flat[own[0]] /= 2
 
         await transport.loop.gather(
-            group.reduce_step_gather(values[key], lambda own, key=key: halve(values[key], own))
+            group.reduce_step_gather([values[key]], lambda own, key=key: halve(values[key], own))
             for key, group in groups
         )
         for key, flat in values.items():
@@ -76,16 +79,15 @@ def test_groups_with_ranks_in_common_run_at_once_in_any_order():
 
 
 SPY = """
-import sys, hetps._cli, hetps._comm.backends.executor as executor
-from hetps._comm.algorithms import registry
-plan_for, run = registry.plan_for, executor._Slice.run
-def named(collective, name, team):
-    (plan := plan_for(collective, name, team)).name = f"{collective.name} {name}"
-    return plan
-def noted(self, plan):
-    print("ran", plan.name, flush=True)
-    return run(self, plan)
-registry.plan_for, executor._Slice.run = named, noted
+import sys, hetps._cli
+from hetps._comm.backends.plans import PlanBackend
+prepare = PlanBackend.prepare
+def noting(self, algorithm, task):
+    def noted(*arrays, run=prepare(self, algorithm, task)):
+        print(f"ran {task.collective.name} {algorithm}", flush=True)
+        return run(*arrays)
+    return noted
+PlanBackend.prepare = noting
 sys.exit(hetps._cli.main(sys.argv[1:]))
 """
 

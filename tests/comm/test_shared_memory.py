@@ -40,17 +40,19 @@ def test_another_user_cannot_open_a_jobs_shared_memory():
         pytest.skip("needs root, to become another user")
     script = """
 import glob, os, subprocess, hetps
-from hetps._comm.transport import shared_memory
-def try_as_both(path, *rest):
+from hetps._comm.transport.shared_memory import MemoryAddress
+def try_as_both(address):
+    path = address.path
     tries = [subprocess.run(["head", "-c1", path], user=n, capture_output=True) for n in (0, 65534)]
     assert [each.returncode for each in tries] == [0, 1]
     print("refused")
-    return map_it(path, *rest)
-map_it, shared_memory._map = shared_memory._map, try_as_both
+    return map_it(address)
+map_it, MemoryAddress.map = MemoryAddress.map, try_as_both
 hetps.init().barrier()
 """
     result = python("-c", script, ranks=2)
-    assert (result.returncode, result.stdout.count("refused")) == (0, 2), result.stderr
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("refused") >= 2
 
 
 def test_a_killed_job_leaves_nothing_in_shared_memory():

@@ -4,6 +4,7 @@ import shutil
 import socket
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ keep_freed_memory()  # Or page faults on new arrays would take a quarter of the 
 SETUPS = {
     "extension": {},
     "python": {"HETPS_EXTENSION": "0"},
-    "hosts": {},
+    "hosts": {"hosts": 3},
 }
 
 
@@ -46,20 +47,25 @@ def blank_reports():
     """These tests make no report, so no rank need import Matplotlib."""
 
 
-@pytest.fixture(scope="session", params=SETUPS)
-def make_comm(request):
-    def make(ranks=MPI.COMM_WORLD.size):
-        """Of the first `ranks` ranks; None on the others."""
+@pytest.fixture(scope="session")
+def connect():
+    def make(ranks=MPI.COMM_WORLD.size, hosts=1, **variables):
+        """A communicator of the first `ranks` ranks, dealt out to `hosts`; None on the others."""
         world = MPI.COMM_WORLD
         with pytest.MonkeyPatch.context() as patch:
-            for name, value in SETUPS[request.param].items():
+            for name, value in variables.items():
                 patch.setenv(name, value)
-            if request.param == "hosts":
-                patch.setattr(socket, "gethostname", lambda: f"host{world.rank % 3}")
+            if hosts > 1:
+                patch.setattr(socket, "gethostname", lambda: f"host{world.rank % hosts}")
             part = world.Split(world.rank < ranks)
             return hetps.Communicator(part, timeout=60) if world.rank < ranks else None
 
     return make
+
+
+@pytest.fixture(scope="session", params=SETUPS)
+def make_comm(request, connect):
+    return partial(connect, **SETUPS[request.param])
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import pytest
 from mpi4py import MPI
 
 import hetps
+from hetps._comm.transport.loans import Borrower
 
 from support import Run
 
@@ -55,6 +56,22 @@ def test_a_worker_may_push_without_pulling():
             assert len(ps._replicas[0]._waves) <= 1
     final = ps.serve() if ps.worker is None else ps.close()
     assert (final["w"] == 6 * ps.workers).all()
+
+
+@pytest.mark.parametrize("servers", sorted({1, max(1, WORLD.size - 2)}))
+def test_a_server_reads_long_pushes_where_the_workers_wrote_them(monkeypatch, servers):
+    given_back, give_back = [], Borrower.give_back
+    monkeypatch.setattr(Borrower, "give_back", lambda self: given_back.append(give_back(self)))
+    ramp = np.arange(200_000.0)
+    ps = hetps.ParameterServer({"w": 0 * ramp}, D=1, servers=servers)
+    for step in range(0 if ps.worker is None else STEPS):
+        weights = ps.pull()["w"]
+        assert (weights == weights[1] * ramp).all()  # No push is there in part.
+        assert weights[1] // 100**ps.worker % 100 == step * (step - 1) // 2
+        ps.push({"w": step * 100**ps.worker * ramp})
+    final = ps.serve() if ps.worker is None else ps.close()
+    assert (final["w"] == sum(range(STEPS)) * sum(100**n for n in range(ps.workers)) * ramp).all()
+    assert len(given_back) == (ps.worker is None) * ps.workers * STEPS
 
 
 def test_tensors_and_out():

@@ -103,7 +103,7 @@ def doubling_all_reduce(team: Team) -> Plan:
 def two_level_doubling_all_reduce(team: Team) -> Plan:
     """Up a tree in each host, by doubling between their leaders, and down: the handshake's plan."""
     inside = list(tree(team.rank, _local_ranks(team), _everything))
-    between = butterfly(team.rank, [group[0] for group in _by_host(team)], [0])
+    between = butterfly(team.rank, sorted(group[0] for group in _by_host(team)), [0])
     return Plan(1, [*backwards(inside), *between, *inside])
 
 

@@ -19,6 +19,7 @@ from hetps._comm.backends.shared_memory import SharedMemoryHandshake
 from hetps._comm.call import Call, seed
 from hetps._comm.transport.base import HANDSHAKE, PLAN, YIELD_SECONDS, Transport
 from hetps._core.devices import Array, dtype_name
+from hetps._core.errors import HetpsError
 
 if TYPE_CHECKING:
     from hetps._comm._native import Work
@@ -128,6 +129,12 @@ class NativeEngine(Handshake):
             before = self._context.waiting()
             self._wait(functools.partial(self._has_moved, work, before))
         return Ending(ending)
+
+    async def completion(self, work: "Work") -> None:
+        """`follow` for a coroutine, and for work on which the ranks are known to agree."""
+        await self._transport.when(lambda: bool(work.wait(0)), self.awaited)
+        if work.wait(0) != Ending.COMPLETE:
+            raise HetpsError("a collective failed on the background thread; see what MPI printed")
 
     def stop(self) -> None:
         """Cuts short the work on the background thread, and ends that thread."""

@@ -82,6 +82,8 @@ class Transport(ABC):
     size: int
     hosts: Sequence[str]
     """The name of each rank's host."""
+    neighbors: frozenset[int] = frozenset()
+    """The other ranks of this host, if they share memory with this one."""
     loop: Loop
     meeting = 0
     """While a handshake by messages waits, its number. All ranks count them alike."""

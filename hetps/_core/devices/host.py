@@ -51,11 +51,16 @@ class Device:
         try:
             storage = free.pop()
         except IndexError:
-            storage = _aligned(nbytes)
+            storage = self._allocate(nbytes)
         # Behind a memoryview, NumPy makes later views refer to the lease, not to the storage.
         lease = np.frombuffer(storage.data, dtype)
         weakref.finalize(lease, free.append, storage).atexit = False
         return lease
+
+    def _allocate(self, nbytes: int) -> Array:
+        padded = np.empty(nbytes + _CACHE_LINE, np.uint8)
+        start = -padded.ctypes.data % _CACHE_LINE
+        return padded[start : start + nbytes]
 
     def put(self, array: Array) -> Array:
         """Copies a host array to this device. One that is already there is returned as it is."""
@@ -114,9 +119,3 @@ def to_host(array: Array) -> Array:
 
 def address(array: Array) -> int:
     return int(cast(Any, array).data.ptr if on_gpu(array) else array.ctypes.data)
-
-
-def _aligned(nbytes: int) -> Array:
-    padded = np.empty(nbytes + _CACHE_LINE, np.uint8)
-    start = -padded.ctypes.data % _CACHE_LINE
-    return padded[start : start + nbytes]

@@ -152,10 +152,10 @@ class Reference:
         for number, piece in enumerate(pieces):
             given = Activations(tuple(x[piece] for x in inputs))
             context = PassContext((), microbatch=number)
-            with _deterministic(), _as_stages(), sums.adding(blocks) as buffers:
+            with _deterministic(), _as_stages(), sums.adding(blocks) as emit:
                 outputs, saved = stage.forward({**start, **state}, given, context)
                 loss = model.loss(outputs, targets[piece], len(targets))
-                stage.backward(saved, loss.grads, lambda fill: fill(buffers), context)
+                stage.backward(saved, loss.grads, emit, context)
             total, sums.counts[number] = total + float(loss.total), loss.counted
         gradients: dict[str, Array] = {}
         for block in blocks:

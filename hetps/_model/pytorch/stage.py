@@ -5,6 +5,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -203,8 +204,13 @@ class TorchStage:
 
     def backward(self, saved: Any, grads: Gradients, emit: Emit, context: PassContext) -> Gradients:
         sources, parameters, results, tensors, state = saved
-        # A function written in Python may run a backward pass of its own, which cannot be split.
-        split = self._split and not any(isinstance(n, BackwardCFunction) for n in graph_of(results))
+        # A function written in Python may run a backward pass of its own. That cannot be split,
+        # and may add to a gradient that seemed complete.
+        nests = (isinstance(node, BackwardCFunction) for node in graph_of(results))
+        is_plain = (self._split or context.overlaps) and not any(nests)
+        if not (split := is_plain and self._split) and is_plain:
+            for name, parameter in zip(self._trained, parameters, strict=True):
+                parameter.register_post_accumulate_grad_hook(partial(_emit_gradient, emit, name))
 
         def differentiate(leaves: Tensors) -> Gradients:
             # Bound again, for layers that rerun their forward pass under torch.utils.checkpoint.
@@ -224,6 +230,16 @@ class TorchStage:
         if parameters:
             emit(fill)
         return found[: len(sources)]
+
+
+def _emit_gradient(emit: Emit, name: str, parameter: torch.Tensor) -> None:
+    gradient, parameter.grad = parameter.grad, None
+
+    def fill(gradients: Weights) -> None:
+        if gradient is not None:
+            gradients[name][...] = _array(gradient.to_dense())
+
+    emit(fill)
 
 
 def _copy(name: str, tensor: torch.Tensor | None, buffer: torch.Tensor) -> None:

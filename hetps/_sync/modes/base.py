@@ -61,9 +61,9 @@ class SyncMode(ABC):
         """The entries of `sees` that tell how stale a worker's weights are."""
         return sees
 
-    def link(self, sync: SyncContext, local: LocalBlock) -> Link:
-        """Makes the link through which this rank pushes and pulls a block."""
-        return ServerLink(sync, local.block, local.changed, local.segments)
+    def links(self, sync: SyncContext, blocks: Sequence[LocalBlock]) -> list[Link]:
+        """Makes the link through which this rank pushes and pulls each of its blocks."""
+        return [ServerLink(sync, each.block, each.changed, each.segments) for each in blocks]
 
     async def coordinate(self, sync: SyncContext, job: Job) -> None:  # noqa: B027
         """Runs on the coordinator's rank, until every worker has closed."""

@@ -48,8 +48,8 @@ class PartialAllReduce(SyncMode):
     def counts_that_matter(self, worker: int, sees: Sequence[int]) -> Sequence[int]:
         return [sees[worker]]
 
-    def link(self, sync: SyncContext, local: LocalBlock) -> Link:
-        return GroupLink(sync, local)
+    def links(self, sync: SyncContext, blocks: Sequence[LocalBlock]) -> list[Link]:
+        return [GroupLink(sync, each) for each in blocks]
 
     async def coordinate(self, sync: SyncContext, job: Job) -> None:
         """Runs the group generator. The owner of a worker's first block speaks for the worker."""

@@ -48,6 +48,7 @@ class ExecutionPlan:
         samples: int,
         topology: Topology | None = None,
         after: ResumePoint | None = None,
+        bucketed: bool = True,
     ) -> None:
         """With a `topology`, the job is placed there. It goes on from `after`."""
         self.model, self.strategy = model, strategy_of(job)
@@ -56,7 +57,7 @@ class ExecutionPlan:
         """The file of starting weights. A checkpoint has all that was in it."""
         self.costs = JobCostModel(job, model, topology)
         job = replace(job, worker=with_cuts(job, model, self.costs))
-        self.layout = layout = RankLayout(job, model, pipeline)
+        self.layout = layout = RankLayout(job, model, self.strategy, bucketed)
         pairs = zip(layout.blocks, layout.delays, strict=True) if pipeline.staggers else ()
         delays = {each.name: by_worker for block, by_worker in pairs for each in block.parameters}
         self.attempt = attempt = Attempt(job, self.rule, delays, samples, after)
@@ -129,6 +130,6 @@ class ExecutionPlan:
         names = ([parameter.name for parameter in block.parameters] for block in layout.blocks)
         blocks = [*map(BlockInfo, names, map(layout.holders, layout.blocks))]
         delays = layout.delays if self.strategy.pipeline.staggers else None
-        resumed = (attempt.start, attempt.floor) if attempt.after else (None, None)
-        workers, grouping = len(layout.workers), self.strategy.grouping
-        return Header(FORMAT, "train", self.rule, workers, blocks, delays, grouping, *resumed)
+        start, floor = (attempt.start, attempt.floor) if attempt.after else (None, None)
+        fields = (self.rule, len(layout.workers), blocks, delays, self.strategy.grouping)
+        return Header(FORMAT, "train", *fields, start, floor, layout.bucketed)

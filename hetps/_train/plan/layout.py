@@ -13,7 +13,7 @@ from hetps._core.ranges import split_evenly
 from hetps._formats.job import Job, WorkerConfig
 from hetps._model.interface import Model, Weights
 from hetps._model.layout import Block, Parameter, Segment, shard_evenly
-from hetps._pipeline.schedule import Pipeline
+from hetps._sync.strategy import Strategy
 from hetps._train.plan.ownership import Chunk, Ownership
 
 
@@ -68,10 +68,15 @@ class RankLayout:
     Ranks go to the workers' stages in the order of the job, and then to the servers.
     """
 
-    def __init__(self, job: Job, model: Model, pipeline: Pipeline) -> None:
-        """The job's cuts must have been filled in."""
-        self._job, self._model, self._pipeline, self.workers = job, model, pipeline, job.workers
-        self._ownership = ownership = Ownership(self.workers, model, pipeline)
+    def __init__(self, job: Job, model: Model, strategy: Strategy, bucketed: bool) -> None:
+        """The job's cuts must have been filled in. With `bucketed`, long blocks are cut up."""
+        self._job, self._model, self.workers = job, model, job.workers
+        self._pipeline, self._combined = strategy.pipeline, strategy.rule.combined
+        all_reduces = self._combined and len(self.workers) > 1 and not job.sync.servers
+        self._ownership = ownership = Ownership(
+            self.workers, model, self._pipeline, bucketed and all_reduces
+        )
+        self.bucketed = ownership.bucketed
         self.blocks, self.sharded_parameters = ownership.blocks, ownership.sharded_parameters
         self.stages: list[StageRole] = []
         """The role of each rank that is not a server."""
@@ -130,13 +135,17 @@ class RankLayout:
 
     @cached_property
     def process_groups(self) -> Members:
-        """The ranks of each group. A split stage's key is its ranks, and a block's is its index.
+        """The ranks of each group. A split stage's key is its ranks, and a block's is `group_key`.
 
         Where groups compete for NCCL, the earlier has it; so the larger blocks come first.
         """
         split = {role.members: role.members for role in self.stages if role.member}
         blocks = () if self.servers else sorted(self.blocks, key=lambda block: -block.size)
-        return {**split, **{block.index: self.owners[block.index] for block in blocks}}
+        return {**split, **{self.group_key(block): self.owners[block.index] for block in blocks}}
+
+    def group_key(self, block: Block) -> int:
+        """Under `bsp` blocks go in step, so those that have the same owners share a group."""
+        return self.owners.index(self.owners[block.index]) if self._combined else block.index
 
     def lag(self, block: Block) -> float:
         """Under `bsp`, how many rounds of updates its gradients' weights lack, as a mean."""

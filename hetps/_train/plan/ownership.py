@@ -1,5 +1,6 @@
 """Which rank of each worker has which weights."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
@@ -13,6 +14,8 @@ from hetps._pipeline.schedule import Pipeline
 
 _Span = tuple[int, slice]
 """An axis of a weight as a matrix, and a member's part of it."""
+
+BUCKET_BYTES, _MOST_BUCKETS = 8 << 20, 16  # Stored runs are replayed with these.
 
 
 class Chunk(NamedTuple):
@@ -61,10 +64,12 @@ class Ownership:
     """Groups the model's parameters into blocks, and gives each rank's chunks their blocks.
 
     A block is the parameters and shards of one dtype that, in every worker, lie in one chunk of one
-    rank.
+    rank. With `bucketed`, a long block is cut into several, which can be all-reduced one by one.
     """
 
-    def __init__(self, workers: Sequence[WorkerConfig], model: Model, pipeline: Pipeline) -> None:
+    def __init__(
+        self, workers: Sequence[WorkerConfig], model: Model, pipeline: Pipeline, bucketed: bool
+    ) -> None:
         self._keys = [repr((w.widths, w.cuts, w.shares, w.splits)) for w in workers]
         tables = dict(zip(self._keys, workers, strict=True))
         cuts = {key: _WorkerPartition(worker, model, pipeline) for key, worker in tables.items()}
@@ -81,11 +86,15 @@ class Ownership:
                 for piece in pieces:
                     places = ((cut.part_of[index], cut.member(piece)) for cut in cuts.values())
                     groups[*places, (piece.dtype.num, 0)].append(piece)
-        self.blocks = [Block(n, tuple(pieces)) for n, pieces in enumerate(groups.values())]
+        total = sum(parameter.nbytes for parameter in model.parameters)
+        least = max(BUCKET_BYTES, total / _MOST_BUCKETS) if bucketed else math.inf
+        buckets = [(homes, run) for homes, own in groups.items() for run in _buckets(own, least)]
+        self.blocks = [Block(n, tuple(run)) for n, (_, run) in enumerate(buckets)]
+        self.bucketed = len(buckets) > len(groups)
         self._chunks: dict[str, list[list[Chunk]]] = {}
         for number, (key, cut) in enumerate(cuts.items()):
             held = defaultdict(list)
-            for block, homes in zip(self.blocks, groups, strict=True):
+            for block, (homes, _) in zip(self.blocks, buckets, strict=True):
                 held[homes[number]].append(block)
             self._chunks[key] = [
                 [self._chunk(layers, held[part, member]) for member in range(cut.widths[part])]
@@ -102,3 +111,12 @@ class Ownership:
             shards[piece.whole].append(piece)
         sharded = {name: self.sharded_parameters[name].only(own) for name, own in shards.items()}
         return Chunk(layers, blocks, sharded)
+
+
+def _buckets(parameters: list[Parameter], least_bytes: float) -> list[list[Parameter]]:
+    """Runs of `least_bytes` or more, filled from the end, where the backward pass begins."""
+    edges, filled = [len(parameters)], 0
+    for index in range(len(parameters) - 1, 0, -1):
+        if (filled := filled + parameters[index].nbytes) >= least_bytes:
+            edges, filled = [index, *edges], 0
+    return [parameters[start:stop] for start, stop in pairwise([0, *edges])]

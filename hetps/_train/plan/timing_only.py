@@ -20,7 +20,8 @@ class TimingOnlyPlan(ExecutionPlan):
     _hook_keys = (POLICY,)  # A correction needs values.
 
     def __init__(self, job: Job, model: Model, samples: int, topology: Topology | None) -> None:
-        super().__init__(job, MetaModel(model, merged=not job.has_splits), samples, topology)
+        meta = MetaModel(model, merged=not job.has_splits)
+        super().__init__(job, meta, samples, topology, bucketed=False)
 
     def spare_room(self) -> Device:
         return META
