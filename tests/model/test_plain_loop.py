@@ -459,3 +459,13 @@ def test_weights_saved_from_a_compiled_or_distributed_model_load(tmp_path, prefi
     named = {prefix + name: value for name, value in start().state_dict().items()}
     safetensors.torch.save_file(named, tmp_path / "wrapped.safetensors")
     assert_equal(trained(tmp_path, around, model={"init": "wrapped.safetensors"}), start)
+
+
+@pytest.mark.parametrize(("cut", "inplace"), [(1, False), (1, True), (4, False)])
+def test_pooling_before_a_relu_changes_nothing_even_where_values_tie(tmp_path, cut, inplace):
+    def make():
+        image = nn.Linear(WIDTH, 50), nn.Unflatten(1, (2, 5, 5)), nn.Hardtanh(-0.3, 0.3)
+        pooled = nn.ReLU(inplace), nn.MaxPool2d(3, stride=2, padding=1)
+        return nn.Sequential(*image, *pooled, nn.Flatten(), nn.Linear(18, CLASSES))
+
+    assert_equal(trained(tmp_path, make, workers=[worker(2, cuts=[cut])]), make)

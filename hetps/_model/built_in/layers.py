@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -71,6 +71,7 @@ class Linear(Module):
     """`torch.nn.Linear` on the flattened input."""
 
     keeps_input = True
+    matmul: Callable[..., Array] = np.matmul
 
     def __init__(self, name: str, shape: Shape, outputs: int) -> None:
         super().__init__(name, (outputs,))
@@ -84,21 +85,20 @@ class Linear(Module):
 
     def forward(self, weights: Weights, x: Array, context: PassContext) -> tuple[Array, Any]:
         flat, weight = x.reshape(len(x), -1), weights[self._weight]
-        y = flat @ weight.T
+        y = self.matmul(flat, weight.T)
         y += weights[self._bias]
         return y, (flat, weight, x.shape)
 
     def backward_to_weights(self, saved: Any, grad: Array, emit: Emit) -> None:
         def fill(gradients: Weights) -> None:
-            np.matmul(grad.T, saved[0], out=gradients[self._weight])
+            self.matmul(grad.T, saved[0], out=gradients[self._weight])
             grad.sum(axis=0, out=gradients[self._bias])
 
         emit(fill)
 
     def backward(self, saved: Any, grad: Array, emit: Emit) -> Array:
         self.backward_to_weights(saved, grad, emit)
-        result: Array = (grad @ saved[1]).reshape(saved[2])
-        return result
+        return self.matmul(grad, saved[1]).reshape(saved[2])
 
 
 class ReLU(Module):

@@ -9,8 +9,11 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
+from hetps._core.devices import Array, as_tensor, on_gpu
 from hetps._model.built_in import layers
 from hetps._model.built_in.model import LayerStage
 from hetps._model.interface import (
@@ -36,6 +39,18 @@ class _Flatten(layers.Module):
         return grad.reshape(saved)
 
 
+class _Linear(layers.Linear):
+    """On the CPU it multiplies as PyTorch does, whose BLAS may be twice as fast as NumPy's."""
+
+    @staticmethod
+    def matmul(a: Array, b: Array, out: Array | None = None) -> Array:
+        if on_gpu(a):
+            return layers.Linear.matmul(a, b, out=out)
+        out = np.empty((len(a), b.shape[1]), a.dtype) if out is None else out
+        torch.mm(as_tensor(a), as_tensor(b), out=as_tensor(out))
+        return out
+
+
 def dense_layers(
     units: Sequence[Unit], equivalents: Sequence[EquivalentLayer | None]
 ) -> dict[int, EquivalentLayer]:
@@ -46,8 +61,11 @@ def dense_layers(
         indices = [*run]
         if is_dense and any(isinstance(units[n].module, nn.Linear) for n in indices):
             found |= {n: dense[n] for n in indices}
-    for n in (n for n in found if isinstance(units[n].module, nn.Flatten)):
-        found[n] = found[n]._replace(module=_Flatten(units[n].name, ()))
+    for n, each in found.items():
+        if isinstance(units[n].module, nn.Flatten):
+            found[n] = each._replace(module=_Flatten(units[n].name, ()))
+        elif isinstance(units[n].module, nn.Linear):
+            found[n] = each._replace(module=_Linear(units[n].name, each.entering, *each.leaving))
     return found
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from hetps._model.built_in import layers
 from hetps._model.built_in.layers import Module, Shape
 from hetps._model.interface import Activations, EquivalentLayer
-from hetps._model.pytorch.module import has_forward_hooks
+from hetps._model.pytorch.module import has_hooks
 from hetps._model.pytorch.units import Unit
 
 
@@ -42,8 +42,7 @@ def _equivalent(unit: Unit, real: Shape, shape: Shape) -> Module | None:
         return None
     own = dict(child.named_parameters(prefix=name))
     tied = any(slot[0].rpartition(".")[0] != name for slot in unit.slots)
-    hooked = has_forward_hooks(child) or child._backward_hooks or child._backward_pre_hooks
-    if tied or hooked or not all(p.requires_grad for p in own.values()):
+    if tied or has_hooks(child) or not all(p.requires_grad for p in own.values()):
         return None
     module: Module | None = None
     match child, min(len(real), len(shape)):

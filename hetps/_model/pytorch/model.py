@@ -34,7 +34,7 @@ from hetps._model.pytorch.module import build, call, copied, evaluating, taking
 from hetps._model.pytorch.probe import probe
 from hetps._model.pytorch.reference import Reference
 from hetps._model.pytorch.stage import TorchStage, bound, gradients_of, unpack
-from hetps._model.pytorch.units import OUTPUT, disassemble, needs_tracing
+from hetps._model.pytorch.units import OUTPUT, disassemble, needs_tracing, pooling_first
 
 
 class TorchModel(Model):
@@ -154,7 +154,7 @@ class TorchModel(Model):
     def _stage(self, layers: range, split: bool = False) -> Stage:
         mine = [self.layers[index] for index in layers]
         return TorchStage(
-            {index: self._parts.units[index] for index in layers},
+            pooling_first({index: self._parts.units[index] for index in layers}),
             [parameter.name for layer in mine for parameter in layer.parameters],
             [part.name for layer in mine for part in layer.state],
             self.buffer_updates,

@@ -87,6 +87,10 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return has_forward_hooks(module) or bool(module._backward_hooks or module._backward_pre_hooks)
+
+
 def is_sequential(module: nn.Module) -> bool:
     return type(module).forward is nn.Sequential.forward
 

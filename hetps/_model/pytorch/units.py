@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_unflatten
 
 from hetps._core.errors import InputError
 from hetps._model.pytorch.export import arguments_on, export, subgraph_on
-from hetps._model.pytorch.module import has_forward_hooks, is_sequential, tensors_of
+from hetps._model.pytorch.module import has_forward_hooks, has_hooks, is_sequential, tensors_of
 
 OUTPUT, DEVICE = "%output", "%device"
 
@@ -95,17 +95,39 @@ def _in_best_format(value: Any, child: torch.nn.Module) -> Any:
     return value if kind is torch.nn.ReLU else value.contiguous()
 
 
-def _children(module: torch.nn.Module, names: dict[int, str], inputs: int) -> Iterator[Unit]:
-    def call(child: Any, sources: list[str], target: str, values: Named) -> None:
-        given = tuple(_in_best_format(values[source], child) for source in sources)
-        values[target] = child(given[0] if len(given) == 1 else given)
+def _call(child: Any, sources: list[str], target: str, values: Named) -> None:
+    given = tuple(_in_best_format(values[source], child) for source in sources)
+    values[target] = result = child(given[0] if len(given) == 1 else given)
+    if _is_plain_pool(child) and result.requires_grad and result.ndim == 4 and result.is_cpu:
+        result.register_hook(_channels_last)  # Or PyTorch would convert the pool's larger input.
 
+
+def _channels_last(grad: torch.Tensor | None) -> torch.Tensor | None:
+    return None if grad is None else grad.contiguous(memory_format=torch.channels_last)
+
+
+def _is_plain_pool(child: Any) -> bool:
+    return type(child) is torch.nn.MaxPool2d and not child.return_indices and not has_hooks(child)
+
+
+def pooling_first(units: dict[int, Unit]) -> dict[int, Unit]:
+    """Swaps each ReLU with a max-pool after it: the same bits, from a fraction of the ReLUs."""
+    units = dict(units)
+    for (first, relu), (second, pool) in itertools.pairwise([*units.items()]):
+        is_plain_relu = type(relu.module) is torch.nn.ReLU and not has_hooks(relu.module)
+        if is_plain_relu and _is_plain_pool(pool.module):
+            for index, unit, child in ((first, relu, pool.module), (second, pool, relu.module)):
+                units[index] = replace(unit, run=partial(_call, child, unit.reads, unit.writes[0]))
+    return units
+
+
+def _children(module: torch.nn.Module, names: dict[int, str], inputs: int) -> Iterator[Unit]:
     # Not named_children, which lists a module that is used twice only once.
     children = [(name, child) for name, child in module._modules.items() if child is not None]
     sources = [input_name(number) for number in range(inputs)]
     for number, (name, child) in enumerate(children, 1):
         target, slots = OUTPUT if number == len(children) else f"%{number}", _slots(child, names)
-        reads, run = sources + [slot[0] for slot in slots], partial(call, child, sources, target)
+        reads, run = sources + [slot[0] for slot in slots], partial(_call, child, sources, target)
         yield Unit(name, type(child).__name__, reads, [target], run, slots, child)
         sources = [target]
 
