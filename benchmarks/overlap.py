@@ -1,6 +1,9 @@
 """How much of a non-blocking all-reduce's time is hidden behind a busy Python loop.
 
 tools/testhosts -r 1gbit -- python benchmarks/overlap.py
+
+Both loops hold the GIL, and last as long as the all-reduce does alone. If no core is spare, the
+loop of fixed work is also slowed by the CPU time that the network stack takes.
 """
 
 import statistics
@@ -21,24 +24,33 @@ def timed(action):
 
 
 def count(steps):
-    """Holds the GIL as much as Python can."""
     for _ in range(steps):
         pass
 
 
-def overlapped():
-    handle = comm.nonblocking.all_reduce(x, out=x)
-    count(steps)
-    handle.wait()
+def spin(seconds):
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
 
 
-alone = min(timed(lambda: comm.all_reduce(x, out=x)) for _ in range(3))
-steps = int(10**7 * alone / timed(lambda: count(10**7)))
-shares = []
-for _ in range(15):
-    alone, busy = timed(lambda: comm.all_reduce(x, out=x)), timed(lambda: count(steps))
-    shares.append((alone + busy - timed(overlapped)) / min(alone, busy))
-if comm.rank == 0:
-    low, median, high = statistics.quantiles(shares)
-    print(f"all-reduce {alone * 1e3:.0f} ms, loop {busy * 1e3:.0f} ms")
-    print(f"hidden: {median:.0%} (quartiles {low:.0%} and {high:.0%})")
+def hidden(loop):
+    def overlapped():
+        handle = comm.nonblocking.all_reduce(x, out=x)
+        loop()
+        handle.wait()
+
+    alone, busy = timed(lambda: comm.all_reduce(x, out=x)), timed(loop)
+    return (alone + busy - timed(overlapped)) / min(alone, busy)
+
+
+seconds = min(timed(lambda: comm.all_reduce(x, out=x)) for _ in range(3))
+steps = int(10**7 * seconds / timed(lambda: count(10**7)))
+loops = {"a fixed time": lambda: spin(seconds), "fixed work": lambda: count(steps)}
+for name, loop in loops.items():
+    low, median, high = statistics.quantiles(hidden(loop) for _ in range(15))
+    if comm.rank == 0:
+        print(
+            f"a loop of {name} hides {median:.0%} of {seconds * 1e3:.0f} ms "
+            f"(quartiles {low:.0%} and {high:.0%})"
+        )

@@ -31,10 +31,11 @@ class Processor(ABC):
 class RealProcessor(Processor):
     """Computes on the wall clock, and emulates a slower device by sleeping after the work."""
 
-    _overslept = _polling = 0.0
+    _overslept, _polling, _is_slowed = 0.0, 0.0, False
 
     async def compute(self, work: Callable[[], T], cost: OpCost, slowdown: float = 1.0) -> T:
-        if slowdown == 1:
+        self._is_slowed = slowdown != 1
+        if not self._is_slowed:
             result = work()
             await self.transport.loop.sleep_until(0)
             return result
@@ -49,6 +50,7 @@ class RealProcessor(Processor):
 
     def poll(self) -> None:
         """Moving messages is not slowed down."""
-        start = time.thread_time()
+        cpu_time = time.thread_time if self._is_slowed else float  # Reading it is a system call.
+        start = cpu_time()
         self.transport.poll()
-        self._polling += time.thread_time() - start
+        self._polling += cpu_time() - start

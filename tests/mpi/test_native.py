@@ -1,8 +1,10 @@
 """The C extension, against the Python executor that is its reference."""
 
 import ctypes
+import os
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +20,12 @@ from hetps._comm.backends import plans
 from arrays import FLOATS, assert_same, call, examples
 
 WORLD = MPI.COMM_WORLD
-pytest.importorskip("hetps._comm._native")
+NATIVE = pytest.importorskip("hetps._comm._native")
+
+
+@pytest.mark.skipif("asan" not in os.getenv("LD_PRELOAD", ""), reason="for `make test-sanitized`")
+def test_the_sanitized_build_is_the_one_that_runs():
+    assert b"__asan_init" in Path(NATIVE.__file__).read_bytes()
 
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["one host", "two hosts"])
