@@ -7,7 +7,8 @@ From the top:
 - `group`, `subgroups`, `tuning`: the process group, which picks an algorithm and a backend.
 - `backends/`: what runs a collective: hetps's plans, shared memory, MPI's own calls, or NCCL.
 - `algorithms/`: what each collective means, and rings and trees as plans that can be proved.
-- `native/`: the optional C extension, for collectives within one host.
+- `point_to_point/`: the public `send` and `recv`, with their tags and matching.
+- `native/`: the optional C extension, which runs handshakes, plans and messages without the GIL.
 - `transport/`: sends and receives, over MPI or a simulated network, and their event loop.
 
 A *call* is the arguments that one rank passed, and its *digest* is a 64-bit hash of them. Each of a

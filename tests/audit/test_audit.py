@@ -119,8 +119,9 @@ def test_a_server_with_an_off_by_one_bound_fails(tmp_path, monkeypatch, pull):
 def test_a_server_that_loses_a_push_but_logs_it_fails_the_replay(tmp_path, monkeypatch):
     apply = server.ServerShard._apply
 
-    def lossy(self, worker, push, arrays):
-        return apply(self, worker, push, [arrays[0] * (push.last != 4)])
+    def lossy(self, worker, received):
+        push, (update,), borrowed = received
+        return apply(self, worker, (push, [update * (push.last != 4)], borrowed))
 
     monkeypatch.setattr(server.ServerShard, "_apply", lossy)
     assert list(simulated(tmp_path, UNEQUAL).failures()) == ["replay"]

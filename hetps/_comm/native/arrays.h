@@ -1,4 +1,5 @@
-/* Reads a NumPy array's fields directly: the buffer protocol costs as much as a small collective. */
+/* Reads a NumPy array's fields directly: the buffer protocol costs as much as a small collective.
+ */
 
 #pragma once
 

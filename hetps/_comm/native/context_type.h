@@ -51,7 +51,8 @@ static PyObject *context_start(PyObject *self, PyObject *args) {
     PyObject *packed;
     unsigned long long opening, digest;
     int afresh;
-    if (work && PyArg_ParseTuple(args, "Sy*w*KKp", &packed, &work->x, &work->out, &opening, &digest, &afresh)) {
+    if (work && PyArg_ParseTuple(args, "Sy*w*KKp", &packed, &work->x, &work->out, &opening, &digest,
+                                 &afresh)) {
         work->ctx = (Context *)Py_NewRef(self);
         work->packed = Py_NewRef(packed);
         work->operation = (const Operation *)PyBytes_AsString(packed);
@@ -110,7 +111,8 @@ static PyObject *context_send(PyObject *self, PyObject *const *args, Py_ssize_t 
         return PyErr_Format(PyExc_TypeError, "expected 5 arguments");
     long dest = index_below(args[1], ctx->size), tag = index_below(args[2], LONG_MAX);
     View x;
-    if (dest < 0 || dest == ctx->rank || !describe(ctx, args[0], 0, tag, PyLong_AsLong(args[3]), &x, frame_at(ctx, 0)))
+    if (dest < 0 || dest == ctx->rank ||
+        !describe(ctx, args[0], 0, tag, PyLong_AsLong(args[3]), &x, frame_at(ctx, 0)))
         Py_RETURN_FALSE;
     bool fine = send_array(ctx, frame_at(ctx, 0), &x, (int)dest);
     fine = (fine && args[4] == Py_True) || (settle_loans(ctx) && fine);
@@ -205,8 +207,9 @@ static void context_dealloc(PyObject *self) {
 }
 
 static PyObject *context_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"endpoint", "rank", "ranks", "tags", "memory", "recipes", "wait", "spin",
-                            "patience", "capacity", "steps", "single_copy", "plans", NULL};
+    static char *names[] = {"endpoint", "rank",        "ranks", "tags",     "memory",
+                            "recipes",  "wait",        "spin",  "patience", "capacity",
+                            "steps",    "single_copy", "plans", NULL};
     Context *ctx = (Context *)PyType_GenericAlloc(type, 0);
     PyObject *endpoint, *recipes, *wait, *plans = NULL;
     const char *ranks, *steps = NULL;
@@ -215,8 +218,9 @@ static PyObject *context_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     _Static_assert(LANES == 3, "the format has a tag for each lane");
     if (!ctx || !PyArg_ParseTupleAndKeywords(
                     args, keywords, "Oiy#(iiii)w*OOpd|nz#pO", names, &endpoint, &ctx->rank, &ranks,
-                    &rank_bytes, &ctx->tags[0], &ctx->tags[1], &ctx->tags[2], &ctx->tags[3], &ctx->memory,
-                    &recipes, &wait, &spin, &ctx->patience, &capacity, &steps, &step_bytes, &single_copy, &plans)) {
+                    &rank_bytes, &ctx->tags[0], &ctx->tags[1], &ctx->tags[2], &ctx->tags[3],
+                    &ctx->memory, &recipes, &wait, &spin, &ctx->patience, &capacity, &steps,
+                    &step_bytes, &single_copy, &plans)) {
         Py_XDECREF((PyObject *)ctx);
         return NULL;
     }
@@ -224,7 +228,8 @@ static PyObject *context_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     ctx->size = (int)size;
     ctx->endpoint = Py_TYPE(endpoint) == endpoint_type ? (Endpoint *)Py_NewRef(endpoint) : NULL;
     ctx->ranks = memcpy(allocate_small((size_t)rank_bytes), ranks, (size_t)rank_bytes);
-    ctx->steps = steps ? memcpy(allocate_small((size_t)step_bytes), steps, (size_t)step_bytes) : NULL;
+    ctx->steps =
+        steps ? memcpy(allocate_small((size_t)step_bytes), steps, (size_t)step_bytes) : NULL;
     ctx->step_count = (size_t)step_bytes / sizeof(Step);
     ctx->capacity = (size_t)capacity;
     ctx->single_copy = single_copy;

@@ -136,11 +136,13 @@ static bool pays_to_copy_once(const Context *ctx, Kind kind, size_t longest) {
     return (kind == ALL_GATHER || kind == ALL_TO_ALL) && longest >= STREAM_BYTES;
 }
 
-/* The ranks post addresses, and read each other's x. `*done` is false if some rank's x is its out. */
+/* The ranks post addresses, and read each other's x. `*done` is false if some rank's x is its out.
+ */
 static Outcome exchange_in_one_copy(Context *ctx, Kind kind, const Route *routes, bool *done) {
     *done = kind != ALL_TO_ALL || ctx->x != ctx->out;
     EACH_PEER(ctx, peer)
-        *(uintptr_t *)inbox(ctx, peer)->small = *done ? (uintptr_t)ctx->x + routes[peer].send.start : UINTPTR_MAX;
+        *(uintptr_t *)inbox(ctx, peer)->small =
+            *done ? (uintptr_t)ctx->x + routes[peer].send.start : UINTPTR_MAX;
     Outcome outcome = meet_in_boxes(ctx);
     EACH_PEER(ctx, peer)
         *done = *done && *(const uintptr_t *)inbox(ctx, peer)->small != UINTPTR_MAX;
@@ -149,7 +151,8 @@ static Outcome exchange_in_one_copy(Context *ctx, Kind kind, const Route *routes
     EACH_PEER(ctx, peer) {
         const char *from = *(const char **)inbox(ctx, peer)->small;
         Span to = routes[peer].receive;
-        if (to.bytes && !read_from_neighbor(ctx->endpoint, (int)ctx->ranks[peer], ctx->out + to.start, from, to.bytes))
+        if (to.bytes && !read_from_neighbor(ctx->endpoint, (int)ctx->ranks[peer],
+                                            ctx->out + to.start, from, to.bytes))
             return FAILED;
     }
     keep_own(ctx, routes[ctx->rank].send, routes[ctx->rank].receive);
@@ -158,7 +161,8 @@ static Outcome exchange_in_one_copy(Context *ctx, Kind kind, const Route *routes
 
 /* Chooses a way and takes it. `longest` is the most bytes on any route of any rank, so all ranks
  * choose alike. */
-static Outcome direct_in_boxes(Context *ctx, Kind kind, int root, const Route *routes, size_t longest) {
+static Outcome direct_in_boxes(Context *ctx, Kind kind, int root, const Route *routes,
+                               size_t longest) {
     resume_rounds(ctx);
     /* In place, the lines of `out` have just been read, and are in the cache anyway. */
     bool just_read = ctx->x == ctx->out && (ctx->kernel || kind == ALL_TO_ALL);

@@ -127,7 +127,8 @@ static bool read_from_neighbor(Endpoint *end, int rank, char *to, const char *fr
 
 static void hand_to_mpi(Endpoint *end, Transfer *transfer, void *data, size_t bytes, int tag) {
     Handle *request = &transfer->requests[transfer->pending++];
-    succeeded(end, mpi_start(&end->mpi, transfer->sending, data, bytes, transfer->peer, tag, request));
+    succeeded(end,
+              mpi_start(&end->mpi, transfer->sending, data, bytes, transfer->peer, tag, request));
     set_state(transfer, WITH_MPI);
 }
 
@@ -248,7 +249,8 @@ static bool drain(Endpoint *end, Neighbor *from, int tag) {
     Reader *in = &from->in;
     for (bool found = false; !found;) {
         /* Read first: if the slot is then missing, it is the next that went by MPI. */
-        bool by_mpi = atomic_load_explicit(&in->queue->slots_by_mpi, memory_order_acquire) > in->slots_by_mpi;
+        bool by_mpi =
+            atomic_load_explicit(&in->queue->slots_by_mpi, memory_order_acquire) > in->slots_by_mpi;
         const Slot *slot = next_slot(in);
         if (slot) {
             found = slot->entry.tag == tag;
@@ -319,7 +321,8 @@ static bool feed_offer(Endpoint *end, Transfer *send) {
         return false;
     pthread_mutex_lock(&end->lock);
     /* At most a ringful, so that the caller can also see to what it receives. */
-    for (size_t fed = 0; fed < end->ring_bytes && offer->begun < send->bytes; fed += FRAGMENT_BYTES) {
+    for (size_t fed = 0; fed < end->ring_bytes && offer->begun < send->bytes;
+         fed += FRAGMENT_BYTES) {
         Slot *slot = free_slot(out);
         uint64_t before = out->ring_written;
         if (!slot || !reserve(out, end->ring_bytes, FRAGMENT_BYTES, &slot->entry.position))
@@ -329,8 +332,10 @@ static bool feed_offer(Endpoint *end, Transfer *send) {
             out->ring_written = before;
             break;
         }
-        entry->tag = FRAGMENT_TAG, entry->carrier = FRAGMENT, entry->offer = (uint64_t)(offer - out->queue->offers);
-        copy_bytes(out->queue->ring + entry->position % end->ring_bytes, offer->from + entry->offset, entry->bytes);
+        entry->tag = FRAGMENT_TAG, entry->carrier = FRAGMENT,
+        entry->offer = (uint64_t)(offer - out->queue->offers);
+        copy_bytes(out->queue->ring + entry->position % end->ring_bytes,
+                   offer->from + entry->offset, entry->bytes);
         send->streamed += entry->bytes;
         publish(out, slot);
     }
@@ -343,7 +348,8 @@ static bool collect_offer(Endpoint *end, Transfer *receive) {
     if (offer->state != CLAIMED && !change(offer, OPEN, CLAIMED))
         return false;
     pthread_mutex_lock(&end->lock);
-    for (size_t taken = 0; taken < end->ring_bytes && offer->streamed + offer->read < receive->bytes &&
+    for (size_t taken = 0; taken < end->ring_bytes &&
+                           offer->streamed + offer->read < receive->bytes &&
                            drain(end, end->neighbors[receive->peer], FRAGMENT_TAG);)
         taken += FRAGMENT_BYTES;
     pthread_mutex_unlock(&end->lock);
@@ -351,7 +357,8 @@ static bool collect_offer(Endpoint *end, Transfer *receive) {
     for (size_t bytes; now() - offer->tested > ATTENTIVE_SECONDS &&
                        (bytes = take_part(receive, READ_BYTES, &offset));
          offer->read += bytes)
-        if (!read_from_neighbor(end, receive->peer, offer->to + offset, offer->from + offset, bytes))
+        if (!read_from_neighbor(end, receive->peer, offer->to + offset, offer->from + offset,
+                                bytes))
             return false;
     return offer->streamed + offer->read == receive->bytes;
 }
@@ -360,7 +367,8 @@ static bool collect_offer(Endpoint *end, Transfer *receive) {
 static bool finished(Endpoint *end, Transfer *transfer) {
     if (transfer->state == UNMATCHED) {
         pthread_mutex_lock(&end->lock);
-        while (transfer->state == UNMATCHED && drain(end, end->neighbors[transfer->peer], transfer->tag))
+        while (transfer->state == UNMATCHED &&
+               drain(end, end->neighbors[transfer->peer], transfer->tag))
             ;
         pthread_mutex_unlock(&end->lock);
     }

@@ -53,9 +53,10 @@ static PyType_Spec transfer_spec = {
     .basicsize = sizeof(TransferObject),
     .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
     .slots = (PyType_Slot[]){{Py_tp_dealloc, transfer_dealloc},
-                             {Py_tp_methods, (PyMethodDef[]){{"done", transfer_done, METH_NOARGS, NULL},
-                                                             {"cancel", transfer_cancel, METH_NOARGS, NULL},
-                                                             {NULL, NULL, 0, NULL}}},
+                             {Py_tp_methods,
+                              (PyMethodDef[]){{"done", transfer_done, METH_NOARGS, NULL},
+                                              {"cancel", transfer_cancel, METH_NOARGS, NULL},
+                                              {NULL, NULL, 0, NULL}}},
                              {0, NULL}},
 };
 
@@ -147,7 +148,8 @@ static void endpoint_dealloc(PyObject *self) {
 }
 
 static Handle handle_of(unsigned long long value, bool is_pointer) {
-    return is_pointer ? (Handle){.pointer = (void *)(uintptr_t)value} : (Handle){.number = (int)value};
+    return is_pointer ? (Handle){.pointer = (void *)(uintptr_t)value}
+                      : (Handle){.number = (int)value};
 }
 
 static PyObject *endpoint_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
@@ -155,8 +157,9 @@ static PyObject *endpoint_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
     unsigned long long at[5], comm, byte;
     int pointers;
     if (!end ||
-        !PyArg_ParseTuple(args, "(KKKKK)pKKiiii", &at[0], &at[1], &at[2], &at[3], &at[4], &pointers, &comm,
-                          &byte, &end->rank, &end->size, &end->slot_tag, &end->data_tag_offset) ||
+        !PyArg_ParseTuple(args, "(KKKKK)pKKiiii", &at[0], &at[1], &at[2], &at[3], &at[4], &pointers,
+                          &comm, &byte, &end->rank, &end->size, &end->slot_tag,
+                          &end->data_tag_offset) ||
         !(end->neighbors = PyMem_Calloc((size_t)end->size, sizeof *end->neighbors))) {
         Py_XDECREF((PyObject *)end);
         return PyErr_Occurred() ? NULL : PyErr_NoMemory();

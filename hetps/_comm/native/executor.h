@@ -90,11 +90,13 @@ static bool perform(Context *ctx, Lane *lane) {
     switch ((Verb)it->verb) {
     case SEND:
         lane->dests[lane->sent] = (int)it->number;
-        lane->sends[lane->sent++] = start_send(ctx->endpoint, AT(a), count, (int)ctx->ranks[it->number], tag);
+        lane->sends[lane->sent++] =
+            start_send(ctx->endpoint, AT(a), count, (int)ctx->ranks[it->number], tag);
         break;
     case RECEIVE:
         if (!lane->receive)
-            lane->receive = start_receive(ctx->endpoint, AT(to), count, (int)ctx->ranks[it->number], tag);
+            lane->receive =
+                start_receive(ctx->endpoint, AT(to), count, (int)ctx->ranks[it->number], tag);
         return retire(ctx->endpoint, &lane->receive);
     case WAIT:
         return retire(ctx->endpoint, &lane->sends[it->number]);
@@ -171,8 +173,10 @@ static Outcome execute(Context *ctx, const Program *program) {
     ctx->lanes = allocate_small(LANES * (sizeof(Lane) + pointers * sizeof(void *)));
     for (int index = 0; index < LANES; index++) {
         void **room = (void **)(ctx->lanes + LANES) + index * pointers;
-        ctx->lanes[index] = (Lane){.slice = index, .sends = (Transfer **)room,
-                                   .dests = (int *)(room + sends), .registers = (Scratch **)(room + 2 * sends)};
+        ctx->lanes[index] = (Lane){.slice = index,
+                                   .sends = (Transfer **)room,
+                                   .dests = (int *)(room + sends),
+                                   .registers = (Scratch **)(room + 2 * sends)};
         begin_slice(program, &ctx->lanes[index]);
     }
     bool fine = true;

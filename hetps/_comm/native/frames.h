@@ -17,8 +17,8 @@ typedef struct {
 
 /* Writes the envelope for an array. False unless the array is plain, and its dtype is known:
  * `recipes[dtype]` is its item size in one byte, and then its name. */
-static bool describe(const Context *ctx, PyObject *array, int flags, long tag, long kind, View *view,
-                     Envelope *envelope) {
+static bool describe(const Context *ctx, PyObject *array, int flags, long tag, long kind,
+                     View *view, Envelope *envelope) {
     PyObject *dtype = dtype_of(array), *recipe = dtype ? PyDict_GetItem(ctx->recipes, dtype) : NULL;
     char *known;
     Py_ssize_t length;
@@ -102,7 +102,8 @@ static bool send_array(Context *ctx, Envelope *frame, const View *x, int dest) {
     if (x->bytes > GIL_BYTES)
         release_gil(ctx);
     memcpy((char *)frame + frame->bytes, x->data, frame->data_bytes);
-    bool fine = lend(ctx, (char *)frame, frame->bytes + frame->data_bytes, dest, ctx->tags[FRAME_TAG]);
+    bool fine =
+        lend(ctx, (char *)frame, frame->bytes + frame->data_bytes, dest, ctx->tags[FRAME_TAG]);
     for (size_t at = frame->data_bytes; fine && at < x->bytes; at += PIECE_BYTES)
         fine = lend(ctx, x->data + at, MIN(PIECE_BYTES, x->bytes - at), dest, ctx->tags[BODY_TAG]);
     reap(ctx->endpoint, 2);
@@ -114,6 +115,7 @@ static bool receive_body(Context *ctx, char *data, size_t bytes, int source) {
     if (bytes > GIL_BYTES)
         release_gil(ctx);
     for (size_t at = 0; fine && at < bytes; at += PIECE_BYTES)
-        fine = receive_from(ctx, source, ctx->tags[BODY_TAG], data + at, MIN(PIECE_BYTES, bytes - at));
+        fine =
+            receive_from(ctx, source, ctx->tags[BODY_TAG], data + at, MIN(PIECE_BYTES, bytes - at));
     return fine;
 }

@@ -37,7 +37,8 @@ static Message *merge(const Context *ctx, Message *a, Message *b, Message *their
         Message *first = b;
         b = a, a = first;
     }
-    size_t known = a->stop - start, shared = a->stop > b->start ? MIN(a->stop, b->stop) - b->start : 0;
+    size_t known = a->stop - start,
+           shared = a->stop > b->start ? MIN(a->stop, b->stop) - b->start : 0;
     char *later = spare->data + (b->start - start);
     copy_bytes(spare->data, a->data, known);
     memset(spare->data + known, 0, MAX(a->stop, b->start) - a->stop);
@@ -61,12 +62,13 @@ static Message *circulate(Context *ctx) {
         Step step = ctx->steps[index];
         if (step.verb == SEND) {
             size_t bytes = sizeof *mine + mine->stop - mine->start;
-            ctx->sends[ctx->send_count++] =
-                start_send(ctx->endpoint, (char *)mine, bytes, (int)ctx->ranks[step.peer], ctx->tags[0]);
+            ctx->sends[ctx->send_count++] = start_send(ctx->endpoint, (char *)mine, bytes,
+                                                       (int)ctx->ranks[step.peer], ctx->tags[0]);
             continue;
         }
         Message *theirs = message_at(ctx, 2 * index + 1), *spare = message_at(ctx, 2 * index + 2);
-        fine = receive_from(ctx, (int)step.peer, ctx->tags[0], (char *)theirs, sizeof *theirs + ctx->capacity);
+        fine = receive_from(ctx, (int)step.peer, ctx->tags[0], (char *)theirs,
+                            sizeof *theirs + ctx->capacity);
         if (fine && step.verb == COMBINE)
             mine = step.peer < ctx->rank ? merge(ctx, theirs, mine, theirs, spare)
                                          : merge(ctx, mine, theirs, theirs, spare);

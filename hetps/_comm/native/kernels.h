@@ -173,7 +173,8 @@ static inline uint32_t to_float16(float value) {
 DEFINE_CONVERSIONS(float16)
 DEFINE_CONVERSIONS(bfloat16)
 
-#define LIST_KERNEL(op, dtype, T, expression) {#op, #dtype, sizeof(T), op##_##dtype, NULL, NULL, NULL},
+#define LIST_KERNEL(op, dtype, T, expression)                                                      \
+    {#op, #dtype, sizeof(T), op##_##dtype, NULL, NULL, NULL},
 #define LIST_NARROW(op, dtype, T, expression) \
     {#op, #dtype, 2, op##_float32, NULL, widen_##dtype, narrow_##dtype},
 static const Kernel KERNELS[] = {

@@ -54,16 +54,17 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
 
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&module_definition), *numpy = NULL, *errors = NULL;
-    bool made = module && (numpy = PyImport_ImportModule("numpy")) &&
-                (ndarray_type = PyObject_GetAttrString(numpy, "ndarray")) &&
-                (numpy_empty = PyObject_GetAttrString(numpy, "empty")) &&
-                (errors = PyImport_ImportModule("hetps._core.errors")) &&
-                (hetps_error = PyObject_GetAttrString(errors, "HetpsError")) &&
-                (auto_text = PyUnicode_InternFromString("auto")) &&
-                (endpoint_type = add_type(module, &endpoint_spec)) &&
-                (transfer_type = add_type(module, &transfer_spec)) &&
-                (work_type = add_type(module, &work_spec)) && add_type(module, &context_spec) &&
-                PyModule_AddIntConstant(module, "QUEUE_HEADER_BYTES", ROUND_UP(sizeof(Queue), PAGE)) == 0;
+    bool made =
+        module && (numpy = PyImport_ImportModule("numpy")) &&
+        (ndarray_type = PyObject_GetAttrString(numpy, "ndarray")) &&
+        (numpy_empty = PyObject_GetAttrString(numpy, "empty")) &&
+        (errors = PyImport_ImportModule("hetps._core.errors")) &&
+        (hetps_error = PyObject_GetAttrString(errors, "HetpsError")) &&
+        (auto_text = PyUnicode_InternFromString("auto")) &&
+        (endpoint_type = add_type(module, &endpoint_spec)) &&
+        (transfer_type = add_type(module, &transfer_spec)) &&
+        (work_type = add_type(module, &work_spec)) && add_type(module, &context_spec) &&
+        PyModule_AddIntConstant(module, "QUEUE_HEADER_BYTES", ROUND_UP(sizeof(Queue), PAGE)) == 0;
     Py_XDECREF(numpy);
     Py_XDECREF(errors);
     if (!made)

@@ -23,7 +23,8 @@ static const Kernel *kernel_at(int64_t index) {
     return index < 0 ? NULL : &KERNELS[(size_t)index % KERNEL_COUNT];
 }
 
-static Outcome direct(Context *ctx, Kind kind, int root, const Span *spans, size_t count, size_t bytes) {
+static Outcome direct(Context *ctx, Kind kind, int root, const Span *spans, size_t count,
+                      size_t bytes) {
     if (bytes > GIL_BYTES)
         release_gil(ctx);
     return ctx->steps ? direct_by_messages(ctx, spans, count, bytes)
@@ -47,7 +48,8 @@ static Outcome operate(Context *ctx, const Operation *it, uint64_t digest, bool 
     ctx->digest = digest;
     ctx->kernel = kernel_at(it->kernel);
     if (it->kind != PLAN)
-        return direct(ctx, (Kind)it->kind, (int)it->root, it->spans, (size_t)it->span_count, (size_t)it->bytes);
+        return direct(ctx, (Kind)it->kind, (int)it->root, it->spans, (size_t)it->span_count,
+                      (size_t)it->bytes);
     if (it->bytes > GIL_BYTES)
         release_gil(ctx);
     return execute(ctx, (const Program *)it->spans);

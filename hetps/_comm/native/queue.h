@@ -45,7 +45,8 @@ typedef enum { OPEN, MOVING, CLAIMED, WITHDRAWN } OfferState;
 /* A message that waits in its sender's memory until the receiver claims it.
  *
  * A sender that is only waiting then feeds it through the ring in FRAGMENTs, so that both cores
- * copy at the speed of the cache. From a busy sender the receiver reads it directly, in one copy. */
+ * copy at the speed of the cache. From a busy sender the receiver reads it directly, in one copy.
+ */
 typedef struct {
     _Alignas(CACHE_LINE) _Atomic int state, users;
     char *from, *to;
@@ -112,13 +113,15 @@ static bool change(Offer *offer, int from, int to) {
 /* The slot of the next message, or NULL if it has not come or went by MPI. */
 static const Slot *next_slot(const Reader *in) {
     const Slot *slot = &in->queue->slots[in->slots_read % SLOTS];
-    return atomic_load_explicit(&slot->number, memory_order_acquire) == in->messages + 1 ? slot : NULL;
+    return atomic_load_explicit(&slot->number, memory_order_acquire) == in->messages + 1 ? slot
+                                                                                         : NULL;
 }
 
 /* Gives the next slot and its part of the ring back to the sender. */
 static void consume(Reader *in, const Entry *entry) {
     if (entry->carrier == IN_RING || entry->carrier == FRAGMENT)
-        atomic_store_explicit(&in->queue->ring_read, entry->position + entry->bytes, memory_order_release);
+        atomic_store_explicit(&in->queue->ring_read, entry->position + entry->bytes,
+                              memory_order_release);
     in->messages++;
     atomic_store_explicit(&in->queue->slots_read, ++in->slots_read, memory_order_release);
 }

@@ -125,7 +125,8 @@ static PyObject *plan_for(const Context *ctx, uint64_t key) {
 
 static Outcome run_directly(Context *ctx, const Regular *call) {
     if (ctx->steps)
-        return direct(ctx, call->kind, call->root, ctx->spans, lay_places(ctx, call), total_bytes(call, ctx->size));
+        return direct(ctx, call->kind, call->root, ctx->spans, lay_places(ctx, call),
+                      total_bytes(call, ctx->size));
     lay_routes(ctx, call);
     return direct(ctx, call->kind, call->root, ctx->spans, 0, call->piece);
 }
@@ -151,7 +152,8 @@ static PyObject *attempt(Context *ctx, PyObject *const *args) {
     View from = {0}, to = {0};
     if ((has_x && !look_at(x, 0, known.itemsize, &from)) ||
         (has_out && !look_at(out, NPY_ARRAY_WRITEABLE, known.itemsize, &to)) ||
-        !measure(&shape, has_x ? &from : &to, has_x, ctx->size) || (has_out && !fits(&shape, &to)) ||
+        !measure(&shape, has_x ? &from : &to, has_x, ctx->size) ||
+        (has_out && !fits(&shape, &to)) ||
         (shape.gives && has_out && !placed_well(ctx, &shape, &from, &to)))
         return Py_NewRef(Py_NotImplemented);
 

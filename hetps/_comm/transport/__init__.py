@@ -6,6 +6,7 @@ A *transport* is one rank's end of a network: it sends and receives buffers with
 - `base`, `loop`, `channel`: the interface, the event loop, and typed messages.
 - `mpi`, `gpu`, `routes`, `subgroup`: transports for host buffers, GPU buffers and some ranks.
 - `simulated`, `network`: all ranks in one process, on a virtual clock.
-- `shared_memory`, `dev_shm`: memory that the ranks of one host share.
-- `world`, `departures`, `supervisor`: the MPI job, and how its ranks start and end.
+- `endpoint`: the C extension's sends and receives, by MPI and through queues in shared memory.
+- `shared_memory`, `loans`, `dev_shm`: memory that the ranks of one host share.
+- `world`, `departures`, `roll_call`, `supervisor`: the MPI job, and which ranks are in it.
 """
