@@ -12,11 +12,19 @@ typedef struct {
     char large[];
 } Box;
 
-/* What `peer` posted in the latest round. This rank's next post to it goes in the same place. */
-static Box *inbox(const Context *ctx, int peer) {
-    size_t row = ctx->round % 2 ? ctx->rank : peer, column = ctx->round % 2 ? peer : ctx->rank;
+static Box *box_at(const Context *ctx, size_t row, size_t column) {
     size_t box_bytes = sizeof(Box) + ctx->capacity;
     return (Box *)((char *)ctx->memory.buf + (row * ctx->size + column) * box_bytes);
+}
+
+/* What `peer` posted in the latest round. This rank's next post to it goes in the same place. */
+static Box *inbox(const Context *ctx, int peer) {
+    return ctx->round % 2 ? box_at(ctx, ctx->rank, peer) : box_at(ctx, peer, ctx->rank);
+}
+
+/* What this rank posted to `peer` in the latest round. */
+static Box *outbox(const Context *ctx, int peer) {
+    return ctx->round % 2 ? box_at(ctx, peer, ctx->rank) : box_at(ctx, ctx->rank, peer);
 }
 
 static char *payload(const Context *ctx, int peer, size_t bytes) {

@@ -10,10 +10,11 @@ typedef struct {
 } Route;
 
 enum {
-    BLOCK_BYTES = 8 << 10,      /* Stays in the first-level cache. */
-    ONE_ROUND_BYTES = 32 << 10, /* If more goes to all peers together, two rounds move less. */
-    STREAM_BYTES = 8 << 20,     /* On one route; the ranks' arrays then overflow most caches. */
-    FAN_OUT_BYTES = 1 << 20,    /* From a root that would fill a box for every other rank. */
+    BLOCK_BYTES = 8 << 10,         /* Stays in the first-level cache. */
+    ONE_ROUND_BYTES = 32 << 10,    /* If more goes to all peers together, two rounds move less. */
+    STREAM_BYTES = 8 << 20,        /* On one route; the ranks' arrays then overflow most caches. */
+    SINGLE_COPY_BYTES = 32 << 10,  /* From here on, one copy is worth its system call. */
+    SHARED_COPY_BYTES = 512 << 10, /* What one of two ranks takes of a copy at a time. */
 };
 
 static void deliver(const Context *ctx, char *to, const char *from, size_t bytes) {
@@ -128,35 +129,58 @@ static Outcome reduce_in_pieces(Context *ctx, size_t bytes, int root) {
     return AGREED;
 }
 
-/* Two copies through the cache, on two cores, beat the one that the kernel makes page by page. So
- * one copy pays only for arrays beyond the caches, or to take the load off a root. */
-static bool pays_to_copy_once(const Context *ctx, Kind kind, size_t longest) {
-    if (kind == BROADCAST || kind == SCATTER)
-        return longest * (ctx->size - 2) >= FAN_OUT_BYTES;
-    return (kind == ALL_GATHER || kind == ALL_TO_ALL) && longest >= STREAM_BYTES;
+/* What a rank tells another of its arrays, so that either can copy between the two. */
+typedef struct {
+    char *from, *to;      /* The part of its x that the other wants, and the reverse. */
+    bool in_place;        /* Its x would be overwritten before the others had read it. */
+    _Atomic size_t taken; /* The bytes of `from` that either rank has begun to copy. */
+} Exposure;
+
+static Exposure *exposure_in(Box *box) { return (Exposure *)box->small; }
+
+/* Reads what comes from a peer, or writes what goes to it, except what the peer has taken on. */
+static bool copy_route(Context *ctx, int peer, Access access, Span span, size_t step) {
+    Exposure *theirs = exposure_in(inbox(ctx, peer));
+    Exposure *sender = access == READ ? theirs : exposure_in(outbox(ctx, peer));
+    char *here = access == READ ? ctx->out : (char *)ctx->x;
+    char *there = access == READ ? theirs->from : theirs->to;
+    size_t at;
+    while (sender->taken < span.bytes && (at = atomic_fetch_add(&sender->taken, step)) < span.bytes)
+        if (!access_neighbor(ctx->endpoint, (int)ctx->ranks[peer], access, here + span.start + at,
+                             there + at, MIN(step, span.bytes - at)))
+            return false;
+    return true;
 }
 
-/* The ranks post addresses, and read each other's x. `*done` is false if some rank's x is its out.
- */
-static Outcome exchange_in_one_copy(Context *ctx, Kind kind, const Route *routes, bool *done) {
+/* The ranks post addresses. Each reads what it wants, and then helps the others by writing what
+ * they want. `*done` is false if some rank's x is its out. */
+static Outcome exchange_in_one_copy(Context *ctx, Kind kind, const Route *routes, size_t longest,
+                                    bool *done) {
     *done = kind != ALL_TO_ALL || ctx->x != ctx->out;
-    EACH_PEER(ctx, peer)
-        *(uintptr_t *)inbox(ctx, peer)->small =
-            *done ? (uintptr_t)ctx->x + routes[peer].send.start : UINTPTR_MAX;
+    EACH_PEER(ctx, peer) {
+        Span from = routes[peer].send, to = routes[peer].receive;
+        *exposure_in(inbox(ctx, peer)) = (Exposure){
+            .from = from.bytes ? (char *)ctx->x + from.start : NULL,
+            .to = to.bytes ? ctx->out + to.start : NULL,
+            .in_place = !*done,
+        };
+    }
     Outcome outcome = meet_in_boxes(ctx);
     EACH_PEER(ctx, peer)
-        *done = *done && *(const uintptr_t *)inbox(ctx, peer)->small != UINTPTR_MAX;
+        *done = *done && !exposure_in(inbox(ctx, peer))->in_place;
     if (outcome != AGREED || !*done)
         return outcome;
-    EACH_PEER(ctx, peer) {
-        const char *from = *(const char **)inbox(ctx, peer)->small;
-        Span to = routes[peer].receive;
-        if (to.bytes && !read_from_neighbor(ctx->endpoint, (int)ctx->ranks[peer],
-                                            ctx->out + to.start, from, to.bytes))
-            return FAILED;
-    }
+
+    bool all_are_busy = kind == ALL_GATHER || kind == ALL_TO_ALL;
+    size_t step = all_are_busy ? longest : MIN(ROUND_UP(longest / 2, PAGE), SHARED_COPY_BYTES);
     keep_own(ctx, routes[ctx->rank].send, routes[ctx->rank].receive);
-    return meet_in_boxes(ctx); /* No rank may leave while another is still reading its x. */
+    EACH_PEER(ctx, peer)
+        if (!copy_route(ctx, peer, READ, routes[peer].receive, step))
+            return FAILED;
+    EACH_PEER(ctx, peer)
+        if (!copy_route(ctx, peer, WRITE, routes[peer].send, step))
+            return FAILED;
+    return meet_in_boxes(ctx); /* No rank may leave while another is still using its arrays. */
 }
 
 /* Chooses a way and takes it. `longest` is the most bytes on any route of any rank, so all ranks
@@ -169,8 +193,9 @@ static Outcome direct_in_boxes(Context *ctx, Kind kind, int root, const Route *r
     ctx->streams = longest >= STREAM_BYTES && !just_read;
     bool whole = kind == ALL_REDUCE || kind == REDUCE, done = false;
     Outcome outcome = AGREED;
-    if (ctx->single_copy && pays_to_copy_once(ctx, kind, longest))
-        outcome = exchange_in_one_copy(ctx, kind, routes, &done);
+    /* A reduction gains nothing from one copy: it brings each operand through the cache anyway. */
+    if (ctx->single_copy && !ctx->kernel && longest >= SINGLE_COPY_BYTES)
+        outcome = exchange_in_one_copy(ctx, kind, routes, longest, &done);
     if (outcome == AGREED && !done)
         outcome = whole && longest * (ctx->size - 1) > ONE_ROUND_BYTES
                       ? reduce_in_pieces(ctx, longest, kind == REDUCE ? root : -1)

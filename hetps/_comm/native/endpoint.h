@@ -115,12 +115,13 @@ static bool succeeded(Endpoint *end, int mpi_error) {
     return !mpi_error;
 }
 
-static bool read_from_neighbor(Endpoint *end, int rank, char *to, const char *from, size_t bytes) {
-    if (read_across(end->neighbors[rank]->process, to, from, bytes))
+static bool access_neighbor(Endpoint *end, int rank, Access access, char *here, char *there,
+                            size_t bytes) {
+    if (copy_across(end->neighbors[rank]->process, access, here, there, bytes))
         return true;
     if (errno == ESRCH)
         nap(2); /* The rank has died. Its launcher is about to end the job, and knows why. */
-    end->failure = "the memory of another rank on this host could not be read; "
+    end->failure = "the memory of another rank on this host could not be reached; "
                    "if that rank is alive, set HETPS_SINGLE_COPY=0";
     return false;
 }
@@ -357,7 +358,7 @@ static bool collect_offer(Endpoint *end, Transfer *receive) {
     for (size_t bytes; now() - offer->tested > ATTENTIVE_SECONDS &&
                        (bytes = take_part(receive, READ_BYTES, &offset));
          offer->read += bytes)
-        if (!read_from_neighbor(end, receive->peer, offer->to + offset, offer->from + offset,
+        if (!access_neighbor(end, receive->peer, READ, offer->to + offset, offer->from + offset,
                                 bytes))
             return false;
     return offer->streamed + offer->read == receive->bytes;

@@ -34,7 +34,8 @@ static PyObject *read_from(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer buffer;
     if (!PyArg_ParseTuple(args, "iKw*", &process, &address, &buffer))
         return NULL;
-    bool copied = read_across(process, buffer.buf, (char *)(uintptr_t)address, (size_t)buffer.len);
+    bool copied =
+        copy_across(process, READ, buffer.buf, (char *)(uintptr_t)address, (size_t)buffer.len);
     PyBuffer_Release(&buffer);
     return PyBool_FromLong(copied);
 }

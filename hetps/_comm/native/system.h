@@ -46,12 +46,16 @@ static void *allocate_small(size_t bytes) {
     return memory;
 }
 
-/* Copies from another process's memory in one pass: Linux's cross-memory attach. */
-static bool read_across(pid_t process, char *to, const char *from, size_t bytes) {
+typedef enum { READ, WRITE } Access;
+
+/* Copies from or to another process's memory in one pass: Linux's cross-memory attach. */
+static bool copy_across(pid_t process, Access access, char *here, char *there, size_t bytes) {
 #ifdef __linux__
-    for (ssize_t moved; bytes; to += moved, from += moved, bytes -= (size_t)moved) {
-        struct iovec local = {to, bytes}, remote = {(char *)from, bytes};
-        if ((moved = process_vm_readv(process, &local, 1, &remote, 1, 0)) <= 0)
+    for (ssize_t moved; bytes; here += moved, there += moved, bytes -= (size_t)moved) {
+        struct iovec local = {here, bytes}, remote = {there, bytes};
+        moved = (access == READ ? process_vm_readv : process_vm_writev)(process, &local, 1,
+                                                                        &remote, 1, 0);
+        if (moved <= 0)
             break;
     }
 #endif
