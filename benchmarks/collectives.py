@@ -1,6 +1,6 @@
 """Reproduces the tables of collectives in docs/reference/measurements.md.
 
-python benchmarks/collectives.py              all parts, in about an hour
+python benchmarks/collectives.py              all parts, in about half an hour
 python benchmarks/collectives.py clusters     one part; this one needs root and iproute2
 
 Each MPI gets a virtual environment of its own. The machine may be noisy, so every ratio comes from
@@ -158,8 +158,8 @@ parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PAR
 parser.add_argument("--mpis", nargs="+", choices=WHEELS, default=list(WHEELS))
 parser.add_argument("--collectives", nargs="+")
 parser.add_argument("--layouts", nargs="+", default=["2x1", "4x1", "2x2", "3x2"])
-parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4, 8])
-parser.add_argument("--largest", default="128M")
+parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4])
+parser.add_argument("--largest", default="32M")
 parser.add_argument("--verbose", action="store_true", help="also the least ratio at each size")
 parser.add_argument("--envs", type=Path, default=ROOT / ".venv-benchmarks")
 parser.add_argument("--out", type=Path, default=ROOT / "runs/benchmarks")

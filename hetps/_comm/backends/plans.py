@@ -21,7 +21,7 @@ _SHORTEST_SLICE = (64 << 10) - _HEADER_BYTES
 TYPICAL_SLICE = 512 << 10
 GPU_SLICE = 32 << 20  # A GPU moves this in about the time that Python takes over a step.
 
-_SLICE_SECONDS = 0.5e-3
+_SLICE_SECONDS = 2e-3
 _PROBE_BYTES = 1 << 20
 
 
@@ -66,7 +66,7 @@ class PlanBackend(Backend):
         return self.slice_bytes or (LONGEST_SLICE if is_short else None)
 
     async def measure(self) -> int:
-        """Sets the slice to what the slowest link carries in about half a millisecond.
+        """Sets the slice to what the slowest link carries in one or two milliseconds.
 
         Shorter slices would keep Python busy. Longer ones fill the network's queues, where they
         hold up the acknowledgements that later slices wait for.
