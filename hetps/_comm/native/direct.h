@@ -166,10 +166,12 @@ static Outcome exchange_in_one_copy(Context *ctx, Kind kind, const Route *routes
         };
     }
     Outcome outcome = meet_in_boxes(ctx);
+    if (outcome != AGREED)
+        return outcome;
     EACH_PEER(ctx, peer)
         *done = *done && !exposure_in(inbox(ctx, peer))->in_place;
-    if (outcome != AGREED || !*done)
-        return outcome;
+    if (!*done)
+        return AGREED;
 
     bool all_are_busy = kind == ALL_GATHER || kind == ALL_TO_ALL;
     size_t step = all_are_busy ? longest : MIN(ROUND_UP(longest / 2, PAGE), SHARED_COPY_BYTES);
