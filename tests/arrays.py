@@ -20,6 +20,7 @@ CASES = [
     *((op, dtype) for dtype in INTEGERS for op in [*ARITHMETIC, *ORDER, *LOGIC, *BITS]),
     *((op, dtype) for dtype in ["c8", "c16"] for op in [*ARITHMETIC, "mean"]),
 ]
+GPU_CASES = [(op, dtype) for op, dtype in CASES if dtype not in (np.longdouble, ">f4")]
 LAYOUTS = {
     "plain": np.copy,
     "fortran": lambda x: np.array(x, order="F"),

@@ -12,17 +12,23 @@ import numpy as np
 from hetps._comm.call import ArraySpec, Call
 from hetps._comm.communicator import Communicator, init
 from hetps._comm.operands import builtin, form_of, like, view_out
-from hetps._comm.transport.channel import Channel
+from hetps._comm.transport.channel import Channel, share
+from hetps._comm.transport.gpu import GpuTransport
 from hetps._comm.transport.loans import SharedHost
 from hetps._comm.transport.loop import Future, Signal, wait_all
+from hetps._comm.transport.mpi import MpiTransport
+from hetps._comm.transport.routes import Routes, survey
 from hetps._comm.transport.world import world
 from hetps._core import devices
 from hetps._core.devices import (
+    HOST,
     Array,
     Device,
+    Gpu,
     accumulator,
     device_of,
     dtype_named,
+    moved_to,
     to_host,
     view,
     view_key,
@@ -62,7 +68,8 @@ class ParameterServer:
     is more than `D` waves ahead of the slowest worker.
 
     Construct it on every rank, with the same names, shapes, dtypes and settings. Its calls wait
-    for as long as the timeout of `hetps.init`.
+    for as long as the timeout of `hetps.init`. A rank whose weights are all on one GPU keeps and
+    sums them there.
 
     Args:
         params: A dict from names to arrays or tensors, such as a `state_dict`. Rank 0's values
@@ -116,7 +123,7 @@ class ParameterServer:
         self._buffer_blocks = make_blocks(
             [Parameter(name, start[name].shape, start[name].dtype) for name in buffers]
         )
-        self._take_buffers({name: to_host(start.pop(name)) for name in buffers})
+        self._take_buffers({name: start.pop(name) for name in buffers})
         self._share_buffers()
         self._trained = list(start)
         self._rule = Staleness(delay=int(Nm), wave=int(Nm), bound=None if D is None else int(D))
@@ -126,13 +133,13 @@ class ParameterServer:
         self._segments = shard_evenly(self._blocks, range(self.workers, comm.size))
         self._folder = None if record is None else Path(record)
         self._dispatcher.together(self._start_record)
-        transport, self._changed = self._transport, Signal()
-        self._log = RankLog(transport, writer=self.workers)
+        self._changed, self._log = Signal(), RankLog(self._transport, writer=self.workers)
         owners = [range(self.workers)] * len(self._blocks)
-        lends = self.worker is not None and max(transport.neighbors, default=0) >= self.workers
-        device = SharedHost() if lends else Device()
+        self._device, self._carrier = self._dispatcher.guard(
+            "ParameterServer", self._choose_device, start
+        )
         self._sync = SyncContext(
-            RealProcessor(transport), self._rule, owners, self._log, device=device
+            RealProcessor(self._carrier), self._rule, owners, self._log, device=self._device
         )
         self._shards = self._run("ParameterServer", self._distribute(start))
         self._links = [
@@ -144,10 +151,10 @@ class ParameterServer:
             Replica(self._sync, block, comm.rank, link, eager=False)
             for block, link in zip(self._blocks, self._links, strict=False)
         ]
-        self._running = [transport.loop.spawn(link.run()) for link in self._links]
+        self._running = [self._transport.loop.spawn(link.run()) for link in self._links]
         self._verdict = self._leave_blame_to_first_server()
         # Starts those tasks. Python would warn of them if the server were dropped unused.
-        self._run("ParameterServer", wait_all([transport.loop.sleep_until(0)]))
+        self._run("ParameterServer", wait_all([self._transport.loop.sleep_until(0)]))
         self._pushes = 0
         self._pulled = self._over = False
 
@@ -178,7 +185,9 @@ class ParameterServer:
         targets = None if out is None else self._matching("out", out, self._params, view_out)
         minibatch = self._pushes + 1
         self._run("pull", self._refresh(minibatch, always=self._pushes % self._rule.wave == 0))
-        versions = [replica.version(minibatch) for replica in self._replicas]
+        with self._device.current():
+            versions = [replica.version(minibatch) for replica in self._replicas]
+            self._device.finish()
         if self._folder and not self._pulled:
             for block, v in enumerate(versions):
                 use = record.Use(self._comm.rank, minibatch, block, "forward", v.sees, v.pulled)
@@ -214,11 +223,13 @@ class ParameterServer:
                 f"{name!r} is a buffer, and takes no update; pass its new value in buffers="
             )
         self._take_buffers(self._matching("buffers", buffers or {}, names, _view_update))
-        for replica in self._replicas:
-            block = replica.block
-            replica.add(block.flatten(arrays, self._sync.device.lease(block.size, block.dtype)))
-            replica.push_if_due()
-            replica.forget_if_unused()
+        with (device := self._device).current():
+            arrays = {name: moved_to(device, array) for name, array in arrays.items()}
+            for replica in self._replicas:
+                block = replica.block
+                replica.add(block.flatten(arrays, device.lease(block.size, block.dtype)))
+                replica.push_if_due()
+                replica.forget_if_unused()
         self._pushes, self._pulled = self._pushes + 1, False
         self._run("push", self._deliver())
 
@@ -237,8 +248,9 @@ class ParameterServer:
             HetpsError: This rank is a server, or has already closed.
         """
         self._require("close", worker=True)
-        for replica in self._replicas:
-            replica.close()
+        with self._device.current():
+            for replica in self._replicas:
+                replica.close()
         return self._finish("close", self._leave())
 
     def serve(self) -> dict[str, Any]:
@@ -257,6 +269,21 @@ class ParameterServer:
         except PeerTimeoutError as error:
             self._announce(str(error).removeprefix("in serve, "))
             raise
+
+    def _choose_device(
+        self, weights: Mapping[str, Array]
+    ) -> tuple[Device, MpiTransport | GpuTransport]:
+        """Where this rank keeps its versions and sums, and the transport for buffers there."""
+        transport, (device, *others) = self._transport, {*map(device_of, weights.values())}
+        device = HOST if others else device
+        have_gpus = transport.loop.run(share(transport, device is not HOST, bool))
+        with device.current():
+            self._routes = survey(transport, device) if any(have_gpus) else Routes([], [])
+            if isinstance(device, Gpu):
+                return device, GpuTransport(transport, device, self._routes)
+        is_near = max(transport.neighbors, default=0) >= self.workers > transport.rank
+        lends = is_near and not any(have_gpus[self.workers :])
+        return SharedHost() if lends else Device(), transport
 
     def _leave_blame_to_first_server(self) -> Future[None] | None:
         """A worker sees only a silent server. The server knows which workers hold it up."""
@@ -283,16 +310,16 @@ class ParameterServer:
 
     async def _distribute(self, start: dict[str, Array]) -> list[ServerShard]:
         """Sends rank 0's weights to the servers."""
-        transport, flats = self._transport, {}
+        transport, device, flats = self._carrier, self._device, {}
         for block, segments in zip(self._blocks, self._segments, strict=True):
-            arrays = {p.name: to_host(start[p.name]) for p in block.parameters}
-            flats[block.index] = flat = block.flatten(arrays)
+            arrays = {p.name: moved_to(device, start[p.name]) for p in block.parameters}
+            flats[block.index] = flat = block.flatten(arrays, device.empty(block.size, block.dtype))
             for segment in segments:
                 if transport.rank == 0:
                     self._channel(segment.rank, block.index).send(None, flat[segment.span])
                 elif transport.rank == segment.rank:
                     await self._channel(0, block.index).receive_into(flat[segment.span])
-        await self._transport.flush()
+        await transport.flush()
         return shards_of(
             self._sync, self._blocks, self._segments, lambda b, span: flats[b.index][span].copy()
         )
@@ -307,7 +334,7 @@ class ParameterServer:
 
     async def _deliver(self) -> None:
         # Nothing moves while the user computes, and other workers may be waiting for this wave.
-        await self._transport.flush()
+        await self._carrier.flush()
         for link in self._links:
             await link.settle(most=1)  # Or a slow server would make this rank's memory grow.
 
@@ -349,7 +376,7 @@ class ParameterServer:
 
         async def final_weights() -> list[Array]:
             await part
-            flats = [np.empty(block.size, block.dtype) for block in self._blocks]
+            flats = [self._device.empty(block.size, block.dtype) for block in self._blocks]
             await self._transport.loop.gather(
                 self._channel(segment.rank, block).receive_into(flat[segment.span])
                 for block, flat in enumerate(flats)
@@ -358,19 +385,23 @@ class ParameterServer:
             self._announce(None)
             if self._verdict:
                 await self._verdict
-            await self._transport.flush()
+            await self._carrier.flush()
             return flats
 
         self._over = True
         flats = self._run(call, final_weights())
         self._share_buffers()
         final = self._as_given(self._named(flats))
+        self._routes.close_ipc(self._comm.rank)
         self._comm.close()
         # The program may keep this object, so it lets go of all arrays, and of their pool.
         del self._shards, self._replicas, self._links, self._sync, self._params, self._buffers
+        del self._routes, self._carrier
+        self._device = HOST
         return final
 
     def _take_buffers(self, values: Mapping[str, Array]) -> None:
+        values = {name: to_host(array) for name, array in values.items()}
         self._buffers = [block.flatten(values) for block in self._buffer_blocks]
 
     def _share_buffers(self) -> None:
@@ -382,11 +413,13 @@ class ParameterServer:
         return named(self._blocks, flats) | named(self._buffer_blocks, self._buffers)
 
     def _channel(self, peer: int, block: int) -> Channel[None]:
-        return Channel(self._transport, peer, PUBLICATIONS, block)
+        return Channel(self._carrier, peer, PUBLICATIONS, block)
 
     def _run(self, call: str, coroutine: Coroutine[Any, Any, T]) -> T:
-        with closing(coroutine):
-            return self._dispatcher.guard(call, lambda: self._transport.loop.run(coroutine))
+        with closing(coroutine), self._device.current():
+            result = self._dispatcher.guard(call, lambda: self._transport.loop.run(coroutine))
+            self._device.finish()  # The next call may come on another stream.
+        return result
 
     def _require(self, call: str, worker: bool) -> None:
         if self._over:
@@ -426,7 +459,7 @@ class ParameterServer:
 def _copy_into(values: Array, target: Array) -> None:
     device = device_of(target)
     with device.current():
-        target[...] = device.put(values.astype(target.dtype, copy=False))
+        target[...] = moved_to(device, values)
         device.finish()
 
 
@@ -469,7 +502,7 @@ def _check_overlaps(weights: Mapping[str, Array], targets: Mapping[str, Array]) 
     for i, j in devices.overlapping_pairs(list(targets.values())):
         a, b = names[i], names[j]
         tied = view_key(targets[a]) == view_key(targets[b])
-        if not (tied and np.array_equal(weights[a], weights[b], equal_nan=True)):
+        if not (tied and np.array_equal(to_host(weights[a]), to_host(weights[b]), equal_nan=True)):
             raise HetpsError(
                 f"out[{a!r}] and out[{b!r}] share memory, which cannot hold both values; give "
                 "the server a tied weight under one name, or push the same update for both"
@@ -482,4 +515,4 @@ def _view_update(update: Any, form: ArraySpec) -> Array:
     if array.shape != form.shape or not castable:
         advice = "" if castable else f"; keep each entry's dtype, and {_BUFFER_ADVICE}"
         raise HetpsError(f"it is {form_of(array)}, but the parameter is {form}{advice}")
-    return to_host(array)
+    return array

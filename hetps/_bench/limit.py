@@ -40,7 +40,7 @@ def _copy_rate(comm: Communicator, device: Device, size: int) -> float:
 
     def copy_on_gpu() -> None:
         target[...] = source
-        device.finish()
+        comm._dispatcher.settle(device)
 
     copy: Bound = (copy_on_gpu, ())
     if device is HOST:

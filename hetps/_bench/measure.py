@@ -4,7 +4,9 @@ import copy
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import repeat
 
 import numpy as np
@@ -12,6 +14,7 @@ import numpy as np
 from hetps._bench.results import Row, Timing
 from hetps._bench.workload import Bound, Case, Workload
 from hetps._comm.communicator import Communicator
+from hetps._core.devices import HOST
 
 TYPE_NAMES = {"float32": "float", "float64": "double", "float16": "half"}
 OP_NAMES = {"mean": "avg"}
@@ -35,6 +38,8 @@ class TimingSettings:
     """Combines the ranks' times into one."""
     seconds: float = 0.3
     """Rounds go on until they have taken this long."""
+    blocking: bool = False
+    """Whether to wait for the GPU after each call, and not only after all of a timing's."""
 
 
 def measure(
@@ -67,20 +72,20 @@ def timings(
     # After the timing, so that the path that was timed is the one that is checked.
     for name, call in calls.items() if settings.check else ():
         shared.reset()
-        _seconds(call, 1)
+        _seconds(comm, settings, call, 1)
         result[name].wrong = int(comm.all_reduce(np.array(workloads[name].count_wrong())))
     return result
 
 
 def alternate(comm: Communicator, calls: list[Bound], settings: TimingSettings) -> list[Timing]:
     """Warms up the calls, and times them in turn for several rounds. All ranks must call it."""
-    counts = []
+    counts, seconds = [], partial(_seconds, comm, settings)
     for call in calls:
-        _seconds(call, 1)
+        seconds(call, 1)
         comm.barrier()
-        slowest = float(comm.all_reduce(np.array(_seconds(call, 1)), "max"))
+        slowest = float(comm.all_reduce(np.array(seconds(call, 1)), "max"))
         affordable = max(1, int(_SECONDS_PER_TIMING / slowest))
-        _seconds(call, min(_WARMUP, affordable - 1) if settings.warmup is None else settings.warmup)
+        seconds(call, min(_WARMUP, affordable - 1) if settings.warmup is None else settings.warmup)
         counts.append(settings.iterations or min(_ITERATIONS, affordable))
 
     rounds: list[list[float]] = []
@@ -89,9 +94,9 @@ def alternate(comm: Communicator, calls: list[Bound], settings: TimingSettings) 
         mine = []
         for call, count in zip(calls, counts, strict=True):
             if count > 1:
-                _seconds(call, 1)  # Gives the caches back to this implementation.
+                seconds(call, 1)  # Gives the caches back to this implementation.
             comm.barrier()
-            mine.append(_seconds(call, count) / count)
+            mine.append(seconds(call, count) / count)
         everyone = comm.all_gather(np.array([mine]))
         rounds.append([1e6 * settings.average(times) for times in everyone.T.tolist()])
         elapsed += float(everyone.max(axis=0) @ counts)
@@ -99,9 +104,12 @@ def alternate(comm: Communicator, calls: list[Bound], settings: TimingSettings) 
     return [Timing(median, (low, high)) for low, median, high in quartiles]
 
 
-def _seconds(call: Bound, times: int) -> float:
-    function, arguments = call
-    start = time.perf_counter()
-    for _ in repeat(None, times):
-        function(*arguments)
-    return time.perf_counter() - start
+def _seconds(comm: Communicator, settings: TimingSettings, call: Bound, times: int) -> float:
+    (function, arguments), gpus = call, comm._dispatcher.gpus
+    finish = gpus.device.finish if gpus else HOST.finish
+    with nullcontext() if settings.blocking else comm.stream_ordered():
+        start = time.perf_counter()
+        for _ in repeat(None, times):
+            function(*arguments)
+        finish()
+        return time.perf_counter() - start

@@ -8,7 +8,7 @@ import numpy as np
 
 from hetps._comm.algorithms.collective import COLLECTIVES, Distribution
 from hetps._comm.algorithms.reductions import OPS
-from hetps._comm.backends import nccl
+from hetps._comm.backends.gpu import nccl
 from hetps._comm.call import Call, agree_on
 from hetps._comm.communicator import Communicator
 from hetps._comm.operands import form_of
@@ -170,7 +170,7 @@ def bind_mpi(communicator: Communicator, work: Workload) -> Bound:
 
 
 def bind_nccl(comm: Communicator, work: Workload) -> Bound:
-    """NCCL's bare call, and then the same wait for the stream that ends a call of hetps."""
+    """NCCL's bare call. It waits for the stream whenever a call of hetps would."""
     case, gpus, kind = work.case, comm._dispatcher.gpus, COLLECTIVES[work.case.name]
     assert gpus
     assert gpus.nccl
@@ -179,13 +179,12 @@ def bind_nccl(comm: Communicator, work: Workload) -> Bound:
     # NCCL has no all-to-all in place, so its users copy first.
     x = work.x.copy() if work.in_place and kind.has is Distribution.ROW else work.x
     queue, copies = gpus.nccl.bind(task, x, work.out, "AVG"), x is not work.x
-    wait = gpus.device.cupy.cuda.get_current_stream().synchronize
 
     def run() -> None:
         if copies:
             x[...] = work.x
         queue()
-        wait()
+        comm._dispatcher.settle(gpus.device)
 
     return run, ()
 

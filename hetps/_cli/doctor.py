@@ -96,6 +96,13 @@ def _try_gpus(comm: Communicator) -> Iterator[Line]:
         yield "ok", f"rank {rank} has {info and info.label} on {info and info.host}"
     for path, text in gpus.routes.describe():
         yield "note" if path is TransferPath.STAGED else "ok", text
+    if gpus.why_no_kernel:
+        yield "note", f"hetps's kernel is not used, since {gpus.why_no_kernel}"
+    elif gpus.kernel:
+        yield (
+            "ok",
+            f"hetps's kernel runs on {count(gpus.kernel.executor.fifos.channels, 'channel')}",
+        )
     yield ("ok", f"NCCL {gpus.nccl.version}") if gpus.nccl else ("note", gpus.why_no_nccl)
     for algorithm in ["ring", *["nccl"] * bool(gpus.nccl)]:
         total = comm.all_reduce(device.put(np.ones(1 << 16)), algorithm=algorithm)

@@ -3,6 +3,7 @@
 import math
 import numbers
 import weakref
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -79,8 +80,8 @@ class Communicator:
         """Frees the communicator's shared memory and its MPI and NCCL communicators.
 
         Every rank must call it, and a second call does nothing. It waits for this rank's
-        non-blocking calls, and discards messages that nobody received. Closing is optional: a
-        communicator that all its ranks have dropped is closed later.
+        non-blocking and stream-ordered calls, and discards messages that nobody received. Closing
+        is optional: a communicator that all its ranks have dropped is closed later.
 
         Raises:
             MismatchError: Another rank made a different call.
@@ -90,6 +91,7 @@ class Communicator:
         if self._dispatcher.unusable:
             self._drop()  # The ranks are out of step, so they cannot meet here.
             return
+        self._dispatcher.wait_for_gpu("close")
         self._dispatcher.insist(_CLOSE, "close")
         self._drop.detach()
         self._dispatcher.guard("close", lifetimes.close, self._dispatcher)
@@ -110,6 +112,21 @@ class Communicator:
         must use the same form of a collective. `send` needs no such form, since it never waits.
         """
         return NonBlocking(self, self._dispatcher)
+
+    def stream_ordered(self) -> AbstractContextManager[None]:
+        """A context in which collectives on GPU arrays do not wait for the GPU, as NCCL's do not.
+
+        Within `with comm.stream_ordered():`, a collective returns once the ranks have agreed on
+        it and it is queued on the current stream. Later work on that stream, CuPy's or PyTorch's,
+        sees the result. Other streams must first wait for that one. An algorithm that the host
+        drives still blocks.
+
+        If a queued collective times out, the next one, `barrier` or `close` raises the error.
+
+        Returns:
+            The context manager. Leaving it does not wait either; `barrier` does.
+        """
+        return self._dispatcher.ordering(by_stream=True)
 
     @property
     def rank(self) -> int:
@@ -379,7 +396,7 @@ class Communicator:
         return fusion.all_reduce_many(self._dispatcher, reduce, arrays, op, out, bucket_bytes)
 
     def barrier(self, algorithm: str = "auto") -> None:
-        """Waits for this rank's non-blocking collectives, and until every rank has called it.
+        """Waits for this rank's earlier collectives, and until every rank has called it.
 
         Args:
             algorithm: Must be `"auto"`, since a barrier has only one algorithm.
@@ -391,6 +408,7 @@ class Communicator:
         """
         problem = f"a barrier has only the algorithm 'auto', not {algorithm!r}"
         call = _BARRIER if algorithm == "auto" else Call("barrier", problem=problem)
+        self._dispatcher.wait_for_gpu("barrier")
         self._dispatcher.insist(call, "barrier")
 
     def split(self, color: int | str | None, key: int | None = None) -> "Communicator | None":

@@ -2,9 +2,10 @@
 
 import contextvars
 import secrets
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -15,7 +16,8 @@ from hetps._comm import tuning
 from hetps._comm.algorithms.collective import KINDS, Distribution
 from hetps._comm.algorithms.registry import DIRECT
 from hetps._comm.algorithms.task import Task
-from hetps._comm.backends.gpus import GpuContext
+from hetps._comm.backends.gpu.context import GpuContext
+from hetps._comm.backends.gpu.stream import CollectiveStream
 from hetps._comm.backends.handshake import AGREED, ANY_SIZE, UNSURE
 from hetps._comm.backends.native import Ending
 from hetps._comm.background import Background
@@ -31,6 +33,7 @@ from hetps._comm.operands import (
     put_in,
     readable_view,
 )
+from hetps._comm.point_to_point.gpu import GpuMessages
 from hetps._comm.point_to_point.mailbox import Mailbox
 from hetps._comm.transport.channel import together
 from hetps._comm.transport.gpu import GpuTransport
@@ -55,6 +58,12 @@ class _Prepared(NamedTuple):
     task: Task
     result: ArraySpec | None
     choice: Choice
+
+
+class _Caller(threading.local):
+    """What the calling thread has asked for."""
+
+    stream_ordered = False
 
 
 class Dispatcher:
@@ -83,7 +92,8 @@ class Dispatcher:
         self.background = Background()
         self.unusable: str | None = None
         """Why no more calls can be made."""
-        self._cut_short = False
+        self._cut_short, self._caller = False, _Caller()
+        self._array_types: tuple[type, ...] = (np.ndarray,)
         self._remembered: dict[tuple[object, ...], _Prepared] = {}
         # Overflow gives infinity without a warning, as it does in C and in MPI.
         self._quietly = contextvars.Context().run
@@ -98,11 +108,12 @@ class Dispatcher:
     def close(self) -> None:
         """Frees all that it holds. Every rank must close its dispatchers in the same order."""
         self.retire()
-        if self.gpus:
+        if self.gpus and self.mailbox.gpu:
             self.gpus.close_ipc()
+            self.mailbox.gpu.close_ipc()
         self.transport.close(*self.mailbox.transports)  # Which shows that all ranks are here.
         self.close_group()
-        self.group, self._remembered = ProcessGroup(self.transport), {}
+        self.group, self._remembered, self.mailbox.gpu = ProcessGroup(self.transport), {}, None
 
     def close_group(self) -> None:
         self.group.close(abort=self._cut_short)
@@ -137,7 +148,30 @@ class Dispatcher:
     def _in_background(self, name: str, action: Callable[[], T], opened: bool = False) -> T:
         # Ranks that mix the two forms may be making different calls that look alike.
         self.insist(_NON_BLOCKING, name, opened)
-        return action()
+        with self.ordering(by_stream=False):  # Without threads, this is the caller's own.
+            return action()
+
+    @contextmanager
+    def ordering(self, by_stream: bool) -> Iterator[None]:
+        """A context that says whether this thread's calls may return before the GPU is done."""
+        before, self._caller.stream_ordered = self._caller.stream_ordered, by_stream
+        try:
+            yield
+        finally:
+            self._caller.stream_ordered = before
+
+    def settle(self, device: Device) -> None:
+        """Ends a call, so that its caller may use the result."""
+        if self._caller.stream_ordered:
+            device.hand_over()
+        else:
+            device.finish()
+
+    def wait_for_gpu(self, name: str) -> None:
+        """Waits for the stream-ordered calls, and raises if one has failed."""
+        self.take_turn()
+        if gpus := self.gpus:
+            self.guard(name, lambda: self.transport.loop.run(gpus.stream.completion()))
 
     def start_collective(self, *arguments: Any) -> Future[Any]:
         """`shortcut` without blocking.
@@ -176,7 +210,8 @@ class Dispatcher:
         try:
             # As for writing, which refuses a tensor that would have to be copied now.
             source, target = (view(a, for_writing=True) if is_tensor(a) else a for a in (x, out))
-            known = self._remembered[kind, op_name(op), root, algorithm, source.dtype, source.shape]
+            form = (source.dtype, source.shape, HOST)
+            known = self._remembered[kind, op_name(op), root, algorithm, *form]
         except (HetpsError, AttributeError, KeyError, TypeError):
             return None
         if type(source) is not np.ndarray or type(root) is not int:
@@ -195,9 +230,10 @@ class Dispatcher:
     ) -> Any:
         """`call`, but quick for plain arrays like those of an earlier call."""
         known = None
-        if type(x) is np.ndarray and type(root) is int and not opened:
+        if type(x) in self._array_types and type(root) is int and not opened:
+            device = device_of(x)
             try:  # noqa: SIM105  (suppress would cost a tenth of the call)
-                known = self._remembered.get((kind, op, root, algorithm, x.dtype, x.shape))
+                known = self._remembered.get((kind, op, root, algorithm, x.dtype, x.shape, device))
             except TypeError:
                 pass
         elif (type(x) in NUMBERS or is_tensor(x)) and kind not in _FROM_THE_ROOT:
@@ -205,8 +241,8 @@ class Dispatcher:
             return self._unwrap(kind, x, op, root, out, algorithm)
         if known and (arrays := plain_operands(known.task, known.result, x, out)):
             target, flat_x, flat_out = arrays
-            name = KINDS[kind].name
-            if self.guard(name, self._quietly, self._perform, known, flat_x, flat_out):
+            perform = self._perform if device is HOST else partial(self._perform_on, device)
+            if self.guard(KINDS[kind].name, self._quietly, perform, known, flat_x, flat_out):
                 return target
             opened = True
         elif not opened and (named := op_name(op)) is not op:
@@ -253,7 +289,7 @@ class Dispatcher:
             with suppress(HetpsError):
                 prepared = self._prepare(digest(typical), call, expected)
         if typical and prepared:
-            if call.axes == (0, 0) and not call.counts and not prepared.task.gpu:
+            if call.axes == (0, 0) and not call.counts:
                 self._remember(kind, typical, prepared)
             done, result, call = self._carry_out(prepared, call, source, target)
         elif not opened:
@@ -320,7 +356,7 @@ class Dispatcher:
             "end the job, or make a new hetps.Communicator on every rank"
         )
         self._cut_short = True
-        self.close_group()  # Or NCCL's kernels would hold the stream for ever.
+        self.close_group()  # Or a kernel that waits for a peer would hold up its stream.
         self.shortcut = self._fastest = self.call
         self.mailbox.retire()
         if isinstance(error, PeerTimeoutError):
@@ -338,10 +374,13 @@ class Dispatcher:
         def set_up() -> GpuContext:
             routes = survey(self.transport, mine)
             transport = GpuTransport(self.transport, mine, routes)
-            return GpuContext(transport, mine, routes, concurrent=False, use_nccl=True)
+            stream = CollectiveStream(self.transport, range(self.team.size), mine, concurrent=False)
+            return GpuContext(transport, mine, routes, stream)
 
         with mine.current():
             self.group.use_gpus(gpus := self.guard("the set-up for GPUs", set_up))
+        self.mailbox.gpu = GpuMessages(mine, gpus.routes, *self.mailbox.transports)
+        self._array_types += (mine.cupy.ndarray,)
         return gpus
 
     def _prepare(self, opening: int, call: Call, agreed: Agreement) -> _Prepared:
@@ -365,7 +404,7 @@ class Dispatcher:
             arrays = (operands.x, operands.out)
             if done := self.guard(call.name, self._quietly, self._perform, prepared, *arrays):
                 operands.write_back()
-                home.finish()
+                self.settle(home)
         return done, target, call
 
     def _perform(self, prepared: _Prepared, x: Array, out: Array) -> bool:
@@ -376,13 +415,23 @@ class Dispatcher:
             if opening != AGREED:
                 self.group.engine.learn_plan(opening, overlap(x, out), operation)
             return self.group.engine.run(operation, x, out, opening)
-        if agreed := self.handshake.meet(opening):
+        if not self.handshake.meet(opening):
+            return False
+        if choice.launch and self.gpus and self._caller.stream_ordered:
+            self.gpus.stream.queue(choice.launch, x, out)
+        else:
             self.transport.loop.run(choice.run(x, out))
+        return True
+
+    def _perform_on(self, device: Device, prepared: _Prepared, x: Array, out: Array) -> bool:
+        with device.current():
+            agreed = self._perform(prepared, x, out)
+            self.settle(device)
         return agreed
 
     def _lowered(self, prepared: _Prepared, x: Array, out: Array) -> bytes | None:
-        algorithm, backend, _ = prepared.choice
-        return backend.lower(algorithm, prepared.task, overlap(x, out))
+        (algorithm, backend, *_), task = prepared.choice, prepared.task
+        return backend.lower(algorithm, task, not task.gpu and overlap(x, out))
 
     def _all_gather(self, name: str, message: bytes, width: int) -> list[bytes]:
         mine = np.frombuffer(message[:width].ljust(width), np.uint8)
@@ -397,7 +446,11 @@ class Dispatcher:
             self._remembered.clear()
         assert call.x
         key = (kind, call.op, call.root, call.algorithm, task.dtype, call.x.shape)
-        self._remembered[key] = prepared
+        if task.gpu:
+            if self.gpus and not prepared.choice.backend.on_host:
+                self._remembered[*key, self.gpus.device] = prepared
+            return
+        self._remembered[*key, HOST] = prepared
         bands = self.group.table(gpu=False).get(task.collective.name, ())
         others = (band.from_bytes for band in bands if band.algorithm != DIRECT)
         # Up to this size "auto" is sure to mean "direct", which the C extension runs by itself.

@@ -47,7 +47,7 @@ def all_reduce_many(
             reduce(packed, packed)
             for target in (targets[index] for index in bucket):
                 target[...] = packed[start : (start := start + target.size)].reshape(target.shape)
-            device.finish()
+            dispatcher.settle(device)
     if out is not None:
         return out
     results = {key: like(arrays[key], target) for key, target in zip(keys, targets, strict=True)}

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,13 @@ from hetps._comm.algorithms.collective import COLLECTIVES, Team
 from hetps._comm.algorithms.reductions import reduction
 from hetps._comm.algorithms.registry import DIRECT, MPI, NCCL
 from hetps._comm.algorithms.task import Task
-from hetps._comm.backends.base import Backend, Operation, Unavailable
-from hetps._comm.backends.gpus import GpuContext
+from hetps._comm.backends.base import Backend, Launch, Operation, Unavailable
+from hetps._comm.backends.gpu.backend import ONE_HOP_BYTES
+from hetps._comm.backends.gpu.context import GpuContext
 from hetps._comm.backends.handshake import AGREED, Handshake, MessageHandshake
 from hetps._comm.backends.mpi import MpiBackend
 from hetps._comm.backends.native import NativeEngine
-from hetps._comm.backends.plans import GPU_SLICE, TYPICAL_SLICE, PlanBackend
+from hetps._comm.backends.plans import TYPICAL_SLICE, PlanBackend
 from hetps._comm.backends.shared_memory import SharedMemoryHandshake, can_use_boxes, map_boxes
 from hetps._comm.transport.base import Transport
 from hetps._comm.transport.channel import share
@@ -31,8 +33,6 @@ from hetps._core.ranges import split_evenly
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-    from hetps._comm._native import Work
-
 _SMALL_BYTES = 64 << 10  # Below this the number of hops counts for more than the bytes.
 _FOR_LATENCY = ("doubling", "halving", "tree")
 _NOT_CONNECTED = Unavailable("this group has only hetps's own algorithms")
@@ -45,6 +45,8 @@ class Choice(NamedTuple):
     algorithm: str
     backend: Backend
     run: Operation
+    launch: Launch | None
+    """The same as `run`, if it can be queued on a CUDA stream."""
 
     @property
     def sums_like(self) -> str:
@@ -56,8 +58,9 @@ class ProcessGroup:
     """Asynchronous collectives among the ranks of a transport, real or simulated.
 
     A new group runs hetps's own algorithms over the transport, and takes no communication to make.
-    `connect` adds shared memory and MPI's collectives, and `use_gpus` adds NCCL. A group runs one
-    collective at a time, and trusts that all ranks call alike; `Dispatcher` checks that for users.
+    `connect` adds shared memory and MPI's collectives, and `use_gpus` adds the kernel and NCCL. A
+    group runs one collective at a time, and trusts that all ranks call alike; `Dispatcher` checks
+    that for users.
     """
 
     def __init__(self, transport: Transport, slice_bytes: int | None = TYPICAL_SLICE) -> None:
@@ -72,7 +75,8 @@ class ProcessGroup:
         self._gpu_plans = self.plans
         self._backends: dict[str, Backend] = dict.fromkeys((DIRECT, MPI, NCCL), _NOT_CONNECTED)
         self._choices: dict[object, tuple[Task, Choice]] = {}
-        self._started: deque[tuple[Work, str]] = deque()
+        self._started: deque[tuple[Callable[[], Awaitable[None]], str]] = deque()
+        """Of each bucket that has been begun: how to wait for it, and the algorithm of its sum."""
 
     def connect(self, comm: "Intracomm", tuned: tuning.Tuning, concurrent: bool) -> Handshake:
         """Adds the handshake and MPI's collectives. Call it on every rank, outside the event loop.
@@ -103,9 +107,9 @@ class ProcessGroup:
         return NativeEngine(transport, messages, False, concurrent) if native.endpoint else messages
 
     def use_gpus(self, gpus: GpuContext) -> None:
-        """Lets the group take GPU buffers, and adds NCCL if `gpus` has it."""
+        """Lets the group take GPU buffers, by the kernel and NCCL if `gpus` has them."""
         self.gpus, self._backends[NCCL] = gpus, gpus.nccl or Unavailable(gpus.why_no_nccl)
-        self._gpu_plans = PlanBackend(gpus.transport, GPU_SLICE, gpus.order)
+        self._gpu_plans = gpus.plans
 
     def subgroup(self, ranks: Sequence[int]) -> "ProcessGroup":
         """A group of some of the ranks, made without communication.
@@ -119,7 +123,8 @@ class ProcessGroup:
 
     def close(self, abort: bool = False) -> None:
         """Call on every rank, for its groups in one order. With `abort` it waits for nobody."""
-        self._backends[NCCL].close(abort)
+        if self.gpus:
+            self.gpus.close(abort)
         if self.engine:
             self.engine.stop()
 
@@ -161,9 +166,9 @@ class ProcessGroup:
         """
         algorithms = []
         for values in buckets:
-            if self.engine and self._started:
-                work, name = self._started.popleft()
-                await self.engine.completion(work)
+            if self._started:
+                completion, name = self._started.popleft()
+                await completion()
             else:
                 name = await self.run(*self._first_half(values, algorithm))
             algorithms.append(name)
@@ -175,21 +180,36 @@ class ProcessGroup:
 
     @property
     def overlaps(self) -> bool:
-        """Whether `start_reducing` can help. Within a host it would only take the caller's core."""
-        return bool(self.engine) and any(self.team.hosts) and not self.gpus and allows_threads()
+        """Whether `start_reducing` can help. On one host's CPUs it would take the caller's core."""
+        if self.gpus:
+            return bool(self.gpus.nccl or self._has_kernel)
+        return bool(self.engine) and any(self.team.hosts) and allows_threads()
+
+    @property
+    def _has_kernel(self) -> bool:
+        """Whether the kernel joins all ranks."""
+        return bool(self.gpus and self.gpus.kernel and self.gpus.kernel.has_all_ranks)
 
     def start_reducing(self, values: Array) -> bool:
-        """Begins the next bucket of the next `reduce_step_gather`, on the C extension's thread.
+        """Begins the next bucket of the next `reduce_step_gather`, without waiting for it.
 
-        The group must be idle, and `overlaps`. Returns False if this bucket cannot be begun.
+        It runs on a CUDA stream, or on the C extension's thread. The group must be idle, and
+        `overlaps`. Returns False if this bucket cannot be begun.
         """
         name, x, out, lengths, algorithm = self._first_half(values, "auto")
         task, choice = self._chosen(name, x.dtype, lengths, algorithm)
-        if self.engine and (operation := choice.backend.lower(choice.algorithm, task, True)):
+        if self.gpus:
+            if not choice.launch:
+                return False
+            event = self.gpus.stream.queue(choice.launch, x, out)
+            completion = partial(self.gpus.stream.completion, event)
+        elif self.engine and (operation := choice.backend.lower(choice.algorithm, task, True)):
             work = self.engine.start(operation, x, out, (0, AGREED), afresh=False)
-            self._started.append((work, choice.sums_like))
-            return True
-        return False
+            completion = partial(self.engine.completion, work)
+        else:
+            return False
+        self._started.append((completion, choice.sums_like))
+        return True
 
     def _first_half(
         self, values: Array, algorithm: str
@@ -221,9 +241,9 @@ class ProcessGroup:
             raise HetpsError(f"{obstacle}. Or use the algorithm 'auto' or 'ring'.")
         if obstacle or not (asked == name or backend.is_exact(task)):
             backend = self._backend(name := self._by_rule(task), task)
-        if task.gpu and self.gpus and backend is self._gpu_plans:
+        if task.gpu and self.gpus and backend in (self._gpu_plans, self.gpus.kernel):
             self.gpus.announce_fall_backs(from_nccl=asked == "auto")
-        return Choice(name, backend, backend.prepare(name, task))
+        return Choice(name, backend, backend.prepare(name, task), backend.launch(name, task))
 
     def tuning_key(self, gpu: bool) -> str:
         """The name of this group's entry in the tuning file."""
@@ -240,8 +260,7 @@ class ProcessGroup:
 
     def _by_rule(self, task: Task) -> str:
         known = registry.names(task.collective)
-        rides = self.handshake and not task.gpu and task.nbytes <= self.handshake.most_bytes(task)
-        if rides and DIRECT in known:
+        if DIRECT in known and self._is_best_direct(task):
             return DIRECT
         nested = 1 < len(set(self.team.hosts)) < self.size
         if task.nbytes < _SMALL_BYTES:
@@ -250,10 +269,18 @@ class ProcessGroup:
             preferred = ["two-level"] * nested + ["ring", "server"]
         return next(each for each in [*preferred, "pairwise"] if each in known)
 
+    def _is_best_direct(self, task: Task) -> bool:
+        if not task.gpu:
+            return bool(self.handshake and task.nbytes <= self.handshake.most_bytes(task))
+        return self._has_kernel and task.nbytes * (self.size - 1) <= ONE_HOP_BYTES
+
     def _backend(self, name: str, task: Task) -> Backend:
-        if name == NCCL and not task.gpu:
-            return _NO_GPUS
-        return self._backends.get(name) or (self._gpu_plans if task.gpu else self.plans)
+        if not task.gpu:
+            return _NO_GPUS if name == NCCL else self._backends.get(name, self.plans)
+        kernel = self.gpus and self.gpus.kernel
+        if kernel and name not in (MPI, NCCL) and kernel.runs(name, task):
+            return kernel
+        return self._backends.get(name, self._gpu_plans)
 
     def _task(self, name: str, dtype: np.dtype[Any], lengths: tuple[int, ...]) -> Task:
         reducer = reduction("sum", dtype) if COLLECTIVES[name].reduces else None

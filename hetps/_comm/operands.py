@@ -193,12 +193,15 @@ def plain_operands(
     if result is None:
         return None, flat, flat[:0]
     if out is None:
-        out = np.empty(result.shape, task.dtype)
+        try:
+            out = device_of(x).empty(result.shape, task.dtype)
+        except MemoryError:  # The other ranks must hear of it.
+            return None
     elif (
-        type(out) is not np.ndarray
+        type(out) is not type(x)
         or (out.shape, out.dtype) != (result.shape, task.dtype)
-        or not out.flags.carray
-        or (task.collective.chunks(1) if out is x else np.may_share_memory(x, out))
+        or not (device_of(out) is device_of(x) and _is_plain(out) if task.gpu else out.flags.carray)
+        or (task.collective.chunks(1) if out is x else devices.overlap(x, out))
     ):
         return None
     gives = task.collective.has is not Distribution.ALL_ON_ROOT or task.team.rank == task.team.root

@@ -5,9 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from hetps._comm import tuning
-from hetps._comm.backends.gpus import GpuContext
+from hetps._comm.backends.gpu.context import GpuContext
+from hetps._comm.backends.gpu.stream import CollectiveStream
 from hetps._comm.group import ProcessGroup
 from hetps._comm.transport.base import Transport
+from hetps._comm.transport.channel import meet
 from hetps._comm.transport.gpu import GpuTransport
 from hetps._comm.transport.mpi import MpiTransport
 from hetps._comm.transport.routes import Routes
@@ -36,25 +38,31 @@ def connected_groups(
 
     `carrier` is the transport that takes buffers on this rank's device.
     """
-    groups, comms, have_nccl = plain_groups(carrier, members), [], set[int]()
+    groups, comms, spinning = plain_groups(carrier, members), [], set[int]()
     tuned = tuning.shared(world) if members else {}
     for key, ranks in members.items():
         gpus = sum(bool(routes.gpus[rank]) for rank in ranks)
-        # Two NCCL communicators on one GPU can deadlock unless all ranks use them in one order.
-        use_nccl = gpus == len(ranks) > 1 and have_nccl.isdisjoint(ranks)
-        have_nccl.update(ranks if use_nccl else ())
+        # Two groups that wait on one GPU can deadlock, unless all ranks use them in one order.
+        may_spin = gpus == len(ranks) > 1 and spinning.isdisjoint(ranks)
+        spinning.update(ranks if may_spin else ())
         if not (group := groups.get(key)) or group.size == 1:
             continue
         if gpus in (0, len(ranks)):
             comms.append(world.among(ranks))
             group.connect(comms[-1], tuned, concurrent=True)
         if gpus == len(ranks) and isinstance(carrier, GpuTransport):
-            on_ranks = group.transport, carrier.device, routes.among(ranks)
-            group.use_gpus(GpuContext(*on_ranks, concurrent=True, use_nccl=use_nccl))
+            device = carrier.device
+            stream = CollectiveStream(world, ranks, device, concurrent=True)
+            group.use_gpus(
+                GpuContext(group.transport, device, routes.among(ranks), stream, may_spin)
+            )
         else:
             world.loop.run(group.plans.measure())  # Now, while the links are idle.
     yield groups
     for group in groups.values():
+        if group.gpus:
+            group.gpus.close_ipc()
+            world.loop.run(meet(group.transport, None, None))
         group.close()
     for comm in comms:
         comm.Free()

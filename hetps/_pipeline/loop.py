@@ -1,9 +1,9 @@
 """The one loop that runs every schedule: do the first action that is ready, or wait."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
-from hetps._comm.transport.loop import Loop, Signal
+from hetps._comm.transport.loop import Signal
 from hetps._formats.trace import WAIT_FOR_PIPELINE
 from hetps._model.interface import Activations
 from hetps._pipeline.actions import Action, StageProgress, U
@@ -27,6 +27,15 @@ class Runner(Protocol):
     def can_update(self, minibatch: int) -> bool: ...
 
     async def perform(self, action: Action, given: Activations) -> Activations: ...
+
+
+class Tracer(Protocol):
+    """Notes the spans of a stage's timeline."""
+
+    def begin(self) -> Any: ...
+
+    def trace(self, name: str, start: Any, minibatch: int | None) -> None:
+        """Ends the span that began at `start`."""
 
 
 class StageLoop:
@@ -56,8 +65,7 @@ class StageLoop:
         self._next: tuple[str, Action | None] = ("", None)
         """What the action that it last looked at is waiting for, and that action."""
 
-    async def run(self, loop: Loop, trace: Callable[[str, float, int | None], None]) -> None:
-        """`trace` takes the name, the start and the minibatch of a span that has just ended."""
+    async def run(self, tracer: Tracer) -> None:
         last = self.progress.position.minibatches.stop - 1
         while self.progress.updated < last and not self.stopped:
             obstacle, action = self.paused or WAIT_FOR_PIPELINE, None
@@ -67,14 +75,14 @@ class StageLoop:
                 action = head
                 if not (obstacle := self._obstacle(action) or ""):
                     queue.remove(action)
-                    start = loop.now()
+                    start = tracer.begin()
                     await self._perform(action)
-                    trace(action.work.value, start, action.minibatch)
+                    tracer.trace(action.work.value, start, action.minibatch)
                     break
             else:
-                start, self._next = loop.now(), (obstacle, action)
+                start, self._next = tracer.begin(), (obstacle, action)
                 await self._changed.wait()
-                trace(obstacle, start, None)
+                tracer.trace(obstacle, start, None)
         self._next = ("", None)
 
     def activity(self) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from hetps._comm.transport.base import Transport
+from hetps._core.devices import HOST, Device
 from hetps._model.costs import OpCost
 
 T = TypeVar("T")
@@ -31,7 +32,9 @@ class Processor(ABC):
 class RealProcessor(Processor):
     """Computes on the wall clock, and emulates a slower device by sleeping after the work."""
 
-    _overslept, _polling, _is_slowed = 0.0, 0.0, False
+    def __init__(self, transport: Transport, device: Device = HOST) -> None:
+        super().__init__(transport)
+        self._device, self._overslept, self._polling, self._is_slowed = device, 0.0, 0.0, False
 
     async def compute(self, work: Callable[[], T], cost: OpCost, slowdown: float = 1.0) -> T:
         self._is_slowed = slowdown != 1
@@ -40,9 +43,8 @@ class RealProcessor(Processor):
             await self.transport.loop.sleep_until(0)
             return result
         # CPU time leaves out the wait for a shared core, which the emulated step then absorbs.
-        start, cpu_start, self._polling = time.perf_counter(), time.thread_time(), 0.0
-        result = work()
-        computed = time.thread_time() - cpu_start - self._polling
+        start = time.perf_counter()
+        result, computed = self._device.timed(work, lambda: time.thread_time() - self._polling)
         end = start + slowdown * computed - self._overslept
         await self.transport.loop.sleep_until(end)
         self._overslept = min(time.perf_counter() - end, _MOST_CREDIT_SECONDS)

@@ -20,7 +20,10 @@ class Log(Protocol):
 
     def record(self, entry: Entry) -> None: ...
 
-    def trace(self, name: str, start: float, minibatch: int | None = None) -> None:
+    def begin(self) -> Any:
+        """The start of a span."""
+
+    def trace(self, name: str, start: Any, minibatch: int | None = None) -> None:
         """Notes a span of work that ends now."""
 
 

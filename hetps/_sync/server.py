@@ -111,7 +111,7 @@ class ServerShard:
         push, arrays, borrowed = received
         transport, log, device = self._sync.transport, self._sync.log, self._sync.device
         stepper, correct, _ = self._hooks
-        start, update = transport.loop.now(), arrays[0]
+        start, update = log.begin(), arrays[0]
 
         def spare() -> Array:
             return device.lease(update.size, update.dtype) if borrowed else update

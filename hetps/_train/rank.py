@@ -60,7 +60,7 @@ async def run_rank(
 ) -> Outcome | None:
     """Runs this rank's part of the training. Rank 0 has the `run_io`, and returns the outcome."""
     transport, layout = processor.transport, plan.layout
-    log = RankLog(transport, COORDINATOR, status.monitor, status.interrupted)
+    log = RankLog(transport, COORDINATOR, status.monitor, status.interrupted, device)
     tested = await meet(transport, bool(dataset and dataset.test), bool)
     sync = SyncContext(
         processor,

@@ -11,7 +11,8 @@ import numpy as np
 
 from hetps._comm.transport.base import Transport
 from hetps._comm.transport.channel import Channel
-from hetps._core.devices import ScalarFuture
+from hetps._core.devices import HOST, Device, Gpu, ScalarFuture
+from hetps._core.devices.timeline import GpuTimeline, Timestamp
 from hetps._formats import trace
 from hetps._sync import record
 from hetps._train.commands import LOGS
@@ -63,7 +64,10 @@ class LogBatch(msgspec.Struct, array_like=True):
 
 
 class RankLog:
-    """Collects one rank's trace spans, record entries and losses, and sends them to `writer`."""
+    """Collects one rank's trace spans, record entries and losses, and sends them to `writer`.
+
+    On a GPU, a span lasts from when the device came to its start until it came to its end.
+    """
 
     def __init__(
         self,
@@ -71,12 +75,16 @@ class RankLog:
         writer: int,
         monitor: MemoryMonitor | None = None,
         interrupted: Callable[[], bool] = lambda: False,
+        device: Device = HOST,
     ) -> None:
         self._monitor, self._interrupted = monitor, interrupted
         self._rank, self._now = transport.rank, transport.loop.now
         self._channel: Channel[None] = Channel(transport, writer, LOGS)
         self._batch = LogBatch()
         self._losses: deque[tuple[LossReport, list[ScalarFuture]]] = deque()
+        self._timeline = GpuTimeline(device, self._now) if isinstance(device, Gpu) else None
+        self._spans: deque[tuple[str, Timestamp, Timestamp, int | None]] = deque()
+        """Those that the GPU has yet to finish."""
         self.usage = RankUsage(seconds=defaultdict(float))
         self.start_clock()
 
@@ -91,13 +99,35 @@ class RankLog:
         self._batch.record += record.encode(entry)
         self._send_if_due()
 
-    def trace(self, name: str, start: float, minibatch: int | None = None) -> None:
-        span = trace.span(self._rank, name, start - self._origin, self.seconds(), minibatch)
-        self._batch.trace += span
+    def begin(self) -> float | Timestamp:
+        """The start of a span, for `trace`."""
+        return self._timeline.stamp() if self._timeline else self._now()
+
+    def trace(self, name: str, start: float | Timestamp, minibatch: int | None = None) -> None:
+        """Ends a span."""
+        if isinstance(start, Timestamp):
+            assert self._timeline
+            self._spans.append((name, start, self._timeline.stamp(), minibatch))
+        else:
+            self._add_span(name, start, self._now(), minibatch)
         if self._monitor and (nbytes := self._monitor.report()) is not None:
             self._batch.trace += trace.memory(self._rank, self.seconds(), nbytes)
-        self.usage.seconds[name] += self._now() - start
         self._send_if_due()
+
+    def _add_span(self, name: str, start: float, end: float, minibatch: int | None) -> None:
+        edges = (start - self._origin, end - self._origin)
+        self._batch.trace += trace.span(self._rank, name, *edges, minibatch)
+        self.usage.seconds[name] += end - start
+
+    def _add_finished_spans(self, wait: bool) -> None:
+        if self._timeline:
+            self._timeline.update(wait)
+        while self._spans:
+            name, start, end, minibatch = self._spans[0]
+            if start.seconds is None or end.seconds is None:
+                return
+            self._add_span(name, start.seconds, end.seconds, minibatch)
+            self._spans.popleft()
 
     def loss(
         self, worker: int, minibatch: int, samples: int, count: float, parts: list[ScalarFuture]
@@ -111,10 +141,11 @@ class RankLog:
             self._monitor.sample()
 
     def send(self, position: int | None = None, last: bool = False) -> None:
+        self._add_finished_spans(waits := last or position is not None)
         batch, self._batch, self._sent = self._batch, LogBatch(), self._now()
         batch.position, batch.interrupted = position, self._interrupted()
         self.usage.memory = self._monitor.peak if self._monitor else None
-        batch.usage, waits = self.usage if last else None, last or position is not None
+        batch.usage = self.usage if last else None
         while self._losses and (waits or all(part.arrived() for part in self._losses[0][1])):
             loss, parts = self._losses.popleft()
             loss.total = sum(part.wait() for part in parts) if parts else None

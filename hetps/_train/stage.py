@@ -65,7 +65,7 @@ class StageRank:
         loop, executor = self._transport.loop, self._executor
         listeners = (self._links, self._follower, *(each.link for each in executor.replicas))
         background = loop.spawn(loop.gather([self._listen(), *(x.run() for x in listeners if x)]))
-        await self._loop.run(loop, self._log.trace)
+        await self._loop.run(self._log)
         for each in (*executor.replicas, self._links, self._leader, executor.loader):
             if each:
                 each.close()

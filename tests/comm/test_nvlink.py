@@ -2,7 +2,7 @@
 
 from hetps._comm.algorithms.built_in import ring_all_gather
 from hetps._comm.algorithms.collective import Team
-from hetps._comm.backends import nvlink
+from hetps._comm.backends.gpu import nvlink
 
 
 def test_a_ring_follows_nvlink():

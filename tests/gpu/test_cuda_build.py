@@ -1,14 +1,19 @@
 """What the real CuPy and NVRTC can confirm without a GPU: make test-cuda-build"""
 
 import ast
+import ctypes
 import functools
 import inspect
 import re
-from importlib import import_module
+import runpy
+from importlib import import_module, metadata
+from pathlib import Path
 
 import pytest
 
 from hetps._comm.algorithms import kernels
+from hetps._comm.backends.gpu import executor
+from hetps._comm.backends.gpu.executor import Variant
 from hetps._core.devices import cuda
 
 import gpus
@@ -113,30 +118,105 @@ def test_the_statuses_of_a_polled_event_are_cudas():
     assert names == ["cudaSuccess", "cudaErrorNotReady"]
 
 
-def compile_for(architecture, source):
-    from cuda.pathfinder import find_nvidia_header_directory
-    from cupy_backends.cuda.libs import nvrtc
-
-    program = nvrtc.createProgram(source, "kernels.cu", [], [])
-    include = f"-I{find_nvidia_header_directory('cudart')}"
-    try:
-        nvrtc.compileProgram(program, [*kernels.OPTIONS, include, f"-arch=sm_{architecture}"])
-    except nvrtc.NVRTCError:
-        pytest.fail(nvrtc.getProgramLog(program))
-    return nvrtc.getPTX(program).decode(), nvrtc.getCUBIN(program)
+def test_the_attribute_for_mps_is_cudas():
+    header = (folder_of(13, "driver_types.h") / "driver_types.h").read_text()
+    assert re.search(rf"cudaDevAttrMpsEnabled += {cuda._MPS_ENABLED},", header)
 
 
-@pytest.mark.parametrize("architecture", [70, 80, 90])
-def test_every_kernel_compiles_with_nvrtc_and_loads_16_bytes_at_a_time(architecture):
-    from cupy_backends.cuda.libs import nvrtc
+def folder_of(major, name):
+    package = "nvidia-cuda-" + ("runtime" if name.endswith(".h") else "nvrtc")
+    files = metadata.files(package + "-cu12" * (major == 12))
+    return next(Path(file.locate()).parent for file in files if file.name == name)
 
-    architecture = min(arch for arch in nvrtc.getSupportedArchs() if arch >= architecture)
-    ptx, cubin = compile_for(architecture, kernels.source())
-    bodies = dict(re.findall(r"\.entry (\w+)(.*?)\n}", ptx, re.S))
+
+def compile_for(major, architecture, source):
+    """The PTX, and what ptxas says. CuPy is built for one version of NVRTC, so this calls C."""
+    folder = folder_of(major, f"libnvrtc.so.{major}")
+    ctypes.CDLL(next(folder.glob("libnvrtc-builtins.so.*")))
+    nvrtc, program = ctypes.CDLL(folder / f"libnvrtc.so.{major}"), ctypes.c_void_p()
+
+    def text(what):
+        getattr(nvrtc, f"nvrtcGet{what}Size")(program, ctypes.byref(size := ctypes.c_size_t()))
+        getattr(nvrtc, f"nvrtcGet{what}")(program, room := ctypes.create_string_buffer(size.value))
+        return room.value.decode()
+
+    include = f"-I{folder_of(major, 'cuda_fp16.h')}"
+    # CuPy adds the first of these to every compilation.
+    words = ["-ftz=true", *kernels.OPTIONS, include, f"-arch=sm_{architecture}", "-Xptxas=-v"]
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
+    options = (ctypes.c_char_p * len(words))(*map(str.encode, words))
+    assert nvrtc.nvrtcCompileProgram(program, len(words), options) == 0, text("ProgramLog")
+    return text("PTX"), text("ProgramLog")
+
+
+def entries(ptx):
+    return dict(re.findall(r"\.entry (\w+)(.*?)\n}", ptx, re.S))
+
+
+WIDE = r"\.global\.(v4\.[a-z]32|v2\.[a-z]64)"
+
+
+@pytest.mark.parametrize(("major", "architecture"), [(12, 70), (13, 90)])
+def test_every_elementwise_kernel_compiles_and_loads_16_bytes_at_a_time(major, architecture):
+    bodies = entries(compile_for(major, architecture, kernels.source())[0])
     assert bodies.keys() == set(re.findall(r"^CO\w+\((\w+),", kernels.source(), re.M))
-    assert cubin
-    wide = re.compile(r"ld\.global\.(v4\.[a-z]32|v2\.[a-z]64)")
-    assert [name for name in bodies if "_to_" not in name and not wide.search(bodies[name])] == []
+    combining = (name for name in bodies if "_to_" not in name)
+    assert [name for name in combining if not re.search("ld" + WIDE, bodies[name])] == []
+
+
+FLOAT32 = [Variant("add", "float32", "float32")]
+ONE_OF_EACH_SHAPE = [
+    *FLOAT32,
+    Variant("add", "float16", "float32"),
+    Variant("maximum", "bfloat16", "float32"),
+    Variant("minimum", "int8", "int8"),
+    Variant("multiply", "int16", "int16"),
+    Variant("multiply", "int64", "int64"),
+    Variant("add", "float64", "float64"),
+    Variant("multiply", "complex64", "complex64"),
+    Variant("multiply", "complex128", "complex128"),
+    Variant("bitwise_xor", "float32", "bool"),
+]
+
+
+def flaws_of(ptx, log):
+    needs = ["ld.acquire.sys", "st.release.sys", "%globaltimer", "ld" + WIDE, "st" + WIDE]
+    found = [
+        f"{name} lacks {need}"
+        for name, body in entries(ptx).items()
+        for need in needs
+        if not re.search(need, body)
+    ]
+    # A load through the read-only cache would miss what a peer has written since.
+    found += ["a load is not coherent"] * ("ld.global.nc" in ptx)
+    spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)
+    assert len(spills) == len(entries(ptx)) > 0
+    return found + ["registers spill"] * (set(spills) != {("0", "0")})
+
+
+@pytest.mark.parametrize(
+    ("major", "architecture", "variants"),
+    [
+        *((major, 90, ONE_OF_EACH_SHAPE) for major in (12, 13)),
+        *((12, architecture, FLOAT32) for architecture in (70, 80)),
+        *((13, architecture, FLOAT32) for architecture in (75, 100, 120)),
+    ],
+)
+def test_the_executor_orders_at_system_scope_moves_16_bytes_and_spills_nothing(
+    major, architecture, variants
+):
+    assert flaws_of(*compile_for(major, architecture, executor.source(variants))) == []
+
+
+def test_a_weaker_order_or_a_spill_would_be_found():
+    source = executor.source(FLOAT32).replace("st.release.sys", "st.release.gpu")
+    flaws = flaws_of(*compile_for(12, 90, source.replace("(THREADS, 1)", "(THREADS, 4)")))
+    assert flaws == ["add_float32_as_float32 lacks st.release.sys", "registers spill"]
+
+
+def test_the_kernel_that_runs_all_ranks_compiles():
+    one_gpu = runpy.run_path(str(ROOT / "benchmarks/one_gpu.py"))
+    assert flaws_of(*compile_for(13, 90, one_gpu["source"](FLOAT32))) == []
 
 
 @pytest.mark.launches

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import socket
 import weakref
 from itertools import product
 
@@ -15,22 +14,14 @@ from mpi4py import MPI
 import hetps
 from hetps._comm.algorithms import registry
 from hetps._comm.algorithms.collective import COLLECTIVES
-from hetps._comm.transport.routes import TransferPath, mpi_is_cuda_aware
-from hetps._core.devices import HOST, gpu, on_gpu, to_host
-from hetps._core.devices.cuda import count_gpus
+from hetps._comm.transport.routes import TransferPath
+from hetps._core.devices import HOST, to_host
 
 import gpus
-from arrays import CASES, assert_same, call, examples, inputs, outcome
+from arrays import GPU_CASES, call, examples, inputs, outcome
+from devices import PATHS, check, setting
 
 WORLD = MPI.COMM_WORLD
-PATHS = {
-    "ipc": {"HETPS_NCCL": "0", "HETPS_CUDA_AWARE_MPI": "0"},
-    "staged": {"HETPS_NCCL": "0", "HETPS_CUDA_AWARE_MPI": "0", "HETPS_CUDA_IPC": "0"},
-    "aware": {"HETPS_NCCL": "0", "HETPS_CUDA_AWARE_MPI": "1", "HETPS_CUDA_IPC": "0"},
-    "two-hosts": {"HETPS_NCCL": "0", "HETPS_CUDA_AWARE_MPI": "0"},
-    "nccl": {"NCCL_MULTI_RANK_GPU_ENABLE": "1"},
-}
-GPU_CASES = [(op, dtype) for op, dtype in CASES if dtype not in (np.longdouble, ">f4")]
 LAYOUTS = {
     "plain": lambda put, x: put(x.copy()),
     "fortran": lambda put, x: put(x.T.copy()).T,
@@ -39,39 +30,10 @@ LAYOUTS = {
 }
 
 
-@contextlib.contextmanager
-def setting(path, index=WORLD.rank, **variables):
-    """A communicator, and this rank's device."""
-    if path == "numpy":
-        yield hetps.Communicator(WORLD, timeout=60), HOST
-        return
-    if not gpus.USABLE:
-        pytest.skip("needs a GPU, or C++ for the stand-in")
-    if gpus.REAL and path == "aware" and not mpi_is_cuda_aware():
-        pytest.skip("needs a CUDA-aware MPI")
-    gpus.load_cupy()
-    device = gpu(index % count_gpus())
-    with pytest.MonkeyPatch.context() as patch, device.current():
-        for name, value in (PATHS[path] | variables).items():
-            patch.setenv(name, value)
-        if path == "two-hosts":
-            patch.setattr(socket, "gethostname", lambda: f"host{WORLD.rank % 2}")
-        comm = hetps.Communicator(WORLD, timeout=60)
-        comm.all_reduce(device.put(np.ones(1)))
-        if path == "nccl" and gpus.REAL and not comm._dispatcher.gpus.nccl:
-            pytest.skip(comm._dispatcher.gpus.why_no_nccl)
-        yield comm, device
-
-
 @pytest.fixture(scope="class", params=["numpy", *PATHS])
 def place(request):
     with setting(request.param) as pair:
         yield pair
-
-
-def check(result, expected, device):
-    assert result is None or on_gpu(result) == (device is not HOST)
-    assert_same(None if result is None else to_host(result), expected)
 
 
 def foreign(x, protocol="__dlpack__"):
@@ -393,10 +355,64 @@ def test_cuda_tensors_on_their_own_stream(path):
         assert torch.equal(comm.reduce_scatter(x, out=x[1:7]), expected)
 
 
-def test_the_parameter_server_hands_back_gpu_arrays():
-    with setting("ipc") as (_, device):
-        ps = hetps.ParameterServer({"w": device.put(np.zeros(3, np.float16))}, D=0)
-        if ps.worker is not None:
-            ps.push({"w": ps.pull()["w"] * 0 + 1})
-        final = ps.serve() if ps.worker is None else ps.close()
-        check(final["w"], np.full(3, ps.workers, np.float16), device)
+@pytest.mark.parametrize(("path", "on_the_host"), [("ipc", ()), ("ipc", (-1,)), ("staged", (0,))])
+def test_the_parameter_server_keeps_gpu_arrays_there(path, on_the_host, monkeypatch):
+    with setting(path) as (_, device):
+        device = HOST if WORLD.rank in [n % WORLD.size for n in on_the_host] else device
+        shapes = {"w": np.zeros(3, np.float16), "long": np.zeros(70_000, np.float32)}
+        ps = hetps.ParameterServer({k: device.put(a) for k, a in shapes.items()}, D=0, Nm=2)
+        with monkeypatch.context() as patch:
+            if not on_the_host:
+                forbid_copies_to_the_host(patch, device)
+            for _ in range(3 * (ps.worker is not None)):
+                ps.push({name: values * 0 + 1 for name, values in ps.pull().items()})
+            final = ps.serve() if ps.worker is None else ps.close()
+        for name, start in shapes.items():
+            check(final[name], start + 3 * ps.workers, device)
+
+
+def forbid_copies_to_the_host(patch, device):
+    """Of anything but a flag. Only the stand-in's arrays can be patched."""
+    if not gpus.REAL:
+        get = device.cupy.ndarray.get
+        patch.setattr(device.cupy.ndarray, "get", lambda a: get(a) if a.size == 1 else 1 / 0)
+    patch.setattr(device, "pinned", None)
+
+
+@pytest.mark.parametrize("path", ["ipc", "aware"])
+def test_long_messages_go_from_gpu_to_gpu_and_keep_their_order(path, monkeypatch):
+    with setting(path) as (comm, device):
+        after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+        x, out = device.put(np.zeros((300, 200))), device.put(np.zeros((200, 300))).T
+        with monkeypatch.context() as patch:
+            forbid_copies_to_the_host(patch, device)
+            received = []
+            for _ in range(2):
+                for tag in (0, 1, 0):
+                    x += 1
+                    comm.send(x[::-1], after, tag)
+                received += [comm.recv(before, tag=1), comm.nonblocking.recv(before).wait()]
+                received.append(comm.recv(None, out)[0].copy())
+                comm.barrier()
+        for result, value in zip(received, (2, 1, 3, 5, 4, 6), strict=True):
+            check(result, np.full((300, 200), float(value)), device)
+        assert sum(map(len, comm._dispatcher.mailbox.gpu._buffers.values())) <= 3
+        comm.send(x, after)
+        check(comm.recv(before, np.zeros((300, 200))), np.full((300, 200), 6.0), HOST)
+        comm.send(x, after)  # Which nobody receives.
+        comm.close()
+
+
+def test_a_host_array_never_gets_the_description_of_a_gpu_message():
+    with setting("ipc") as (comm, device):
+        x = device.put(np.ones(1 << 18, np.uint8))
+        if comm.rank == 0:
+            comm.send(len(comm._dispatcher.mailbox.gpu.post(x, 1)), 1)
+            comm.send(np.ones(3, np.uint8), 1)
+            comm.send(x, 1)
+        elif comm.rank == 1:
+            length = comm.recv(0)
+            comm.recv(0, np.empty(3, np.uint8))
+            with pytest.raises(hetps.HetpsError, match="pass an out like the result"):
+                comm.recv(0, np.empty(length, np.uint8))
+        comm.barrier()

@@ -50,7 +50,7 @@ def add(parser: argparse.ArgumentParser) -> None:
     flag("-r", "--root", default="0", metavar="RANK|all")
     flag("-c", "--check", type=natural, default=1, metavar="0|1", help="verify the results")
     flag("-a", "--average", type=int, choices=range(4), default=1, help="rank 0's, mean, min, max")
-    flag("-z", "--blocking", type=natural, metavar="0|1", help="no effect: every call blocks")
+    flag("-z", "--blocking", type=natural, metavar="0|1", help="wait for the GPU after each call")
     flag("-T", "--timeout", type=positive, default=300, metavar="SECONDS", help="(default: 300)")
     flag("-g", "--ngpus", type=positive, default=1, metavar="1")
     flag("-t", "--nthreads", type=positive, default=1, metavar="1")

@@ -67,7 +67,9 @@ def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
     }
     iterations = (args.iters or 20) * args.agg_iters if args.agg_iters > 1 else args.iters
     average = _AVERAGES[args.average]
-    settings = TimingSettings(iterations, args.warmup_iters, bool(args.check), average)
+    settings = TimingSettings(
+        iterations, args.warmup_iters, bool(args.check), average, blocking=bool(args.blocking)
+    )
     results = BenchmarkResults(
         collective=args.collective,
         ranks=comm.size,

@@ -35,7 +35,8 @@ def transfer_paths(comm: Communicator) -> str:
     """How the data moves between these ranks, in words."""
     gpus = comm._dispatcher.gpus
     paths = gpus.routes.pairs() if gpus else ()
-    return " and ".join(path.value for path in paths) or comm._dispatcher.handshake.description
+    words = " and ".join(path.value for path in paths) or comm._dispatcher.handshake.description
+    return words + " (by the kernel)" * bool(gpus and gpus.kernel)
 
 
 def save(comm: Communicator, path: Path | None, found: msgspec.Struct) -> None:

@@ -15,7 +15,7 @@ from hetps._comm.algorithms.patterns import (
     star,
     tree,
 )
-from hetps._comm.algorithms.plan import Algorithm, Plan, Step, Verb
+from hetps._comm.algorithms.plan import Algorithm, Plan, Step, TwoLevelPlan, Verb
 
 HANDSHAKE_PLAN = "two-level-doubling"
 
@@ -104,7 +104,7 @@ def two_level_doubling_all_reduce(team: Team) -> Plan:
     """Up a tree in each host, by doubling between their leaders, and down: the handshake's plan."""
     inside = list(tree(team.rank, _local_ranks(team), _everything))
     between = butterfly(team.rank, sorted(group[0] for group in _by_host(team)), [0])
-    return Plan(1, [*backwards(inside), *between, *inside])
+    return TwoLevelPlan(1, backwards(inside), between, inside)
 
 
 def ring_scan(team: Team, first: int = 0) -> Plan:
@@ -148,23 +148,24 @@ def two_level_all_reduce(team: Team, by_tree: bool = False) -> Plan:
     spread = partial(tree if by_tree else ring, me)
     collect = backwards(spread(members if by_tree else members[::-1], owned))
     between = [*collect, *spread(members, owned)]
-    return Plan(rails * width, [*_sends_first(backwards(inside)), *between, *_sends_first(inside)])
+    before, after = _sends_first(backwards(inside)), _sends_first(inside)
+    return TwoLevelPlan(rails * width, before, between, after)
 
 
 def two_level_broadcast(team: Team, by_tree: bool = False) -> Plan:
     me, leaders, here = team.rank, [group[0] for group in _by_host(team)], _local_ranks(team)
     between = tree(me, leaders, _everything) if by_tree else chain(me, leaders, [0])
-    return Plan(1, [*between, *tree(me, here, _everything)])
+    return TwoLevelPlan(1, [], between, tree(me, here, _everything))
 
 
 def two_level_all_gather(team: Team) -> Plan:
     me, here = team.rank, _local_ranks(team)
     groups = {group[0]: group for group in _by_host(team)}
-    steps = list(backwards(star(me, here[0], here, _own), "receive"))
-    steps += ring(me, list(groups), groups.__getitem__)
+    before = backwards(star(me, here[0], here, _own), "receive")
+    after: list[Step] = []
     for chunk in range(team.size):
-        steps += chain(me, [rank for rank in here if rank != chunk or rank == here[0]], [chunk])
-    return Plan(team.size, steps)
+        after += chain(me, [rank for rank in here if rank != chunk or rank == here[0]], [chunk])
+    return TwoLevelPlan(team.size, before, ring(me, list(groups), groups.__getitem__), after)
 
 
 def _backwards(spread: Algorithm, arrival: Verb = "reduce") -> Algorithm:
@@ -172,6 +173,9 @@ def _backwards(spread: Algorithm, arrival: Verb = "reduce") -> Algorithm:
 
     def collect(team: Team) -> Plan:
         plan = spread(team)
+        if isinstance(plan, TwoLevelPlan):
+            levels = (plan.after, plan.between, plan.before)
+            return TwoLevelPlan(plan.chunks, *(backwards(steps, arrival) for steps in levels))
         return Plan(plan.chunks, backwards(plan.steps, arrival))
 
     return collect

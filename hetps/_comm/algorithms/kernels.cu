@@ -39,7 +39,7 @@ template <class T> __device__ T divide(T value, int) { return value; }
 __device__ inline float divide(float value, int by) { return by == 1 ? value : value / by; }
 __device__ inline double divide(double value, int by) { return by == 1 ? value : value / by; }
 template <class T> __device__ Complex<T> divide(Complex<T> value, int by) {
-    return {value.real * (T(1) / by), value.imaginary * (T(1) / by)};
+    return by == 1 ? value : Complex<T>{value.real * (T(1) / by), value.imaginary * (T(1) / by)};
 }
 
 template <class To, class T> __device__ void store(To &to, T value) { to = To(value); }

@@ -20,7 +20,8 @@ _INTEGERS = {"bool": "bool"} | _SIGNED | _UNSIGNED
 _FLOATS = {"float32": "float", "float64": "double"}
 _COMPLEX = {"complex64": "Complex<float>", "complex128": "Complex<double>"}
 _16_BIT = {"float16": "__half", "bfloat16": "__nv_bfloat16"}
-_TYPES = _INTEGERS | _FLOATS | _COMPLEX | _16_BIT
+TYPES = _INTEGERS | _FLOATS | _COMPLEX | _16_BIT
+"""The C++ type of each dtype."""
 
 
 def _definitions() -> Iterator[str]:
@@ -31,14 +32,24 @@ def _definitions() -> Iterator[str]:
     ):
         yield from (f"COMBINE({op}_{name}, {op}, {types[name]})" for op in ops for name in types)
     # Between each dtype and those in which it may be combined, and onto itself for a mean.
-    pairs = [(name, "bool") for name in _TYPES] + [(name, "float32") for name in _16_BIT]
+    pairs = [(name, "bool") for name in TYPES] + [(name, "float32") for name in _16_BIT]
     pairs += [(name, name) for name in _FLOATS | _COMPLEX]
     for a, b in sorted({*pairs, *(pair[::-1] for pair in pairs)}):
-        yield f"CONVERT({a}_to_{b}, {_TYPES[b]}, {_TYPES[a]})"
+        yield f"CONVERT({a}_to_{b}, {TYPES[b]}, {TYPES[a]})"
+
+
+def header() -> str:
+    """The ops and conversions, without any kernel."""
+    return (resources.files(__package__) / "kernels.cu").read_text()
 
 
 def source() -> str:
-    return "\n".join([(resources.files(__package__) / "kernels.cu").read_text(), *_definitions()])
+    return "\n".join([header(), *_definitions()])
+
+
+def op_name(ufunc: np.ufunc) -> str:
+    """The name of its function in kernels.cu."""
+    return ufunc.__name__.replace("logical", "bitwise")  # Logical ops work on booleans.
 
 
 @functools.cache
@@ -58,8 +69,7 @@ def _launch(name: str, out: Any, *arguments: object) -> None:
 
 
 def combine(ufunc: np.ufunc, a: Array, b: Array, out: Array) -> None:
-    op = ufunc.__name__.replace("logical", "bitwise")  # Logical ops work on booleans.
-    _launch(f"{op}_{dtype_name(out.dtype)}", out, a, b)
+    _launch(f"{op_name(ufunc)}_{dtype_name(out.dtype)}", out, a, b)
 
 
 def convert(values: Array, out: Array, divisor: int = 1) -> None:

@@ -51,4 +51,14 @@ class Plan:
         self.chunks, self.steps, self.pipelined = chunks, tuple(steps), pipelined
 
 
+class TwoLevelPlan(Plan):
+    """A plan whose steps within a host all come `before` or `after` those `between` hosts."""
+
+    def __init__(
+        self, chunks: int, before: Iterable[Step], between: Iterable[Step], after: Iterable[Step]
+    ) -> None:
+        self.before, self.between, self.after = tuple(before), tuple(between), tuple(after)
+        super().__init__(chunks, (*self.before, *self.between, *self.after))
+
+
 Algorithm = Callable[[Team], Plan]

@@ -3,8 +3,8 @@
 - `plans`, `executor`: hetps's own algorithms, as sends and receives over any transport.
 - `handshake`, `shared_memory`: the algorithm "direct", whose data travels with the digests.
 - `native`, `lowering`: both of those in the C extension, and plans as flat arrays for it.
-- `mpi`, `nccl`: those libraries' own collectives.
-- `gpus`, `nvlink`: the state that a process group needs for GPU buffers.
+- `mpi`: that library's own collectives.
+- `gpu/`: plans as one kernel launch, and NCCL.
 
 A *slice* is the part of a long chunk that goes through a plan at one time. A *round* is one
 exchange of messages in a handshake.

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, NamedTuple
 
 from hetps._comm.algorithms.task import Task
 from hetps._core.devices import Array
@@ -10,6 +10,13 @@ from hetps._core.errors import HetpsError
 
 Operation = Callable[[Array, Array], Coroutine[Any, Any, None]]
 """Runs one collective from the flat array `x` into `out`. It may be used many times."""
+
+
+class Launch(NamedTuple):
+    """A collective that can be put on the current CUDA stream, without waiting for the GPU."""
+
+    backend: "Backend"
+    queue: Callable[[Array, Array], object]
 
 
 class Backend(ABC):
@@ -36,6 +43,17 @@ class Backend(ABC):
     def lower(self, algorithm: str, task: Task, in_place: bool) -> bytes | None:
         """The task as an operation that the C extension can run by itself, if it is one."""
         return None
+
+    def launch(self, algorithm: str, task: Task) -> Launch | None:
+        """The task as work that a GPU does by itself, if it is that."""
+        return None
+
+    def check(self, finished: bool) -> None:  # noqa: B027
+        """Raises if a launch has failed. `finished` says that the oldest has left the GPU."""
+
+    def awaited(self) -> list[int]:
+        """The ranks that the work in progress is known to be waiting for."""
+        return []
 
     def close(self, abort: bool) -> None:  # noqa: B027
         """Frees what it holds. Every rank calls it; with `abort`, it waits for none of them."""

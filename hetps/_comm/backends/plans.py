@@ -34,20 +34,21 @@ class PlanBackend(Backend):
     def __init__(
         self, transport: Transport, slice_bytes: int | None, order: tuple[int, ...] = ()
     ) -> None:
-        self._transport, self.slice_bytes, self._order = transport, slice_bytes, order
+        self.transport, self.slice_bytes, self.order = transport, slice_bytes, order
         self.engine: NativeEngine | None = None
         """Runs the plans that it can, in place of the Python executor."""
 
     def prepare(self, algorithm: str, task: Task) -> Operation:
-        plan = self._plan(algorithm, task)
+        return self.prepare_plan(self._plan(algorithm, task), task)
 
+    def prepare_plan(self, plan: Plan, task: Task) -> Operation:
         async def run(x: Array, out: Array) -> None:
             width = self._slice_for(task) or await self.measure()
             engine = self.engine
             if engine and (operation := engine.lower_plan(plan, task, width, overlap(x, out))):
                 await run_blocking(lambda: engine.run(operation, x, out))
             else:
-                await execute(plan, task, self._transport, x, out, width)
+                await execute(plan, task, self.transport, x, out, width)
 
         return run
 
@@ -57,7 +58,7 @@ class PlanBackend(Backend):
         return None
 
     def _plan(self, algorithm: str, task: Task) -> Plan:
-        team = task.team._replace(order=self._order) if self._order else task.team
+        team = task.team._replace(order=self.order) if self.order else task.team
         return registry.plan_for(task.collective, algorithm, team)
 
     def _slice_for(self, task: Task) -> int | None:
@@ -72,17 +73,17 @@ class PlanBackend(Backend):
         hold up the acknowledgements that later slices wait for.
         """
         self.slice_bytes = LONGEST_SLICE
-        if len(set(self._transport.hosts)) > 1:
+        if len(set(self.transport.hosts)) > 1:
             # The first try also opens the connections.
             seconds = min([await self._pass_on(), await self._pass_on()])
-            slowest = max(await share(self._transport, seconds, float))
+            slowest = max(await share(self.transport, seconds, float))
             carried = int(_PROBE_BYTES * _SLICE_SECONDS / slowest)
             fitting = (1 << carried.bit_length()) // 2 - _HEADER_BYTES
             self.slice_bytes = min(max(fitting, _SHORTEST_SLICE), LONGEST_SLICE)
         return self.slice_bytes
 
     async def _pass_on(self) -> float:
-        transport, (outgoing, incoming) = self._transport, np.ones((2, _PROBE_BYTES), np.uint8)
+        transport, (outgoing, incoming) = self.transport, np.ones((2, _PROBE_BYTES), np.uint8)
         after, before = ((transport.rank + step) % transport.size for step in (1, -1))
         start, tag = time.perf_counter(), PROBE.tag()
         received = transport.receive(incoming, before, tag)

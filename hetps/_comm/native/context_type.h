@@ -139,7 +139,7 @@ static PyObject *context_receive(PyObject *self, PyObject *const *args, Py_ssize
     reap(ctx->endpoint, 2);
     if (!receive_from(ctx, (int)source, ctx->tags[FRAME_TAG], (char *)frame, FRAME_BYTES))
         return conclude(ctx, FAILED, NULL, ctx->memory.obj);
-    expected->kind = frame->kind;
+    expected->kind = frame->kind & ~POSTED;
     if (!hopeful || memcmp(expected, frame, expected->bytes)) {
         take_gil(ctx);
         return PyBytes_FromStringAndSize((char *)frame, frame->bytes + frame->data_bytes);

@@ -6,6 +6,7 @@
 #include "context.h"
 
 enum { FRAME_BYTES = 8 << 10, PIECE_BYTES = 4 << 20, FRAME_TAG = 0, BODY_TAG = 1 };
+enum { POSTED = 8 }; /* In a kind: the frame only describes an array that is on a GPU. */
 
 typedef struct {
     uint16_t bytes, data_bytes; /* Of the envelope, and of the data that follows it in the frame. */

@@ -22,18 +22,19 @@ from hetps._comm.operands import (
 )
 from hetps._comm.point_to_point import frames
 from hetps._comm.point_to_point.frames import Envelope, PythonFrames
+from hetps._comm.point_to_point.gpu import GpuMessages
 from hetps._comm.transport import departures
 from hetps._comm.transport.base import NAP_SECONDS
 from hetps._comm.transport.mpi import MpiTransport
 from hetps._comm.transport.world import allows_threads
 from hetps._core import devices
-from hetps._core.devices import Array, as_bytes, device_of, on_gpu, to_host
+from hetps._core.devices import Array, as_bytes, device_of, moved_to, on_gpu, to_host
 from hetps._core.errors import HetpsError
 
 if TYPE_CHECKING:
     from hetps._comm.dispatcher import Dispatcher
 
-_ON_GPU = 4  # Added to a `Container` in an envelope's kind.
+_ON_GPU, _POSTED = 4, 8  # Added to a `Container` in an envelope's kind. For the second, see `gpu`.
 _TAG_LIMIT = 2**63
 _LENT_BYTES = 32 << 10  # Shorter messages are copied anyway.
 
@@ -90,6 +91,8 @@ class Mailbox:
         """By tag."""
         self._lock = threading.RLock()
         self._has_helper = False
+        self.gpu: GpuMessages | None = None
+        """Set once the ranks know the paths between their GPUs."""
         self._choose_paths()
 
     def retire(self) -> None:
@@ -112,13 +115,17 @@ class Mailbox:
         except BaseException as error:
             self._dispatcher.fail("send", error)
         dest, tag, array = checked_rank(dest, self._size), _checked_tag(tag), readable_view(x)
-        kind, array = container_of(x) + _ON_GPU * on_gpu(array), to_host(array)
+        kind, guard = container_of(x) + _ON_GPU * on_gpu(array), self._dispatcher.guard
         if dest == self._rank:
-            self._dispatcher.guard("send", self._send_to_self, array, tag, kind)
+            guard("send", self._send_to_self, array, tag, kind)
             return
+        if self.gpu and device_of(array) is self.gpu.device:
+            posted = guard("send", self.gpu.post, array, dest)
+            kind, array = (kind, array) if posted is None else (kind + _POSTED, posted)
+        array = to_host(array)
         self._recipes[array.dtype] = frames.recipe_for(array.dtype)
         plain = np.require(array, requirements=["C", "A"])
-        self._dispatcher.guard("send", self._sender.send, plain, dest, tag, kind, False)
+        guard("send", self._sender.send, plain, dest, tag, kind, False)
 
     def recv(self, source: Any, out: Any, tag: Any) -> Any:
         try:
@@ -193,17 +200,17 @@ class Mailbox:
             return put_in(Container(kind), array)
         try:
             gpus = self._dispatcher.gpus
-            if receive.target is not None:
-                device = device_of(receive.target)
+            if receive.target is not None or on_gpu(array):
+                device = device_of(array if receive.target is None else receive.target)
             else:
                 device = gpus.device if gpus else devices.gpu()
             with device.current():
-                result = device.put(array)
+                result = moved_to(device, array)
                 if receive.out is not None:
                     view_out(receive.out, form_of(result))[...] = result
                 device.finish()
         except HetpsError as error:
-            error.received = array  # type: ignore[attr-defined]
+            error.received = to_host(array)  # type: ignore[attr-defined]
             raise
         return put_in(Container(kind % _ON_GPU), result) if receive.out is None else receive.out
 
@@ -252,26 +259,38 @@ class Mailbox:
             else:
                 as_bytes(array).data[:] = data
 
-        self._deliver(envelope, source, fill)
+        with self._lock:
+            if envelope.kind >= _POSTED:
+                fill(posted := np.empty(*envelope[2:]))
+                array = self._fetch(posted, source)
+            else:
+                receive = self._taker(envelope.tag, source)
+                fill(array := receive.buffer_for(envelope) if receive else np.empty(*envelope[2:]))
+            self._deliver(_Message(source, envelope.kind % _POSTED, array), envelope.tag)
+
+    def _fetch(self, posted: Array, source: int) -> Array:
+        # The sender may have finished setting up for GPUs a moment sooner.
+        self.transports[1].wait(lambda: bool(self.gpu), lambda: [source])
+        assert self.gpu
+        return self.gpu.fetch(posted, source)
 
     def _send_to_self(self, array: Array, tag: int, kind: int) -> None:
-        envelope = Envelope(tag, kind, array.shape, array.dtype)
-        self._deliver(envelope, self._rank, lambda into: np.copyto(into, array))
+        with device_of(array).current():
+            copy = array.copy()
+            device_of(array).finish()
+        self._deliver(_Message(self._rank, kind, copy), tag)
 
-    def _deliver(self, envelope: Envelope, source: int, fill: Callable[[Array], object]) -> None:
+    def _taker(self, tag: int, source: int) -> Receive | None:
+        return next((r for r in self._posted if r.tag == tag and r.source in (None, source)), None)
+
+    def _deliver(self, message: _Message, tag: int) -> None:
         """Gives a message to the first receive that takes it, or else keeps it."""
         with self._lock:
-            takers = (
-                r for r in self._posted if r.tag == envelope.tag and r.source in (None, source)
-            )
-            receive = next(takers, None)
-            fill(array := receive.buffer_for(envelope) if receive else np.empty(*envelope[2:]))
-            message = _Message(source, envelope.kind, array)
-            if receive:
+            if receive := self._taker(tag, message.source):
                 self._posted = [other for other in self._posted if other is not receive]
                 receive.message, receive.owner = message, None
             else:
-                self._kept.setdefault(envelope.tag, deque()).append(message)
+                self._kept.setdefault(tag, deque()).append(message)
             self._choose_paths()
 
 

@@ -43,7 +43,7 @@ class Topic:
 
 
 USER, HANDSHAKE, SHARE, PLAN, PROBE, CLOSING = map(Topic, range(6))
-BODY, SLOTS, ROLL_CALL = map(Topic, range(20, 23))
+BODY, SLOTS, ROLL_CALL, GPU_BODY = map(Topic, range(20, 24))
 
 OVERFLOW_OFFSET = 2
 """Added to the tag of a message that goes by MPI in place of a queue in shared memory."""

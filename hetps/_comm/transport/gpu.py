@@ -38,6 +38,7 @@ class GpuTransport(Transport):
             # The peer's host buffers come through shared memory, where MPI would not see them.
             if routes.path(peer, self.rank) is TransferPath.STAGED:
                 self._paths[peer] = TransferPath.STAGED
+        self._paths[self.rank] = TransferPath.MPI  # Whose transport makes that a plain copy.
         self._outward, self._inward = device.side_stream(), device.side_stream()
         self._latest: dict[tuple[bool, int, int], Future[None]] = {}
         self._free_slots: Queue[int] = Queue()

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import secrets
-import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ from enum import Enum
 import msgspec
 import numpy as np
 
+from hetps._comm.transport import ipc
 from hetps._comm.transport.base import PIECE_BYTES
 from hetps._comm.transport.channel import share, together
 from hetps._comm.transport.mpi import MpiTransport
@@ -69,6 +69,11 @@ class Routes:
         """As a subgroup of these ranks sees them."""
         reaches = [[n for n, peer in enumerate(ranks) if peer in self.reaches[r]] for r in ranks]
         return Routes([self.gpus[rank] for rank in ranks], reaches)
+
+    def close_ipc(self, rank: int) -> None:
+        """Lets go of all mailboxes but that of `rank`. CUDA forbids freeing them before that."""
+        for peer in self.mailboxes.keys() - {rank}:
+            del self.mailboxes[peer]
 
     def pairs(self) -> dict[TransferPath, list[tuple[int, int]]]:
         """The pairs of ranks that use each path."""
@@ -148,26 +153,15 @@ def _gpu_info(host: str, device: Device) -> GpuInfo | None:
     return GpuInfo(host, device.identity, device.bus, label, mpi_is_cuda_aware())
 
 
-def _slots(device: Gpu, memory: object) -> Array:
-    start = device.cupy.cuda.MemoryPointer(memory, 0)
-    slots: Array = device.cupy.ndarray((SLOTS, PIECE_BYTES), np.uint8, start)
-    return slots
-
-
 def _offer(device: Gpu) -> tuple[Array, tuple[bytes, bytes]]:
-    # A handle stands for a whole allocation, so this must not be a part of CuPy's pool.
-    memory, secret = device.cupy.cuda.Memory(SLOTS * PIECE_BYTES), secrets.token_bytes(16)
-    mailbox = _slots(device, memory)
-    mailbox[0, : len(secret)] = device.put(np.frombuffer(secret, np.uint8))
+    (memory, handle), secret = ipc.allocate(device, SLOTS * PIECE_BYTES), secrets.token_bytes(16)
+    memory[: len(secret)] = device.put(np.frombuffer(secret, np.uint8))
     device.finish()
-    return mailbox, (device.cupy.cuda.runtime.ipcGetMemHandle(memory.ptr), secret)
+    return memory.reshape(SLOTS, -1), (handle, secret)
 
 
 def _open(device: Gpu, handle: bytes, secret: bytes) -> Array:
-    cuda = device.cupy.cuda
-    start = cuda.runtime.ipcOpenMemHandle(handle)
-    mailbox = _slots(device, cuda.UnownedMemory(start, SLOTS * PIECE_BYTES, None, device.index))
-    weakref.finalize(mailbox, cuda.runtime.ipcCloseMemHandle, start).atexit = False
-    if to_host(mailbox[0, : len(secret)]).tobytes() != secret:
+    memory = ipc.open_(device, handle, SLOTS * PIECE_BYTES)
+    if to_host(memory[: len(secret)]).tobytes() != secret:
         raise RuntimeError("the handle leads to other memory")
-    return mailbox
+    return memory.reshape(SLOTS, -1)

@@ -8,7 +8,7 @@ A *flat* array is one-dimensional and contiguous. A *lease* is a flat buffer fro
 """
 
 from hetps._core.devices.arrays import as_bytes, as_real, as_tensor, is_tensor, view
-from hetps._core.devices.cuda import Gpu, device_of, gpu
+from hetps._core.devices.cuda import Gpu, device_of, gpu, moved_to
 from hetps._core.devices.dtypes import accumulator, dtype_name, dtype_named, is_float
 from hetps._core.devices.host import (
     HOST,
@@ -44,6 +44,7 @@ __all__ = [
     "gpu",
     "is_float",
     "is_tensor",
+    "moved_to",
     "on_gpu",
     "overlap",
     "overlapping_pairs",

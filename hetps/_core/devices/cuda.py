@@ -5,18 +5,31 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hetps._core.devices.host import HOST, META, Array, Device, ScalarFuture, address, on_gpu
+from hetps._core.devices.host import (
+    HOST,
+    META,
+    Array,
+    Device,
+    ScalarFuture,
+    address,
+    on_gpu,
+    to_host,
+)
 from hetps._core.devices.meta import MetaArray
 from hetps._core.devices.wheels import advice
 from hetps._core.errors import InputError, count
 
+T = TypeVar("T")
+
 _OLDEST_CUPY = 14
 _SUCCESS, _NOT_READY = 0, 600  # Of cudaError_t.
+_MPS_ENABLED = 133  # Of cudaDeviceAttr. CuPy has no name for it.
+_MPS_ENABLED_SINCE = 12030
 
 
 @functools.cache
@@ -70,9 +83,19 @@ class Gpu(Device):
         properties = self.cupy.cuda.runtime.getDeviceProperties(index)
         self.model: str = properties["name"].decode()
         self.memory: int = properties["totalGlobalMem"]
+        self.multiprocessors: int = properties["multiProcessorCount"]
         self.bus: str = self.cupy.cuda.runtime.deviceGetPCIBusId(index)
         # An index means nothing to another process. CuPy cuts a UUID short at a zero byte.
         self.identity = f"{properties['uuid'].hex()} {self.bus}"
+
+    @property
+    def has_mps(self) -> bool:
+        """Whether the Multi-Process Service lets kernels of several processes run at once."""
+        runtime = self.cupy.cuda.runtime
+        is_known = (
+            min(runtime.driverGetVersion(), runtime.runtimeGetVersion()) >= _MPS_ENABLED_SINCE
+        )
+        return is_known and bool(runtime.deviceGetAttribute(_MPS_ENABLED, self.index))
 
     def current(self) -> AbstractContextManager[object]:
         return cast(AbstractContextManager[object], self.cupy.cuda.Device(self.index))
@@ -102,6 +125,14 @@ class Gpu(Device):
         with self.current():
             self.cupy.cuda.get_current_stream().synchronize()
 
+    def hand_over(self) -> None:
+        torch = sys.modules.get("torch")
+        if torch and torch.cuda.is_initialized():
+            with self.current():
+                ours = self.cupy.cuda.get_current_stream().ptr
+                if torch.cuda.current_stream(self.index).cuda_stream != ours:
+                    torch.from_dlpack(self.empty(1, np.uint8))  # DLPack orders the two streams.
+
     def used(self) -> int:
         torch = sys.modules.get("torch")
         theirs = (
@@ -114,15 +145,27 @@ class Gpu(Device):
         """Host memory that a GPU can copy to and from while the host does something else."""
         return np.frombuffer(self.cupy.cuda.alloc_pinned_memory(nbytes), np.uint8, nbytes)
 
-    def side_stream(self) -> Any:
-        """A new stream that does not synchronize with the default one."""
-        return self.cupy.cuda.Stream(non_blocking=True)
+    def side_stream(self, urgent: bool = False) -> Any:
+        """A new stream that does not synchronize with the default one.
 
-    def mark(self, stream: Any = None) -> Any:
+        The blocks of an `urgent` one's kernels are scheduled before those of other streams.
+        """
+        return self.cupy.cuda.Stream(non_blocking=True, priority=-1 if urgent else 0)
+
+    def mark(self, stream: Any = None, timed: bool = False) -> Any:
         """Records an event on `stream`, or on the current stream."""
-        event = self.cupy.cuda.Event(disable_timing=True)
+        event = self.cupy.cuda.Event(disable_timing=not timed)
         event.record(stream)
         return event
+
+    def between(self, start: Any, end: Any) -> float:
+        """The seconds from one timed event to another. Both have completed."""
+        return float(self.cupy.cuda.get_elapsed_time(start, end)) / 1e3
+
+    def timed(self, work: Callable[[], T], clock: Callable[[], float]) -> tuple[T, float]:
+        start, result, end = self.mark(timed=True), work(), self.mark(timed=True)
+        end.synchronize()
+        return result, self.between(start, end)
 
     def reached(self, event: Any) -> bool:
         """Whether an event has completed. Unlike CuPy's `done`, it raises a device's error."""
@@ -156,6 +199,11 @@ def device_of(array: Array) -> Device:
     if on_gpu(array):
         return _gpu(cast(Any, array).device.id)
     return META if isinstance(array, MetaArray) else HOST
+
+
+def moved_to(device: Device, array: Array) -> Array:
+    """The array itself if it is on `device`, and else a copy there, by way of the host."""
+    return array if device_of(array) is device else device.put(to_host(array))
 
 
 def current_streams() -> Callable[[], AbstractContextManager[None]]:

@@ -5,12 +5,14 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from hetps._core.devices.meta import MetaArray
+
+T = TypeVar("T")
 
 Array = NDArray[Any]
 """A NumPy array, or a CuPy array, for which there are no type stubs."""
@@ -72,6 +74,14 @@ class Device:
 
     def finish(self) -> None:
         """Waits for the work on the current stream."""
+
+    def timed(self, work: Callable[[], T], clock: Callable[[], float]) -> tuple[T, float]:
+        """Runs `work` to its end. It is timed by `clock` on the host, and by events on a GPU."""
+        start, result = clock(), work()
+        return result, clock() - start
+
+    def hand_over(self) -> None:
+        """Has PyTorch's current stream wait for the work on CuPy's. The host does not wait."""
 
     def used(self) -> int:
         """The bytes that this process has resident, without mapped files. 0 if unknown."""

@@ -20,7 +20,9 @@ def overlap(a: Array, b: Array) -> bool:
     """Whether two contiguous arrays have a byte in common."""
     if not (on_gpu(a) or on_gpu(b)):
         return np.may_share_memory(a, b)
-    return device_of(a) is device_of(b) and np.may_share_memory(_addresses(a), _addresses(b))
+    if not (a.size and b.size) or device_of(a) is not device_of(b):
+        return False
+    return -b.nbytes < address(b) - address(a) < a.nbytes
 
 
 def overlapping_pairs(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:

@@ -52,7 +52,7 @@ class LayerTimer:
     """Times a model's passes on one device. It holds one part at a time, as a job's stages do."""
 
     def __init__(self, transport: Transport, device: Device, model: Model, slowdown: float) -> None:
-        self._processor, self._device = RealProcessor(transport), device
+        self._processor, self._device = RealProcessor(transport, device), device
         self._model, self._slowdown = model, slowdown
         # CPU time leaves out the wait for a shared core, which the simulator adds by itself.
         alone = device is HOST and threads_in_use() == 1
@@ -163,10 +163,8 @@ class LayerTimer:
 
     async def _timed(self, name: str, span: range, slowed: bool, work: Callable[[], T]) -> T:
         def timed() -> T:
-            start = self._clock()
-            result = work()
-            self._device.finish()
-            self._times[name, span, slowed].append(self._clock() - start)
+            result, seconds = self._device.timed(work, self._clock)
+            self._times[name, span, slowed].append(seconds)
             return result
 
         return await self._processor.compute(timed, OpCost(), self._slowdown if slowed else 1)

@@ -90,7 +90,7 @@ class Reducer:
 
         async def step(spans: list[slice]) -> None:
             theirs = [(await peer.receive())[0] for peer in self._peers]
-            infos, start = map(pooled, zip(mine, *theirs, strict=True)), loop.now()
+            infos, start = map(pooled, zip(mine, *theirs, strict=True)), self._sync.log.begin()
             # Side by side, since clipping waits for the norm of them all.
             await loop.gather(
                 self._steps[index](each.gradient[own], info, each.weights[own], self._round)

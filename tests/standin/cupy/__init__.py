@@ -93,6 +93,9 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
             return self.copy().reshape(*shape)
         return self._view(reshaped)
 
+    def ravel(self):
+        return self.reshape(-1)
+
     def swapaxes(self, axis1, axis2):
         return self._view(self._values.swapaxes(axis1, axis2))
 

@@ -1,13 +1,10 @@
-"""Devices, lazy streams, and memory that other processes can map."""
+"""Devices, lazy streams, and memory that belongs to somebody else."""
 
 import collections
 import ctypes
-import mmap
-import os
-import tempfile
 import threading
+import time
 import weakref
-from pathlib import Path
 
 import numpy as np
 
@@ -40,7 +37,7 @@ class Device:
 
 
 class Stream:
-    def __init__(self, non_blocking=False):
+    def __init__(self, non_blocking=False, priority=None):
         assert non_blocking, "other streams wait for the default one, which would hide mistakes"
         self._work, self._lock, self.ptr = collections.deque(), threading.RLock(), id(self)
         _streams[self.ptr] = self
@@ -56,16 +53,21 @@ class Stream:
         self._work.append(lambda: event._stream._run(until=lambda: event._reached))
 
     def _run(self, until):
+        """Returns False if it has come to work that is still running."""
         if runtime._fault:
             raise runtime.CUDARuntimeError(runtime._fault)
         with self._lock, np.errstate(all="ignore"):
             while self._work and not until():
-                self._work.popleft()()
+                if self._work[0]() is False:
+                    return False
+                self._work.popleft()
+        return True
 
     def synchronize(self):
         global _blocking_waits
         _blocking_waits += 1
-        self._run(until=lambda: False)
+        while not self._run(until=lambda: False):
+            pass
 
 
 _default = Stream(non_blocking=True)
@@ -78,12 +80,13 @@ def get_current_stream():
 class Event:
     def __init__(self, disable_timing=False):
         self._reached = self._asked = False
+        self._is_timed = not disable_timing
         self.ptr = id(self)
         _events[self.ptr] = self
 
     def record(self, stream=None):
         self._stream = stream or get_current_stream()
-        self._stream._work.append(lambda: setattr(self, "_reached", True))
+        self._stream._work.append(lambda: setattr(self, "_reached", time.perf_counter()))
 
     @property
     def done(self):
@@ -100,27 +103,19 @@ class Event:
     def synchronize(self):
         global _blocking_waits
         _blocking_waits += not self._reached
-        self._stream._run(until=lambda: self._reached)
+        while not self._stream._run(until=lambda: self._reached):
+            pass
 
 
-class Memory:
-    def __init__(self, size):
-        descriptor, name = tempfile.mkstemp()  # Not every build of Python has memfd_create.
-        Path(name).unlink()
-        os.ftruncate(descriptor, size)
-        weakref.finalize(self, os.close, descriptor)
-        self._bytes = mmap.mmap(descriptor, size)
-        self.ptr = np.frombuffer(self._bytes, np.uint8).ctypes.data
-        runtime._handles[self.ptr] = f"/proc/{os.getpid()}/fd/{descriptor}".encode()
-        _kept.append(self)
-
-
-_kept = []  # A real pointer to an allocation keeps it alive; NumPy's would keep only the bytes.
+def get_elapsed_time(start_event, end_event):
+    assert all(each._is_timed and each._reached for each in (start_event, end_event))
+    return 1e3 * (end_event._reached - start_event._reached)
 
 
 class UnownedMemory:
     def __init__(self, ptr, size, owner, device_id=-1):
         self._bytes = (ctypes.c_char * size).from_address(ptr)
+        self._bytes.owner = owner
 
 
 class MemoryPointer:

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import cupy
 
 memcpyDefault = 4
 
-_handles, _opened = {}, {}
+_allocated, _opened = {}, {}
 _ERRORS = {
     35: "cudaErrorInsufficientDriver",
     100: "cudaErrorNoDevice",
@@ -57,7 +58,13 @@ def getDevice():
 def getDeviceProperties(device):
     number = _visible()[device]
     name = b"stand-in" + b" mark 2" * (number >= 6)
-    return {"name": name, "uuid": bytes([1 + number] * 16), "totalGlobalMem": 1 << 30}
+    sizes = {"totalGlobalMem": 1 << 30, "multiProcessorCount": 4}
+    return {"name": name, "uuid": bytes([1 + number] * 16), **sizes}
+
+
+def deviceGetAttribute(attrib, device):
+    assert attrib == 133
+    return int(os.environ.get("STANDIN_MPS", 0))
 
 
 def deviceGetPCIBusId(device):
@@ -74,8 +81,22 @@ def memcpyAsync(dst, src, size, kind, stream):
     cupy.cuda._streams[stream]._work.append(lambda: ctypes.memmove(dst, src, size))
 
 
+def malloc(size):
+    """Only its first page holds garbage, so that the rest need not be touched."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    file.truncate(size)
+    memory = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
+    memory[:4096] = 0x5A
+    _allocated[memory.ctypes.data] = file, memory
+    return memory.ctypes.data
+
+
+def free(ptr):
+    _allocated.pop(ptr)[0].close()
+
+
 def ipcGetMemHandle(devPtr):
-    return _handles[devPtr]
+    return f"/proc/{os.getpid()}/fd/{_allocated[devPtr][0].fileno()}".encode()
 
 
 def ipcOpenMemHandle(handle):

@@ -5,12 +5,13 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from hetps._comm.algorithms.task import Task
-from hetps._comm.backends.base import Backend, Operation
+from hetps._comm.backends.base import Backend, Launch, Operation
+from hetps._comm.backends.gpu.stream import CollectiveStream
 from hetps._comm.transport.base import Transport
 from hetps._comm.transport.channel import share, together
 from hetps._comm.transport.routes import Routes
@@ -34,13 +35,13 @@ def lacks(op: str | None, dtype: str) -> str | None:
 class NcclBackend(Backend):
     """Runs collectives on an NCCL communicator of the transport's ranks.
 
-    Construct it on every rank. If NCCL cannot be used, all raise the same error. If `concurrent`,
-    its kernels get a stream of their own, so that they hold up no other work.
+    Construct it on every rank. If NCCL cannot be used, all raise the same error.
     """
 
-    def __init__(self, transport: Transport, device: Gpu, routes: Routes, concurrent: bool) -> None:
-        self._transport, self._gpu = transport, device
-        self._stream = device.side_stream() if concurrent else None
+    def __init__(
+        self, transport: Transport, device: Gpu, routes: Routes, stream: CollectiveStream
+    ) -> None:
+        self._gpu, self._stream = device, stream
         self._api = together(transport, partial(_load, device))
         self.version = str(self._api.get_version())
         _refuse_shared_gpus(transport, routes, self._api.get_version())
@@ -82,24 +83,21 @@ class NcclBackend(Backend):
         return not reduction or (dtype_name(task.dtype) in _TYPES and not reduction.orders_floats)
 
     def prepare(self, algorithm: str, task: Task) -> Operation:
-        return partial(self._run, task)
+        return partial(self._stream.run, self.launch(algorithm, task))
 
-    async def _run(self, task: Task, x: Array, out: Array) -> None:
-        if self._stream:
-            self._stream.wait_event(self._gpu.mark())
-        with self._aborting(), self._stream or nullcontext():
-            self.bind(task, x, out)()
-            queued = self._gpu.mark()
-
-        def finished() -> bool:
+    def launch(self, algorithm: str, task: Task) -> Launch:
+        def queue(x: Array, out: Array) -> None:
             with self._aborting():
-                self._comm.check_async_error()
-                return self._gpu.reached(queued)
+                self.bind(task, x, out)()
+            # Divided afterwards, since NCCL's own average rounds each rank's share.
+            if task.reduction and task.reduction.op == "mean":
+                task.reduction.finish(task.reduction.widen(out), task.team.size, out)
 
-        await self._transport.when(finished, self._transport.peers)
-        # Divided afterwards, since NCCL's own average rounds each rank's share.
-        if task.reduction and task.reduction.op == "mean":
-            task.reduction.finish(task.reduction.widen(out), task.team.size, out)
+        return Launch(self, queue)
+
+    def check(self, finished: bool) -> None:
+        with self._aborting():
+            self._comm.check_async_error()
 
     @contextmanager
     def _aborting(self) -> Iterator[None]:
