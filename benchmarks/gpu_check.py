@@ -1,4 +1,4 @@
-"""Checks the GPU path on this machine: the tests, a training job, and the ring beside NCCL.
+"""Checks the GPU path on this machine: the kernel, training, the tests, and NCCL beside ours.
 
 make gpu-check [OUT=FOLDER]
 
@@ -16,6 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from hetps._comm.backends.gpu.executor import SLOT_BYTES
 from hetps._core.devices import gpu
 from hetps._core.devices.cuda import count_gpus
 from hetps._core.errors import HetpsError
@@ -54,8 +55,8 @@ class Check:
         for name in ("results.json", "all_reduce.json"):
             (folder / name).unlink(missing_ok=True)
 
-    def step(self, name, *words, ranks=None, as_hosts=False):
-        """Runs Python with `words`, on that many ranks if `ranks` is given."""
+    def step(self, name, *words, ranks=None, as_hosts=False, shows=False, most=SECONDS_PER_STEP):
+        """Runs Python with `words`, on that many ranks if given. `shows` prints its output too."""
         start, words = time.monotonic(), [str(word) for word in words]
         command, variables = (
             python_on_ranks(ranks, words) if ranks else ([sys.executable, *words], os.environ)
@@ -64,10 +65,12 @@ class Check:
             python = command.index(sys.executable)
             command[python:python] = ["sh", "-c", AS_HOSTS, "sh"]
         result = {"verdict": "NOT RUN", "tests": {}, "skipped": ["there was no time left"]}
-        if (seconds := int(min(SECONDS_PER_STEP, self.deadline - start))) > 0:
-            result = judge(
-                *self._run(name, ["timeout", "-k", "5", str(seconds), *command], variables)
+        if (seconds := int(min(most, self.deadline - start))) > 0:
+            status, output = self._run(
+                name, ["timeout", "-k", "5", str(seconds), *command], variables
             )
+            result = judge(status, output)
+            print(output * shows, end="")
         self.results["steps"][name] = result | {"seconds": round(time.monotonic() - start, 1)}
         (self.folder / "results.json").write_text(json.dumps(self.results, indent=2) + "\n")
         counts = ", ".join(f"{number} {word}" for word, number in result["tests"].items())
@@ -88,6 +91,17 @@ class Check:
     def failed(self):
         verdicts = {step["verdict"] for step in self.results["steps"].values()}
         return not verdicts <= {"passed", "partly skipped", "skipped"}
+
+
+def train(step, name, job):
+    with tempfile.TemporaryDirectory() as folder:
+        step(name, "-m", "hetps", "train", job, "--out", f"{folder}/run", most=60)
+        step(f"{name}: audit", "-m", "hetps", "audit", f"{folder}/run")
+
+
+def pytorch_has_cuda():
+    script = "import torch; assert torch.cuda.is_available()"
+    return not subprocess.run([sys.executable, "-c", script], capture_output=True).returncode
 
 
 def main():
@@ -115,19 +129,31 @@ def main():
         print(check.results["note"])
 
     step, pytest, ranks = check.step, PYTEST.split(), min(max(found, 2), 8)
-    collectives = [*pytest, "--only-mpi", "tests/mpi/test_devices.py", "-k"]
+    few, is_shared = min(ranks, 3), found == 1
+    tests = [
+        *pytest,
+        "--only-mpi",
+        "tests/mpi/test_gpu_kernel.py",
+        "tests/mpi/test_devices.py",
+        "-k",
+    ]
+    sizes = "-b 1M -e 4M -n 2" if is_shared else f"-b 1M -e {args.mebibytes}M"
+    race = f"-m hetps bench all_reduce --device cuda --impl ring,nccl -f 2 {sizes} --json".split()
+    race.append(check.folder / "all_reduce.json")
+    # The short steps come first, so that one that uses up its time costs the fewest results.
     step("doctor", "-m", "hetps", "doctor", ranks=ranks)
-    step("collectives", *collectives, "not nccl", ranks=min(ranks, 3))
-    with tempfile.TemporaryDirectory() as folder:
-        step("training", "-m", "hetps", "train", "examples/gpus.toml", "--out", f"{folder}/run")
-        step("audit", "-m", "hetps", "audit", f"{folder}/run")
-    flags = f"all_reduce --device cuda --impl ring,nccl -b 1M -e {args.mebibytes}M -f 2".split()
-    table = check.folder / "all_reduce.json"
-    step("ring beside NCCL", "-m", "hetps", "bench", *flags, "--json", table, ranks=ranks)
-    step("kernel beside a copy", "benchmarks/gpu_kernel.py", args.mebibytes)
+    step("all ranks in one launch", "tests/gpu/kernel_cases.py")
+    step("kernel beside a copy", "benchmarks/gpu_kernel.py", args.mebibytes, shows=True)
+    step("ring beside NCCL", *race, ranks=ranks, as_hosts=is_shared, shows=not is_shared, most=60)
+    train(step, "HetPipe on CuPy", "examples/gpus.toml")
+    if pytorch_has_cuda():
+        train(step, "HetPipe on PyTorch", "examples/gpus-torch.toml")
+    else:
+        step("HetPipe on PyTorch", "-c", "print('# Left out: no PyTorch for CUDA is installed')")
+    step("all ranks in one launch, long slices", "tests/gpu/kernel_cases.py", SLOT_BYTES)
+    step("collectives between processes", *tests, "not nccl", ranks=few)
     step("commands", *pytest, "tests/gpu/test_commands.py")
-    # Last, since it is the likeliest to use up its time when ranks share a GPU.
-    step("NCCL's collectives", *collectives, "nccl", ranks=min(ranks, 3), as_hosts=found == 1)
+    step("NCCL's collectives", *tests, "nccl", ranks=few, as_hosts=is_shared)
     print(f"The results are in {check.folder}")
     return check.failed()
 

@@ -63,6 +63,8 @@ class BenchmarkResults(msgspec.Struct, kw_only=True):
     ranks: _Whole | None
     hosts: list[str] = []
     devices: list[str] = []
+    shares_gpus: bool = False
+    """Whether some ranks took turns on one GPU, so that no link was measured."""
     mpi: str | None = None
     transport: str | None = None
     versions: dict[str, str] = {}

@@ -56,7 +56,7 @@ def summary(results: BenchmarkResults) -> Iterator[str]:
     baseline = "mpi" if "mpi" in names else names[-1]
     sizes = [row.size for row in tables[baseline]]
     columns = [["size (B)", "", *map(str, sizes), "geometric mean"]]
-    for name in (name for name in names if name != baseline):
+    for name in (name for name in names if name != baseline and not results.shares_gpus):
         for place, label in enumerate(("out of place", "in place")):
             pairs = zip(tables[name], tables[baseline], strict=True)
             speeds = [b.timings[place].time_us / a.timings[place].time_us for a, b in pairs]
@@ -67,6 +67,8 @@ def summary(results: BenchmarkResults) -> Iterator[str]:
         columns.append([name, "spread", *spreads, ""])
     yield "#"
     yield "# Measured. A ratio above 1 is faster; spread is between the quartiles of the rounds."
+    if results.shares_gpus:
+        yield "# Ranks share a GPU, so the times say nothing of links, and are not compared."
     if limit := results.limit:
         yield f"# The limit is the algbw of {limit.what}."
         ours = [(row.algbw(row.out_of_place), limit.algbw[row.size]) for row in tables[names[0]]]

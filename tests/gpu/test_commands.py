@@ -5,11 +5,11 @@ import json
 import numpy as np
 import pytest
 
-from hetps._formats import cluster_file
+from hetps._formats import cluster_file, trace
 
 import gpus
 import reference
-from support import ROOT, START, X, Y, assert_close, hetps, launched, python, write_job
+from support import ROOT, START, X, Y, assert_close, hetps, launched, on_startup, python, write_job
 
 pytestmark = pytest.mark.launches
 
@@ -49,6 +49,38 @@ def test_bsp_with_adam_gives_the_numbers_of_cpus(tmp_path):
     for key in ("loss", "test_loss"):
         cpu, gpu = ([float(row[key] or 0) for row in run.metrics] for run in runs)
         assert gpu == pytest.approx(cpu)
+
+
+NOTING_BUCKETS = """
+import atexit, os, pathlib
+from hetps._comm.group import ProcessGroup
+from hetps._train.executor import StageExecutor
+from hetps._train.plan import ownership
+ownership.BUCKET_BYTES, events = 150, []
+def noting(owner, name):
+    plain = getattr(owner, name)
+    setattr(owner, name, lambda *given: (plain(*given), events.append(name))[0])
+noting(ProcessGroup, "start_reducing"), noting(StageExecutor, "_backward")
+atexit.register(lambda: events and pathlib.Path(__file__ + ".events").write_text(" ".join(events)))
+"""
+
+
+@gpus.needs_cupy
+def test_the_kernel_sums_buckets_while_the_backward_pass_goes_on(tmp_path, monkeypatch):
+    script = NOTING_BUCKETS.replace("__file__", repr(str(tmp_path / "noted")))
+    env = on_startup(tmp_path, script) | {"HETPS_NCCL": "0", "HETPS_CUDA_KERNEL": "1"}
+    workers = [{"devices": ["cuda"], "count": 3}]
+    result, run = train(tmp_path, workers, env, ranks=3, sync={"mode": "bsp"})
+    assert result.returncode == 0, result.stderr
+    assert "in place of the kernel" not in result.stderr
+    events = (tmp_path / "noted.events").read_text().split()
+    assert events[:3] == ["start_reducing", "start_reducing", "_backward"]
+    expected = reference.delayed_descent(START, X, Y, [12], 12, lambda *_: 1, 0.05)
+    assert_close(run.weights, expected)
+    monkeypatch.setattr("hetps._train.plan.ownership.BUCKET_BYTES", 150)
+    assert run.failures() == {}
+    spans = [event for _, event in trace.read(run.folder) if event.name == "backward"]
+    assert len(spans) == 3 * 12
 
 
 @gpus.needs_cupy
@@ -134,6 +166,7 @@ def test_a_plain_cuda_takes_the_visible_gpus_in_turn(visible, expected):
     for rank, index in enumerate(expected):
         assert f"rank {rank} has cuda:{index}" in result.stdout
     assert "through CUDA IPC between ranks 0-1, 0-2, 1-2" in result.stdout
+    assert "kernel is not used, since ranks share a GPU" in result.stdout
     assert "share a GPU, which NCCL 2.30.3 refuses" in result.stdout
 
 
@@ -160,7 +193,17 @@ def test_the_benchmark_times_hetps_beside_nccl(tmp_path, name):
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Out of bounds values : 0 OK") == 2
     assert f"{ours}/nccl" in result.stdout
+    assert "(by the kernel)" in result.stdout
     assert json.loads((tmp_path / "results.json").read_text())["devices"][1].startswith("cuda:1")
+
+
+@gpus.needs_standin
+def test_a_time_on_a_shared_gpu_is_never_given_as_a_share_of_nccls():
+    flags, env = ["--impl", "ring,nccl", "-e", "1K", "-z", "1"], {"CUDA_VISIBLE_DEVICES": "0"}
+    result = hetps("bench", "all_reduce", *SIZES, *flags, ranks=2, env=SHARING | env)
+    assert result.stdout.count("Out of bounds values : 0 OK") == 2
+    assert "ring/nccl" not in result.stdout
+    assert "Ranks share a GPU" in result.stdout
 
 
 @gpus.needs_cupy

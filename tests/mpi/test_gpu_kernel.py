@@ -1,5 +1,6 @@
 """The kernel between processes, and calls that are ordered by streams."""
 
+import functools
 import gc
 
 import numpy as np
@@ -172,7 +173,7 @@ def test_a_kernel_that_fails_its_trial_on_one_rank_is_used_by_none(
     source = executor.source
     if WORLD.rank == 1:
         monkeypatch.setattr(executor, "source", lambda *given: source(*given).replace(*fault))
-    monkeypatch.setattr(executor, "compiled", executor.compiled.__wrapped__)
+    monkeypatch.setattr(executor, "compiled", functools.cache(executor.compiled.__wrapped__))
     monkeypatch.setattr(set_up, "compiled", executor.compiled)
     if reason == "did not finish":
         monkeypatch.setattr(set_up, "_TRIAL_SECONDS", 0.2)

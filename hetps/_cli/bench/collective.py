@@ -53,7 +53,7 @@ def check(args: argparse.Namespace, ranks: int) -> None:
 
 def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
     asked, kind = _implementations(args), COLLECTIVES.get(args.collective)
-    missing = _missing(asked, comm)
+    missing, gpus = _missing(asked, comm), comm._dispatcher.gpus
     names = [name for name in asked if name not in missing]
     # --min-busbw is about the first one, and must not pass on another's figures.
     if not names or (args.min_busbw is not None and asked[0] in missing):
@@ -73,6 +73,7 @@ def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
     results = BenchmarkResults(
         collective=args.collective,
         ranks=comm.size,
+        shares_gpus=bool(gpus and gpus.routes.shares_gpus),
         transport=transfer_paths(comm),
         implementations={name: [] for name in names},
         missing=missing,

@@ -65,6 +65,11 @@ class Routes:
         info = self.gpus[rank]
         return TransferPath.MPI if info and info.aware else TransferPath.STAGED
 
+    @property
+    def shares_gpus(self) -> bool:
+        identities = [(info.host, info.identity) for info in self.gpus if info]
+        return len(set(identities)) < len(identities)
+
     def among(self, ranks: Sequence[int]) -> "Routes":
         """As a subgroup of these ranks sees them."""
         reaches = [[n for n, peer in enumerate(ranks) if peer in self.reaches[r]] for r in ranks]

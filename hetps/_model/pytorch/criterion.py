@@ -68,6 +68,8 @@ class Criterion:
             mean = functional.cross_entropy(scores_of(output), targets.long())
             count = int((targets != IGNORED).sum()) if ignores else rows
             return LossTerm(mean, count, count)
+        if isinstance(self._function, torch.nn.Module):  # It may hold the classes' weights.
+            self._function.to(targets.device)
         with _LossCalls() as calls:
             value = self._function(output, targets)
         is_pair, is_part = isinstance(value, tuple | list) and len(value) == 2, rows + 0.5 < divisor
