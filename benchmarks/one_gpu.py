@@ -44,11 +44,8 @@ class AllRanks:
             fifos.clear(memory)
         self.executors = [executor.Executor(device, n, fifos, memories) for n in range(fifos.ranks)]
 
-    def bind(self, algorithm, tasks, xs, outs, timeout=20.0, ranks=None):
-        """A function that queues the collective, on the first `ranks` or on all.
-
-        The other arguments are lists with an item for each rank.
-        """
+    def bind(self, algorithm, tasks, xs, outs, timeout=20.0):
+        """A function that queues the collective. The lists have an item for each rank."""
         kind, teams = tasks[0].collective, [task.team for task in tasks]
         if algorithm == registry.DIRECT:
             chunks, lowered = len(tasks[0].lengths), [one_hop(kind, team) for team in teams]
@@ -64,7 +61,7 @@ class AllRanks:
         rows = zip((program.words for program in programs), xs, outs, strict=True)
         table = self.device.put(np.array([[*map(address, row)] for row in rows], np.uint64))
         _, channels, variant = programs[0]
-        kernel, grid = self._module.get_function(variant.name), ((ranks or len(tasks)) * channels,)
+        kernel, grid = self._module.get_function(variant.name), (len(tasks) * channels,)
         arguments = (table, np.int32(channels), executor.patience(timeout))
 
         def launch(needed=programs):

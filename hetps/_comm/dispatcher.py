@@ -40,7 +40,7 @@ from hetps._comm.transport.gpu import GpuTransport
 from hetps._comm.transport.mpi import MpiTransport
 from hetps._comm.transport.routes import survey
 from hetps._core.devices import HOST, Array, Device, Gpu, device_of, gpu, is_tensor, overlap, view
-from hetps._core.errors import HetpsError, PeerTimeoutError
+from hetps._core.errors import HetpsError, PeerTimeoutError, warn
 
 T = TypeVar("T")
 
@@ -120,6 +120,12 @@ class Dispatcher:
 
     def flush(self) -> None:
         """Leaves no message under way, as MPI requires before it ends."""
+        try:
+            if not self._cut_short:
+                self._finish_queued()
+        except PeerTimeoutError as error:
+            self._cut_short = True
+            warn(f"in a stream-ordered collective, {str(error).removesuffix('.')}")
         self.mailbox.retire()
         for transport in (self.transport, *self.mailbox.transports):
             if self._cut_short:
@@ -170,8 +176,12 @@ class Dispatcher:
     def wait_for_gpu(self, name: str) -> None:
         """Waits for the stream-ordered calls, and raises if one has failed."""
         self.take_turn()
-        if gpus := self.gpus:
-            self.guard(name, lambda: self.transport.loop.run(gpus.stream.completion()))
+        if self.gpus:
+            self.guard(name, self._finish_queued)
+
+    def _finish_queued(self) -> None:
+        if self.gpus:
+            self.transport.loop.run(self.gpus.stream.completion())
 
     def start_collective(self, *arguments: Any) -> Future[Any]:
         """`shortcut` without blocking.
@@ -374,7 +384,7 @@ class Dispatcher:
         def set_up() -> GpuContext:
             routes = survey(self.transport, mine)
             transport = GpuTransport(self.transport, mine, routes)
-            stream = CollectiveStream(self.transport, range(self.team.size), mine, concurrent=False)
+            stream = CollectiveStream(self.transport, range(self.team.size), mine)
             return GpuContext(transport, mine, routes, stream)
 
         with mine.current():
@@ -409,6 +419,8 @@ class Dispatcher:
 
     def _perform(self, prepared: _Prepared, x: Array, out: Array) -> bool:
         opening, task, _, choice = prepared
+        if task.gpu and not choice.launch:  # It must not pass on what a failed call has left.
+            self._finish_queued()
         if choice.backend is self.handshake:  # The data rides along with the digests.
             return self.handshake.direct(opening, task, x, out)
         if self.group.engine and (operation := self._lowered(prepared, x, out)):
@@ -418,7 +430,7 @@ class Dispatcher:
         if not self.handshake.meet(opening):
             return False
         if choice.launch and self.gpus and self._caller.stream_ordered:
-            self.gpus.stream.queue(choice.launch, x, out)
+            self.gpus.stream.queue(choice.launch, x, out, in_line=True)
         else:
             self.transport.loop.run(choice.run(x, out))
         return True

@@ -12,7 +12,7 @@ from collections import Counter
 
 from hetps._comm.dispatcher import Dispatcher
 from hetps._comm.transport.world import load_mpi
-from hetps._core.errors import PeerTimeoutError, warn
+from hetps._core.errors import PeerTimeoutError
 from hetps._core.log import logger
 
 # Both by `Dispatcher.identity`, which is the same on all ranks, and so gives them one order.
@@ -61,11 +61,6 @@ def _at_exit() -> None:
         return
     dispatchers = [dispatcher for _, dispatcher in sorted(_open.items())]
     for dispatcher in dispatchers if dispatchers and not load_mpi().Is_finalized() else ():
-        try:
-            if dispatcher.gpus and not dispatcher.unusable:
-                dispatcher.wait_for_gpu("a stream-ordered collective")
-        except PeerTimeoutError as error:
-            warn(str(error).removesuffix("."))
         try:
             dispatcher.flush()
         except PeerTimeoutError as error:

@@ -52,7 +52,7 @@ def connected_groups(
             group.connect(comms[-1], tuned, concurrent=True)
         if gpus == len(ranks) and isinstance(carrier, GpuTransport):
             device = carrier.device
-            stream = CollectiveStream(world, ranks, device, concurrent=True)
+            stream = CollectiveStream(world, ranks, device)
             group.use_gpus(
                 GpuContext(group.transport, device, routes.among(ranks), stream, may_spin)
             )

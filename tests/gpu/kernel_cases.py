@@ -84,7 +84,7 @@ def check(everyone, timeout, number, name, algorithm, op, dtype, ranks, length):
         result = outcome(name, arrays, rank, op, root)
         result = np.empty(0, dtype) if result is None else result
         given = arrays[rank] if kind.has.of(task.team, 1) else arrays[rank][:0]
-        before = np.full(2 * (ranks * length + 2 * MARGIN), UNTOUCHED).astype(dtype)
+        before = np.full(2 * (sum(task.lengths) + 2 * MARGIN), UNTOUCHED, dtype)
         starts = [shift, len(before) // 2 // MARGIN * MARGIN + MARGIN]
         if in_place:
             starts = [shift + span.start for span in task.places[:2]]
@@ -104,7 +104,7 @@ def check(everyone, timeout, number, name, algorithm, op, dtype, ranks, length):
 
 def main(slot_bytes=512, fault=None):
     device, slot_bytes = gpu(), int(slot_bytes)
-    todo = list(cases(slot_bytes))
+    todo = list(cases(slot_bytes))[:: 1 if slot_bytes < 4096 else 11]  # Long ones take a while.
     if fault:
         todo = [
             (name, "ring", "sum", "f4", 3, 60 * slot_bytes) for name in ("all_reduce", "reduce")

@@ -14,6 +14,7 @@ import pytest
 from hetps._comm.algorithms import kernels
 from hetps._comm.backends.gpu import executor
 from hetps._comm.backends.gpu.executor import Variant
+from hetps._comm.transport import ipc
 from hetps._core.devices import cuda
 
 import gpus
@@ -112,10 +113,11 @@ def test_the_numpy_functions_that_get_gpu_arrays_are_in_cupy():
     assert not flaw("cupy.concatenate", ["tup", "axis", "dtype"])
 
 
-def test_the_statuses_of_a_polled_event_are_cudas():
+def test_the_statuses_that_are_given_by_number_are_cudas():
     error = real("cupy.cuda.runtime.CUDARuntimeError")
-    names = [str(error(status)).partition(":")[0] for status in (cuda._SUCCESS, cuda._NOT_READY)]
-    assert names == ["cudaSuccess", "cudaErrorNotReady"]
+    statuses = (cuda._SUCCESS, cuda._NOT_READY, ipc._OUT_OF_MEMORY)
+    names = [str(error(error(status).status)).partition(":")[0] for status in statuses]
+    assert names == ["cudaSuccess", "cudaErrorNotReady", "cudaErrorMemoryAllocation"]
 
 
 def test_the_attribute_for_mps_is_cudas():
@@ -172,7 +174,7 @@ ONE_OF_EACH_SHAPE = [
     Variant("minimum", "int8", "int8"),
     Variant("multiply", "int16", "int16"),
     Variant("multiply", "int64", "int64"),
-    Variant("add", "float64", "float64"),
+    Variant("maximum", "float64", "float64"),
     Variant("multiply", "complex64", "complex64"),
     Variant("multiply", "complex128", "complex128"),
     Variant("bitwise_xor", "float32", "bool"),

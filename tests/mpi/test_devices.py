@@ -403,6 +403,14 @@ def test_long_messages_go_from_gpu_to_gpu_and_keep_their_order(path, monkeypatch
         comm.close()
 
 
+@gpus.needs_standin
+def test_a_message_goes_through_the_host_when_the_gpu_is_full(monkeypatch):
+    with setting("ipc") as (comm, device):
+        monkeypatch.setenv("STANDIN_FULL", "1")
+        x, after = np.ones(1 << 18, np.uint8), (comm.rank + 1) % comm.size
+        check(comm.sendrecv(device.put(x), after, None)[0], x, device)
+
+
 def test_a_host_array_never_gets_the_description_of_a_gpu_message():
     with setting("ipc") as (comm, device):
         x = device.put(np.ones(1 << 18, np.uint8))

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import threading
 
 import numpy as np
 import pytest
@@ -37,8 +38,8 @@ def test_every_algorithm_is_one_launch_with_the_bits_of_the_host(path, launches)
             for algorithm in (n for n in names if path == "kernel" or "two-level" in n):
                 for dtype in ("f4", "f2"):
                     x, before = random.normal(size=comm.size * 21 + 2).astype(dtype), len(launches)
-                    result = call(comm, name, device.put(x), "mean", 1, algorithm=algorithm)
-                    check(result, call(comm, name, x, "mean", 1, algorithm=algorithm), device)
+                    result = call(comm, name, device.put(x), "mean", algorithm=algorithm)
+                    check(result, call(comm, name, x, "mean", algorithm=algorithm), device)
                     expected = 1 if path == "kernel" else 2 * bool(has_neighbors)
                     assert len(launches) - before == expected
 
@@ -95,6 +96,26 @@ def test_a_stream_ordered_call_returns_before_the_gpu_has_begun(path):
         comm.barrier()
         assert not comm._dispatcher.gpus.stream._queued
         check(total, np.full(333, comm.size**4, np.float32), device)
+
+
+def test_a_nonblocking_call_never_holds_up_another_communicators():
+    with setting("kernel") as (comm, device):
+        other, x = comm.split(0), device.put(np.ones(99, np.float32))
+        other.all_reduce(x)
+        stream = comm._dispatcher.gpus.stream
+        with pytest.MonkeyPatch.context() as patch:
+            queue, may_queue, has_queued = stream.queue, threading.Event(), threading.Event()
+            patch.setattr(
+                stream, "queue", lambda *a: (may_queue.wait(), queue(*a), has_queued.set())[1]
+            )
+            handle = comm.nonblocking.all_reduce(x)
+            if comm.rank:  # Which launch the two in the opposite order to rank 0.
+                may_queue.set()
+                has_queued.wait()
+            second = other.all_reduce(x)
+            may_queue.set()
+            for result in (handle.wait(), second):
+                check(result, np.full(99, comm.size, np.float32), device)
 
 
 def lose_the_last_rank(comm, monkeypatch):
@@ -162,7 +183,7 @@ def notes(monkeypatch):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        (("op(value, total) : op(total, value)", "value : total"), "gave wrong sums"),
+        (("goes_first ? total : value", "value - value"), "gave wrong sums"),
         (("if (channel.operands[index].flag)", "if (false)"), "did not finish"),
         (("struct Status", "nonsense"), "could not be set up"),
     ],

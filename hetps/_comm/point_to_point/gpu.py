@@ -18,6 +18,7 @@ from hetps._core.devices import Array, Gpu, as_bytes, dtype_name, dtype_named, t
 
 SHORTEST_BYTES = 128 << 10  # A shorter array is through the host sooner.
 
+_MOST_OF_THE_MEMORY = 1 / 8
 _GRANULE = 2 << 20  # Of CUDA's allocations.
 _HEADER_BYTES = 256  # Of a buffer. The first is 1 until the receiver has read the rest.
 _TAG = GPU_BODY.tag()
@@ -28,8 +29,8 @@ class _Description(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: str
-    handle: bytes | None = None
-    capacity: int = 0
+    handle: bytes | None
+    capacity: int
 
 
 class GpuMessages:
@@ -41,6 +42,7 @@ class GpuMessages:
         self.device, self._routes, self._sender, self._receiver = device, routes, sender, receiver
         self._buffers: defaultdict[tuple[int, int], deque[tuple[Array, bytes]]] = defaultdict(deque)
         """With their handles, by destination and capacity. The oldest is read first."""
+        self._held = 0
         self._opened: dict[tuple[int, bytes], Array] = {}
 
     def post(self, array: Array, dest: int) -> Array | None:
@@ -50,18 +52,21 @@ class GpuMessages:
         if array.nbytes < SHORTEST_BYTES or TransferPath.STAGED in paths:
             return None
         with self.device.current():
-            if TransferPath.MPI in paths:
-                copy = array.copy()
-                self.device.finish()
-                self._sender.send(copy, dest, _TAG)
-                self._sender.poll()
-                description = _Description(*form)
-            else:
-                buffer, handle = self._free_buffer(dest, array.nbytes)
+            try:
+                by_mpi = TransferPath.MPI in paths
+                buffer, handle = (
+                    (array.copy(), None) if by_mpi else self._buffer(dest, array.nbytes)
+                )
+            except MemoryError:
+                return None
+            if handle:
                 buffer[:1] = 1
                 _contents(buffer, array)[...] = array
-                self.device.finish()
-                description = _Description(*form, handle, len(buffer))
+            self.device.finish()
+        if not handle:
+            self._sender.send(buffer, dest, _TAG)
+            self._sender.poll()
+        description = _Description(*form, handle, buffer.nbytes)
         return np.frombuffer(msgspec.msgpack.encode(description), np.uint8)
 
     def fetch(self, posted: Array, source: int) -> Array:
@@ -84,14 +89,20 @@ class GpuMessages:
         """Lets go of the other ranks' memory. CUDA forbids them to free it before that."""
         self._opened.clear()
 
-    def _free_buffer(self, dest: int, nbytes: int) -> tuple[Array, bytes]:
+    def _buffer(self, dest: int, nbytes: int) -> tuple[Array, bytes]:
+        """One that has been read, or else a new one."""
         granule = max(
             _GRANULE, 1 << nbytes.bit_length() - 3
         )  # Few sizes, a quarter wasted at most.
         capacity = -(-(_HEADER_BYTES + nbytes) // granule) * granule
         buffers = self._buffers[dest, capacity]
-        is_read = buffers and not to_host(buffers[0][0][:1])[0]
-        buffers.append(buffers.popleft() if is_read else ipc.allocate(self.device, capacity))
+        if buffers and not to_host(buffers[0][0][:1])[0]:
+            buffers.rotate(-1)
+        elif self._held + capacity > self.device.memory * _MOST_OF_THE_MEMORY:
+            raise MemoryError
+        else:
+            buffers.append(ipc.allocate(self.device, capacity))
+            self._held += capacity
         return buffers[-1]
 
 

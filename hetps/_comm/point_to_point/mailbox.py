@@ -208,6 +208,8 @@ class Mailbox:
                 result = moved_to(device, array)
                 if receive.out is not None:
                     view_out(receive.out, form_of(result))[...] = result
+                elif result is array:
+                    result = array.copy()  # From the pool of the caller's stream, not the taker's.
                 device.finish()
         except HetpsError as error:
             error.received = to_host(array)  # type: ignore[attr-defined]

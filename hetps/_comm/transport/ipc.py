@@ -11,6 +11,8 @@ import numpy as np
 
 from hetps._core.devices import Array, Gpu
 
+_OUT_OF_MEMORY = 2  # Of cudaError_t. CuPy has no name for it.
+
 
 class _Owner:
     """What an array keeps alive."""
@@ -20,7 +22,12 @@ def allocate(device: Gpu, nbytes: int) -> tuple[Array, bytes]:
     """New bytes on the GPU, and their handle."""
     runtime = device.cupy.cuda.runtime
     with device.current():
-        start = runtime.malloc(nbytes)
+        try:
+            start = runtime.malloc(nbytes)
+        except runtime.CUDARuntimeError as error:
+            if error.status != _OUT_OF_MEMORY:
+                raise
+            raise MemoryError(f"{device.name} has no room for {nbytes:,} bytes") from None
         return _array(device, start, nbytes, runtime.free), runtime.ipcGetMemHandle(start)
 
 

@@ -39,10 +39,10 @@ inline void store_relaxed(Word *flag, Word to) { __atomic_store_n(flag, to, __AT
 inline void store_release(Word *flag, Word to) { __atomic_store_n(flag, to, __ATOMIC_RELEASE); }
 
 inline Word load_acquire(const Word *flag) {
-    static thread_local const Word *last;
-    if (flag == last) // There are more spinning threads than cores.
+    static thread_local unsigned loads;
+    if (++loads % 128 == 0) // There are more spinning threads than cores.
         sched_yield();
-    return __atomic_load_n(last = flag, __ATOMIC_ACQUIRE);
+    return __atomic_load_n(flag, __ATOMIC_ACQUIRE);
 }
 
 inline Word nanoseconds() {

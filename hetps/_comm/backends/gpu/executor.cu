@@ -161,7 +161,7 @@ __device__ void reduce_copy(const Channel &channel, int sources, int operands, i
             bool goes_first = channel.operands[index].goes_first;
             EACH_PACK EACH_ELEMENT {
                 Wire total = totals[u].at[k], value = values[u].at[k];
-                totals[u].at[k] = goes_first ? op(value, total) : op(total, value);
+                totals[u].at[k] = op(goes_first ? value : total, goes_first ? total : value);
             }
         }
 #pragma unroll 1

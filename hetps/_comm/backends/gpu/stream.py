@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from hetps._comm.backends.base import Backend, Launch
@@ -22,15 +21,12 @@ class _Queued(NamedTuple):
 class CollectiveStream:
     """Queues collectives one after another, each after the work on the current stream.
 
-    They go on that stream, unless `concurrent`. Then they get one of their own, so that they hold
-    up no other work. `ranks` are the group's in `world`, whose timeout applies.
+    `ranks` are the group's in `world`, whose timeout applies.
     """
 
-    def __init__(
-        self, world: MpiTransport, ranks: Sequence[int], device: Gpu, concurrent: bool
-    ) -> None:
+    def __init__(self, world: MpiTransport, ranks: Sequence[int], device: Gpu) -> None:
         self._world, self._ranks, self._gpu = world, ranks, device
-        self._own = device.side_stream(urgent=True) if concurrent else None
+        self._own = device.side_stream(urgent=True)
         self._queued: deque[_Queued] = deque()
 
     @property
@@ -41,15 +37,20 @@ class CollectiveStream:
         """Some of the group's ranks, for a message."""
         return self._world.names(self._ranks[rank] for rank in ranks)
 
-    def queue(self, launch: Launch, x: Array, out: Array) -> Any:
-        """Returns the event of its end, without waiting. Raises if an earlier one has failed."""
+    def queue(self, launch: Launch, x: Array, out: Array, in_line: bool = False) -> Any:
+        """Returns the event of its end, without waiting. Raises if an earlier one has failed.
+
+        It runs on the group's own stream, where it holds up neither the program's work nor another
+        group's collective. With `in_line` it runs on the current stream instead.
+        """
         with self._gpu.current():
             self._retire()
-            if self._own:
-                self._own.wait_event(self._gpu.mark())
-            elif self._queued:
-                self._gpu.cupy.cuda.get_current_stream().wait_event(self._queued[-1].event)
-            with self._own or nullcontext():
+            stream = self._gpu.cupy.cuda.get_current_stream() if in_line else self._own
+            if not in_line:
+                stream.wait_event(self._gpu.mark())
+            if self._queued:
+                stream.wait_event(self._queued[-1].event)
+            with stream:
                 launch.queue(x, out)
                 event = self._gpu.mark()
         self._queued.append(_Queued(event, launch.backend, (launch, x, out)))

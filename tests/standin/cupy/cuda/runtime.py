@@ -14,6 +14,7 @@ memcpyDefault = 4
 
 _allocated, _opened = {}, {}
 _ERRORS = {
+    2: "cudaErrorMemoryAllocation",
     35: "cudaErrorInsufficientDriver",
     100: "cudaErrorNoDevice",
     217: "cudaErrorPeerAccessUnsupported",
@@ -26,6 +27,7 @@ _fault = 0  # A test sets it. From then on, as on a device that has failed, no w
 class CUDARuntimeError(RuntimeError):
     def __init__(self, status):
         super().__init__(_ERRORS[status])
+        self.status = status
 
 
 def _visible():
@@ -83,6 +85,8 @@ def memcpyAsync(dst, src, size, kind, stream):
 
 def malloc(size):
     """Only its first page holds garbage, so that the rest need not be touched."""
+    if os.environ.get("STANDIN_FULL"):
+        raise CUDARuntimeError(2)
     file = tempfile.TemporaryFile()  # noqa: SIM115
     file.truncate(size)
     memory = np.frombuffer(mmap.mmap(file.fileno(), size), np.uint8)
