@@ -17,7 +17,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SOURCES := setup.cfg setup.py $(wildcard hetps/_comm/native/*)
 # The tests' reference, and models that nobody here wrote.
 # The library itself takes any PyTorch from 2.8.
-TORCH := torch==2.13.0 transformers
+TORCH := torch==2.13.0 transformers peft datasets tensorboard
 
 # Every launcher ends its job after this many seconds. The rest lets Open MPI run anywhere.
 export MPIEXEC_TIMEOUT := 400

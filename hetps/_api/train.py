@@ -23,7 +23,16 @@ from hetps._train.folder import RunFolder
 from hetps._train.job_file import parse
 from hetps._train.run_io import no_display
 
-_FUNCTION_KEYS = ("model.loss", "data.collate", "optimizer.custom", "sync.policy")
+_FUNCTION_KEYS = (
+    "model.loss",
+    "data.collate",
+    "train.metric",
+    "train.callback",
+    "optimizer.custom",
+    "optimizer.torch",
+    "optimizer.scheduler",
+    "sync.policy",
+)
 
 
 def train(
@@ -45,7 +54,8 @@ def train(
     Args:
         model: A `torch.nn.Module`, or a function without arguments that returns one. A module is
             copied and not modified, and training starts from rank 0's weights.
-        data: The training set, as a map-style dataset of `(input, target)` pairs.
+        data: The training set, as a map-style dataset of `(input, target)` pairs, or of dicts of
+            the model's keywords.
         test: A test set of the same form, to evaluate on.
         workers: One dict for each `[[worker]]` table of a job file, such as
             `{"devices": ["cpu", "cpu"], "count": 2}` for two pipelines of two stages.

@@ -145,7 +145,8 @@ class AllReduceReplay(BlockReplay):
     def _sum(self) -> tuple[Array, GradientInfo]:
         pushed = [pushes.popleft() for pushes in self.pushes]
         info = pooled([each.header.gradient for each in pushed])
-        total = _summed([each.update for each in pushed], *self._collective, fused=True)
+        spans = [segment.span for segment in self._plan.layout.stepped[self._index]]
+        total = _summed([each.update for each in pushed], *self._collective, spans)
         return total * self._plan.updates.rescale(self._steps + 1, info.count), info
 
 
@@ -177,7 +178,7 @@ class GroupReplay(BlockReplay):
             self._own[n][1] + self.pushes[n].popleft().update if n in stepping else self._own[n][1]
             for n in steps
         ]
-        self.values = _summed(parts, algorithm, hosts, fused=False) / len(parts)
+        self.values = _summed(parts, algorithm, hosts) / len(parts)
         for worker, step in steps.items():
             self._own[worker] = (step, self.values)
             if worker in stepping:
@@ -197,7 +198,9 @@ def block_replays(
     return list(blocks)
 
 
-def _summed(parts: list[Array], algorithm: str, hosts: Sequence[int], fused: bool) -> Array:
+def _summed(
+    parts: list[Array], algorithm: str, hosts: Sequence[int], spans: Sequence[slice] = ()
+) -> Array:
     """Sums `parts` in the order in which the run's collective did.
 
     The orders of MPI's and NCCL's are not known; those are taken in rank order, as "direct" is.
@@ -211,8 +214,8 @@ def _summed(parts: list[Array], algorithm: str, hosts: Sequence[int], fused: boo
 
     async def all_reduce(transport: Transport) -> object:
         group, values = ProcessGroup(transport), copies[transport.rank]
-        if fused:
-            return await group.reduce_step_gather([values], no_step, algorithm)
+        if spans:
+            return await group.reduce_step_gather([values], [spans], no_step, algorithm)
         return await group.run("all_reduce", values, values, algorithm=algorithm)
 
     Simulation(Network([*map(str, hosts or [0] * len(parts))])).run(all_reduce)

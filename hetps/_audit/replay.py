@@ -19,7 +19,7 @@ from hetps._sync.messages import GradientInfo, Push
 from hetps._sync.norms import norm, square
 from hetps._sync.record import Use
 from hetps._train.checkpoint import state_dict
-from hetps._train.checkpoint.state_dict import OPTIMIZER, Counters, FullStateDict, LocalStateDict
+from hetps._train.checkpoint.state_dict import Counters, FullStateDict, LocalStateDict
 from hetps._train.plan.execution import ExecutionPlan
 
 
@@ -102,7 +102,7 @@ class _WorkerReplay:
         counters = Counters.of(self._optimizers, self._scale)
         local_state = LocalStateDict(state=dict(self.state), counters=counters)
         for index, (optimizer, sums) in enumerate(zip(self._optimizers, self._sums, strict=True)):
-            local_state.add(index, OPTIMIZER, optimizer.state)
+            local_state.add_optimizer(index, optimizer)
             if self._rule.fixed:
                 past = {("sum", self._first(last), last): each for last, each in sums.items()}
                 local_state.add_past(index, past)
@@ -153,9 +153,9 @@ class _WorkerReplay:
             return sums
         inputs, targets = self._data.batch(rows, minibatch)
         divisor, scale = plan.updates.divisor(self._number, minibatch), self._scale.of(minibatch)
-        for microbatch, piece in enumerate(plan.updates.pieces(self._number, minibatch)):
+        for microbatch, piece in enumerate(pieces := plan.updates.pieces(self._number, minibatch)):
             stream = (plan.job.train.seed, self._number, minibatch, microbatch)
-            context = PassContext(stream, microbatch=microbatch)
+            context = PassContext(stream, microbatch=microbatch, microbatches=len(pieces))
             given = Activations(tuple(array[piece] for array in inputs))
             outputs, saved = self._model.forward(weights, given, context)
             loss = plan.model.loss(outputs, targets[piece], divisor, scale)

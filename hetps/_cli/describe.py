@@ -64,18 +64,31 @@ def staleness(rule: Staleness) -> str:
 def ranks(plan: ExecutionPlan) -> Iterator[str]:
     """A table of each rank's role, device and layers."""
     layout, names = plan.layout, role_names(plan.job)
-    rows: list[list[object]] = [["rank", "role", "device", "batch", "cuts", "parameters", "layers"]]
+    rows: list[list[object]] = [
+        ["rank", "role", "device", "batch", "cuts", "parameters", "memory", "layers"]
+    ]
     for rank, role in enumerate(layout.stages):
         worker, size = layout.workers[role.worker], f"{sum(block.size for block in role.blocks):,}"
         device = layout.device(rank) + f" ({worker.each('kinds')[role.place]})" * bool(worker.kinds)
         layers = "; ".join(_layers(plan, chunk.layers) for chunk in role.chunks)
         cuts = list(worker.cuts or ())
-        rows.append([rank, names[rank], device, worker.batch_size, cuts, size, layers])
+        rows.append(
+            [
+                rank,
+                names[rank],
+                device,
+                worker.batch_size,
+                cuts,
+                size,
+                Bytes(plan.memory[rank]),
+                layers,
+            ]
+        )
     held: Counter[int] = Counter()
     for segment in chain.from_iterable(layout.segments):
         held[segment.rank] += segment.span.stop - segment.span.start
     for rank in layout.servers:
-        rows.append([rank, names[rank], layout.device(rank), "", "", f"{held[rank]:,}", ""])
+        rows.append([rank, names[rank], layout.device(rank), "", "", f"{held[rank]:,}", "", ""])
     if plan.job.hosts:
         for row, host in zip(rows, ["host", *plan.job.hosts], strict=True):
             row.insert(2, host)

@@ -68,6 +68,8 @@ def run(args: argparse.Namespace) -> int:
             prepared = prepare_simulation(job, cluster, args.timing_only, resumed)
             summary = simulate(prepared, run_folder, _display)
         return _conclude(summary, out)
+    if job.model.pretrained and not args.dry_run:  # Loading it twice would take too long.
+        return _launch(job.ranks, args, out)
     if not args.dry_run:
         # Rank 0 does the costly check itself, and alone knows whether a checkpoint replaces init.
         model = replace(job.model, check=False, init=None if args.resume else job.model.init)

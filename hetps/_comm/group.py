@@ -28,7 +28,6 @@ from hetps._comm.transport.subgroup import SubgroupTransport
 from hetps._comm.transport.world import allows_threads
 from hetps._core.devices import Array, device_of, to_host
 from hetps._core.errors import HetpsError
-from hetps._core.ranges import split_evenly
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -155,24 +154,24 @@ class ProcessGroup:
     async def reduce_step_gather(
         self,
         buckets: Sequence[Array],
+        spans: Sequence[Sequence[slice]],
         step: Callable[[list[slice]], Awaitable[object]],
         algorithm: str = "auto",
     ) -> list[str]:
         """An all-reduce of each bucket in place, with `step` between the two halves of them all.
 
-        `step` gets the span of each bucket in which this rank has the sum, and may change those.
-        So each rank does a share of an optimizer's work, as in ZeRO. Returns the algorithm of each
-        bucket's sum.
+        `spans` has each rank's part of each bucket. `step` gets this rank's, which hold the sum,
+        and may change those. So each rank does a share of an optimizer's work, as in ZeRO. Returns
+        the algorithm of each bucket's sum.
         """
         algorithms = []
-        for values in buckets:
+        for values, each in zip(buckets, spans, strict=True):
             if self._started:
                 completion, name = self._started.popleft()
                 await completion()
             else:
-                name = await self.run(*self._first_half(values, algorithm))
+                name = await self.run(*self._first_half(values, each, algorithm))
             algorithms.append(name)
-        spans = [split_evenly(values.size, self.size) for values in buckets]
         await step([each[self.rank] for each in spans])
         for values, each in zip(buckets, spans, strict=True):
             await self.run("all_gather", values[each[self.rank]], values, _lengths(each))
@@ -190,13 +189,13 @@ class ProcessGroup:
         """Whether the kernel joins all ranks."""
         return bool(self.gpus and self.gpus.kernel and self.gpus.kernel.has_all_ranks)
 
-    def start_reducing(self, values: Array) -> bool:
+    def start_reducing(self, values: Array, spans: Sequence[slice]) -> bool:
         """Begins the next bucket of the next `reduce_step_gather`, without waiting for it.
 
         It runs on a CUDA stream, or on the C extension's thread. The group must be idle, and
         `overlaps`. Returns False if this bucket cannot be begun.
         """
-        name, x, out, lengths, algorithm = self._first_half(values, "auto")
+        name, x, out, lengths, algorithm = self._first_half(values, spans, "auto")
         task, choice = self._chosen(name, x.dtype, lengths, algorithm)
         if self.gpus:
             if not choice.launch:
@@ -212,10 +211,9 @@ class ProcessGroup:
         return True
 
     def _first_half(
-        self, values: Array, algorithm: str
+        self, values: Array, spans: Sequence[slice], algorithm: str
     ) -> tuple[str, Array, Array, Sequence[int], str]:
         """The arguments of the `run` that leaves each rank with the sum of its span."""
-        spans = split_evenly(values.size, self.size)
         half = self._task("reduce_scatter", values.dtype, _lengths(spans))
         if algorithm == "auto" and not self._tuned(half):
             whole = self._task("all_reduce", values.dtype, (values.size,))

@@ -116,7 +116,7 @@ class PipelineCostModel:
 
     def receiving(self, part: int, first: Edge, stop: Edge) -> Array:
         """The seconds to receive activations and gradients from the neighbouring parts."""
-        crossing = self._pieces * self.topology.profile.crossing(self._samples)
+        crossing = self.topology.profile.crossing(self.batch_size)  # Tied weights cross once.
         seconds = np.zeros(())
         for other, cut in ((part - 1, first), (part + 1, stop)):
             if 0 <= other < self.parts and self.stage_of[other] != self.stage_of[part]:

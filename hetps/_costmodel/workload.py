@@ -36,7 +36,7 @@ class StageWorkload:
             traffic += ADD * (2 - 1 / rule.wave)  # Into the wave's sum, and into a version.
             copies += 2 + (rule.wave > 1)  # Pushes that no snapshot has yet, and that sum.
         if not (rule.combined and job.sync.servers):
-            copies += bool(optimizer.momentum) if optimizer.name == "sgd" else 2
+            copies += optimizer.buffers
         return cls(pipeline, bool(job.memory.recompute), traffic, copies)
 
     def pass_of(self, work: Work) -> Pass:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from hetps._data.images import ImageFolder
 from hetps._data.labels import LabelEncoder
 from hetps._data.map_style import MapStyleDataset
 from hetps._data.samples import Batch, Source, in_memory
+from hetps._data.structure import FLAT, Structure
 from hetps._data.synthetic import Synthetic
+from hetps._data.text import TextTask, has_text
 from hetps._formats import references
 from hetps._formats.job import DataConfig, Job
 
@@ -35,11 +38,17 @@ class DataSplit:
         return len(self.samples)
 
     @property
+    def structure(self) -> Structure:
+        """How its batches nest. That is known once one has been made."""
+        return (isinstance(self.samples, MapStyleDataset) and self.samples.structure) or FLAT
+
+    @property
     def loaders(self) -> int:
         """The number of loader processes. The default is 1, or 0 if batches are only copied."""
         if self.settings.loaders is not None:
             return self.settings.loaders
         cheap = isinstance(self.samples, Synthetic) or in_memory(self.samples) is not None
+        cheap |= bool(self.settings.text and not self.settings.collate)
         return int(not cheap or bool(self.settings.crop or self.settings.flip))
 
     def batch(self, rows: Array, minibatch: int = 0) -> Batch:
@@ -48,11 +57,15 @@ class DataSplit:
         `minibatch` seeds the augmentation. 0 is for evaluation, and neither shifts nor flips.
         """
         seed = (self.seed, _AUGMENT_STREAM, minibatch)
-        (first, *others), targets = self.samples.fetch(rows, seed)
+        inputs, targets = self.samples.fetch(rows, seed)
+        # Among keywords, the images may be anywhere, and masks may be bytes too.
+        are_images = [not self.structure.spec or each.ndim == 4 for each in inputs]
+        arrays, first = [*inputs], are_images.index(True) if any(are_images) else 0
         if self.settings.crop or self.settings.flip:
-            first = self._augmented(first, rows, seed if minibatch else None)
-        inputs = (self._normalised(self._numbers(first)), *map(self._numbers, others))
-        return Batch(inputs, self._numbers(targets, pixels=False))
+            arrays[first] = self._augmented(arrays[first], rows, seed if minibatch else None)
+        arrays = [*map(self._numbers, arrays, are_images)]
+        arrays[first] = self._normalised(arrays[first])
+        return Batch(tuple(arrays), self._numbers(targets, pixels=False))
 
     def _numbers(self, array: Array, pixels: bool = True) -> Array:
         if array.dtype == np.uint8 and pixels:
@@ -100,6 +113,8 @@ class Dataset:
     test: DataSplit | None
     classes: Sequence[str] = ()
     """The names of the classes by number. Empty if the labels are numbers."""
+    text: TextTask | None = None
+    """What tokenizes it, if it is text."""
 
     @cached_property
     def fingerprint(self) -> dict[str, int]:
@@ -114,22 +129,21 @@ class Dataset:
 
 def load_dataset(job: Job) -> Dataset:
     encoder = LabelEncoder()
-    train, *tests = (
-        DataSplit(source, job.data, job.model.wide, job.train.seed)
-        for source in sources(job.data, job.model.loss is None, encoder)
-    )
-    return Dataset(train, next(iter(tests), None), encoder.names)
+    if job.data.dataset or job.data.text:
+        found, text = _map_style(job, encoder)
+    else:
+        found, text = sources(job.data, job.model.loss is None, encoder), None
+    train, *tests = (DataSplit(each, job.data, job.model.wide, job.train.seed) for each in found)
+    return Dataset(train, next(iter(tests), None), encoder.names, text)
 
 
 def sources(
     data: DataConfig, classes: bool = True, encoder: LabelEncoder | None = None
 ) -> tuple[Source, ...]:
-    """The source of the training samples, and then that of any test samples.
+    """The source of the training arrays or images, and then that of any for testing.
 
     With `classes`, the targets in NumPy's files are labels, which `encoder` turns into numbers.
     """
-    if data.dataset:
-        return _map_style(data)
     if data.name == "digits":
         return arrays.digits()
     if data.shape:
@@ -150,12 +164,27 @@ def sources(
     return tuple(found)
 
 
-def _map_style(data: DataConfig) -> tuple[Source, ...]:
-    made = references.load(data.dataset or "", "data.dataset")()
+def _map_style(job: Job, encoder: LabelEncoder) -> tuple[tuple[Source, ...], TextTask | None]:
+    data, text = job.data, None
     collate = references.load(data.collate, "data.collate") if data.collate else None
-    splits = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
-    return tuple(
-        MapStyleDataset(split, collate, f"the {name} dataset")
-        for split, name in zip(splits, ("training", "test"), strict=True)
-        if split is not None or name == "training"
-    )
+    if data.text:
+        text, paths = TextTask(job, encoder), filter(None, (data.text, data.test))
+        splits = [(text.read(Path(path)), path) for path in paths]
+    else:
+        made = references.load(data.dataset or "", "data.dataset")()
+        splits = _named_splits(made)
+    found = [MapStyleDataset(split, collate, source) for split, source in splits]
+    if collate or not (text or (job.model.task and has_text(found[0].item(0), job))):
+        return tuple(found), text
+    text = text or TextTask(job, encoder)
+    for split, source in splits:
+        text.check(split, source)
+    return tuple(MapStyleDataset(split, text, source) for split, source in splits), text
+
+
+def _named_splits(made: Any) -> list[tuple[Any, str]]:
+    """Of one dataset, a pair, or a dict such as `datasets.load_dataset` returns."""
+    train, test = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
+    if isinstance(made, dict) and "train" in made:
+        train, test = made["train"], made.get("validation", made.get("test"))
+    return [(train, "the training dataset"), *[(test, "the test dataset")] * (test is not None)]

@@ -27,12 +27,15 @@ _Real = Annotated[float, Meta(ge=-1e30, le=1e30)]
 _Scale = Annotated[float, Meta(gt=0, le=1e30)]
 _Names = Annotated[tuple[str, ...], Meta(min_length=1)]
 _Places = Annotated[tuple[str | _Names, ...], Meta(min_length=1)]
+_Task = Literal[
+    "causal-lm", "masked-lm", "seq2seq-lm", "sequence-classification", "image-classification"
+]
 _Type = Literal["I", "II", "III"]
 Slowdown = Annotated[float, Meta(ge=1, le=1e6)]
 
 
 class ModelConfig(Table, frozen=True):
-    """`[model]`: a built-in model or the user's PyTorch module, its loss and its dtype."""
+    """`[model]`: a built-in, a pretrained or the user's own model, its loss and its dtype."""
 
     name: Literal["mlp", "vgg", "resnet"] | None = None
     sizes: Annotated[tuple[_Positive, ...], Meta(min_length=2, max_length=4096)] | None = None
@@ -46,6 +49,15 @@ class ModelConfig(Table, frozen=True):
     init: str | None = None
     dtype: Literal["float32", "float64", "bfloat16", "float16"] = "float32"
     check: bool = True
+    pretrained: str | None = None
+    task: _Task | None = None
+    lora: dict[str, Any] | None = None
+    trust_remote_code: bool | None = None
+    autocast: Literal["bfloat16"] | None = None
+
+    @property
+    def is_pytorch(self) -> bool:
+        return bool(self.torch or self.pretrained)
 
     @property
     def half_dtype(self) -> str | None:
@@ -79,6 +91,11 @@ class DataConfig(Table, frozen=True):
     flip: bool = False
     image_size: Annotated[int, Meta(ge=1, le=16_384)] = 224
     loaders: Annotated[int, Meta(ge=0, le=256)] | None = None
+    text: str | None = None
+    sequence_length: Annotated[int, Meta(ge=2, le=1 << 24)] | None = None
+    tokenizer: str | None = None
+    text_column: str | None = None
+    label_column: str | None = None
 
 
 class TrainConfig(Table, frozen=True):
@@ -93,6 +110,9 @@ class TrainConfig(Table, frozen=True):
     max_seconds: _Seconds | None = None
     timeout: _Seconds = 300.0
     stall_timeout: _Seconds = 4 * 3600.0
+    metric: str | None = None
+    callback: str | None = None
+    tensorboard: bool | None = None
 
 
 class OptimizerConfig(Table, frozen=True):
@@ -111,6 +131,13 @@ class OptimizerConfig(Table, frozen=True):
     lookahead: bool | None = None
     """None is off, but lets `hetps plan` turn it on."""
     custom: str | None = None
+    torch: str | None = None
+    scheduler: str | None = None
+
+    @property
+    def buffers(self) -> int:
+        """Arrays of the weights' size that it holds. One of PyTorch's is taken for Adam."""
+        return 3 if self.torch else bool(self.momentum) if self.name == "sgd" else 2
 
 
 class SyncConfig(Table, frozen=True):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from hetps._comm.transport.base import SHARE, Transport
-from hetps._comm.transport.channel import Channel, share, together
+from hetps._comm.transport.channel import Channel, meet, share, together
 from hetps._comm.transport.gpu import GpuTransport
 from hetps._comm.transport.mpi import MpiTransport
 from hetps._comm.transport.routes import Routes, bind, survey
@@ -20,8 +20,9 @@ from hetps._core.log import logger
 from hetps._core.threads import THREAD_VARIABLES, limit_threads, usable_cores
 from hetps._data.dataset import Dataset, load_dataset
 from hetps._data.samples import Batch
-from hetps._formats.job import Job
+from hetps._formats.job import Job, ModelConfig
 from hetps._launch.assignment import RankInfo, assign_roles, inspect_host
+from hetps._model.build import import_ahead
 from hetps._train.checkpoint.store import Checkpoint
 from hetps._train.plan.execution import ExecutionPlan
 from hetps._train.prepare import PlanSummary, prepare, trial
@@ -49,11 +50,19 @@ def set_up_ranks(
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training starts, nothing can be lost.
     launched = MpiTransport(join_job(), START_UP_SECONDS)
 
-    def check() -> tuple[ExecutionPlan, Dataset]:
+    def load() -> Job:
         _check_size(job := load_job(), launched.size)
-        return prepare(job, resumed=find_checkpoint())
+        return job
 
-    checked = together(launched, lambda: None if launched.rank else check())
+    def check() -> tuple[ExecutionPlan, Dataset] | None:
+        if job:
+            return prepare(job, resumed=find_checkpoint())
+        import_ahead(needed)  # It takes seconds, which rank 0 spends on the model meanwhile.
+        return None
+
+    job = together(launched, lambda: None if launched.rank else load())
+    needed = launched.loop.run(meet(launched, job.model if job else ModelConfig(), ModelConfig))
+    checked = together(launched, check)
     summary, example = launched.loop.run(_distribute(launched, checked))
     transport, name = _take_roles(launched, summary.job)
     rank = transport.rank

@@ -97,7 +97,7 @@ def _train_rank(
                 show = stack.enter_context(display(plan))
                 run_io = stack.enter_context(folder.run_io(plan, show, threads_in_use()))
             weights = sum(parameter.nbytes for parameter in model.parameters)
-            held = weights if model.holds_weights and device is HOST else 0
+            held = weights if model.holds_weights and device is HOST and not model.is_large else 0
             device = SharedHost() if _lends_pushes(rank) else device
             status.monitor = MemoryMonitor(device, held)
             members = plan.layout.process_groups

@@ -1,6 +1,8 @@
 """Builds the model that a job names, and loads its starting weights."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from hetps._formats.job import ModelConfig
 from hetps._formats.tensorfile import TensorFile
 from hetps._model.built_in.architectures import ARCHITECTURES
 from hetps._model.built_in.model import BuiltInModel
-from hetps._model.interface import Model
+from hetps._model.interface import Model, ModelContext
 from hetps._model.layout import Parameter
 
 _KINDS = {"f": ("floats", ("F64", "F32", "F16", "BF16")), "c": ("complex numbers", ("C",))}
@@ -25,25 +27,44 @@ _MISTAKEN_FILES = {
 
 
 def build_model(
-    settings: ModelConfig, seed: int, example: Sequence[Array], targets: Array | None = None
+    settings: ModelConfig,
+    seed: int,
+    example: Sequence[Array],
+    targets: Array | None = None,
+    context: ModelContext = ModelContext(),  # noqa: B008
+    findings: str = "",
 ) -> Model:
     """Builds the model. `example` and `targets` are those of three samples.
 
-    A built-in model needs only the inputs' shape.
+    A built-in model needs only the inputs' shape. `findings` are another rank's.
     """
     model: Model
-    if settings.torch is None:
+    if not settings.is_pytorch:
+        if context.structure.spec:
+            raise InputError(
+                "a built-in model needs one input and one class number in each sample."
+            )
         layers = ARCHITECTURES[settings.name or "mlp"](settings, example[0].shape[1:])
         model = BuiltInModel(layers, example, settings.wide, seed)
     elif find_spec("torch") is None:
-        raise InputError("model.torch needs PyTorch; install it with: pip install torch")
+        key = "model.torch" if settings.torch else "model.pretrained"
+        raise InputError(f"{key} needs PyTorch; install it with: pip install torch")
     else:
         from hetps._model.pytorch.model import TorchModel
 
         assert targets is not None
-        model = TorchModel(settings, seed, example, targets)
+        model = TorchModel(settings, seed, example, targets, context, findings)
     model.half_dtype = dtype_named(settings.half_dtype) if settings.half_dtype else None
     return model
+
+
+def import_ahead(settings: ModelConfig) -> None:
+    """Imports the libraries that `build_model` will need. It reports those that are missing."""
+    names = ["hetps._model.pytorch.model", "torch._dynamo"] * settings.is_pytorch
+    names += ["transformers.modeling_utils"] * bool(settings.pretrained)
+    with suppress(ImportError):
+        for name in [*names, *["peft"] * bool(settings.lora)]:
+            import_module(name)
 
 
 def starting_values(

@@ -5,11 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from hetps._core.devices import Array
+from hetps._core.devices import Array, Device
+from hetps._core.devices.mapped import LARGE_BYTES
+from hetps._core.errors import InputError
+from hetps._data.structure import FLAT, Structure
 from hetps._model.costs import LayerCost, ModelProfile
 from hetps._model.layout import Parameter
 from hetps._model.tensor_parallel.types import Graph
@@ -84,6 +88,18 @@ class EvaluationSums(NamedTuple):
     """How many predictions were right. None unless each target is one class."""
     labelled: int
     """How many samples have a target."""
+    metrics: Mapping[str, tuple[float, float]] = {}
+    """The user's own, each as a sum and a count."""
+
+
+class ModelContext(NamedTuple):
+    """What a model must know of its job besides its own table and some samples."""
+
+    structure: Structure = FLAT
+    padding: int | None = None
+    """The token that pads, if hetps tokenizes the data."""
+    metric: str | None = None
+    swap_folder: str | None = None
 
 
 class CheckSamples(NamedTuple):
@@ -106,6 +122,11 @@ class Layer:
     """Buffers and frozen parameters. Each worker has its own copy, which is not versioned."""
 
 
+def state_of(layers: Iterable[Layer]) -> list[Parameter]:
+    """Each part once, though every layer that reads a frozen parameter lists it."""
+    return list(dict.fromkeys(part for layer in layers for part in layer.state))
+
+
 @dataclass(frozen=True)
 class PassContext:
     """What a forward or backward pass needs to know besides its weights and inputs."""
@@ -119,6 +140,8 @@ class PassContext:
     microbatch: int = 0
     overlaps: bool = False
     """Whether to emit each parameter's gradient as soon as it is known, so that it can be sent."""
+    microbatches: int = 1
+    """How many of the minibatch's are not empty."""
 
 
 class Stage(Protocol):
@@ -183,6 +206,8 @@ class Model(ABC):
     """The inputs of a few samples."""
     half_dtype: np.dtype[Any] | None = None
     """In 16-bit training, the dtype to which each layer's outputs and gradients are rounded."""
+    autocast: str | None = None
+    """The dtype for `torch.autocast`."""
     holds_weights = False
     """Whether it keeps all starting values in memory, until `release`."""
     classes: int | None = None
@@ -202,8 +227,19 @@ class Model(ABC):
     """The state that a file of weights leaves out, such as non-persistent buffers."""
     frozen: frozenset[str] = frozenset()
     """The state that no pass changes: the frozen parameters."""
+    base: frozenset[str] = frozenset()
+    """The frozen model under adapters. It is `unsaved`, since every rank can load it again."""
+    context = ModelContext()
+    longest_sequence: int | None = None
+    """The most tokens that it takes, if it says."""
+    findings = ""
+    """What its trial passes showed, if other ranks can build it from that without their own."""
     layers_using: Mapping[str, range] = {}
     """For each parameter, the layers from the first that uses it to the last."""
+
+    @property
+    def structure(self) -> Structure:
+        return self.context.structure
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -211,7 +247,12 @@ class Model(ABC):
 
     @property
     def state(self) -> list[Parameter]:
-        return [part for layer in self.layers for part in layer.state]
+        return state_of(self.layers)
+
+    @cached_property
+    def is_large(self) -> bool:
+        """Whether a rank keeps copies of the whole model in files, and not in its memory."""
+        return sum(each.nbytes for each in (*self.parameters, *self.state)) > LARGE_BYTES
 
     @cached_property
     def profile(self) -> ModelProfile:
@@ -248,7 +289,8 @@ class Model(ABC):
 
     def for_saving(self, weights: Mapping[str, T]) -> dict[str, T]:
         """Returns parameters and state under the keys of PyTorch's `state_dict`."""
-        named = {**weights, **{alias: weights[name] for alias, name in self.aliases.items()}}
+        saved = ((alias, name) for alias, name in self.aliases.items() if name not in self.base)
+        named = {**weights, **{alias: weights[name] for alias, name in saved}}
         return {name: values for name, values in named.items() if name not in self.unsaved}
 
     def saved_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -261,20 +303,44 @@ class Model(ABC):
 
     def scratch_weights(self) -> dict[str, Array]:
         """The starting weights, with a copy of the state that a trial pass may change."""
-        weights = {parameter.name: self.initial(parameter) for parameter in self.parameters}
-        return weights | {part.name: self.initial(part).copy() for part in self.state}
+        weights = {each.name: self.initial(each) for each in (*self.parameters, *self.state)}
+        return weights | {
+            p.name: weights[p.name].copy() for p in self.state if p.name not in self.frozen
+        }
+
+    def glimpse(self, parameter: Parameter) -> Array:
+        """The first few starting values, if they could differ between ranks."""
+        return np.empty(0)
 
     @contextmanager
     def at_full_precision(self) -> Iterator[None]:
         """Turns 16-bit rounding off for the stages that are made within this context."""
-        half_dtype, self.half_dtype = self.half_dtype, None
+        before, self.half_dtype, self.autocast = (self.half_dtype, self.autocast), None, None
         try:
             yield
         finally:
-            self.half_dtype = half_dtype
+            self.half_dtype, self.autocast = before
 
     def release(self) -> None:  # noqa: B027
         """Frees the starting values."""
+
+    def check_length(self, inputs: Sequence[Array], source: str) -> None:
+        """Raises `InputError` if a batch from `source` has more tokens than the model takes."""
+        limit = self.longest_sequence
+        tokens = self.structure.keyword("input_ids", inputs) if limit else None
+        if limit and tokens is not None and tokens.shape[-1] > limit:
+            raise InputError(
+                f"{source} has a sequence of {tokens.shape[-1]:,} tokens, but the model takes at "
+                f"most {limit:,}; truncate the sequences, or lower data.sequence_length."
+            )
+
+    def tied_places(self, outline: str) -> Sequence[tuple[int, int]]:
+        """Each tied weight's index among the arrays at a cut, and among their gradients."""
+        return ()
+
+    def export(self, weights: Weights, classes: Sequence[str], folder: Path) -> bool:
+        """Writes the folder that its own library loads it from. False if it has no such form."""
+        return False
 
     @abstractmethod
     def stage(self, layers: range, split: bool = False) -> Stage:
@@ -303,9 +369,14 @@ class Model(ABC):
         """Raises `InputError` if the model cannot take these samples, which are from `source`."""
 
     def verify(  # noqa: B027
-        self, start: Iterable[tuple[str, Array]], cuts: Sequence[Stage], on: CheckSamples
+        self,
+        start: Iterable[tuple[str, Array]],
+        cuts: Sequence[Stage],
+        on: CheckSamples,
+        room: Device,
     ) -> None:
         """The start-up check: raises `InputError` if stages train otherwise than the original.
 
         Each of `cuts` is the whole model as one worker cuts it, and `start` has the weights.
+        Copies of the whole model go to `room`.
         """

@@ -132,6 +132,16 @@ class Block:
         edges = pairwise(accumulate((p.size for p in self.parameters), initial=0))
         return [(p, slice(*edge)) for p, edge in zip(self.parameters, edges, strict=True)]
 
+    def whole_within(self, span: slice | None) -> dict[str, tuple[Parameter, slice]]:
+        """By name, the parameters that lie wholly in `span`, each with its place in that."""
+        first, stop = (span.start, span.stop) if span else (0, self.size)
+        inside = ((p, own) for p, own in self.spans if first <= own.start < own.stop <= stop)
+        return {p.name: (p, slice(own.start - first, own.stop - first)) for p, own in inside}
+
+    def nearest_edge(self, element: int) -> int:
+        """The start or end of a parameter that is nearest to `element`."""
+        return min((0, *(span.stop for _, span in self.spans)), key=lambda e: abs(e - element))
+
     def views(self, flat: Array) -> dict[str, Array]:
         """Each parameter's view of the flat buffer, by name."""
         return {p.name: flat[span].reshape(p.shape) for p, span in self.spans}
@@ -171,6 +181,12 @@ def shard_evenly(blocks: Sequence[Block], servers: Sequence[int]) -> list[list[S
         segments.append(held or [Segment(servers[0], slice(0, 0))])
         offset += block.size
     return segments
+
+
+def between_parameters(block: Block, segments: Sequence[Segment]) -> list[Segment]:
+    """The segments, with their edges moved so that they cut no parameter. Some may be empty."""
+    edges = (slice(*map(block.nearest_edge, (s.span.start, s.span.stop))) for s in segments)
+    return [Segment(segment.rank, span) for segment, span in zip(segments, edges, strict=True)]
 
 
 def named(blocks: Iterable[Block], flats: Iterable[Array]) -> dict[str, Array]:

@@ -73,7 +73,9 @@ class _MetaStage:
         self, weights: interface.Weights, inputs: Activations, context: PassContext
     ) -> tuple[Activations, Any]:
         samples = len(inputs.arrays[0])
-        each = math.ceil(self._last.leaving + self._last.carried / samples)
+        each = math.ceil(
+            self._last.leaving + self._last.carried / samples * (not context.microbatch)
+        )
         return Activations((META.empty((samples, each), np.uint8),)), inputs.arrays
 
     def backward(self, saved: Any, grads: Gradients, emit: Emit, context: PassContext) -> Gradients:

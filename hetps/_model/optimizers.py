@@ -34,18 +34,20 @@ def learning_rate(settings: OptimizerConfig, minibatch: int, total: int) -> floa
 class Optimizer(ABC):
     """Turns the gradients of one flat buffer of parameters into updates."""
 
-    def __init__(
-        self, settings: OptimizerConfig, rate: Callable[[int], float], spans: Mapping[str, slice]
-    ) -> None:
-        """`rate` gives each minibatch's learning rate, and `spans` each parameter's elements."""
-        self._settings, self._rate, self._spans = settings, rate, spans
-        self._decay = settings.weight_decay or 0.0
+    def __init__(self) -> None:
         self.steps = 0
         self.skipped: Counter[str] = Counter()
         """In how many of the steps each parameter had no gradient."""
         self.state: dict[str, Array] = {}
         """Flat buffers, such as the momentum. A checkpoint needs these, `steps` and `skipped`."""
+        self.inherited: dict[tuple[str, str], Array] = {}
+        """What `by_parameter` gave before a resume."""
 
+    def by_parameter(self) -> Mapping[tuple[str, str], Array]:
+        """State that is not flat, by its key and its parameter's name. It is on the host."""
+        return self.inherited
+
+    @abstractmethod
     def step(
         self,
         gradient: Array,
@@ -60,6 +62,29 @@ class Optimizer(ABC):
 
         As in torch.optim, the `unused` parameters and their state stay as they are.
         """
+
+
+class _Elementwise(Optimizer):
+    """An optimizer that treats every element alike, so that it can step any part of a parameter."""
+
+    def __init__(
+        self, settings: OptimizerConfig, rate: Callable[[int], float], spans: Mapping[str, slice]
+    ) -> None:
+        """`rate` gives each minibatch's learning rate, and `spans` each parameter's elements."""
+        super().__init__()
+        self._settings, self._rate, self._spans = settings, rate, spans
+        self._decay = settings.weight_decay or 0.0
+
+    def step(
+        self,
+        gradient: Array,
+        weights: Array,
+        minibatch: int,
+        lag: float,
+        share: float = 1.0,
+        onto: Array | None = None,
+        unused: Collection[str] = (),
+    ) -> Array:
         self.steps += 1
         self.skipped.update(unused)
         rate = share * self._rate(minibatch) / (1 + lag) ** self._settings.damping
@@ -95,7 +120,7 @@ class Optimizer(ABC):
         """
 
 
-class Sgd(Optimizer):
+class Sgd(_Elementwise):
     """SGD with optional momentum and weight decay, as `torch.optim.SGD`."""
 
     @property
@@ -118,7 +143,7 @@ class Sgd(Optimizer):
         np.multiply(direction, -rate, out=gradient)
 
 
-class Adam(Optimizer):
+class Adam(_Elementwise):
     """Adam or AdamW, as in `torch.optim`."""
 
     _slots = ("mean", "square")

@@ -149,7 +149,7 @@ def _why_none(
     remedies.append("training without a plan: memory.budget also swaps, and recomputes in segments")
     if samples > 1:
         remedies.append(f"fewer samples in a round (now {samples:,}), with --round")
-    if job.optimizer.name != "sgd" or job.optimizer.momentum:
+    if job.optimizer.buffers:
         remedies.append("plain SGD, which keeps no state")
     if rule.global_threshold != 0 and not rule.combined:
         remedies.append('sync.mode = "bsp", which keeps fewer copies of the weights')

@@ -27,6 +27,8 @@ class LocalBlock(NamedTuple):
     """To be notified when new weights have arrived."""
     segments: Sequence[Segment]
     """Where the servers keep it, if there are any."""
+    stepped: Sequence[Segment]
+    """Under `bsp`, who takes the optimizer's step for which part of it."""
     owners: ProcessGroup | None
     """Without servers: the ranks that have it in each worker."""
     make_weights: Callable[[], Array]

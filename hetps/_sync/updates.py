@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def step_traffic(optimizer: OptimizerConfig) -> int:
     """The arrays that an optimizer's step reads and writes, each the size of the weights."""
     decay = 5 * bool(optimizer.weight_decay)
-    return decay + (2 + 5 * bool(optimizer.momentum) if optimizer.name == "sgd" else 25)
+    return decay + (2 + 5 * bool(optimizer.momentum) if optimizer.buffers < 2 else 25)
 
 
 @lru_cache(256)  # Every action asks.
@@ -126,6 +126,11 @@ class UpdateRule:
 
     def optimizer(self, block: Block, span: slice | None = None) -> Optimizer:
         """A new optimizer for a block, or for the elements `span` of it."""
+        if self.settings.torch:
+            from hetps._model.pytorch.optimizer import TorchOptimizer
+
+            whole = list(block.whole_within(span).values())
+            return TorchOptimizer(self.settings, lambda number: self._progress(number)[0], whole)
         first = span.start if span else 0
         spans = {
             parameter.name: slice(max(0, own.start - first), max(0, own.stop - first))

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from hetps._comm.transport.loop import Queue, Signal
-from hetps._core.devices import Array, to_host
+from hetps._core.devices import Array
 from hetps._data.dataset import Dataset
 from hetps._formats import toml, trace
 from hetps._model.layout import named
@@ -18,6 +18,7 @@ from hetps._sync.record import Ending
 from hetps._sync.staleness import FOREVER
 from hetps._train.checkpoint.checkpointer import AsyncCheckpointer
 from hetps._train.checkpoint.store import CheckpointManifest
+from hetps._train.checkpoint.train_state import allocator
 from hetps._train.commands import BUFFERS, COMMANDS, Command, Pause, Run, Save, Stop
 from hetps._train.context import TrainContext
 from hetps._train.evaluation import OnDemand, Score, evaluate, on_device
@@ -45,13 +46,16 @@ class Coordinator:
     state.
     """
 
-    def __init__(self, context: TrainContext, dataset: Dataset, run_io: RunIO) -> None:
+    def __init__(
+        self, context: TrainContext, dataset: Dataset, run_io: RunIO, base: dict[str, Array]
+    ) -> None:
+        """`base` is the plan's `base_weights`, from before the model let go of them."""
         plan, sync, log, _ = context
         self._plan, self._sync, self._log = plan, sync, log
         self._dataset, self._run_io, self._settings = dataset, run_io, plan.job.train
         earlier = run_io.resumed.manifest if run_io.resumed else None
         tally = earlier.tally if earlier else MetricsState()
-        self._metrics = Metrics(run_io.files.metrics, plan.attempt, tally)
+        self._metrics = Metrics(run_io.files.metrics, plan.attempt, tally, run_io.listeners)
         self._paused_seconds = earlier.paused if earlier else 0.0
         self._seconds_to_target: float | None = None
         if earlier and earlier.target == self._settings.target_accuracy:
@@ -60,7 +64,7 @@ class Coordinator:
         """Published weights, or None when there is a new reason to halt the workers."""
         self._positions: dict[int, int] = {}
         """By rank, the last minibatch that it had started when it answered a pause."""
-        self._state: dict[str, Array] = {}
+        self._state = base
         """Worker 0's buffers and frozen parameters, at the latest pause."""
         self._drains: list[list[int]] = []
         self._reported, self._spare = Signal(), plan.spare_room()
@@ -97,7 +101,7 @@ class Coordinator:
         self._metrics.finish(self._score)
         return Outcome(
             reason,
-            self._weights(event),
+            event.weights | self._state,
             self._ending(event),
             self._metrics.samples,
             seconds,
@@ -156,10 +160,11 @@ class Coordinator:
         self._evaluating, start = True, self._log.seconds()
         if test := self._dataset.test:
             size = max(self._plan.attempt.batch_sizes)
-            state = {name: values.copy() for name, values in self._state.items()}
-            device, lazily = self._sync.device, bool(self._plan.job.memory.budget)
-            weights = (OnDemand if lazily else on_device)(event.weights | state, device)
-            size = -(-size // self._plan.strategy.pipeline.microbatches) if lazily else size
+            frozen, device = self._plan.model.frozen, self._sync.device
+            state = {n: each if n in frozen else each.copy() for n, each in self._state.items()}
+            is_short = self._spare is not self._plan.host
+            weights = (OnDemand if is_short else on_device)(event.weights | state, device)
+            size = -(-size // self._plan.strategy.pipeline.microbatches) if is_short else size
             self._score = evaluate(self._plan.model, weights, test, device, size)
         self._evaluated, target = min(event.sees), self._settings.target_accuracy
         self._at_target = bool(target and self._score and (self._score.accuracy or 0) >= target)
@@ -201,8 +206,7 @@ class Coordinator:
         limits.saved(event.sees, self._log.seconds())
 
     def _weights(self, event: _Published) -> dict[str, Array]:
-        arrays = (event.weights | self._state).items()
-        return self._plan.model.for_saving({name: to_host(each) for name, each in arrays})
+        return self._plan.model.for_saving(event.weights | self._state)
 
     def _ending(self, event: _Published) -> Ending:
         timing_only = not self._plan.model.saved_shapes()
@@ -215,7 +219,7 @@ class Coordinator:
         for rank, role in enumerate(self._plan.layout.stages):
             if role.worker == 0 and role.state:
                 channel = self._sync.channel(rank, BUFFERS, kind=list[str])
-                self._state |= zip(*await channel.receive(self._sync.device.empty), strict=True)
+                self._state |= zip(*await channel.receive(allocator(self._spare)), strict=True)
 
     def _command_stages(self, by_worker: Sequence[Command]) -> None:
         for rank, role in enumerate(self._plan.layout.stages):

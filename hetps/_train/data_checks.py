@@ -4,6 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 
@@ -26,6 +27,8 @@ def check_test_data(plan: ExecutionPlan, dataset: Dataset) -> None:
     NaN passes if the loss stays finite: a model or a loss may take it for a missing value.
     """
     model, test = plan.model, dataset.test
+    if model.longest_sequence and plan.job.data.dataset:
+        _check_lengths(model, dataset.train, max(plan.attempt.batch_sizes))
     if not test or isinstance(test.samples, ImageFolder):
         return
     weights, deadline = functools.cache(model.scratch_weights), time.monotonic() + _READING_SECONDS
@@ -33,11 +36,19 @@ def check_test_data(plan: ExecutionPlan, dataset: Dataset) -> None:
         with np.errstate(all="ignore"):
             batch = test.batch(rows)
             check_labels(model, batch.targets, rows, test.samples.source)
+            model.check_length(batch.inputs, test.samples.source)
             fault = _not_finite(test, rows, batch)
             if fault and not math.isfinite(model.score(weights(), *batch).total):
                 raise InputError(f"{fault}; mend or remove it.")
         if time.monotonic() > deadline:
             return
+
+
+def _check_lengths(model: Model, train: DataSplit, batch_size: int) -> None:
+    """As much of the data as there is time for. Training checks each batch again."""
+    deadline = time.monotonic() + _READING_SECONDS / 2
+    for rows in takewhile(lambda _: time.monotonic() < deadline, batches(train, batch_size)):
+        model.check_length(train.batch(rows).inputs, train.samples.source)
 
 
 def bad_test_sample(test: DataSplit, batch_size: int) -> str | None:

@@ -23,10 +23,14 @@ _MODEL_KEYS = {
     "sizes": ["mlp"],
     "depth": ["vgg", "resnet"],
     "width": ["vgg", "resnet"],
-    "classes": ["vgg", "resnet"],
+    "classes": ["vgg", "resnet", "pretrained"],
     "batch_norm": ["vgg"],
     "dropout": ["vgg"],
-    "loss": ["torch"],
+    "loss": ["torch", "pretrained"],
+    "task": ["torch", "pretrained"],
+    "autocast": ["torch", "pretrained"],
+    "trust_remote_code": ["torch", "pretrained"],
+    "lora": ["pretrained"],
 }
 _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "mlp": {"name": "mlp"},
@@ -41,8 +45,8 @@ def complete(job: Job, folder: Path) -> Job:
     job = replace(
         job,
         model=_model(job.model, folder),
-        data=_data(job.data, folder),
-        train=_train(job.train),
+        data=_data(job.data, job.model, folder),
+        train=_train(job.train, job.model, folder),
         optimizer=_optimizer(job.optimizer, folder),
         sync=sync,
         pipeline=pipeline,
@@ -84,6 +88,9 @@ def check_combination(job: Job) -> None:
 
 def _refusal(job: Job) -> str | None:
     name, pipeline = job.pipeline.schedule, pipeline_of(job)
+    if job.has_splits and (job.optimizer.torch or job.model.autocast):
+        key = "optimizer.torch" if job.optimizer.torch else "model.autocast"
+        return f"a split stage runs outside PyTorch, so it cannot use {key}; remove one of them"
     if (job.optimizer.clip_norm or job.model.dtype == "float16") and not pipeline.can_share_norm:
         if job.optimizer.clip_norm:
             return (
@@ -115,35 +122,62 @@ def _resolve(path: str | None, folder: Path) -> str | None:
         raise InputError(f"{path!r} is not a usable path: {error}") from None
 
 
+def _folder_or_hub_name(name: str | None, key: str, folder: Path) -> str | None:
+    if name is None or Path(path := _resolve(name, folder) or "").is_dir():
+        return name and path
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise InputError(f"{key}: {path} is no folder. Paths are relative to the job file.")
+    return name
+
+
 def _model(model: schema.ModelConfig, folder: Path) -> schema.ModelConfig:
-    kind = "torch" if model.torch else model.name or ("mlp" if model.sizes else None)
+    kind: str | None = "torch" if model.torch else model.name or ("mlp" if model.sizes else None)
+    if model.pretrained and kind:
+        raise InputError("[model] has pretrained beside torch, name or sizes; keep one of them.")
+    kind = "pretrained" if model.pretrained else kind
     if model.torch and (model.name or model.sizes):
         raise InputError("[model] has both torch and name or sizes; keep one kind of model.")
     if kind is None or (kind == "mlp" and not model.sizes):
         raise InputError(
             '[model] needs name = "mlp" with sizes = [inputs, ..., classes], name = "vgg" or '
-            '"resnet", or torch = "module:function".'
+            '"resnet", pretrained = "a hub name or a folder", or torch = "module:function".'
         )
     for key, kinds in _MODEL_KEYS.items():
         if getattr(model, key) is not None and kind not in kinds:
             raise InputError(f"model.{key} is for {' and '.join(kinds)}, not {kind}; remove it.")
+    if model.pretrained and not model.task:
+        raise InputError(
+            'model.pretrained needs model.task: "causal-lm", "masked-lm", "seq2seq-lm", '
+            '"sequence-classification" or "image-classification".'
+        )
+    if model.autocast and model.dtype != "float32":
+        raise InputError("model.autocast keeps float32 weights; remove model.dtype.")
     defaults = {k: v for k, v in _MODEL_DEFAULTS.get(kind, {}).items() if getattr(model, k) is None}
     return replace(
         model,
         torch=locate(model.torch, "model.torch", folder),
         loss=locate(model.loss, "model.loss", folder),
         init=_resolve(model.init, folder),
+        pretrained=_folder_or_hub_name(model.pretrained, "model.pretrained", folder),
+        lora=None if model.lora is None else {"r": 8} | model.lora,
         **defaults,
     )
 
 
-def _data(data: schema.DataConfig, folder: Path) -> schema.DataConfig:
-    kinds = [data.name, data.train, data.dataset]
-    if kinds.count(None) != 2 or (data.test and not data.train):
+def _data(data: schema.DataConfig, model: schema.ModelConfig, folder: Path) -> schema.DataConfig:
+    kinds = [data.name, data.train, data.dataset, data.text]
+    if kinds.count(None) != 3 or (data.test and not (data.train or data.text)):
         raise InputError(
-            '[data] needs either a name such as "digits", or train = "file.npz" or a folder, '
-            'with an optional test, or dataset = "module:function"; not both.'
+            '[data] needs either a name such as "digits", or train = "file.npz" or a folder, or '
+            'text = "file.txt", with an optional test, or dataset = "module:function"; not both.'
         )
+    takes_text = model.task not in (None, "image-classification") and (data.text or data.dataset)
+    for key in ("text", "sequence_length", "tokenizer", "text_column", "label_column"):
+        if getattr(data, key) is not None and not takes_text:
+            raise InputError(
+                f'data.{key} is for text, with a model.task such as "causal-lm"; set that, or '
+                "remove it."
+            )
     synthetic = data.name == "synthetic"
     if synthetic and not data.shape:
         raise InputError(
@@ -157,9 +191,10 @@ def _data(data: schema.DataConfig, folder: Path) -> schema.DataConfig:
         data = replace(data, samples=data.samples or 50_000, classes=data.classes or 10)
     if data.path and data.name in (None, "digits", "synthetic"):
         raise InputError('data.path is the folder of a named set such as "mnist"; remove it.')
-    if data.collate and not data.dataset:
-        raise InputError("data.collate is for data.dataset; remove it.")
-    paths = {key: _resolve(getattr(data, key), folder) for key in ("path", "train", "test")}
+    if data.collate and not (data.dataset or data.text):
+        raise InputError("data.collate is for data.dataset and data.text; remove it.")
+    paths = {key: _resolve(getattr(data, key), folder) for key in ("path", "train", "test", "text")}
+    paths["tokenizer"] = _folder_or_hub_name(data.tokenizer, "data.tokenizer", folder)
     paths |= {k: locate(getattr(data, k), f"data.{k}", folder) for k in ("dataset", "collate")}
     return replace(data, **paths)
 
@@ -172,13 +207,21 @@ def _memory(memory: schema.MemoryConfig, folder: Path) -> schema.MemoryConfig:
     return replace(memory, swap_folder=_resolve(memory.swap_folder, folder))
 
 
-def _train(train: TrainConfig) -> TrainConfig:
+def _train(train: TrainConfig, model: schema.ModelConfig, folder: Path) -> TrainConfig:
+    if train.metric and not model.is_pytorch:
+        raise InputError("train.metric is for model.torch and model.pretrained; remove it.")
+    named = {k: locate(getattr(train, k), f"train.{k}", folder) for k in ("metric", "callback")}
+    train = replace(train, **named)
     if train.epochs and train.steps:
         raise InputError("[train] has both epochs and steps; keep one.")
     return train if train.steps else replace(train, epochs=train.epochs or 5)
 
 
 def _optimizer(optimizer: schema.OptimizerConfig, folder: Path) -> schema.OptimizerConfig:
+    if optimizer.torch:
+        return _pytorch_optimizer(optimizer, folder)
+    if optimizer.scheduler:
+        raise InputError("optimizer.scheduler is for optimizer.torch; use optimizer.lr_schedule.")
     if optimizer.name != "sgd" and optimizer.momentum:
         raise InputError(
             f"optimizer.momentum is for sgd; remove it, and give {optimizer.name} betas instead."
@@ -190,6 +233,19 @@ def _optimizer(optimizer: schema.OptimizerConfig, folder: Path) -> schema.Optimi
         lr=lr if optimizer.lr is None else optimizer.lr,
         weight_decay=decay if optimizer.weight_decay is None else optimizer.weight_decay,
     )
+
+
+def _pytorch_optimizer(optimizer: schema.OptimizerConfig, folder: Path) -> schema.OptimizerConfig:
+    kept = {key: getattr(optimizer, key) for key in ("torch", "scheduler", "clip_norm", "damping")}
+    plain = schema.OptimizerConfig(**kept)
+    for key in optimizer.__struct_fields__:
+        if getattr(optimizer, key) != getattr(plain, key):
+            raise InputError(
+                f"optimizer.{key} is for hetps's own optimizers; remove it, and set up yours in "
+                "the functions of optimizer.torch and optimizer.scheduler."
+            )
+    named = {key: locate(kept[key], f"optimizer.{key}", folder) for key in ("torch", "scheduler")}
+    return replace(optimizer, **named)
 
 
 def _sync_and_pipeline(job: Job, folder: Path) -> tuple[SyncConfig, PipelineConfig]:

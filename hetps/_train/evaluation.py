@@ -18,6 +18,8 @@ class Score:
     loss: float
     accuracy: float | None
     """None where the targets are not one class for each sample."""
+    metrics: dict[str, float]
+    """The user's own."""
 
 
 def on_device(weights: Weights, device: Device) -> dict[str, Array]:
@@ -46,6 +48,11 @@ def evaluate(model: Model, weights: Weights, test: DataSplit, device: Device, si
         model.score(weights, [*map(device.put, inputs)], device.put(targets))
         for inputs, targets in map(test.batch, batches(test, size))
     ]
-    totals, counts, rights, labelled = zip(*scores, strict=True)
+    totals, counts, rights, labelled, figures = zip(*scores, strict=True)
     accuracy = None if None in rights else sum(rights) / (sum(labelled) or 1)
-    return Score(sum(totals) / (sum(counts) or 1), accuracy)
+    names = dict.fromkeys(name for each in figures for name in each)
+    pairs = {name: [each[name] for each in figures if name in each] for name in names}
+    metrics = {
+        name: sum(s for s, _ in own) / (sum(n for _, n in own) or 1) for name, own in pairs.items()
+    }
+    return Score(sum(totals) / (sum(counts) or 1), accuracy, metrics)

@@ -76,9 +76,12 @@ class StageExecutor:
         weights = named(self._role.blocks, (version.values for version in versions)) | self.state
         pieces = self._plan.updates.pieces(worker, minibatch)
         batch = self.loader.take(minibatch) if self.loader and pieces else None
-        if batch and self._plan.job.data.dataset:  # The labels in files have been checked.
+        if batch and (
+            self._plan.job.data.dataset or self._plan.job.data.text
+        ):  # The labels in files have been checked.
             rows = self._plan.attempt.sampler.rows(worker, minibatch)
             check_labels(self._plan.model, batch.targets, rows, "the training dataset")
+            self._plan.model.check_length(batch.inputs, "the training dataset")
         announce = partial(self._announce, minibatch) if self._overlaps else None
         gradients = GradientAccumulator(self.device, announce, len(pieces))
         self.in_flight[minibatch] = _InFlight(versions, weights, pieces, batch, gradients)
@@ -166,7 +169,10 @@ class StageExecutor:
 
     def _context(self, action: Action) -> PassContext:
         stream = (self._plan.job.train.seed, self._role.worker, *action[1:3])
-        return PassContext(stream, self._between_layers, None, action.microbatch, self._overlaps)
+        pieces = len(self.in_flight[action.minibatch].pieces)
+        return PassContext(
+            stream, self._between_layers, None, action.microbatch, self._overlaps, pieces
+        )
 
     def _announce(self, minibatch: int, block: Block, gradient: Array) -> None:
         self._links[block.index].announce(minibatch, gradient)

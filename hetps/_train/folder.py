@@ -3,6 +3,7 @@
 import errno
 import itertools
 import json
+import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ from hetps._formats.job import Job
 from hetps._formats.roles import role_names
 from hetps._formats.tensorfile import save_tensors
 from hetps._sync import record
-from hetps._train import data_checks, job_file, metrics
+from hetps._train import data_checks, job_file, metrics, streams
 from hetps._train import summary as summaries
 from hetps._train.checkpoint.store import WEIGHTS, Checkpoint, CheckpointStore
 from hetps._train.plan.execution import ExecutionPlan
@@ -27,6 +28,7 @@ from hetps._train.run_io import Outcome, RunFiles, RunIO, Show
 SUMMARY = "summary.json"
 REPORT = "report.html"
 ORIGIN = "origin.json"
+MODEL = "model"
 RUNS = Path("runs")
 
 Render = Callable[[Path, Job, dict[str, Any]], str]
@@ -212,10 +214,11 @@ class RunFolder(ExitStack):
             (self.path / trace.FILE_NAME).open("ab") as spans,
             self._record.open("ab") as entries,
             (self.path / metrics.FILE_NAME).open("a", encoding="utf-8") as rows,
+            streams.listeners(plan.job.train, self.path, min(plan.attempt.start) + 1) as listeners,
         ):
             try:
                 files = RunFiles(spans, entries, rows)
-                yield RunIO(files, show, store, self.checkpoint, threads, timing)
+                yield RunIO(files, show, store, self.checkpoint, threads, timing, listeners)
             finally:
                 spans.write(trace.CLOSING)
 
@@ -248,9 +251,10 @@ class RunFolder(ExitStack):
     def finish(self, plan: ExecutionPlan, outcome: Outcome, dataset: Dataset) -> dict[str, Any]:
         """Writes the weights, and last the summary, which marks the run as ended."""
         with self._on_disk():
-            if outcome.reason != "diverged" and outcome.weights:
+            if outcome.reason != "diverged" and (weights := plan.model.for_saving(outcome.weights)):
                 with durable.drafting(self.path / WEIGHTS) as draft:
-                    outcome.ending.weights_sha256 = save_tensors(draft, outcome.weights)
+                    outcome.ending.weights_sha256 = save_tensors(draft, weights)
+                self._export(plan, outcome, dataset)
             with self._record.open("ab") as entries:
                 entries.write(record.encode(outcome.ending))
             if outcome.reason == "diverged":
@@ -262,6 +266,17 @@ class RunFolder(ExitStack):
             cause = data_checks.bad_test_sample(dataset.test, max(plan.attempt.batch_sizes))
             warn(f"the test loss is {summaries.DIVERGED}" + f"; {cause}" * bool(cause))
         return summary
+
+    def _export(self, plan: ExecutionPlan, outcome: Outcome, dataset: Dataset) -> None:
+        """Writes a Hugging Face model's own folder, which gets its name once it is whole."""
+        shutil.rmtree(draft := self.path / f"{MODEL}.partial", ignore_errors=True)
+        if plan.model.export(outcome.weights, dataset.classes, draft):
+            if dataset.text:
+                dataset.text.tokenizer.save_pretrained(draft)
+            for path in draft.iterdir():
+                durable.sync(path)
+            shutil.rmtree(self.path / MODEL, ignore_errors=True)
+            draft.rename(self.path / MODEL)
 
     def write_report(self, plan: ExecutionPlan, summary: dict[str, Any]) -> None:
         with self._on_disk():

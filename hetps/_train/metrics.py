@@ -2,6 +2,7 @@
 
 import copy
 import csv
+from collections.abc import Sequence
 from typing import TextIO
 
 import msgspec
@@ -9,6 +10,7 @@ import msgspec
 from hetps._train.evaluation import Score
 from hetps._train.plan.attempt import Attempt
 from hetps._train.rank_log import LossReport
+from hetps._train.streams import Listener
 
 FILE_NAME = "metrics.csv"
 HEADING = "round,samples,seconds,loss,test_loss,test_accuracy\n"
@@ -24,6 +26,7 @@ class _Round(msgspec.Struct, array_like=True):
     score: tuple[float | None, float | None] | None = None
     surplus: float = 0.0
     """By how much the loss's count exceeds the samples."""
+    metrics: dict[str, float] = {}
 
 
 class MetricsState(msgspec.Struct):
@@ -38,7 +41,14 @@ class MetricsState(msgspec.Struct):
 class Metrics:
     """Sums the workers' losses by round, and writes each round's row once it is complete."""
 
-    def __init__(self, file: TextIO, attempt: Attempt, tally: MetricsState) -> None:
+    def __init__(
+        self,
+        file: TextIO,
+        attempt: Attempt,
+        tally: MetricsState,
+        listeners: Sequence[Listener] = (),
+    ) -> None:
+        self._listeners = listeners
         self._rows, self._workers = csv.writer(file, lineterminator="\n"), len(attempt.start)
         self._tally = copy.deepcopy(tally)
         self.samples = tally.samples + sum(each.samples for each in tally.open.values())
@@ -66,7 +76,8 @@ class Metrics:
 
     def score(self, number: int, score: Score | None) -> None:
         if score and number > self._tally.round:
-            self._round(number).score = (score.loss, score.accuracy)
+            round_ = self._round(number)
+            round_.score, round_.metrics = (score.loss, score.accuracy), score.metrics
 
     def write_before(self, number: int) -> None:
         """Writes the rounds that all workers have reported, short of one that awaits its score."""
@@ -94,3 +105,8 @@ class Metrics:
         loss = None if round_.loss is None else round_.loss / (round_.samples + round_.surplus)
         losses = ("" if each is None else f"{each:.9g}" for each in (loss, test_loss))
         self._rows.writerow((tally.round, tally.samples, f"{tally.seconds:.6f}", *losses, accuracy))
+        values = (tally.round, tally.samples, tally.seconds, loss, test_loss, accuracy)
+        for listener in self._listeners:
+            named = zip(HEADING.strip().split(","), values, strict=True)
+            own = {f"test_{name}": value for name, value in round_.metrics.items()}
+            listener(own | {name: value for name, value in named if value is not None})

@@ -15,11 +15,12 @@ from hetps._costmodel.topology import Topology
 from hetps._data.dataset import Dataset, DataSplit, load_dataset
 from hetps._data.samples import Batch, in_memory
 from hetps._formats.cluster import Cluster
+from hetps._formats.hub import optional
 from hetps._formats.job import Job
 from hetps._model.build import build_model, check_init, starting_values
-from hetps._model.interface import CheckSamples, Model
+from hetps._model.interface import CheckSamples, Model, ModelContext
 from hetps._model.loss import IGNORED
-from hetps._train import job_file
+from hetps._train import job_file, streams
 from hetps._train.checkpoint.store import Checkpoint
 from hetps._train.data_checks import check_labels
 from hetps._train.plan.attempt import Attempt, ResumePoint
@@ -40,16 +41,28 @@ class PlanSummary(NamedTuple):
     after: ResumePoint | None
     fingerprint: list[float]
     """Sums of some of the weights that rank 0's model was built with."""
+    context: ModelContext
+    findings: str
 
     @classmethod
     def of(cls, plan: ExecutionPlan) -> "PlanSummary":
         model, attempt = plan.model, plan.attempt
         labels = (model.classes, model.ignores_labels)
-        return cls(plan.job, attempt.samples, *labels, attempt.after, _fingerprint(plan))
+        return cls(
+            plan.job,
+            attempt.samples,
+            *labels,
+            attempt.after,
+            _fingerprint(plan),
+            model.context,
+            model.findings,
+        )
 
     def plan(self, example: Batch) -> ExecutionPlan:
         """Builds the model for an `example` batch. Raises if its weights differ from rank 0's."""
-        model = build_model(self.job.model, self.job.train.seed, *example)
+        model = build_model(
+            self.job.model, self.job.train.seed, *example, self.context, self.findings
+        )
         model.classes, model.ignores_labels = self.classes, self.ignores_labels
         plan = ExecutionPlan(self.job, model, self.samples, after=self.after)
         own = _fingerprint(plan)
@@ -84,14 +97,17 @@ def prepare(
         after = resumed.manifest.milestone if resumed else None
         plan = ExecutionPlan(job, model, samples, topology, after)
         _check_minibatches(model, plan.attempt)
+        if job.optimizer.torch:
+            _check_optimizer(job, model)
         if job.model.check:
             _verify(plan, dataset.train)
     if job.train.target_accuracy and dataset.test is None:
         raise InputError("train.target_accuracy needs test data; set data.test, or remove it.")
-    tested = dataset.test if job.train.target_accuracy and job.model.loss else None
+    tested = dataset.test if job.train.target_accuracy and not model.classes else None
     if tested and model.score(model.scratch_weights(), *trial(tested)).right is None:
         raise InputError("train.target_accuracy needs one class for each sample; remove it.")
     _ = plan.memory
+    streams.check(job.train)
     if (swap := job.memory.swap_folder) and not os.access(swap + "/.", os.W_OK):
         raise InputError(f"memory.swap_folder: {swap} is no folder to write to; name another.")
     for hook in plan.hooks().values():
@@ -109,14 +125,31 @@ def load(
         if labels is None:
             raise InputError("with data.dataset, a built-in model needs model.classes.")
         job = replace(job, model=replace(job.model, classes=max(2, int(labels.max()) + 1)))
-    model = build_model(job.model, job.train.seed, *trial(dataset.train))
+    example, text = trial(dataset.train), dataset.text
+    if job.model.pretrained and job.model.classes is None:
+        labelled = len(dataset.classes) or (0 if labels is None else int(labels.max()) + 1)
+        classes = text.classes if text else labelled
+        job = replace(job, model=replace(job.model, classes=max(2, classes) if classes else None))
+    structure, padding = dataset.train.structure, text.padding if text else None
+    context = ModelContext(structure, padding, job.train.metric, job.memory.swap_folder)
+    model = build_model(job.model, job.train.seed, *example, context)
+    if (limit := model.longest_sequence) and (job.data.sequence_length or 0) > limit:
+        raise InputError(
+            f"data.sequence_length is {job.data.sequence_length:,}, but the model takes at most "
+            f"{limit:,} tokens; lower it."
+        )
     if not timing_only and not job.memory.budget:
         _check_memory(model)
     if job.model.init and reads_init:
         check_init(model, job.model.init)
     for split in filter(None, (dataset.train, dataset.test)):
         _check_range(model, split)
-        model.check(*trial(split), split.samples.source)
+        batch = trial(split)
+        if split.structure != structure:
+            raise InputError(
+                f"{split.samples.source} has other keys than the training data; match them."
+            )
+        model.check(*batch, split.samples.source)
         if (known := split.samples.y) is not None:
             check_labels(model, known, range(len(known)), split.samples.source)
     if model.classes and labels is not None:
@@ -134,7 +167,7 @@ def _fingerprint(plan: ExecutionPlan) -> list[float]:
     """Not a checksum: other processors may round the same random numbers differently."""
     model, loaded = plan.model, plan.init or plan.attempt.after
     built = [p for p in (*model.parameters, *model.state) if not loaded or p.name in model.unsaved]
-    starts = (model.initial(each).flat[:16] for each in built if model.holds_weights)
+    starts = (model.glimpse(each) for each in built if model.holds_weights)
     return [float(np.abs(each[np.isfinite(each)]).sum(dtype=float)) for each in starts]
 
 
@@ -147,11 +180,16 @@ def _check_resumable(job: Job, model: Model, samples: int, checkpoint: Checkpoin
             "train.seed": job.train.seed,
             "data.shuffle": job.data.shuffle,
             "optimizer.name": job.optimizer.name,
+            "the function of optimizer.torch": (job.optimizer.torch or "").rpartition(":")[2]
+            or None,
             "the weights' dtype": job.model.wide,
         } | {f"the shape of {name}": shape for name, shape in shapes.items()}
 
     now = facts(job, samples, model.saved_shapes())
-    then = facts(earlier, checkpoint.manifest.samples, checkpoint.shapes())
+    shapes = {
+        n: s for n, s in checkpoint.shapes().items() if model.aliases.get(n, n) not in model.base
+    }
+    then = facts(earlier, checkpoint.manifest.samples, shapes)
     for key in (key for key in now | then if now.get(key) != then.get(key)):
         raise InputError(
             f"cannot resume from {checkpoint.path}: {key} was {then.get(key)}, and is now "
@@ -186,13 +224,20 @@ def _check_range(model: Model, split: DataSplit) -> None:
 
 
 def _check_memory(model: Model) -> None:
-    """Rank 0 holds the whole model, to evaluate and to save it."""
+    """A built-in model's sizes are easily mistyped. PyTorch's may be larger than any one host."""
     needed, there = sum(parameter.nbytes for parameter in model.parameters), host_memory()
-    if needed > there:
+    if needed > there and not model.holds_weights:
         raise InputError(
             f"the model's weights take {needed / 2**30:,.0f} GiB, and this host has "
             f"{there / 2**30:,.0f} GiB; choose a smaller model, or set memory.budget."
         )
+
+
+def _check_optimizer(job: Job, model: Model) -> None:
+    optional("torch", "optimizer.torch")
+    from hetps._model.pytorch import optimizer
+
+    optimizer.check(job.optimizer, model.parameters)
 
 
 def _verify(plan: ExecutionPlan, data: DataSplit) -> None:
@@ -205,7 +250,7 @@ def _verify(plan: ExecutionPlan, data: DataSplit) -> None:
     start = starting_values(model, plan.init, [*model.parameters, *model.state])
     with model.at_full_precision(), np.errstate(all="ignore"):
         cuts = [plan.serial_model(worker) for worker in workers]
-        model.verify(start, cuts, CheckSamples(*data.batch(rows), pieces))
+        model.verify(start, cuts, CheckSamples(*data.batch(rows), pieces), plan.spare_room())
 
 
 def _check_minibatches(model: Model, attempt: Attempt) -> None:

@@ -79,13 +79,14 @@ async def run_rank(
     serves = transport.rank in layout.servers
     role = _ServerRank(context) if serves else _stage_rank(context, groups, dataset)
     clock = await meet(transport, resumed.manifest.clock if resumed else 0.0, float)
+    base = plan.base_weights() if run_io else {}
     plan.model.release()
     log.start_clock(clock)
     outcome, tasks, status.activities = None, [role.run()], [role.activity]
     if run_io and dataset:
         for warning in _warnings(plan):
             warn(warning)
-        coordinator = Coordinator(context, dataset, run_io)
+        coordinator = Coordinator(context, dataset, run_io, base)
         outcome = transport.loop.spawn(coordinator.run())
         status.activities = [coordinator.activity, role.activity]
         tasks.append(plan.strategy.mode.coordinate(sync, plan.job))
@@ -182,7 +183,8 @@ def _stage_rank(context: TrainContext, groups: Groups, dataset: Dataset | None) 
     make_step = partial(_combined_step, context, _norms(plan, sync.transport))
 
     def local(block: Block) -> LocalBlock:
-        homes = (plan.layout.segments[block.index], groups.get(plan.layout.group_key(block)))
+        layout, index = plan.layout, block.index
+        homes = (layout.segments[index], layout.stepped[index], groups.get(layout.group_key(block)))
         makers = (partial(train_state.weights, block), partial(make_step, block))
         return LocalBlock(block, changed, *homes, *makers)
 

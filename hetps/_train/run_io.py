@@ -1,6 +1,6 @@
 """What the coordinator is given to write to, and what it returns when the run ends."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import IO, Any, BinaryIO, Literal, TextIO
@@ -14,6 +14,7 @@ from hetps._train.checkpoint.store import Checkpoint, CheckpointStore
 from hetps._train.evaluation import Score
 from hetps._train.plan.execution import ExecutionPlan
 from hetps._train.rank_log import LossReport, RankUsage
+from hetps._train.streams import Listener
 
 Reason = Literal["completed", "target_accuracy", "max_seconds", "interrupted", "diverged"]
 
@@ -65,6 +66,7 @@ class RunIO:
     """The number of BLAS threads, for the record."""
     timing: str = "simulated"
     """Whether times are measured, emulated or simulated: the least real over all attempts."""
+    listeners: Sequence[Listener] = ()
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class Outcome:
 
     reason: Reason
     weights: dict[str, Array]
+    """The parameters and the state, under the model's own names."""
     ending: record.Ending
     samples: int
     seconds: float

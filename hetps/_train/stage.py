@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from hetps._comm.transport.channel import Channel
 from hetps._comm.transport.loop import Future, Signal, run_blocking
+from hetps._core.devices import to_host
 from hetps._formats import trace
 from hetps._model.costs import OpCost
 from hetps._model.interface import Activations
@@ -157,9 +158,10 @@ class StageRank:
         await self._loop.became_idle.until(lambda: not self._loop.busy)
         self._log.send(position=self._loop.progress.started)
         if self._role.worker == 0 and (state := self._executor.state):
-            known = self._plan.model.frozen if self._sent_frozen else ()
+            model = self._plan.model
+            known = model.frozen if self._sent_frozen else model.base
             names, self._sent_frozen = [name for name in state if name not in known], True
-            copies = (state[name].copy() for name in names)
+            copies = (to_host(state[n] if n in model.frozen else state[n].copy()) for n in names)
             Channel(self._transport, COORDINATOR, BUFFERS).send(names, *copies)
 
     async def _save(self) -> None:

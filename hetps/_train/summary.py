@@ -48,6 +48,7 @@ def summarise(plan: ExecutionPlan, outcome: Outcome) -> dict[str, Any]:
         "predicted_samples_per_second": job.plan.samples_per_second,
         "test_loss": score and score.loss,
         "test_accuracy": score and score.accuracy,
+        "test_metrics": (score and score.metrics) or None,
         "seconds_to_target": outcome.seconds_to_target,
         "checkpoint": outcome.checkpoint,
         "resumed_from": after and after.step,
@@ -73,7 +74,9 @@ def explain_divergence(folder: Path, plan: ExecutionPlan, outcome: Outcome, data
         rows = plan.attempt.sampler.rows(loss.worker, loss.minibatch)
         if sample := bad_sample(data, rows, loss.minibatch):
             what += f". Look at its data first ({sample})"
-    remedies = f"Lower optimizer.lr (now {plan.job.optimizer.lr:g}) or add warmup_steps"
+    remedies = "Lower the learning rate, or add a warm-up"
+    if not plan.job.optimizer.torch:
+        remedies = f"Lower optimizer.lr (now {plan.job.optimizer.lr:g}) or add warmup_steps"
     if plan.rule.global_threshold != 0:
         remedies += "; stale updates also overshoot, so lower the momentum, D or Nm"
     kept = "No weights were saved"

@@ -1,6 +1,7 @@
 """The process group: what `auto` chooses, and that training goes through it."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from hetps._comm.group import ProcessGroup
 from hetps._comm.subgroups import plain_groups
 from hetps._comm.transport.simulated import Network, Simulation
 from hetps._comm.tuning import Band
+from hetps._core.ranges import split_evenly
 from hetps._sync import record
 
 import reference
@@ -68,7 +70,9 @@ def test_groups_with_ranks_in_common_run_at_once_in_any_order():
             flat[own[0]] /= 2
 
         await transport.loop.gather(
-            group.reduce_step_gather([values[key]], lambda own, key=key: halve(values[key], own))
+            group.reduce_step_gather(
+                [values[key]], [split_evenly(50_000, group.size)], partial(halve, values[key])
+            )
             for key, group in groups
         )
         for key, flat in values.items():

@@ -1,6 +1,7 @@
 """Job files: defaults, settings, and one clear message for each mistake."""
 
 import os
+import re
 
 import numpy as np
 import pytest
@@ -185,7 +186,9 @@ def test_a_dry_run_prints_ranks_roles_and_cuts(tmp_path, capsys):
     assert main(["train", str(job), "--dry-run", "--out", str(tmp_path / "out")]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "local staleness at most 2, global staleness at most 4" in lines
-    assert "3 worker 1 stage 0 cpu 4 [1] 42 0-0: Linear(5, 7)" in lines
+    assert re.search(
+        r"3 worker 1 stage 0 cpu 4 \[1\] 42 [\d.]+ \w*B 0-0: Linear\(5, 7\)", str(lines)
+    )
     assert lines[-3:-1] == ["5 server 0 cpu 56", "6 server 1 cpu 55"]
     assert "2 copies" in lines[-1]
     assert not (tmp_path / "out").exists()

@@ -383,7 +383,7 @@ REFUSED = {
     "growing buffer": (lambda: around(awkward.Growing()), r"shape or dtype of the buffer 1\.cache"),
     "sparse buffer": (sparse_buffer, r"1\.edges is sparse"),
     "stray parameter": (stray, "not among the model's own"),
-    "traced draw": (lambda: awkward.Whole(around(awkward.Flipping(WIDTH, WIDTH))), "Python's or"),
+    "traced draw": (lambda: awkward.Whole(awkward.Flipping(WIDTH, CLASSES)), "Python's or"),
     "shared buffer": (shared_counter, r"buffer 1\.heat another value"),
 }
 

@@ -13,6 +13,7 @@ from hetps._data.dataset import DataSplit
 from hetps._report.page import render
 from hetps._sync.replica import Replica
 from hetps._train import job_file
+from hetps._train.checkpoint.state_dict import LocalStateDict
 
 import reference
 from support import START, X, Y, assert_close, crash, scratch, simulated, worker
@@ -187,9 +188,10 @@ def test_the_audit_notices_a_checkpoint_that_lost_something(tmp_path, monkeypatc
     assert "global staleness" in simulated(tmp_path, resume=True, **tables).failures()
 
     monkeypatch.undo()
-    monkeypatch.setattr("hetps._train.checkpoint.train_state.OPTIMIZER", "mislaid ")
     shutil.rmtree(tmp_path / "run")
-    crash(simulated(tmp_path, **tables), 1)
+    with monkeypatch.context() as faulty:  # The replay uses it too.
+        faulty.setattr(LocalStateDict, "add_optimizer", lambda *given: None)
+        crash(simulated(tmp_path, **tables), 1)
     assert [*simulated(tmp_path, resume=True, **tables).failures()] == ["replay"]
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from hetps._core.devices import mapped
 from hetps._core.devices.arrays import as_bytes
 from hetps._core.devices.cuda import Gpu
 from hetps._core.devices.host import Array, Device
@@ -27,6 +28,7 @@ AHEAD = 2
 Fetch = Callable[[], Callable[[], Array]]
 """Starts bringing an array back, and returns a function that waits for the array."""
 
+_SHORTEST_FILE = 64 << 10
 _PROBES, _PROBE_BYTES = 32, 256 << 10  # Small, since memory is short.
 
 
@@ -146,17 +148,22 @@ def store_for(device: Device, folder: str | None) -> OffloadStore:
 
 
 class FileBackedDevice(Device):
-    """A host device whose leases are memory-mapped files, so the system can page them out."""
+    """A host device whose leases are memory-mapped files, so the system can page them out.
+
+    They start as zeros.
+    """
 
     def __init__(self, folder: str | None) -> None:
         super().__init__()
         self._folder = folder or default_folder()
 
     def lease(self, size: int, dtype: DTypeLike) -> Array:
+        if size * np.dtype(dtype).itemsize < _SHORTEST_FILE:
+            return np.zeros(size, dtype)
         with _on_disk(self._folder), tempfile.TemporaryFile(dir=self._folder) as file:
             # Reserved now, or a full disk would be a SIGBUS later.
-            os.posix_fallocate(file.fileno(), 0, max(1, size * np.dtype(dtype).itemsize))
-            return np.asarray(np.memmap(file, dtype, "r+", shape=size))
+            os.posix_fallocate(file.fileno(), 0, nbytes := size * np.dtype(dtype).itemsize)
+            return mapped.map_file(file.fileno(), nbytes).view(dtype)
 
 
 def default_folder() -> str:

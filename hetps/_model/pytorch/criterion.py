@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch.nn import functional
@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hetps._core.errors import InputError
+from hetps._data.structure import FLAT, Structure
 from hetps._formats import references
 from hetps._model.loss import IGNORED
 
@@ -29,47 +30,93 @@ class LossTerm(NamedTuple):
     counted: float
 
 
+Counting = Literal["samples", "labels", "later labels"]
+"""What a model's own loss is the mean over. A causal model never predicts its first label."""
+
+
+class Calibration(NamedTuple):
+    """What trial passes have shown of a loss."""
+
+    unit: float = 1.0
+    """The count of a typical sample."""
+    can_cut: bool = False
+    """Whether every tensor of the output has a row for each sample."""
+    counting: Counting = "samples"
+
+
 class Criterion:
-    """Calls `model.loss`, or the default loss, and works out what it averages over.
+    """Calls `model.loss`, the model's own or the default loss, and finds what it averages over.
 
     A (sum, count) pair gives the count itself. For the result of one of PyTorch's loss functions,
     the count follows from the call's arguments. Any other scalar is taken for a mean over the
     samples, and that assumption is tested as training goes on.
     """
 
-    def __init__(self, reference: str | None) -> None:
-        self._function = references.load(reference, "model.loss") if reference else None
-        self._unit, self._largest, self._can_cut = 1.0, 0.0, False
+    def __init__(self, reference: str | None, structure: Structure = FLAT) -> None:
+        function = references.load(reference, "model.loss") if reference else None
+        self._module = function if isinstance(function, torch.nn.Module) else None
+        self._function, self.is_own = function, structure.is_one_dict and not function
+        if structure.has_nested_targets:
+            if not function:
+                raise InputError(
+                    "the targets are nested; name a loss that takes them in model.loss."
+                )
+            self._function = lambda pair, _: function(*pair)
+        self.calibration, self._largest = Calibration(), 0.0
         self._knows_count: bool | None = None
         """Whether the first result came with a count."""
 
     @property
     def is_default(self) -> bool:
-        return self._function is None
+        return not (self._function or self.is_own)
 
     def calibrate(self, outputs: Sequence[Any], targets: Sequence[torch.Tensor]) -> None:
         """Learns the loss's typical count from the outputs for batches of different sizes."""
-        self._can_cut = all(
+        can_cut = all(
             tensor.ndim == 0 or len(tensor) == len(own)
             for output, own in zip(outputs, targets, strict=True)
             for tensor in tensors_in(output)
         )
+        self.calibration = self.calibration._replace(can_cut=can_cut)
+        if not self.is_default:
+            self._take_unit(self(outputs[0], targets[0], divisor=1).counted, len(targets[0]))
+
+    def _take_unit(self, count: float, rows: int) -> None:
         # Counted in typical samples, a round of sequences of one length needs no rescaling.
-        rows = len(targets[0])
-        count = self(outputs[0], targets[0], divisor=1).counted
-        self._unit = count / rows if count and not self.is_default else 1.0
+        self.calibration = self.calibration._replace(unit=count * self._unit / rows or 1.0)
+
+    @property
+    def _unit(self) -> float:
+        return self.calibration.unit
+
+    def learn_count(self, forward: Callable[[], object], labels: torch.Tensor) -> None:
+        """Finds out what the model's own loss counts, from a pass on these `labels`."""
+        with _LossCalls() as calls:
+            forward()
+        denominators = [call.denominator() for call in calls.made]
+        for counting in get_args(Counting):
+            if _counted(counting, labels) in denominators:
+                self.calibration = self.calibration._replace(counting=counting)
+                return
+
+    def take_typical(self, labels: torch.Tensor) -> None:
+        """Sets the typical count of the model's own loss by these `labels`."""
+        self._take_unit(_counted(self.calibration.counting, labels) / self._unit, len(labels))
 
     def __call__(
         self, output: Any, targets: torch.Tensor, divisor: float, ignores: bool = True
     ) -> LossTerm:
         """`divisor` is the number of samples that the loss is taken over, these among them."""
         rows = len(targets)
+        if self.is_own:
+            count = _counted(self.calibration.counting, targets) / self._unit
+            return LossTerm(_own_loss(output), count, count)
         if not self._function:
             mean = functional.cross_entropy(scores_of(output), targets.long())
-            count = int((targets != IGNORED).sum()) if ignores else rows
-            return LossTerm(mean, count, count)
-        if isinstance(self._function, torch.nn.Module):  # It may hold the classes' weights.
-            self._function.to(targets.device)
+            labelled = int((targets != IGNORED).sum()) if ignores else rows
+            return LossTerm(mean, labelled, labelled)
+        if self._module:  # It may hold the classes' weights.
+            self._module.to(targets.device)
         with _LossCalls() as calls:
             value = self._function(output, targets)
         is_pair, is_part = isinstance(value, tuple | list) and len(value) == 2, rows + 0.5 < divisor
@@ -94,7 +141,7 @@ class Criterion:
     @torch.no_grad()
     def _check_mean(self, output: Any, targets: torch.Tensor, mean: float) -> None:
         """Raises unless `mean` is the weighted mean of the first sample's loss and the rest's."""
-        if not self._can_cut or (rows := len(targets)) == 1 or not math.isfinite(mean):
+        if not self.calibration.can_cut or (rows := len(targets)) == 1 or not math.isfinite(mean):
             return
 
         def of(span: slice) -> float:
@@ -145,19 +192,35 @@ class _LossCalls(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._calls: list[_LossCall] = []
+        self.made: list[_LossCall] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, options = func(*args, **(kwargs or {})), kwargs or {}
         deprecated = (options.get("size_average"), options.get("reduce")) != (None, None)
         if "reduction" in options and func.__module__ == functional.__name__ and not deprecated:
-            self._calls.append(_LossCall(func, args, options, result, result._version))
+            self.made.append(_LossCall(func, args, options, result, result._version))
         return result
 
     def that_gave(self, value: torch.Tensor) -> _LossCall | None:
         """The call that returned `value`, unless `value` has since been changed in place."""
-        same = (call for call in self._calls if call.result is value)
+        same = (call for call in self.made if call.result is value)
         return next((call for call in same if call.version == value._version), None)
+
+
+def _counted(counting: Counting, labels: torch.Tensor) -> int:
+    if counting == "samples":
+        return len(labels)
+    return int(((labels if counting == "labels" else labels[..., 1:]) != IGNORED).sum())
+
+
+def _own_loss(output: Any) -> torch.Tensor:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if not isinstance(loss, torch.Tensor) or loss.ndim:
+        raise InputError(
+            "each batch is one dict, so the model's output must have a scalar `loss`, and it has "
+            'none. Add "labels" to the batch, or name a function in model.loss.'
+        )
+    return loss
 
 
 def _scalar(value: Any) -> torch.Tensor:
@@ -189,5 +252,5 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 def scores_of(output: Any) -> Any:
     """The class scores in a model's output: its logits, its first item, or the output itself."""
     if isinstance(output, Mapping):
-        return output.get("logits", next(iter(output.values()), None))
+        return output.get("logits", next((v for k, v in output.items() if k != "loss"), None))
     return output[0] if isinstance(output, tuple | list) and output else output

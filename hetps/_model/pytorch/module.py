@@ -4,22 +4,28 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from hetps._core.devices import Array, as_tensor
+from hetps._core.devices import HOST, Array, Device, as_tensor, mapped
 from hetps._core.errors import InputError
 from hetps._core.seeding import seed_everything
+from hetps._data.structure import FLAT, Structure
 from hetps._formats import references
 from hetps._formats.job import ModelConfig
+from hetps._model.pytorch import pretrained
 
 
-def build(settings: ModelConfig, seed: int, example: Sequence[Array]) -> nn.Module:
-    """Builds the module on the CPU, in training mode and with real floats in the job's dtype."""
+def build(
+    settings: ModelConfig, seed: int, example: Sequence[Array], structure: Structure
+) -> nn.Module:
+    """Builds the module on the CPU, in training mode. Its parameters are not yet `cast`."""
     reference = settings.torch or ""
-    function: Callable[[], Any] = references.load(reference, "model.torch")
+    function: Callable[[], Any] = partial(pretrained.load, settings)
+    function = references.load(reference, "model.torch") if reference else function
     seed_everything(seed)
     torch.manual_seed(seed % 2**64)
     if not isinstance(module := function(), nn.Module):
@@ -30,14 +36,52 @@ def build(settings: ModelConfig, seed: int, example: Sequence[Array]) -> nn.Modu
             f"{type(module).__name__}; it must return a torch.nn.Module."
         )
     _refuse_gradient_hooks(module)
-    module = module.cpu().double() if settings.wide == "float64" else module.cpu().float()
+    dtype, module = getattr(torch, settings.wide), module.cpu()
     if not module.training:  # As `from_pretrained` leaves it. Otherwise the modes are meant.
         module.train()
     if any(map(nn.parameter.is_lazy, tensors_of(module).values())):
+        cast(module, dtype, HOST)
         with evaluating(module), taking(example, "the training data"):
-            call(module, example)
-    dense_tensors_of(module)
-    return module
+            call(module, example, structure)
+    if weight_bytes(module, dtype) > mapped.LARGE_BYTES:
+        _watch_files(module)
+    buffers = {*map(id, module.buffers())}
+    return _converted(module, dtype, lambda each: each.to(dtype) if id(each) in buffers else each)
+
+
+def weight_bytes(module: nn.Module, dtype: torch.dtype) -> int:
+    return sum(tensor.numel() for tensor in dense_tensors_of(module)) * dtype.itemsize
+
+
+def _watch_files(module: nn.Module) -> None:
+    """Of the files that `from_pretrained` has left the parameters in."""
+    storages = {each.data_ptr(): each.untyped_storage() for each in module.parameters()}
+    for start, span in mapped.unchanged_files(storages).items():
+        end = min(span.stop, start + storages[start].nbytes()) // mapped.PAGE * mapped.PAGE
+        first = -(-start // mapped.PAGE) * mapped.PAGE  # A buffer beside it may be written to.
+        if first < end:
+            mapped.watch(first, end - first, storages[start])
+
+
+def cast(module: nn.Module, dtype: torch.dtype, device: Device) -> None:
+    """Converts the real floats to `dtype`, as `module.to` does, in the memory of `device`."""
+
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        if device is HOST:
+            return tensor.to(dtype)
+        room = device.lease(tensor.numel(), str(dtype).removeprefix("torch."))
+        return as_tensor(room).view(tensor.shape).copy_(tensor)  # type: ignore[no-any-return]
+
+    _converted(module, dtype, convert)
+
+
+def _converted(
+    module: nn.Module, dtype: torch.dtype, convert: Callable[[torch.Tensor], torch.Tensor]
+) -> nn.Module:
+    def apply(tensor: torch.Tensor) -> torch.Tensor:
+        return convert(tensor) if tensor.is_floating_point() and tensor.dtype != dtype else tensor
+
+    return module._apply(apply)  # type: ignore[no-untyped-call, no-any-return]
 
 
 def copied(module: nn.Module) -> nn.Module:
@@ -95,10 +139,18 @@ def is_sequential(module: nn.Module) -> bool:
     return type(module).forward is nn.Sequential.forward
 
 
-def call(module: nn.Module, inputs: Sequence[Array]) -> Any:
+def call(module: nn.Module, inputs: Sequence[Array], structure: Structure = FLAT) -> Any:
     """Calls the module on copies of `inputs`, since a layer may work in place."""
-    tensors = tuple(as_tensor(array).clone() for array in inputs)
-    return module(tensors) if is_sequential(module) and len(tensors) > 1 else module(*tensors)
+    return invoke(module, [as_tensor(array).clone() for array in inputs], structure)
+
+
+def invoke(module: nn.Module, leaves: Sequence[torch.Tensor], structure: Structure) -> Any:
+    """The module's output. If the batch has nested targets, a pair of that and them."""
+    arguments, keywords, targets = structure.rebuilt(leaves)
+    if is_sequential(module) and (keywords or len(arguments) > 1):
+        arguments, keywords = (keywords or arguments,), {}
+    output = module(*arguments, **keywords)
+    return output if targets is None else (output, targets)
 
 
 @contextmanager
@@ -116,11 +168,12 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def taking(inputs: Sequence[Array], source: str) -> Iterator[None]:
+def taking(inputs: Sequence[Array], source: str, *also: type[Exception]) -> Iterator[None]:
     """Reports a failure of the forward pass as an `InputError` about the samples from `source`."""
+    errors: tuple[type[Exception], ...] = (RuntimeError, IndexError, *also)
     try:
         yield
-    except (RuntimeError, IndexError) as error:
+    except errors as error:
         shapes = ", ".join(f"{array.dtype} {array.shape[1:]}" for array in inputs)
         raise InputError(
             f"the model cannot take {source}, with samples of {shapes}. {references.explain(error)}"

@@ -4,7 +4,8 @@ It runs on real samples before the module is traced or cut, and leaves the buffe
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +16,12 @@ from torch.utils._pytree import tree_map_only
 
 from hetps._core.devices import Array
 from hetps._core.errors import InputError
+from hetps._data.structure import LABELS, Structure
 from hetps._model.interface import BufferUpdate
+from hetps._model.pytorch.calls import Call, merged, record
 from hetps._model.pytorch.criterion import Criterion, scores_of, tensors_in
-from hetps._model.pytorch.module import call, graph_of, taking, tensors_of
+from hetps._model.pytorch.module import call, evaluating, graph_of, invoke, taking, tensors_of
+from hetps._model.pytorch.units import input_name
 
 
 class Behaviour(NamedTuple):
@@ -41,14 +45,22 @@ class _Pass(NamedTuple):
 
 
 def probe(
-    module: nn.Module, criterion: Criterion, inputs: Sequence[Array], targets: Array
+    module: nn.Module,
+    criterion: Criterion,
+    inputs: Sequence[Array],
+    targets: Array,
+    structure: Structure,
 ) -> Behaviour:
     """Runs the module on three samples. Raises `InputError` for what stages could not repeat."""
 
     def run(*rows: int) -> _Pass:
-        return _forward(module, criterion, [x[[*rows]] for x in inputs], targets[[*rows]])
+        return _forward(
+            module, criterion, [x[[*rows]] for x in inputs], targets[[*rows]], structure
+        )
 
     generators = _generator_states()
+    if criterion.is_own:
+        _learn_count(module, criterion, inputs, structure)
     # Other samples and another number of them, to tell what depends on either.
     many, fewest = run(1, 2, 1), 1
     try:
@@ -71,22 +83,72 @@ def probe(
     return Behaviour(updates, mixing, fewest, _generator_states() != generators)
 
 
+def _learn_count(
+    module: nn.Module, criterion: Criterion, inputs: Sequence[Array], structure: Structure
+) -> None:
+    leaves = [torch.tensor(array) for array in inputs]
+    if (labels := structure.keyword(LABELS, leaves)) is not None:
+        if labels.ndim > 1 and not labels.is_floating_point():
+            labels[..., :2].clamp_(min=0)  # So that each way of counting gives another number.
+        with evaluating(module), taking(inputs, "the training data", *_of(structure)):
+            criterion.learn_count(lambda: invoke(module, leaves, structure), labels)
+
+
+def calls_of(module: nn.Module, inputs: Sequence[Array], structure: Structure) -> list[Call]:
+    """The calls of its blocks in eval mode, where layer drop leaves none out, and in training."""
+
+    def one_pass() -> list[Call]:
+        named = {input_name(number): torch.tensor(each) for number, each in enumerate(inputs)}
+        return record(module, named, lambda: invoke(module, [*named.values()], structure))
+
+    with evaluating(module):
+        first = one_pass()
+    with _restoring_buffers(module):
+        return merged(first, one_pass())
+
+
+@contextmanager
+def _restoring_buffers(module: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
+    """Yields a copy of each buffer, by name, and puts those back at the end."""
+    buffers = dict(module.named_buffers())
+    slots = [(layer._buffers, dict(layer._buffers)) for layer in module.modules()]
+    values = {name: each.clone() for name, each in buffers.items()}
+    try:
+        yield values
+    finally:
+        for held, originals in slots:
+            held.update(originals)
+        for name, value in values.items():
+            buffers[name].data = value
+
+
+def _of(structure: Structure) -> tuple[type[Exception], ...]:
+    """What a model raises for keywords that it does not take, or misses."""
+    return (TypeError, ValueError) if structure.spec else ()
+
+
 def label(path: str, layer: nn.Module) -> str:
     return f"layer {path} ({type(layer).__name__})" if path else type(layer).__name__
 
 
 def _forward(
-    module: nn.Module, criterion: Criterion, inputs: Sequence[Array], targets: Array
+    module: nn.Module,
+    criterion: Criterion,
+    inputs: Sequence[Array],
+    targets: Array,
+    structure: Structure,
 ) -> _Pass:
     """Runs one trial pass, notes the buffers that it changed, and restores them."""
     before = tensors_of(module)
     marks = {name: (each.data_ptr(), each._version) for name, each in before.items()}
-    slots = [(layer._buffers, dict(layer._buffers)) for layer in module.modules()]
-    values = {name: each.clone() for name, each in module.named_buffers()}
-    try:
+    with _restoring_buffers(module) as values:
         torch.manual_seed(0)
-        with torch.enable_grad(), taking(inputs, "the training data"), _Writes() as writes:
-            output = call(module, inputs)
+        with (
+            torch.enable_grad(),
+            taking(inputs, "the training data", *_of(structure)),
+            _Writes() as writes,
+        ):
+            output = call(module, inputs, structure)
         after = tensors_of(module)
         changed = {
             name: now.detach().clone()
@@ -96,11 +158,6 @@ def _forward(
             or now.untyped_storage().data_ptr() in writes.storages
             or (name in values and not _equal(now, values[name]))
         }
-    finally:
-        for held, originals in slots:
-            held.update(originals)
-        for name, value in values.items():
-            before[name].data = value
     for name in (name for name in changed if name not in values):
         raise InputError(
             f"model.torch: the forward pass changes the parameter {name}, but only the optimizer's "

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hetps._core.devices import HOST, Array, view
+from hetps._core.devices import HOST, Array, Device, as_tensor, view
 from hetps._core.errors import HetpsError, InputError
 from hetps._core.seeding import seed_everything
 from hetps._formats.references import explain
@@ -44,13 +44,22 @@ class Reference:
     """A second instance of the user's module, which hetps has neither traced nor cut."""
 
     def __init__(
-        self, module: nn.Module, criterion: Criterion, model: Model, samples: CheckSamples
+        self,
+        module: nn.Module,
+        criterion: Criterion,
+        model: Model,
+        samples: CheckSamples,
+        room: Device,
     ) -> None:
         self._module, self._criterion, self._model = module, criterion, model
-        self._samples = samples
+        self._samples, self._room = samples, room
         self._tolerance = _TOLERANCE[model.dtype.name]
         self._attributes: list[str] = []
         """The plain attributes that the last forward pass changed."""
+        self._spared_gradients: set[torch.Tensor] = set()
+        for parameter in module.parameters() if room is not HOST else ():
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(self._spare_gradient)  # type: ignore[no-untyped-call]
 
     def compare(self, start: dict[str, Array], cuts: Sequence[Stage]) -> list[str]:
         """Raises if `cuts` differ from the module. Returns the layers that mix samples."""
@@ -59,11 +68,22 @@ class Reference:
         if self._attributes or not all(each.any() for each in plain.gradients.values()):
             for name, gradient in plain.gradients.items():
                 rate = _STEP / (np.abs(gradient).max(initial=0) or 1)
-                start[name] = start[name] - rate * gradient
+                start[name] = self._spared(start[name] - rate * gradient)
             start |= {name: plain.buffers[name] for name in plain.buffers.keys() & start.keys()}
             del plain
             mixing += self._compare(start, cuts)[0]
         return mixing
+
+    def _spared(self, values: Array) -> Array:
+        if self._room is HOST:
+            return values
+        (copy := self._room.lease(values.size, values.dtype).reshape(values.shape))[...] = values
+        return copy
+
+    def _spare_gradient(self, parameter: torch.Tensor) -> None:
+        if parameter.grad is not None and parameter not in self._spared_gradients:
+            parameter.grad = as_tensor(self._spared(view(parameter.grad.to_dense())))
+            self._spared_gradients.add(parameter)
 
     @property
     def counters(self) -> list[str]:
@@ -116,11 +136,12 @@ class Reference:
         once = [n for n, update in self._model.buffer_updates.items() if update == "per minibatch"]
         before, total, count = _attributes(self._module), 0.0, 0.0
         self._module.zero_grad()
+        self._spared_gradients.clear()
         self._load(start)
         for piece in pieces:
             self._load({name: start[name] for name in once})
             with _deterministic(), torch.enable_grad():
-                output = call(self._module, [array[piece] for array in inputs])
+                output = call(self._module, [each[piece] for each in inputs], self._model.structure)
                 term = self._criterion(output, torch.tensor(targets[piece]), len(targets))
                 if term.value.requires_grad:
                     (term.value * term.factor).backward()  # type: ignore[no-untyped-call]
@@ -148,10 +169,10 @@ class Reference:
         model, (inputs, targets, pieces) = self._model, self._samples
         state = {p.name: start[p.name].copy() for p in model.state if p.name not in model.frozen}
         blocks: list[Block] = make_blocks(model.parameters)
-        sums, total = GradientAccumulator(type(HOST)()), 0.0
+        sums, total = GradientAccumulator(Device() if self._room is HOST else self._room), 0.0
         for number, piece in enumerate(pieces):
             given = Activations(tuple(x[piece] for x in inputs))
-            context = PassContext((), microbatch=number)
+            context = PassContext((), microbatch=number, microbatches=len(pieces))
             with _deterministic(), _as_stages(), sums.adding(blocks) as emit:
                 outputs, saved = stage.forward({**start, **state}, given, context)
                 loss = model.loss(outputs, targets[piece], len(targets))
@@ -216,7 +237,8 @@ class Reference:
             for path, layer in self._module.named_modules():
                 if not isinstance(layer, torch.jit.ScriptModule):
                     hooks.enter_context(layer.register_forward_hook(recorder(label(path, layer))))
-            call(self._module, [array[piece] for array in self._samples.inputs])
+            inputs = [array[piece] for array in self._samples.inputs]
+            call(self._module, inputs, self._model.structure)
         return outputs
 
 

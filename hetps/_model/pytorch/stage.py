@@ -2,11 +2,12 @@
 
 import json
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from hetps._core.devices import Array, as_tensor, view
 from hetps._core.errors import HetpsError, InputError
 from hetps._core.seeding import seed_everything
+from hetps._model.gradients import deposit
 from hetps._model.interface import (
     Activations,
     Emit,
@@ -25,7 +27,7 @@ from hetps._model.interface import (
     is_absent,
 )
 from hetps._model.pytorch.module import graph_of
-from hetps._model.pytorch.units import DEVICE, Named, Slot, Unit, input_name
+from hetps._model.pytorch.units import DEVICE, Named, Progress, Run, Slot, Unit, input_name
 
 Tensors = list[torch.Tensor]
 
@@ -80,6 +82,16 @@ def unpack(values: Activations, weights: Iterable[str] = ()) -> tuple[Named, Ten
     return {name: build(each, name not in weights) for name, each in outlines.items()}, leaves
 
 
+def tied_places(outline: str, weights: Container[str]) -> list[tuple[int, int]]:
+    """The index of each of `weights` among a cut's arrays, and among those that need gradients."""
+    places, arrays, grads = [], 0, 0
+    for name, form in json.loads(outline)["dict"].items() if outline else ():
+        needs = re.findall(r'{"tensor": (true|false)}', json.dumps(form))
+        places += [(arrays, grads)] * (name in weights and needs == ["true"])
+        arrays, grads = arrays + len(needs), grads + needs.count("true")
+    return places
+
+
 def gradients_of(
     outputs: Tensors, grads: Gradients, leaves: Tensors, only: bool = False
 ) -> Gradients:
@@ -117,6 +129,25 @@ def bound(slots: Sequence[Slot], values: Named) -> Iterator[None]:
             held[key] = original
 
 
+class Traits(NamedTuple):
+    """What all stages of one model have in common."""
+
+    run: Run
+    every_weight: Iterable[str]
+    changing: Container[str]
+    """The buffers that a pass changes."""
+    seeds_everything: bool
+    """Whether to seed Python's and NumPy's generators too, for each unit."""
+    half_dtype: torch.dtype | None
+    autocast: torch.dtype | None
+    is_large: bool
+    """Whether each gradient must go to its buffer at once, so that they are not held twice."""
+
+
+def autocasting(device: torch.device, dtype: torch.dtype | None) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, dtype) if dtype else nullcontext()
+
+
 class TorchStage:
     """A stage of units, whose backward pass is autograd's."""
 
@@ -125,22 +156,16 @@ class TorchStage:
         units: dict[int, Unit],
         trained: list[str],
         state: list[str],
-        changing: Container[str],
         leaving: list[str],
-        every_weight: Iterable[str],
         split: bool,
-        half_dtype: torch.dtype | None,
-        seeds_everything: bool,
+        traits: Traits,
     ) -> None:
         """`trained` and `state` name the weights that these units own.
 
-        `changing` names the buffers that a pass changes, `leaving` the values that later stages
-        read, and `every_weight` all of the model's weights. `split` defers the parameters'
-        gradients, and `seeds_everything` also seeds Python's and NumPy's generators for each unit.
+        `leaving` names the values that later stages read. `split` defers the parameters' gradients.
         """
-        self._changing, self._seeds_everything = changing, seeds_everything
         self._units, self._trained, self._state, self._leaving = units, trained, state, leaving
-        self._every_weight, self._split, self._half_dtype = every_weight, split, half_dtype
+        self._traits, self._split, every_weight = traits, split, traits.every_weight
         self._slots = [slot for unit in units.values() for slot in unit.slots]
         last_use = {name: n for n, unit in units.items() for name in (*unit.reads, *unit.writes)}
         needed = {*leaving, *every_weight}
@@ -153,33 +178,38 @@ class TorchStage:
     def forward(
         self, weights: Weights, inputs: Activations, context: PassContext
     ) -> tuple[Activations, Any]:
-        with torch.enable_grad(), _saving_through(context.keep):
-            values, sources = unpack(inputs, self._every_weight)
+        with torch.set_grad_enabled(context.stream is not None), _saving_through(context.keep):
+            values, sources = unpack(inputs, self._traits.every_weight)
             parameters = [as_tensor(weights[name]).requires_grad_() for name in self._trained]
             values |= zip(self._trained, parameters, strict=True)
             state = {name: as_tensor(weights[name]) for name in self._state}
             # Autograd may keep a buffer that the layer then replaces, so that one is a copy.
             values |= {
-                n: v.clone() if n in self._changing else v.detach() for n, v in state.items()
+                n: v.clone() if n in self._traits.changing else v.detach() for n, v in state.items()
             }
             device = as_tensor(inputs.arrays[0]).device if inputs.arrays else torch.device("cpu")
-            values[DEVICE], random = device, _generator(device)
-            with bound(self._slots, values):
-                for index, unit in self._units.items():
-                    if context.stream:
-                        seed = hash((*context.stream, index))
-                        if self._seeds_everything:
-                            seed_everything(seed)
-                        random.manual_seed(seed)
-                    unit.run(values)
-                    if self._half_dtype:
-                        self._round(unit, values, self._half_dtype)
-                    for name in self._spent[index]:
-                        del values[name]
-                    context.poll()
+            values[DEVICE] = device
+            seed = partial(self._seed, _generator(device), context)
+            with bound(self._slots, values), autocasting(device, self._traits.autocast):
+                finish = partial(self._finish, values, context)
+                self._traits.run(self._units, values, Progress(seed, finish))
                 tensors = self._store({name: values[name] for name in state}, state)
             outputs, results = pack({name: values[name] for name in self._leaving}, self._place)
         return outputs, (sources, parameters, results, tensors, state)
+
+    def _seed(self, generator: torch.Generator, context: PassContext, index: int) -> None:
+        if context.stream:
+            seed = hash((*context.stream, index))
+            if self._traits.seeds_everything:
+                seed_everything(seed)
+            generator.manual_seed(seed)
+
+    def _finish(self, values: Named, context: PassContext, index: int) -> None:
+        if self._traits.half_dtype:
+            self._round(self._units[index], values, self._traits.half_dtype)
+        for name in self._spent[index]:
+            values.pop(name, None)
+        context.poll()
 
     def _store(self, tensors: Named, state: Named) -> Named:
         """Copies the buffers to `state`. Returns the tensors that the layers now hold."""
@@ -193,9 +223,9 @@ class TorchStage:
 
         It works in place, so that a layer that has saved its output still shares it with the next.
         """
-        weights = (values[name] for name in unit.reads if name in self._every_weight)
+        weights = (values[name] for name in unit.reads if name in self._traits.every_weight)
         theirs = {weight.untyped_storage().data_ptr() for weight in weights}
-        for tensor in tree_leaves([values[name] for name in unit.writes]):
+        for tensor in tree_leaves([values.get(name) for name in unit.writes]):
             computed = isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None
             if computed and tensor.dtype == torch.float32 and all(tensor.stride()):
                 if tensor.untyped_storage().data_ptr() not in theirs:
@@ -207,7 +237,7 @@ class TorchStage:
         # A function written in Python may run a backward pass of its own. That cannot be split,
         # and may add to a gradient that seemed complete.
         nests = (isinstance(node, BackwardCFunction) for node in graph_of(results))
-        is_plain = (self._split or context.overlaps) and not any(nests)
+        is_plain = (self._split or context.overlaps or self._traits.is_large) and not any(nests)
         if not (split := is_plain and self._split) and is_plain:
             for name, parameter in zip(self._trained, parameters, strict=True):
                 parameter.register_post_accumulate_grad_hook(partial(_emit_gradient, emit, name))
@@ -225,7 +255,7 @@ class TorchStage:
             ours = differentiate(parameters) if split else found[len(sources) :]
             for name, gradient in zip(self._trained, ours, strict=True):
                 if not is_absent(gradient):
-                    gradients[name][...] = gradient
+                    deposit(gradients, name, gradient)
 
         if parameters:
             emit(fill)
@@ -237,7 +267,7 @@ def _emit_gradient(emit: Emit, name: str, parameter: torch.Tensor) -> None:
 
     def fill(gradients: Weights) -> None:
         if gradient is not None:
-            gradients[name][...] = _array(gradient.to_dense())
+            deposit(gradients, name, _array(gradient.to_dense()))
 
     emit(fill)
 

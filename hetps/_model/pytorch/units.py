@@ -1,10 +1,10 @@
 """Cuts a module into units: a Sequential's children, or else the pieces of its traced graph."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.export.graph_signature import InputKind
@@ -23,7 +23,7 @@ Slot = tuple[str, dict[str, Any], str]
 """A tensor's name, and the dict and key under which a module looks for it."""
 
 
-def input_name(number: int) -> str:
+def input_name(number: int | str) -> str:
     return f"%input{number}"
 
 
@@ -35,10 +35,29 @@ class Unit:
     label: str
     reads: list[str]
     writes: list[str]
-    run: Callable[[Named], None]
+    run: Callable[[Named], None] | None
+    """None if the module's own forward pass runs it; see `by_calls`."""
     slots: list[Slot] = field(default_factory=list)
     module: torch.nn.Module | None = None
     """The submodule, if the unit is a child of a Sequential."""
+
+
+class Progress(NamedTuple):
+    """What a stage does around each of its units, by the unit's index."""
+
+    seed: Callable[[int], object]
+    finish: Callable[[int], object]
+
+
+Run = Callable[[Mapping[int, Unit], Named, Progress], None]
+
+
+def run_in_turn(units: Mapping[int, Unit], values: Named, progress: Progress) -> None:
+    for index, unit in units.items():
+        assert unit.run
+        progress.seed(index)
+        unit.run(values)
+        progress.finish(index)
 
 
 @dataclass
@@ -51,6 +70,7 @@ class PartitionedModule:
     slots: list[Slot]
     shape_output: Callable[[Any], Any] = lambda output: output
     """Restores the structure of the module's output, which tracing flattens."""
+    run: Run = run_in_turn
 
 
 def needs_tracing(module: torch.nn.Module) -> bool:
@@ -63,7 +83,7 @@ def disassemble(module: torch.nn.Module, example: Sequence[torch.Tensor]) -> Par
     """Cuts a module into units. `example` is the inputs to trace it with, if that is needed."""
     tensors = tensors_of(module)
     names = {id(tensor): name for name, tensor in tensors.items()}
-    parts = PartitionedModule([], tensors, _slots(module, names))
+    parts = PartitionedModule([], tensors, slots_of(module, names))
     if needs_tracing(module):
         _trace(parts, module, names, example)
     else:
@@ -71,7 +91,7 @@ def disassemble(module: torch.nn.Module, example: Sequence[torch.Tensor]) -> Par
     return parts
 
 
-def _slots(module: torch.nn.Module, names: dict[int, str]) -> list[Slot]:
+def slots_of(module: torch.nn.Module, names: dict[int, str]) -> list[Slot]:
     return [
         (names[id(tensor)], held, key)
         for part in module.modules()
@@ -126,7 +146,7 @@ def _children(module: torch.nn.Module, names: dict[int, str], inputs: int) -> It
     children = [(name, child) for name, child in module._modules.items() if child is not None]
     sources = [input_name(number) for number in range(inputs)]
     for number, (name, child) in enumerate(children, 1):
-        target, slots = OUTPUT if number == len(children) else f"%{number}", _slots(child, names)
+        target, slots = OUTPUT if number == len(children) else f"%{number}", slots_of(child, names)
         reads, run = sources + [slot[0] for slot in slots], partial(_call, child, sources, target)
         yield Unit(name, type(child).__name__, reads, [target], run, slots, child)
         sources = [target]

@@ -58,6 +58,7 @@ class Reducer:
         self._sync, self._group = sync, group
         self._order = sorted((each.block.index for each in blocks), reverse=True)
         self._steps = {each.block.index: each.make_step() for each in blocks}
+        self._spans = {each.block.index: [s.span for s in each.stepped] for each in blocks}
         first = self._order[0]
         peers = (rank for rank in sync.owners[first] if rank != sync.transport.rank)
         self._peers = [sync.channel(rank, ORDERS, first, list[GradientInfo]) for rank in peers]
@@ -72,7 +73,8 @@ class Reducer:
             self._ready[block] = gradient
         # Nothing is left to hide the last one behind.
         for index in self._order[self._begun : -1]:
-            if index not in self._ready or not self._group.start_reducing(self._ready[index]):
+            ready = self._ready.get(index)
+            if ready is None or not self._group.start_reducing(ready, self._spans[index]):
                 break
             self._begun += 1
 
@@ -98,7 +100,8 @@ class Reducer:
             )
             self._sync.log.trace("update", start, self._round)
 
-        algorithms = await self._group.reduce_step_gather([b.gradient for b in buckets], step)
+        gradients, spans = [b.gradient for b in buckets], [self._spans[n] for n in self._order]
+        algorithms = await self._group.reduce_step_gather(gradients, spans, step)
         self._round, self._begun, self._ready = self._round + 1, 0, {}
         for bucket, algorithm in zip(buckets, algorithms, strict=True):
             bucket.done.set(algorithm)

@@ -7,7 +7,13 @@ from hetps._comm.transport.base import Transport
 from hetps._comm.transport.loop import Future
 from hetps._core.devices import Array
 from hetps._core.errors import warn
-from hetps._train.checkpoint.state_dict import HOOK, OPTIMIZER, Counters, LocalStateDict
+from hetps._train.checkpoint.state_dict import (
+    HOOK,
+    OPTIMIZER,
+    TORCH_OPTIM,
+    Counters,
+    LocalStateDict,
+)
 from hetps._train.checkpoint.store import WEIGHTS, CheckpointManifest, CheckpointStore, worker_file
 from hetps._train.checkpoint.train_state import allocator
 from hetps._train.plan.execution import ExecutionPlan
@@ -68,7 +74,9 @@ class AsyncCheckpointer:
         plan, allocate = self._plan, allocator(self._spare)
         part = await LocalStateDict.receive(self._transport, rank, allocate)
         own.counters = own.counters.joined(part.counters)
-        own.state |= part.state
+        for name, values in part.state.items():
+            is_shared = plan.rule.combined and name.startswith(TORCH_OPTIM)
+            (shared if is_shared else own).state[name] = values
         for index, slots in part.blocks.items():
             block, span = plan.layout.blocks[index], plan.layout.stepped_by(rank, index)
             sharded = (HOOK, OPTIMIZER) if plan.rule.combined else (HOOK,)

@@ -5,7 +5,7 @@ part for one parameter is "optimizer mean/0.weight", however the model was cut, 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import NamedTuple, Self
@@ -25,6 +25,8 @@ from hetps._train.plan.execution import ExecutionPlan
 from hetps._train.plan.layout import RankLayout
 
 WEIGHTS, STATE, OPTIMIZER, PAST, HOOK = "weights", "state/", "optimizer ", "past ", "hook "
+TORCH_OPTIM = "torch.optim "
+"""Starts the names of a PyTorch optimizer's state, which may have any shape."""
 
 
 class Counters(NamedTuple):
@@ -57,7 +59,7 @@ class LocalStateDict:
     blocks: dict[int, dict[str, Array]] = field(default_factory=lambda: defaultdict(dict))
     """By block and slot. Of a slot that is sharded across ranks, a rank has only its segment."""
     state: dict[str, Array] = field(default_factory=dict)
-    """Buffers and frozen parameters, and the state of hooks that has not the weights' shape."""
+    """Buffers and frozen parameters, and the state of hooks and optimizers that is not flat."""
     counters: Counters = field(default_factory=Counters)
 
     def take(self, block: Block, prefix: str) -> dict[str, Array]:
@@ -76,6 +78,13 @@ class LocalStateDict:
     def add_past(self, block: int, past: Past) -> None:
         self.add(block, PAST, {"{} {} {}".format(*key): to_host(v) for key, v in past.items()})
 
+    def add_optimizer(
+        self, block: int, optimizer: Optimizer, copy: Callable[[Array], Array] = lambda each: each
+    ) -> None:
+        self.add(block, OPTIMIZER, {slot: copy(each) for slot, each in optimizer.state.items()})
+        for (key, name), values in optimizer.by_parameter().items():
+            self.state[f"{TORCH_OPTIM}{key}/{name}"] = copy(values)
+
     def optimizer(
         self, updates: UpdateRule, block: Block, device: Device, span: slice | None = None
     ) -> Optimizer:
@@ -84,6 +93,9 @@ class LocalStateDict:
         optimizer.skipped.update({n: skipped[n] for n in block.unsharded_names & skipped.keys()})
         optimizer.state = {n: device.put(each) for n, each in self.take(block, OPTIMIZER).items()}
         optimizer.steps = self.counters.steps
+        for stored in _of_torch_optim(self.state, block.whole_within(span)):
+            key, _, name = stored.removeprefix(TORCH_OPTIM).partition("/")
+            optimizer.inherited[key, name] = self.state.pop(stored)
         return optimizer
 
     def loss_scale(self, plan: ExecutionPlan, worker: int) -> LossScale:
@@ -158,11 +170,16 @@ class FullStateDict:
             slots = local_state.blocks[block.index]
             slots |= _slots(plan.layout, block, self.workers[stepper], OPTIMIZER)
             slots |= _slots(plan.layout, block, own, PAST) if plan.attempt.seamless else {}
+            local_state.state |= self._torch_optim(stepper, block.whole_within(None))
         for name in (part.name for part in state):
             if STATE + name in own or name in self.weights:
                 frozen = STATE + name not in own
                 local_state.state[name] = self.weights[name] if frozen else own[STATE + name]
         return local_state
+
+    def _torch_optim(self, worker: int, names: Container[str]) -> dict[str, Array]:
+        filed = self.workers[worker]
+        return {key.removeprefix(STATE): filed[key] for key in _of_torch_optim(filed, names)}
 
     def weights_of(self, layout: RankLayout, block: Block) -> Array:
         return layout.flattened(block, ((n, self.weights[n]) for n in block.unsharded_names))
@@ -197,7 +214,17 @@ class FullStateDict:
                 whole = local_state.take(block, OPTIMIZER)
                 own = {name: flat[span].copy() for name, flat in whole.items() if span}
                 local_state.add(block.index, OPTIMIZER, own)
+                stepped = block.whole_within(span) if span else {}
+                for key in _of_torch_optim(local_state.state, block.names - stepped.keys()):
+                    del local_state.state[key]
+                local_state.state |= self._torch_optim(0, stepped) if serves else {}
         return local_state
+
+
+def _of_torch_optim(keys: Iterable[str], names: Container[str]) -> list[str]:
+    """Those of `keys`, in a state dict or on the disk, that hold the state of these parameters."""
+    parts = ((key, key.removeprefix(STATE).partition("/")) for key in keys)
+    return [key for key, (slot, _, name) in parts if slot.startswith(TORCH_OPTIM) and name in names]
 
 
 def _shard_name(block: Block, span: slice) -> str:

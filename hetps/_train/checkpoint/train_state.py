@@ -14,7 +14,7 @@ from hetps._sync.context import COORDINATOR, SyncContext
 from hetps._sync.hooks import Hook
 from hetps._sync.replica import Replica
 from hetps._train.checkpoint import state_dict
-from hetps._train.checkpoint.state_dict import OPTIMIZER, WEIGHTS, Counters, LocalStateDict
+from hetps._train.checkpoint.state_dict import WEIGHTS, Counters, LocalStateDict
 from hetps._train.evaluation import on_device
 from hetps._train.plan.execution import ExecutionPlan
 from hetps._train.plan.layout import StageRole
@@ -73,7 +73,8 @@ class TrainState:
 
     def state(self, role: StageRole) -> dict[str, Array]:
         """The stage's buffers and frozen parameters."""
-        inherited, self._saved.state = self._saved.state, {}
+        saved = self._saved.state
+        inherited = {part.name: saved.pop(part.name) for part in role.state if part.name in saved}
         new = [part for part in role.state if part.name not in inherited]
         self._state = on_device(self._plan.starting_state(new) | inherited, self._sync.device)
         return self._state
@@ -86,17 +87,15 @@ class TrainState:
         """Sends all to the coordinator. It copies what training changes in place, and returns."""
         plan, allocate = self._plan, allocator(self._plan.spare_room())
 
-        def copies(arrays: dict[str, Array]) -> dict[str, Array]:
-            made = {name: allocate(values.shape, values.dtype) for name, values in arrays.items()}
-            for name, values in arrays.items():
-                made[name][...] = to_host(values)
+        def copy(values: Array) -> Array:
+            (made := allocate(values.shape, values.dtype))[...] = to_host(values)
             return made
 
-        changing = {n: v for n, v in self._state.items() if n not in plan.model.frozen}
+        changing = {n: copy(v) for n, v in self._state.items() if n not in plan.model.frozen}
         counters = Counters.of(self._optimizers.values(), self._scale)
-        local_state = LocalStateDict(state=copies(changing), counters=counters)
+        local_state = LocalStateDict(state=changing, counters=counters)
         for block, optimizer in self._optimizers.items():
-            local_state.add(block, OPTIMIZER, copies(optimizer.state))
+            local_state.add_optimizer(block, optimizer, copy)
         for block, hooks in self._hooks.items():
             local_state.blocks[block] |= state_dict.hook_slots(hooks)
         for replica in self._replicas:

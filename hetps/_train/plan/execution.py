@@ -88,8 +88,9 @@ class ExecutionPlan:
         return self.costs.memory_plans(role.config, role.stage)
 
     def spare_room(self) -> Device:
-        """The device for copies that training does not need. Under a budget they lie in files."""
-        return FileBackedDevice(self.job.memory.swap_folder) if self.job.memory.budget else HOST
+        """The device for copies that training does not need. If memory is short, in files."""
+        is_short = self.job.memory.budget or self.model.is_large
+        return FileBackedDevice(self.job.memory.swap_folder) if is_short else HOST
 
     def stages(self, role: StageRole, group: ProcessGroup | None, device: Device) -> list[Stage]:
         """What runs each of a rank's chunks. A split stage has a `group`."""
@@ -118,6 +119,12 @@ class ExecutionPlan:
     def starting_state(self, parts: Sequence[Parameter]) -> dict[str, Array]:
         start = dict(starting_values(self.model, self.init, parts))
         return {part.name: start[part.name].astype(part.dtype, order="C") for part in parts}
+
+    def base_weights(self) -> dict[str, Array]:
+        """The frozen model under adapters, as the model holds it. No stage need send that."""
+        return {
+            p.name: self.model.initial(p) for p in self.model.state if p.name in self.model.base
+        }
 
     def hooks(self) -> dict[str, Hook]:
         """New instances of the job's hooks, for one server shard, by their keys in the job."""

@@ -11,8 +11,8 @@ from hetps._comm.subgroups import Members
 from hetps._core.devices import Array, Device
 from hetps._core.ranges import split_evenly
 from hetps._formats.job import Job, WorkerConfig
-from hetps._model.interface import Model, Weights
-from hetps._model.layout import Block, Parameter, Segment, shard_evenly
+from hetps._model.interface import Model, Weights, state_of
+from hetps._model.layout import Block, Parameter, Segment, between_parameters, shard_evenly
 from hetps._sync.strategy import Strategy
 from hetps._train.plan.ownership import Chunk, Ownership
 
@@ -89,6 +89,11 @@ class RankLayout:
             for block in role.blocks:
                 self.owners[block.index].append(rank)
         self.segments = self._segments()
+        if self.servers and self._combined:
+            self.segments = [
+                [s for s in own if s.span.start < s.span.stop] or own[:1]
+                for own in self._fitted(self.segments)
+            ]
         """Where each block's global weights are. Without a server, worker 0's stand for them."""
         self.delays = [[self.stages[rank].delay for rank in ranks] for ranks in self.owners]
         """For each block and worker."""
@@ -102,7 +107,7 @@ class RankLayout:
             layers = [self._model.layers[index] for leader, *_ in own for index in leader.layers]
             for member in range(len(ranks[stage])):
                 chunks = [part[member] for part in own]
-                state = [each for layer in layers for each in layer.state if not member]
+                state = [] if member else state_of(layers)
                 last = stage == placement[-1] and not member
                 yield StageRole(worker, number, stage, member, ranks, chunks, state, delay, last)
 
@@ -124,7 +129,12 @@ class RankLayout:
         if self.servers:
             return self.segments
         pairs = zip(self.blocks, self.owners, strict=True)
-        return [[*map(Segment, owners, split_evenly(b.size, len(owners)))] for b, owners in pairs]
+        return self._fitted([[*map(Segment, o, split_evenly(b.size, len(o)))] for b, o in pairs])
+
+    def _fitted(self, segments: list[list[Segment]]) -> list[list[Segment]]:
+        """An optimizer of PyTorch's steps whole parameters."""
+        is_whole = self._job.optimizer.torch
+        return [*map(between_parameters, self.blocks, segments)] if is_whole else segments
 
     def holders(self, block: Block) -> list[int]:
         """The ranks that add updates to the block's global weights, or to a part of them."""

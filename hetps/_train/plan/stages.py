@@ -11,7 +11,7 @@ from hetps._core.devices.offload import OffloadStore, store_for
 from hetps._costmodel.memory_plan import MemoryPlan
 from hetps._costmodel.rematerialization import ActivationSegment
 from hetps._model.buffers import CopiedBuffers
-from hetps._model.interface import Model, Stage, StageChain
+from hetps._model.interface import Model, Stage, StageChain, state_of
 from hetps._model.layout import Block
 from hetps._model.memory.boundary import StageBoundary
 from hetps._model.memory.offload import OffloadedStage
@@ -19,6 +19,7 @@ from hetps._model.memory.recompute import RecomputedStage
 from hetps._model.tensor_parallel.group import TensorParallelGroup
 from hetps._model.tensor_parallel.sharded import ShardedStage
 from hetps._model.tensor_parallel.stage import ReplicatedWeights, TensorParallelStage
+from hetps._model.tied import TiedWeights
 from hetps._train.plan.ownership import Chunk
 from hetps._train.plan.retiming import RetimedStage
 
@@ -33,7 +34,7 @@ class StageBuilder:
     """Builds the stage that runs one chunk on one device.
 
     From the inside out, that is the layers, recomputation and offloading, the weights that a split
-    stage replicates, the joining of shards, and the conversion of arrays at the cuts.
+    stage replicates, tied weights, the joining of shards, and the conversion of arrays at the cuts.
     """
 
     model: Model
@@ -59,6 +60,9 @@ class StageBuilder:
             changing = (name for name in self._state(layers) if name in model.buffer_updates)
             if updates := {name: model.buffer_updates[name] for name in changing}:
                 stage = CopiedBuffers(stage, updates)
+        reaches = model.layers_using.values()
+        if any(cut in reach[1:] for reach in reaches for cut in (layers.start, layers.stop)):
+            stage = TiedWeights(stage, model.tied_places)
         if sharded_parameters:
             stage = ShardedStage(stage, sharded_parameters)
         return StageBoundary(stage, model.half_dtype, layers.stop == len(model.layers))
@@ -93,4 +97,4 @@ class StageBuilder:
         return OffloadedStage(stage, half_dtype, store) if half_dtype or store else stage
 
     def _state(self, layers: range) -> list[str]:
-        return [part.name for index in layers for part in self.model.layers[index].state]
+        return [part.name for part in state_of(self.model.layers[index] for index in layers)]
