@@ -78,7 +78,9 @@ def memory(_):
     subprocess.run([sys.executable, "-c", LARGE_LLAMA, "llama"], check=True)
     weights = sum(path.stat().st_size for path in Path("llama").glob("*.safetensors"))
     tables = {"data": {"test": "test.txt"}, "checkpoint": {"every_steps": 2}}
-    words = command({"pretrained": "llama"}, {"devices": ["cpu"] * 4}, 4, 3, **tables)
+    # By time, the first stage would get twice the layers beside its embedding.
+    worker = {"devices": ["cpu"] * 4, "cuts": [f"model.layers.{n}" for n in (4, 12, 21)]}
+    words = command({"pretrained": "llama"}, worker, 4, 3, **tables)
     lines = re.findall(r"stage \d .*? ([\d.]+ \w*B) ", output_of([*words, "--dry-run"]))
     predicted, peaks = [Bytes.parse(each) / MIB for each in lines], {}
     heading(f"{weights / MIB:,.0f} MiB of weights", "predicted, MiB", "peak, MiB", "ratio")

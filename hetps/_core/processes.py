@@ -22,6 +22,11 @@ def keep_freed_memory() -> None:
         set_option(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def release_freed_memory() -> None:
+    """Has glibc return all memory that is free now."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+
+
 def end_with_parent(number: int = signal.SIGTERM) -> None:
     """Has Linux send this process the signal `number` when its parent dies, even by SIGKILL."""
     if sys.platform == "linux":

@@ -18,17 +18,25 @@ from hetps._core import durable
 from hetps._core.devices import Array
 
 _PAIRED = "complex128 "
+_MOST_MAPPED = 64 << 20
 
 
 class TensorFile(Mapping[str, Array]):
     """A safetensors file as a mapping, which reads each array only when it is asked for."""
 
     def __init__(self, path: Path | str) -> None:
-        self._file = cast(Any, safetensors.safe_open(path, framework="numpy"))
+        self._path = path
+        self._open()
         self._names, self._notes = dict.fromkeys(self._file.keys()), self._file.metadata() or {}
 
+    def _open(self) -> None:
+        self._file, self._read = cast(Any, safetensors.safe_open(self._path, "numpy")), 0
+
     def __getitem__(self, name: str) -> Array:
+        if self._read > _MOST_MAPPED:  # What was read stays resident while the file is open.
+            self._open()
         array: Array = self._file.get_tensor(name)
+        self._read += array.nbytes
         return array.view(np.complex128)[..., 0] if _PAIRED + name in self._notes else array
 
     def __contains__(self, name: object) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from hetps._comm.transport.loop import Queue, Signal
 from hetps._core.devices import Array
+from hetps._core.processes import release_freed_memory
 from hetps._data.dataset import Dataset
 from hetps._formats import toml, trace
 from hetps._model.layout import named
@@ -126,6 +127,8 @@ class Coordinator:
         """Evaluates and saves as is due. Returns the reason to end the run here, if any."""
         due = not event.quiescent or self._at_target or min(event.sees) >= self._next_evaluation()
         await self._pause(trace.EVALUATION if due else trace.CHECKPOINT)
+        if self._plan.model.is_large:
+            release_freed_memory()
         if due:
             self._evaluate(event, seconds)
             self._metrics.score(self._evaluated, self._score)

@@ -10,6 +10,7 @@ from hetps._comm.transport.channel import Channel, meet
 from hetps._comm.transport.loop import Signal
 from hetps._core.devices import HOST, Device
 from hetps._core.errors import listed, warn
+from hetps._core.processes import release_freed_memory
 from hetps._data.dataset import Dataset
 from hetps._data.loader import Loader
 from hetps._model.layout import Block
@@ -81,6 +82,8 @@ async def run_rank(
     clock = await meet(transport, resumed.manifest.clock if resumed else 0.0, float)
     base = plan.base_weights() if run_io else {}
     plan.model.release()
+    if plan.model.is_large:
+        release_freed_memory()
     log.start_clock(clock)
     outcome, tasks, status.activities = None, [role.run()], [role.activity]
     if run_io and dataset:

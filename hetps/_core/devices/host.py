@@ -68,6 +68,13 @@ class Device:
         """Copies a host array to this device. One that is already there is returned as it is."""
         return array
 
+    def pooled(self, flat: Array) -> Array:
+        """An array of this device as a lease, so that its memory serves a later one."""
+        if isinstance(flat, np.ndarray):
+            (lease := self.lease(flat.size, flat.dtype))[...] = flat
+            return lease
+        return flat
+
     def read(self, number: Array) -> ScalarFuture | None:
         """Starts copying a scalar to the host, without waiting for the device."""
         return ScalarFuture(lambda: True, lambda: float(number))

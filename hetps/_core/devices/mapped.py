@@ -26,7 +26,7 @@ LARGE_BYTES = 256 << 20
 
 PAGE = mmap.PAGESIZE
 
-_MOST_BYTES, _LOOK_SECONDS = 96 << 20, 0.01
+_MOST_BYTES, _LOOK_SECONDS = 48 << 20, 0.01
 _MAPPING = re.compile(r"^(\w+)-(\w+) \S+ \S+ \S+ (\d+).*?^Anonymous: +(\d+)", re.M | re.S)
 
 _spans: dict[int, int] = {}

@@ -17,7 +17,9 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hetps._core.devices import HOST, Array, Device, as_tensor, view
+from hetps._core.devices.host import cache_blocks
 from hetps._core.errors import HetpsError, InputError
+from hetps._core.processes import release_freed_memory
 from hetps._core.seeding import seed_everything
 from hetps._formats.references import explain
 from hetps._model.gradients import GradientAccumulator
@@ -84,6 +86,7 @@ class Reference:
         if parameter.grad is not None and parameter not in self._spared_gradients:
             parameter.grad = as_tensor(self._spared(view(parameter.grad.to_dense())))
             self._spared_gradients.add(parameter)
+            release_freed_memory()  # Or the heap would fragment until it had room for them all.
 
     @property
     def counters(self) -> list[str]:
@@ -208,7 +211,9 @@ class Reference:
         if not math.isfinite(size := float(np.linalg.norm(theirs))):
             ours, theirs = (np.nan_to_num(each, posinf=0, neginf=0) for each in (ours, theirs))
             size = float(np.linalg.norm(theirs))
-        return bool(np.linalg.norm(ours - theirs) <= self._tolerance * (size + floor))
+        ours, theirs = ours.reshape(-1), theirs.reshape(-1)
+        errors = (np.linalg.norm(ours[part] - theirs[part]) for part in cache_blocks(theirs))
+        return math.hypot(*errors) <= self._tolerance * (size + floor)
 
     def _first_to_mix(self, start: Mapping[str, Array]) -> list[str]:
         """The first layer whose output for a sample depends on the rest of the batch."""

@@ -81,6 +81,8 @@ class ExecutionPlan:
         data, has_room = self.job.data, self.spare_room() is HOST
         evaluates = not data.shape and bool(data.name or data.test or data.dataset)
         peaks[0] += sum(self.model.profile.weights) * (evaluates and has_room)
+        if self.model.is_large:  # It reads the whole model from files, a tensor at a time.
+            peaks[0] += max(each.nbytes for each in (*self.model.parameters, *self.model.state))
         return peaks
 
     def memory_plans(self, role: StageRole) -> list[MemoryPlan]:
