@@ -108,15 +108,16 @@ def seconds_to_step(words):
 
 
 def start(rounds):
-    def ours():
-        model, stages = {"pretrained": SMALL_LLAMA, "lora": {}}, {"devices": ["cpu"] * 2}
+    def ours(**keys):
+        model, stages = {"pretrained": SMALL_LLAMA, "lora": {}, **keys}, {"devices": ["cpu"] * 2}
         tables = {"train": {"callback": "recipe:callback"}, "optimizer": {"name": "adamw"}}
         return seconds_to_step(command(model, stages, 4, 2, **tables))
 
     def plain():
         return seconds_to_step([sys.executable, "-c", PLAIN_LORA])
 
-    compare("seconds to the first step", rounds, {"plain script": plain, "hetps": ours})
+    contenders = {"plain script": plain, "hetps": ours, "unchecked": lambda: ours(check=False)}
+    compare("seconds to the first step", rounds, contenders)
 
 
 def tokens_per_second(workers, batch, **model):

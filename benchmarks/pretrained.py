@@ -1,6 +1,6 @@
 """Fine-tunes a job on real ranks, and then in one plain PyTorch process, and compares the losses.
 
-python benchmarks/pretrained.py examples/finetune-gpt2.toml
+python benchmarks/pretrained.py examples/finetune-resnet.toml
 
 Dropout is off on both sides, since they draw their masks differently. Batch norm sees the same
 micro-batches.

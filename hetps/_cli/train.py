@@ -72,8 +72,8 @@ def run(args: argparse.Namespace) -> int:
         return _launch(job.ranks, args, out)
     if not args.dry_run:
         # Rank 0 does the costly check itself, and alone knows whether a checkpoint replaces init.
-        model = replace(job.model, check=False, init=None if args.resume else job.model.init)
-        return _launch(prepare(replace(job, model=model))[0].job.ranks, args, out)
+        model = replace(job.model, init=None if args.resume else job.model.init)
+        return _launch(prepare(replace(job, model=model), verifies=False)[0].job.ranks, args, out)
     plan, dataset = prepare(job, options.cluster(args), args.timing_only)
     if not args.timing_only:
         check_test_data(plan, dataset)

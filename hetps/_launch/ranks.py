@@ -25,7 +25,7 @@ from hetps._launch.assignment import RankInfo, assign_roles, inspect_host
 from hetps._model.build import import_ahead
 from hetps._train.checkpoint.store import Checkpoint
 from hetps._train.plan.execution import ExecutionPlan
-from hetps._train.prepare import PlanSummary, prepare, trial
+from hetps._train.prepare import PlanSummary, prepare, trial, verify
 
 START_UP_SECONDS = 1800.0
 
@@ -56,7 +56,7 @@ def set_up_ranks(
 
     def check() -> tuple[ExecutionPlan, Dataset] | None:
         if job:
-            return prepare(job, resumed=find_checkpoint())
+            return prepare(job, resumed=find_checkpoint(), verifies=False)
         import_ahead(needed)  # It takes seconds, which rank 0 spends on the model meanwhile.
         return None
 
@@ -65,8 +65,13 @@ def set_up_ranks(
     checked = together(launched, check)
     summary, example = launched.loop.run(_distribute(launched, checked))
     transport, name = _take_roles(launched, summary.job)
-    rank = transport.rank
-    plan, dataset = together(transport, lambda: checked or _rebuild(summary, example, rank))
+
+    def complete() -> tuple[ExecutionPlan, Dataset | None]:
+        if checked:  # While the others build their models.
+            verify(checked[0], checked[1].train)
+        return checked or _rebuild(summary, example, transport.rank)
+
+    plan, dataset = together(transport, complete)
     transport.loop.run(share_cores(transport))
     device = bind(transport, name)
     routes = Routes([None] * transport.size, [])

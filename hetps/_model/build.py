@@ -59,12 +59,12 @@ def build_model(
 
 
 def import_ahead(settings: ModelConfig) -> None:
-    """Imports the libraries that `build_model` will need. It reports those that are missing."""
-    names = ["hetps._model.pytorch.model", "torch._dynamo"] * settings.is_pytorch
-    names += ["transformers.modeling_utils"] * bool(settings.pretrained)
-    with suppress(ImportError):
-        for name in [*names, *["peft"] * bool(settings.lora)]:
+    """Imports and downloads what `build_model` will need. That reports whatever is missing."""
+    with suppress(ImportError, InputError):
+        for name in ["hetps._model.pytorch.model", "torch._dynamo"] * settings.is_pytorch:
             import_module(name)
+        if settings.pretrained:
+            import_module("hetps._model.pytorch.pretrained").load(settings)
 
 
 def starting_values(

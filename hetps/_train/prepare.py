@@ -79,10 +79,12 @@ def prepare(
     cluster: Cluster | None = None,
     timing_only: bool = False,
     resumed: Checkpoint | None = None,
+    verifies: bool = True,
 ) -> tuple[ExecutionPlan, Dataset]:
     """Loads and checks a job, and makes its plan.
 
-    With a `cluster`, the job is placed there, and cut for its devices.
+    With a `cluster`, the job is placed there, and cut for its devices. Without `verifies`, the
+    costly `verify` is left to the caller.
     """
     job, model, dataset = load(job, timing_only, reads_init=not resumed)
     topology = Topology(cluster, model.profile) if cluster else None
@@ -99,8 +101,8 @@ def prepare(
         _check_minibatches(model, plan.attempt)
         if job.optimizer.torch:
             _check_optimizer(job, model)
-        if job.model.check:
-            _verify(plan, dataset.train)
+        if verifies:
+            verify(plan, dataset.train)
     if job.train.target_accuracy and dataset.test is None:
         raise InputError("train.target_accuracy needs test data; set data.test, or remove it.")
     tested = dataset.test if job.train.target_accuracy and not model.classes else None
@@ -240,8 +242,10 @@ def _check_optimizer(job: Job, model: Model) -> None:
     optimizer.check(job.optimizer, model.parameters)
 
 
-def _verify(plan: ExecutionPlan, data: DataSplit) -> None:
+def verify(plan: ExecutionPlan, data: DataSplit) -> None:
     """Checks that the model, as each worker cuts it, computes what it does in plain PyTorch."""
+    if not plan.job.model.check:
+        return
     model = plan.model
     # From all over the data, which may be sorted by length or by class.
     rows = np.linspace(0, len(data), _CHECK_SAMPLES, endpoint=False, dtype=np.int64)
