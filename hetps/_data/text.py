@@ -34,7 +34,7 @@ class TextTask:
         name = data.tokenizer or job.model.pretrained
         if not name or not self._task:
             raise InputError("text needs model.task, and model.pretrained or data.tokenizer.")
-        advice = "Name a model that has a tokenizer in data.tokenizer."
+        advice = "Check that name, or name a model that has a tokenizer in data.tokenizer."
         with reading(f"the tokenizer of {name}", advice):
             self.tokenizer = load_transformers().AutoTokenizer.from_pretrained(
                 name, trust_remote_code=bool(job.model.trust_remote_code)

@@ -7,9 +7,11 @@ import pytest
 import torch
 from hugging_face import MODELS, SAMPLES, WORDS
 
+from hetps._comm.transport.channel import Channel
 from hetps._core.errors import InputError
 from hetps._formats import references
 from hetps._formats.tensorfile import TensorFile
+from hetps._model.interface import Model
 
 import reference
 from support import assert_close, crash, simulated, worker
@@ -98,6 +100,31 @@ def test_ten_steps_equal_a_plain_loop_and_load_with_from_pretrained(tmp_path, na
 def test_a_stale_run_passes_its_audit_and_replay(tmp_path, name):
     run = trained(tmp_path, name, pipeline={"Nm": 2}, sync={"mode": "wsp", "D": 1})
     assert run.failures() == {}
+
+
+@pytest.mark.usefixtures("all_in_float64")
+def test_a_model_that_is_kept_in_files_trains_alike(tmp_path, monkeypatch):
+    monkeypatch.setattr(Model, "is_large", True)
+    monkeypatch.setattr("hetps._core.devices.offload._SHORTEST_FILE", 1)
+    run = trained(tmp_path, "llama", train={"steps": 3})
+    module = hugging_face.load("llama", tmp_path / "hub").double()
+    plain_loop(module, sentences_for("llama"), 3)
+    assert_close(state(hugging_face.load("llama", run.folder / "model")), state(module))
+    test_loss = module.eval()(**sentences_for("llama")(range(7))).loss.item()
+    assert run.summary["test_loss"] == pytest.approx(test_loss)
+
+
+def test_a_tied_embedding_crosses_the_cut_once_a_minibatch_each_way(tmp_path, monkeypatch):
+    shapes, send = [], Channel.send
+
+    def noting(channel, header, *arrays):
+        shapes.extend(each.shape for each in arrays)
+        return send(channel, header, *arrays)
+
+    monkeypatch.setattr(Channel, "send", noting)
+    pipeline = {"schedule": "1f1b", "microbatches": 4}
+    trained(tmp_path, "gpt2", [worker(2)], train={"steps": 3}, pipeline=pipeline)
+    assert shapes.count((hugging_face.VOCABULARY, 8)) == 2 * 3
 
 
 def test_a_mixture_of_experts_is_cut_between_its_layers(tmp_path):
@@ -258,7 +285,7 @@ def change_config(folder, **keys):
         ({}, {"optimizer": ADAMW | {"scheduler": f"{RECIPE}:on_plateau"}}, "without a metric"),
         ({}, {"optimizer": ADAMW | {"lr": 0.1}}, "optimizer.lr is for hetps's own"),
         ({}, {"model": {"task": "seq2seq-lm"}}, "a model.task that it has a head for"),
-        ({}, {"workers": [worker(9)]}, "9"),
+        ({}, {"workers": [worker(9)]}, "9 stages"),
     ],
 )
 def test_bad_input_is_refused_before_training(tmp_path, config, tables, message):
