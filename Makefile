@@ -13,7 +13,8 @@ OUT ?= runs/gpu-check
 
 BIN := $(VENV)/bin
 SANITIZED := $(VENV)/sanitized
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Most installed modules are never imported, and compiling them all takes minutes.
+INSTALL := $(BIN)/python -m pip install --no-compile --quiet --disable-pip-version-check
 SOURCES := setup.cfg setup.py $(wildcard hetps/_comm/native/*)
 # The tests' reference, and models that nobody here wrote.
 # The library itself takes any PyTorch from 2.8.
@@ -42,12 +43,12 @@ test-mpi: $(VENV)/.test
 	    $(BIN)/python -m pytest -q --only-mpi --color=no -p no:cacheprovider tests/mpi || exit; \
 	done
 
-# `test-mpi` on a copy of hetps whose extension has AddressSanitizer and UBSan. Python and MPI leak
-# by design, and UCX's hooks on malloc do not go with the sanitizer's.
+# The cases of `test-mpi` that use the extension, built with AddressSanitizer and UBSan. Python and
+# MPI leak by design, and UCX's hooks on malloc do not go with the sanitizer's.
 test-sanitized: $(VENV)/.test $(SANITIZED)/.built
 	cp -r --parents $$(find hetps -name '*.py') $(SANITIZED)
 	PYTHONSAFEPATH=1 PYTHONPATH=$(abspath $(SANITIZED)) ASAN_OPTIONS=detect_leaks=0 UCX_MEM_EVENTS=no \
-	  PYTEST_ADDOPTS=--capture=sys $(MAKE) test-mpi \
+	  PYTEST_ADDOPTS='--capture=sys -k "not [python"' $(MAKE) test-mpi \
 	  PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)"
 
 $(SANITIZED)/.built: $(SOURCES) | $(BIN)/python
