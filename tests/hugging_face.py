@@ -146,13 +146,15 @@ def on_plateau(optimizer):
     return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
 
 
+def texts():
+    return [" ".join(WORDS[token] for token in row) for row in sentences()]
+
+
 def table():
     import datasets
 
-    texts = [" ".join(WORDS[token] for token in row) for row in sentences()]
-    return datasets.Dataset.from_dict(
-        {"text": texts, "label": [int(s[0]) % 3 for s in sentences()]}
-    )
+    labels = [int(row[0]) % 3 for row in sentences()]
+    return datasets.Dataset.from_dict({"text": texts(), "label": labels})
 
 
 def causal_lm_of_texts(rows):

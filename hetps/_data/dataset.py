@@ -129,7 +129,7 @@ class Dataset:
 
 def load_dataset(job: Job) -> Dataset:
     encoder = LabelEncoder()
-    if job.data.dataset or job.data.text:
+    if job.data.is_map_style:
         found, text = _map_style(job, encoder)
     else:
         found, text = sources(job.data, job.model.loss is None, encoder), None
@@ -174,7 +174,7 @@ def _map_style(job: Job, encoder: LabelEncoder) -> tuple[tuple[Source, ...], Tex
         made = references.load(data.dataset or "", "data.dataset")()
         splits = _named_splits(made)
     found = [MapStyleDataset(split, collate, source) for split, source in splits]
-    if collate or not (text or (job.model.task and has_text(found[0].item(0), job))):
+    if collate or not (text or (job.model.takes_text and has_text(found[0].item(0)))):
         return tuple(found), text
     text = text or TextTask(job, encoder)
     for split, source in splits:

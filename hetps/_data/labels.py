@@ -9,6 +9,9 @@ from hetps._core.devices import Array
 from hetps._core.errors import InputError, listed
 from hetps._core.text import as_text
 
+IGNORED = -100
+"""The label of a sample that has no target, as in PyTorch."""
+
 _MISSING = ("", "nan")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from hetps._core.devices import Array
 from hetps._core.errors import InputError, count, suggest
 from hetps._core.text import read_text, reading
-from hetps._data.labels import LabelEncoder
+from hetps._data.labels import IGNORED, LabelEncoder
 from hetps._data.structure import LABELS
 from hetps._formats.hub import load_transformers
 from hetps._formats.job import Job
@@ -20,7 +20,6 @@ Row = Mapping[str, Any]
 
 _MOST_BYTES = 1 << 30
 _TOO_LONG = "Give longer text as a datasets.Dataset, by data.dataset."
-_IGNORED = -100
 _PIECE = 1 << 16  # About this many characters, in whole lines, are tokenized at once.
 _FEWEST_TOKENS = 8  # transformers makes a tokenizer of only special tokens if it finds no files.
 _LANGUAGE_MODELS = ("causal-lm", "masked-lm")
@@ -133,24 +132,21 @@ class TextTask:
         if self._task == "sequence-classification":
             return {LABELS: np.array([self._numbers[row[self._label_of(row)]] for row in rows])}
         if LABELS in rows[0]:
-            return {LABELS: _padded([row[LABELS] for row in rows], _IGNORED)}
+            return {LABELS: _padded([row[LABELS] for row in rows], IGNORED)}
         if self._task == "seq2seq-lm":
             targets = [self._encoded(row[self._label], "text_target")["input_ids"] for row in rows]
-            return {LABELS: _padded(targets, _IGNORED)}
+            return {LABELS: _padded(targets, IGNORED)}
         if self._task == "causal-lm":
-            return {LABELS: np.where(real, tokens, _IGNORED)}
+            return {LABELS: np.where(real, tokens, IGNORED)}
         special = np.isin(tokens, self.tokenizer.all_special_ids) | ~real
         masker = load_transformers().DataCollatorForLanguageModeling(self.tokenizer)
         masked, labels = masker.numpy_mask_tokens(tokens.copy(), special)
         return {"input_ids": masked, LABELS: labels}
 
 
-def has_text(row: object, job: Job) -> bool:
+def has_text(row: object) -> bool:
     """Whether a dataset's item is a row for `TextTask`, and not ready to be stacked."""
-    is_text_task = job.model.task not in (None, "image-classification")
-    if not is_text_task or not isinstance(row, Mapping):
-        return False
-    return isinstance(row.get("input_ids", []), list)
+    return isinstance(row, Mapping) and isinstance(row.get("input_ids", []), list)
 
 
 def _padded(sequences: Sequence[Any], value: int) -> Array:

@@ -60,6 +60,14 @@ class ModelConfig(Table, frozen=True):
         return bool(self.torch or self.pretrained)
 
     @property
+    def takes_text(self) -> bool:
+        return self.task not in (None, "image-classification")
+
+    @property
+    def classifies(self) -> bool:
+        return self.task in ("sequence-classification", "image-classification")
+
+    @property
     def half_dtype(self) -> str | None:
         """The dtype of activations and their messages, if it is not that of the weights."""
         return self.dtype if self.dtype.endswith("16") else None
@@ -96,6 +104,11 @@ class DataConfig(Table, frozen=True):
     tokenizer: str | None = None
     text_column: str | None = None
     label_column: str | None = None
+
+    @property
+    def is_map_style(self) -> bool:
+        """Whether its samples are fetched one by one, and then collated."""
+        return bool(self.dataset or self.text)
 
 
 class TrainConfig(Table, frozen=True):

@@ -3,10 +3,8 @@
 import numpy as np
 
 from hetps._core.devices import Array, device_of
+from hetps._data.labels import IGNORED
 from hetps._model.interface import Loss
-
-IGNORED = -100
-"""The label of a sample that has no target, as in PyTorch."""
 
 
 def cross_entropy(scores: Array, labels: Array, divisor: float, ignores: bool = True) -> Loss:

@@ -139,7 +139,8 @@ class PeerLink(Link):
     def __init__(self, sync: SyncContext, local: LocalBlock) -> None:
         super().__init__(sync, local.block, local.changed)
         assert local.owners
-        self._group, self._values = local.owners, sync.device.pooled(local.make_weights())
+        # In a lease, so that the first version's memory serves a later one.
+        self._group, self._values = local.owners, sync.device.leased_copy(local.make_weights())
         self._owners = sync.owners[local.block.index]
         self._worker = self._owners.index(sync.transport.rank)
         self._steps = sync.starts[self._worker]

@@ -12,9 +12,9 @@ from hetps._core.devices import Array
 from hetps._core.errors import InputError
 from hetps._data.dataset import Dataset, DataSplit
 from hetps._data.images import ImageFolder
+from hetps._data.labels import IGNORED
 from hetps._data.samples import Batch
 from hetps._model.interface import Model
-from hetps._model.loss import IGNORED
 from hetps._train.evaluation import batches
 from hetps._train.plan.execution import ExecutionPlan
 

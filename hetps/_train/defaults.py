@@ -171,7 +171,7 @@ def _data(data: schema.DataConfig, model: schema.ModelConfig, folder: Path) -> s
             '[data] needs either a name such as "digits", or train = "file.npz" or a folder, or '
             'text = "file.txt", with an optional test, or dataset = "module:function"; not both.'
         )
-    takes_text = model.task not in (None, "image-classification") and (data.text or data.dataset)
+    takes_text = model.takes_text and data.is_map_style
     for key in ("text", "sequence_length", "tokenizer", "text_column", "label_column"):
         if getattr(data, key) is not None and not takes_text:
             raise InputError(
@@ -191,7 +191,7 @@ def _data(data: schema.DataConfig, model: schema.ModelConfig, folder: Path) -> s
         data = replace(data, samples=data.samples or 50_000, classes=data.classes or 10)
     if data.path and data.name in (None, "digits", "synthetic"):
         raise InputError('data.path is the folder of a named set such as "mnist"; remove it.')
-    if data.collate and not (data.dataset or data.text):
+    if data.collate and not data.is_map_style:
         raise InputError("data.collate is for data.dataset and data.text; remove it.")
     paths = {key: _resolve(getattr(data, key), folder) for key in ("path", "train", "test", "text")}
     paths["tokenizer"] = _folder_or_hub_name(data.tokenizer, "data.tokenizer", folder)

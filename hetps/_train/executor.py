@@ -76,9 +76,7 @@ class StageExecutor:
         weights = named(self._role.blocks, (version.values for version in versions)) | self.state
         pieces = self._plan.updates.pieces(worker, minibatch)
         batch = self.loader.take(minibatch) if self.loader and pieces else None
-        if batch and (
-            self._plan.job.data.dataset or self._plan.job.data.text
-        ):  # The labels in files have been checked.
+        if batch and self._plan.job.data.is_map_style:  # Arrays have been checked whole.
             rows = self._plan.attempt.sampler.rows(worker, minibatch)
             check_labels(self._plan.model, batch.targets, rows, "the training dataset")
             self._plan.model.check_length(batch.inputs, "the training dataset")

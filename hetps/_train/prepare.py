@@ -13,13 +13,13 @@ from hetps._core.processes import host_memory
 from hetps._costmodel.placement import placed
 from hetps._costmodel.topology import Topology
 from hetps._data.dataset import Dataset, DataSplit, load_dataset
+from hetps._data.labels import IGNORED
 from hetps._data.samples import Batch, in_memory
 from hetps._formats.cluster import Cluster
 from hetps._formats.hub import optional
 from hetps._formats.job import Job
 from hetps._model.build import build_model, check_init, starting_values
 from hetps._model.interface import CheckSamples, Model, ModelContext
-from hetps._model.loss import IGNORED
 from hetps._train import job_file, streams
 from hetps._train.checkpoint.store import Checkpoint
 from hetps._train.data_checks import check_labels

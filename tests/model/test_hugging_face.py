@@ -2,10 +2,8 @@
 
 import json
 
-import hugging_face
 import pytest
 import torch
-from hugging_face import MODELS, SAMPLES, WORDS
 
 from hetps._comm.transport.channel import Channel
 from hetps._core.errors import InputError
@@ -13,7 +11,9 @@ from hetps._formats import references
 from hetps._formats.tensorfile import TensorFile
 from hetps._model.interface import Model
 
+import hugging_face
 import reference
+from hugging_face import MODELS, SAMPLES, texts
 from support import assert_close, crash, simulated, worker
 
 RECIPE = hugging_face.__file__
@@ -204,10 +204,6 @@ def test_figures_reach_the_callback_and_tensorboard(tmp_path):
     batch, saved = sentences_for("gpt2")(range(7)), hugging_face.load("gpt2", run.folder / "model")
     right, tokens = hugging_face.next_token_accuracy(saved(**batch), batch["labels"])
     assert run.summary["test_metrics"] == {"next_token_accuracy": int(right) / int(tokens)}
-
-
-def texts():
-    return [" ".join(WORDS[token] for token in row) for row in hugging_face.sentences()]
 
 
 def write_lines(folder, rows):

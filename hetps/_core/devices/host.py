@@ -68,12 +68,10 @@ class Device:
         """Copies a host array to this device. One that is already there is returned as it is."""
         return array
 
-    def pooled(self, flat: Array) -> Array:
-        """An array of this device as a lease, so that its memory serves a later one."""
-        if isinstance(flat, np.ndarray):
-            (lease := self.lease(flat.size, flat.dtype))[...] = flat
-            return lease
-        return flat
+    def leased_copy(self, array: Array) -> Array:
+        """A copy of an array of this device, in a lease."""
+        (copy := self.lease(array.size, array.dtype).reshape(array.shape))[...] = array
+        return copy
 
     def read(self, number: Array) -> ScalarFuture | None:
         """Starts copying a scalar to the host, without waiting for the device."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from hetps._core.devices import Array, to_host
 from hetps._core.errors import InputError
+from hetps._data.labels import IGNORED
 from hetps._model.built_in.costs import sizes_of
 from hetps._model.built_in.layers import BatchNorm2d, Linear, Module, TensorSpec
 from hetps._model.costs import LayerCost
@@ -27,7 +28,7 @@ from hetps._model.interface import (
     discard,
 )
 from hetps._model.layout import Parameter
-from hetps._model.loss import IGNORED, cross_entropy
+from hetps._model.loss import cross_entropy
 
 _INIT_STREAM = 0
 _DRAWN_AT_ONCE = 1 << 20  # They come as float64.

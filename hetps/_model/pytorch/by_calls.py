@@ -20,6 +20,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, treespec_dumps
 from hetps._core.errors import InputError
 from hetps._data.structure import Structure, tree_spec
 from hetps._model.pytorch.calls import Call, call_name, intercepting, opaque_parts
+from hetps._model.pytorch.criterion import own_loss
 from hetps._model.pytorch.module import invoke, tensors_of
 from hetps._model.pytorch.stage import bound
 from hetps._model.pytorch.units import (
@@ -139,9 +140,7 @@ class _Pass:
             self._skip_to(min(self._stage.stop, self._last))
             if self._last in self._stage:
                 if model.keeps_only_loss and model.module.training:
-                    output = {
-                        "loss": output["loss"] if isinstance(output, Mapping) else output.loss
-                    }
+                    output = {"loss": own_loss(output)}
                 leaves, spec = tree_flatten(output)
                 plain = [leaf if _is_plain(leaf) else None for leaf in leaves]  # Such as a cache.
                 self._values[OUTPUT] = (plain, _spec_text(spec))

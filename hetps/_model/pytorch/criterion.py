@@ -10,9 +10,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hetps._core.errors import InputError
+from hetps._data.labels import IGNORED
 from hetps._data.structure import FLAT, Structure
 from hetps._formats import references
-from hetps._model.loss import IGNORED
 
 RETURN_THE_PAIR = (
     "Return the pair (sum, count) from model.loss, such as ((losses * mask).sum(), mask.sum()). "
@@ -110,7 +110,7 @@ class Criterion:
         rows = len(targets)
         if self.is_own:
             count = _counted(self.calibration.counting, targets) / self._unit
-            return LossTerm(_own_loss(output), count, count)
+            return LossTerm(own_loss(output), count, count)
         if not self._function:
             mean = functional.cross_entropy(scores_of(output), targets.long())
             labelled = int((targets != IGNORED).sum()) if ignores else rows
@@ -213,7 +213,7 @@ def _counted(counting: Counting, labels: torch.Tensor) -> int:
     return int(((labels if counting == "labels" else labels[..., 1:]) != IGNORED).sum())
 
 
-def _own_loss(output: Any) -> torch.Tensor:
+def own_loss(output: Any) -> torch.Tensor:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if not isinstance(loss, torch.Tensor) or loss.ndim:
         raise InputError(

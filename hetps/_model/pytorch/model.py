@@ -15,6 +15,7 @@ from hetps._core.devices.mapped import LARGE_BYTES
 from hetps._core.devices.offload import FileBackedDevice
 from hetps._core.errors import InputError
 from hetps._core.ranges import split_evenly
+from hetps._data.labels import IGNORED
 from hetps._data.structure import LABELS
 from hetps._formats import references
 from hetps._formats.job import ModelConfig
@@ -35,7 +36,7 @@ from hetps._model.interface import (
     state_of,
 )
 from hetps._model.layout import Parameter
-from hetps._model.loss import IGNORED, cross_entropy
+from hetps._model.loss import cross_entropy
 from hetps._model.pytorch import pretrained
 from hetps._model.pytorch.by_calls import by_calls
 from hetps._model.pytorch.calls import Call, has_repeated_block
@@ -66,7 +67,6 @@ from hetps._model.pytorch.units import (
 
 _SHORT_SEQUENCE = 16  # Tokens in the trial passes of a model that is cut by its calls.
 _EVALUATED_PARTS = 8
-_CLASSIFYING = ("sequence-classification", "image-classification")
 
 
 class _Findings(NamedTuple):
@@ -355,7 +355,7 @@ class TorchModel(Model):
             self._metric(output, as_tensor(labels))
         if self._criterion.is_default:
             self.classes = scores_of(output).shape[1]
-        elif self._criterion.is_own and self._settings.task in _CLASSIFYING:
+        elif self._criterion.is_own and self._settings.classifies:
             self.classes = scores_of(output).shape[1] if targets.dtype.kind != "f" else None
 
     def verify(

@@ -65,7 +65,7 @@ def load(settings: ModelConfig) -> nn.Module:
 def _check_loaded(module: Any, found: Mapping[str, Any], settings: ModelConfig) -> None:
     def is_needed(key: str) -> bool:
         in_head = not key.startswith(f"{module.base_model_prefix}.") or ".pooler." in key
-        return not (in_head and (settings.task or "").endswith("classification"))
+        return not (in_head and settings.classifies)
 
     cure = "Download or save it again, and check that model.task is one that it was trained for."
     for key, stored, wanted in sorted(found["mismatched_keys"]):

@@ -77,10 +77,7 @@ class Reference:
         return mixing
 
     def _spared(self, values: Array) -> Array:
-        if self._room is HOST:
-            return values
-        (copy := self._room.lease(values.size, values.dtype).reshape(values.shape))[...] = values
-        return copy
+        return values if self._room is HOST else self._room.leased_copy(values)
 
     def _spare_gradient(self, parameter: torch.Tensor) -> None:
         if parameter.grad is not None and parameter not in self._spared_gradients:

@@ -85,11 +85,10 @@ class TrainState:
 
     def send(self) -> None:
         """Sends all to the coordinator. It copies what training changes in place, and returns."""
-        plan, allocate = self._plan, allocator(self._plan.spare_room())
+        plan, room = self._plan, self._plan.spare_room()
 
         def copy(values: Array) -> Array:
-            (made := allocate(values.shape, values.dtype))[...] = to_host(values)
-            return made
+            return room.leased_copy(to_host(values))
 
         changing = {n: copy(v) for n, v in self._state.items() if n not in plan.model.frozen}
         counters = Counters.of(self._optimizers.values(), self._scale)

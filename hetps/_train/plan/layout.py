@@ -89,12 +89,12 @@ class RankLayout:
             for block in role.blocks:
                 self.owners[block.index].append(rank)
         self.segments = self._segments()
+        """Where each block's global weights are. Without a server, worker 0's stand for them."""
         if self.servers and self._combined:
             self.segments = [
                 [s for s in own if s.span.start < s.span.stop] or own[:1]
                 for own in self._fitted(self.segments)
             ]
-        """Where each block's global weights are. Without a server, worker 0's stand for them."""
         self.delays = [[self.stages[rank].delay for rank in ranks] for ranks in self.owners]
         """For each block and worker."""
 
