@@ -15,6 +15,7 @@ BIN := $(VENV)/bin
 SANITIZED := $(VENV)/sanitized
 # Most installed modules are never imported, and compiling them all takes minutes.
 INSTALL := $(BIN)/python -m pip install --no-compile --quiet --disable-pip-version-check
+ON_RANKS := $(BIN)/python -m pytest -q --only-mpi --color=no -p no:cacheprovider
 SOURCES := setup.cfg setup.py $(wildcard hetps/_comm/native/*)
 # The tests' reference, and models that nobody here wrote.
 # The library itself takes any PyTorch from 2.8.
@@ -29,19 +30,22 @@ export OMPI_MCA_mpi_yield_when_idle := 1
 # Or every rank of every test would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-mpi test-sanitized test-cuda-build gpu-wheels gpu-check lint clean
+.PHONY: demo test test-mpi test-pytorch test-sanitized test-cuda-build gpu-wheels gpu-check lint clean
 
 demo: $(VENV)/.installed
 	@$(BIN)/hetps demo
 
-test: $(VENV)/.torch test-mpi
+test: test-mpi test-pytorch
 	$(BIN)/python -m pytest -q -rfEs --ignore tests/mpi -n 2 --dist loadgroup
 
 test-mpi: $(VENV)/.test
 	for ranks in $(RANKS); do \
 	  $(BIN)/mpiexec -n $$ranks $(if $(PRELOAD),env LD_PRELOAD='$(PRELOAD)') \
-	    $(BIN)/python -m pytest -q --only-mpi --color=no -p no:cacheprovider tests/mpi || exit; \
+	    $(ON_RANKS) tests/mpi --ignore tests/mpi/pytorch || exit; \
 	done
+
+test-pytorch: $(VENV)/.torch $(VENV)/.test
+	for ranks in 2 3; do $(BIN)/mpiexec -n $$ranks $(ON_RANKS) tests/mpi/pytorch || exit; done
 
 # The cases of `test-mpi` that use the extension, built with AddressSanitizer and UBSan. Python and
 # MPI leak by design, and UCX's hooks on malloc do not go with the sanitizer's.

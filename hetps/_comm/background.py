@@ -26,6 +26,11 @@ class Background:
         return self._last_finished.is_set()
 
     @property
+    def is_current(self) -> bool:
+        """Whether the caller is one of the actions."""
+        return threading.current_thread() is self._thread
+
+    @property
     def allows_c(self) -> bool:
         """Whether work may go to the C extension's thread: all that is queued has gone there."""
         return self._last_in_python.is_set() and allows_threads()
@@ -60,7 +65,7 @@ class Background:
 
     def wait(self) -> bool:
         """Waits for all queued actions. Called from one of them, it returns False at once."""
-        if self._thread and threading.current_thread() is self._thread:
+        if self._thread and self.is_current:
             return False
         if not self.is_idle:
             self._last_finished.wait()

@@ -70,7 +70,7 @@ class Communicator:
                 f"expected an mpi4py intracommunicator that this rank is in, not {comm!r}; "
                 "hetps.init() gives all ranks"
             )
-        self._dispatcher = dispatcher = Dispatcher(MpiTransport(comm, _checked_timeout(timeout)))
+        self._dispatcher = dispatcher = Dispatcher(MpiTransport(comm, checked_timeout(timeout)))
         lifetimes.register(dispatcher)
         self._drop = weakref.finalize(self, lifetimes.drop, dispatcher)
         self._drop.atexit = False
@@ -501,7 +501,7 @@ class Communicator:
         return self._dispatcher.mailbox.sendrecv(x, dest, source, out, tag)
 
 
-def _checked_timeout(timeout: float) -> float:
+def checked_timeout(timeout: float) -> float:
     if not isinstance(timeout, numbers.Real) or math.isnan(timeout) or timeout <= 0:
         raise HetpsError(f"timeout must be a number of seconds above 0, not {timeout!r}")
     return float(timeout)
@@ -535,7 +535,7 @@ def init(*, timeout: float | None = None) -> Communicator:
         _world = Communicator(comm, timeout=DEFAULT_TIMEOUT if timeout is None else timeout)
         departures.watch(_world._dispatcher.transport.duplicate(comm))
         return _world
-    seconds = _world._dispatcher.transport.timeout if timeout is None else _checked_timeout(timeout)
+    seconds = _world._dispatcher.transport.timeout if timeout is None else checked_timeout(timeout)
     if not _world._drop.alive:
         _world = Communicator(world(), timeout=seconds)
     _world._dispatcher.transport.timeout = seconds

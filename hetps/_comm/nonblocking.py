@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from hetps._comm.algorithms.collective import COLLECTIVES, KINDS
 from hetps._comm.dispatcher import Dispatcher
+from hetps._comm.transport.mpi import MpiTransport
 from hetps._core.errors import HetpsError, PeerTimeoutError, suggest
 
 T = TypeVar("T")
@@ -100,13 +101,7 @@ class _Starter:
         transport, needed = self._dispatcher.transport, [self._communicator]
         future.add_done_callback(lambda _: needed.clear())  # Until then it must not be dropped.
 
-        def wait(timeout: float | None) -> None:
-            if timeout is not None and not futures.wait([future], timeout / 2).done:
-                transport.call_the_roll()
-                if not futures.wait([future], timeout / 2).done:
-                    raise _still_waiting(name, transport.rank, timeout, transport.holdup())
-
-        return Handle(future, lambda: None, wait)
+        return Handle(future, lambda: None, partial(wait_within, name, transport, future))
 
     def recv(self, source: Any, out: Any, tag: Any) -> Handle[Any]:
         dispatcher, mailbox = self._dispatcher, self._dispatcher.mailbox
@@ -132,8 +127,15 @@ class _Starter:
         return Handle(future, test, wait)
 
 
-def _still_waiting(name: str, rank: int, seconds: float, holdup: str) -> PeerTimeoutError:
-    return PeerTimeoutError(
-        f"in {name}, rank {rank} waited {seconds:g} s for {holdup}. The call goes on; wait for it "
-        "again, or look for what holds them up."
-    )
+def wait_within(
+    name: str, transport: MpiTransport, future: futures.Future[Any], seconds: float | None
+) -> None:
+    """Raises unless the collective that another thread runs on `transport` ends in time."""
+    if seconds is None or futures.wait([future], seconds / 2).done:
+        return
+    transport.call_the_roll()
+    if not futures.wait([future], seconds / 2).done:
+        raise PeerTimeoutError(
+            f"in {name}, rank {transport.rank} waited {seconds:g} s for {transport.holdup()}. The "
+            "call goes on; wait for it again, or look for what holds them up."
+        )

@@ -1,14 +1,12 @@
 """Gets a job's ranks ready: each with its role, its device, and its part of the model and data."""
 
-import os
 import signal
-import socket
 from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
 
-from hetps._comm.transport.base import SHARE, Transport
+from hetps._comm.transport.base import SHARE
 from hetps._comm.transport.channel import Channel, meet, share, together
 from hetps._comm.transport.gpu import GpuTransport
 from hetps._comm.transport.mpi import MpiTransport
@@ -17,11 +15,11 @@ from hetps._comm.transport.world import join_job, load_mpi
 from hetps._core.devices import Device, Gpu
 from hetps._core.errors import InputError, count
 from hetps._core.log import logger
-from hetps._core.threads import THREAD_VARIABLES, limit_threads, usable_cores
 from hetps._data.dataset import Dataset, load_dataset
 from hetps._data.samples import Batch
 from hetps._formats.job import Job, ModelConfig
 from hetps._launch.assignment import RankInfo, assign_roles, inspect_host
+from hetps._launch.cores import share_cores
 from hetps._model.build import import_ahead
 from hetps._train.checkpoint.store import Checkpoint
 from hetps._train.plan.execution import ExecutionPlan
@@ -94,18 +92,6 @@ async def _distribute(
     encoded, arrays = await Channel[bytes](transport, 0, SHARE, incoming=bytes).receive()
     await transport.flush()
     return msgspec.json.decode(encoded, type=PlanSummary), Batch(tuple(arrays[:-1]), arrays[-1])
-
-
-async def share_cores(transport: Transport) -> None:
-    """Limits this rank's threads to its share of the cores, unless the user has set a number.
-
-    Left alone, each rank would start a thread for every core.
-    """
-    host, cores = socket.gethostname(), usable_cores()
-    places = await share(transport, (host, cores), tuple[str, set[int]])
-    sharers = sum(1 for other, theirs in places if other == host and cores & theirs)
-    if not any(variable in os.environ for variable in THREAD_VARIABLES):
-        limit_threads(max(1, len(cores) // sharers))
 
 
 def _check_size(job: Job, ranks: int) -> None:

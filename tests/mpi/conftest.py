@@ -24,7 +24,7 @@ SETUPS = {
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.parent == Path(__file__).parent:
+        if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.mpi(min_size=2))
 
 
