@@ -148,8 +148,11 @@ def main():
     train(step, "HetPipe on CuPy", "examples/gpus.toml")
     if pytorch_has_cuda():
         train(step, "HetPipe on PyTorch", "examples/gpus-torch.toml")
+        for part in ("calls", "parallelism", "optimizer"):
+            tested = f"tests/mpi/pytorch/test_{part}.py"
+            step(f"hetps.torch: {part}", *pytest, "--only-mpi", tested, ranks=2, most=90)
     else:
-        step("HetPipe on PyTorch", "-c", "print('# Left out: no PyTorch for CUDA is installed')")
+        step("PyTorch", "-c", "print('# Left out: no PyTorch for CUDA is installed')")
     step("all ranks in one launch, long slices", "tests/gpu/kernel_cases.py", SLOT_BYTES)
     step("collectives between processes", *tests, "not nccl", ranks=few)
     step("commands", *pytest, "tests/gpu/test_commands.py")

@@ -12,19 +12,13 @@ import numpy as np
 from hetps._comm.call import ArraySpec, Call
 from hetps._comm.communicator import Communicator, init
 from hetps._comm.operands import builtin, form_of, like, view_out
-from hetps._comm.transport.channel import Channel, share
-from hetps._comm.transport.gpu import GpuTransport
-from hetps._comm.transport.loans import SharedHost
+from hetps._comm.transport.channel import Channel
 from hetps._comm.transport.loop import Future, Signal, wait_all
-from hetps._comm.transport.mpi import MpiTransport
-from hetps._comm.transport.routes import Routes, survey
 from hetps._comm.transport.world import world
 from hetps._core import devices
 from hetps._core.devices import (
     HOST,
     Array,
-    Device,
-    Gpu,
     accumulator,
     device_of,
     dtype_named,
@@ -39,6 +33,7 @@ from hetps._pipeline.processor import RealProcessor
 from hetps._sync import record
 from hetps._sync.context import SyncContext
 from hetps._sync.links import ServerLink
+from hetps._sync.memory import choose_memory
 from hetps._sync.messages import PUBLICATIONS
 from hetps._sync.replica import Replica
 from hetps._sync.server import ServerShard, shards_of
@@ -135,8 +130,10 @@ class ParameterServer:
         self._dispatcher.together(self._start_record)
         self._changed, self._log = Signal(), RankLog(self._transport, writer=self.workers)
         owners = [range(self.workers)] * len(self._blocks)
-        self._device, self._carrier = self._dispatcher.guard(
-            "ParameterServer", self._choose_device, start
+        device, *others = {*map(device_of, start.values())}
+        roles = (HOST if others else device, range(self.workers), range(self.workers, comm.size))
+        self._device, self._carrier, self._routes = self._dispatcher.guard(
+            "ParameterServer", choose_memory, self._transport, *roles
         )
         self._sync = SyncContext(
             RealProcessor(self._carrier), self._rule, owners, self._log, device=self._device
@@ -269,21 +266,6 @@ class ParameterServer:
         except PeerTimeoutError as error:
             self._announce(str(error).removeprefix("in serve, "))
             raise
-
-    def _choose_device(
-        self, weights: Mapping[str, Array]
-    ) -> tuple[Device, MpiTransport | GpuTransport]:
-        """Where this rank keeps its versions and sums, and the transport for buffers there."""
-        transport, (device, *others) = self._transport, {*map(device_of, weights.values())}
-        device = HOST if others else device
-        have_gpus = transport.loop.run(share(transport, device is not HOST, bool))
-        with device.current():
-            self._routes = survey(transport, device) if any(have_gpus) else Routes([], [])
-            if isinstance(device, Gpu):
-                return device, GpuTransport(transport, device, self._routes)
-        is_near = max(transport.neighbors, default=0) >= self.workers > transport.rank
-        lends = is_near and not any(have_gpus[self.workers :])
-        return SharedHost() if lends else Device(), transport
 
     def _leave_blame_to_first_server(self) -> Future[None] | None:
         """A worker sees only a silent server. The server knows which workers hold it up."""

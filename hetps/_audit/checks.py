@@ -168,7 +168,8 @@ def _provenance(history: History) -> Iterator[str]:
             for addition in history.additions.get((block, holder), ()):
                 for worker in addition.workers:
                     sees[worker] = addition.last
-                if not history.header.rule.combined or len(set(sees)) == 1:
+                whole_round = [min(addition.last, total) for total in history.totals]
+                if not history.header.rule.combined or sees == whole_round:
                     states[block, holder].add(tuple(sees))
 
     latest: dict[tuple[int, int], tuple[int, ...]] = {}

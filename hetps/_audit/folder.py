@@ -31,7 +31,7 @@ def audit(folder: Path, attempts: Sequence[History], with_replay: bool = False) 
     if with_replay and not trained:
         raise InputError(
             "--replay needs a run of `hetps train`; only your own loop can recompute the updates "
-            "that it gave a ParameterServer."
+            f"that it gave a {history.header.source}."
         )
     if with_replay and history.ending.timing_only:
         raise InputError("a timing-only run has no weights to replay; audit it without --replay.")

@@ -46,17 +46,15 @@ class StalenessController:
     def handle(self, worker: int, request: Request) -> Iterator[Order]:
         if isinstance(request, Push):
             self._queued[worker].append(request)
-            if not self._rule.lockstep:
-                yield from self._apply([worker])
-            elif all(self._queued):
-                # Lockstep workers pull for a round before they push the next, so the weights
-                # that a pull needs have not been overwritten when it comes.
-                yield from self._apply(list(range(len(self._queued))))
         elif isinstance(request, Pull):
             self._held[worker].append(request.minibatch)
         else:
             self._closed.add(worker)
             self._set_clock(worker)
+        while due := self._due(worker):
+            if self._rule.lockstep:  # These weights are about to be overwritten.
+                yield from self._release(worker)
+            yield from self._apply(due)
         yield from self._release(worker)
         yield from self._publish_if_quiescent()
         if len(self._closed) == len(self._applied):
@@ -65,6 +63,15 @@ class StalenessController:
     def laggards(self) -> list[int]:
         """The workers whose turn it is: they have neither closed nor a pull waiting here."""
         return [n for n, held in enumerate(self._held) if not held and n not in self._closed]
+
+    def _due(self, sender: int) -> list[int]:
+        """The workers whose next pushes are to be applied now."""
+        if not self._rule.lockstep:
+            return [sender] if self._queued[sender] else []
+        # Lockstep workers pull for a round before they push the next, so the weights that a pull
+        # needs are still there when it comes.
+        left = [worker for worker in range(len(self._queued)) if not self._done(worker)]
+        return left if all(self._queued[worker] for worker in left) else []
 
     def _apply(self, workers: list[int]) -> Iterator[Order]:
         before = min(self._applied)

@@ -32,7 +32,7 @@ class LocalBlock(NamedTuple):
     owners: ProcessGroup | None
     """Without servers: the ranks that have it in each worker."""
     make_weights: Callable[[], Array]
-    make_step: Callable[[], CombinedStep]
+    make_step: Callable[[], CombinedStep] | None = None
 
 
 class Link(ABC):
@@ -140,13 +140,13 @@ class PeerLink(Link):
         super().__init__(sync, local.block, local.changed)
         assert local.owners
         # In a lease, so that the first version's memory serves a later one.
-        self._group, self._values = local.owners, sync.device.leased_copy(local.make_weights())
+        self._group, self.values = local.owners, sync.device.leased_copy(local.make_weights())
         self._owners = sync.owners[local.block.index]
         self._worker = self._owners.index(sync.transport.rank)
         self._steps = sync.starts[self._worker]
         self._rule = sync.rule_for(local.block.index, self._worker)
         self._snapshots: Queue[tuple[Snapshot, Array]] = Queue()
-        self._snapshots.put((self._snapshot(), self._values))
+        self._snapshots.put((self._snapshot(), self.values))
 
     async def run(self) -> None:
         await self._sync.transport.loop.gather([super().run(), self._combine()])
@@ -161,12 +161,12 @@ class PeerLink(Link):
     def _snapshot(self) -> Snapshot: ...
 
     def _advance(self, values: Array) -> None:
-        self._values, self._steps = values, self._steps + 1
+        self.values, self._steps = values, self._steps + 1
         self._snapshots.put((self._snapshot(), values))
         if (every := self._sync.publish_every) and self._steps % every == 0:
             self._publish((self._steps,) * len(self._owners), quiescent=False)
 
     def _publish(self, sees: tuple[int, ...], quiescent: bool) -> None:
-        if self._worker == 0:
+        if self._worker == 0 and self._sync.publish_every:
             channel = self._sync.channel(COORDINATOR, messages.PUBLICATIONS, self._block.index)
-            channel.send(Publication(sees, quiescent), to_host(self._values))
+            channel.send(Publication(sees, quiescent), to_host(self.values))

@@ -34,7 +34,7 @@ class Header(msgspec.Struct, tag="header", omit_defaults=True):
     """The first entry of an attempt: its staleness rule, workers and blocks."""
 
     format: int
-    source: Literal["train", "ParameterServer"]
+    source: Literal["train", "ParameterServer", "DistributedOptimizer"]
     rule: Staleness
     workers: _Number
     blocks: list[BlockInfo]
@@ -150,7 +150,7 @@ def read(folder: Path) -> Iterator[Entry]:
     if not path.is_file():
         raise InputError(
             f"{path} does not exist. Name a folder that `hetps train` wrote, or the `record=` "
-            "folder of a ParameterServer."
+            "folder of a ParameterServer or a DistributedOptimizer."
         )
     decoder = msgspec.json.Decoder(Entry)
     with path.open("rb") as lines:

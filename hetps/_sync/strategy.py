@@ -32,5 +32,7 @@ def strategy_of(job: Job) -> Strategy:
     """The strategy of a job whose defaults have been filled in."""
     pipeline, mode = pipeline_of(job), MODES[job.sync.mode or ""]
     delay = max(max(pipeline.delays(stages)) for stages in {each.stages for each in job.worker})
-    rule = replace(mode.rule(job, delay), exact=job.sync.deterministic, stashed=pipeline.stashes)
-    return Strategy(pipeline, mode, rule, mode.grouping(job))
+    rule = mode.rule(job.sync, job.pipeline.Nm or 1, delay)
+    rule = replace(rule, exact=job.sync.deterministic, stashed=pipeline.stashes)
+    grouping = mode.grouping(job.sync, sum(each.count for each in job.worker))
+    return Strategy(pipeline, mode, rule, grouping)

@@ -101,7 +101,10 @@ def _refusal(job: Job) -> str | None:
             f'"{name}" updates each stage before it is known whether another overflowed, so it '
             'cannot scale the loss for float16; use "bfloat16", or "2bw"'
         )
-    return MODES[job.sync.mode or ""].refusal(job)
+    mode = MODES[job.sync.mode or ""]
+    if job.optimizer.custom and not mode.needs_server:
+        return 'optimizer.custom corrects stale pushes at a server; use "wsp", "ssp" or "asp"'
+    return mode.refusal(job.sync)
 
 
 def _device(name: str, where: str) -> str:

@@ -92,7 +92,7 @@ async def run_rank(
         coordinator = Coordinator(context, dataset, run_io, base)
         outcome = transport.loop.spawn(coordinator.run())
         status.activities = [coordinator.activity, role.activity]
-        tasks.append(plan.strategy.mode.coordinate(sync, plan.job))
+        tasks.append(plan.strategy.mode.coordinate(sync, plan.job.sync))
     await transport.loop.gather(tasks)
     log.send(last=True)
     status.activities = []

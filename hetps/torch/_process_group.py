@@ -36,7 +36,7 @@ class ProcessGroup(dist.ProcessGroup):
     """
 
     def __init__(self, comm: Communicator, ranks: Sequence[int] = ()) -> None:
-        super().__init__(comm.rank, comm.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
         self._comm, self._ranks = comm, list(ranks)
         self._background, self._turn = Background(), threading.Lock()
         self._name = self._description = ""

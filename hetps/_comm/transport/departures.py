@@ -17,22 +17,24 @@ if TYPE_CHECKING:
 _NAP_SECONDS = 2e-3
 
 _everyone: "MPI.Intracomm | None" = None
+_key: int | None = None
 _all_gone = False
 
 
 def watch(everyone: "MPI.Intracomm") -> None:
     """Call on every rank, with a communicator of all ranks that has no other use."""
-    global _everyone
+    global _everyone, _key
     _everyone, mpi, process = everyone, load_mpi(), os.getpid()
     # MPI deletes this attribute as it begins to finalise, which a program may ask for by itself.
-    key = mpi.Comm.Create_keyval(delete_fn=lambda *_: _announce_exit())
-    mpi.COMM_SELF.Set_attr(key, True)
+    _key = mpi.Comm.Create_keyval(delete_fn=lambda *_: _announce_exit())
+    mpi.COMM_SELF.Set_attr(_key, True)
+    atexit.register(lambda: leave() if os.getpid() == process else None)
 
-    def at_exit() -> None:
-        if os.getpid() == process and not mpi.Is_finalized():
-            mpi.COMM_SELF.Delete_attr(key)
 
-    atexit.register(at_exit)
+def leave() -> None:
+    """Says that this rank's program has ended, and returns when all have."""
+    if not _all_gone:
+        load_mpi().COMM_SELF.Delete_attr(_key)
 
 
 def among(comm: "MPI.Intracomm", ranks: list[int]) -> list[int]:

@@ -22,6 +22,7 @@ from hetps._core.errors import HetpsError
 T = TypeVar("T")
 
 SHORTEST_LOAN_BYTES = 256 << 10  # A shorter array is copied sooner than it is given back.
+_RETURNS = Topic(19)  # Apart from the loans, since two ranks may lend to each other.
 
 
 class _Loan(NamedTuple):
@@ -68,6 +69,7 @@ class Lender:
         self, transport: Transport, device: Device, peer: int, topic: Topic, index: int
     ) -> None:
         self._channel, self._loop = Channel[None](transport, peer, topic, index), transport.loop
+        self._returns = Channel[None](transport, peer, _RETURNS, index)
         is_near = peer in transport.neighbors
         self._device = device if is_near and isinstance(device, SharedHost) else None
         self._lent: deque[Array] = deque()
@@ -87,7 +89,7 @@ class Lender:
 
     async def _take_back(self) -> None:
         while self._lent:
-            await self._channel.receive()
+            await self._returns.receive()
             self._lent.popleft()
             self._returned.notify()
 
@@ -100,6 +102,7 @@ class Borrower(Generic[T]):
     ) -> None:
         kind = tuple[incoming, _Loan | None]
         self._channel = Channel[tuple[T, _Loan | None]](transport, peer, topic, index, kind)
+        self._returns = Channel[None](transport, peer, _RETURNS, index)
         self._mapped: dict[MemoryAddress, mmap.mmap | None] = {}
 
     async def receive(self, allocate: Allocate) -> tuple[T, Sequence[Array], bool]:
@@ -119,4 +122,4 @@ class Borrower(Generic[T]):
 
     def give_back(self) -> None:
         """Tells the lender that the oldest borrowed array will not be read again."""
-        self._channel.send(None)
+        self._returns.send(None)

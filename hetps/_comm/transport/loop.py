@@ -97,9 +97,20 @@ class Loop:
                 ready.popleft().step()
             if main.done:
                 return main.value
-            self._advance(timers[0][0] if timers else math.inf)
-            if not ready and timers and timers[0][0] <= self.now():
-                heapq.heappop(timers)[2].set(None)
+            self._wake(timers[0][0] if timers else math.inf)
+
+    def catch_up(self) -> None:
+        """Runs the tasks as far as they can go without waiting."""
+        self._wake(0)
+        while self._ready:
+            while self._ready:
+                self._ready.popleft().step()
+            self._wake(0)
+
+    def _wake(self, until: float) -> None:
+        self._advance(until)
+        if not self._ready and self._timers and self._timers[0][0] <= self.now():
+            heapq.heappop(self._timers)[2].set(None)
 
 
 class _Blocking(greenlet):  # type: ignore[misc]

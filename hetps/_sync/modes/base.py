@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from hetps._formats.job import Job
+from hetps._formats.job import SyncConfig
 from hetps._pipeline.registry import BASELINE
 from hetps._sync.context import SyncContext
 from hetps._sync.links import Link, LocalBlock, ServerLink
@@ -24,32 +24,30 @@ class SyncMode(ABC):
     """Which of "Nm" and "D" shape its rule."""
 
     @abstractmethod
-    def rule(self, job: Job, delay: int) -> Staleness:
-        """The mode's staleness rule, under a schedule with this `delay`."""
+    def rule(self, keys: SyncConfig, in_flight: int, delay: int) -> Staleness:
+        """The mode's staleness rule, for Nm = `in_flight` and a schedule with this `delay`."""
 
     def default_in_flight(self, stages: int) -> int:
         """The default of `pipeline.Nm`, for a pipeline of that many stages."""
         return stages
 
-    def refusal(self, job: Job) -> str | None:
-        """The reason why the job's other settings do not go with this mode, if there is one."""
-        name = job.sync.mode
-        if self.needs_server and not job.sync.servers:
+    def refusal(self, keys: SyncConfig) -> str | None:
+        """The reason why the other keys of `[sync]` do not go with this mode, if there is one."""
+        name = keys.mode
+        if self.needs_server and not keys.servers:
             return (
                 f'mode "{name}" needs a parameter server; set sync.servers to 1 or more, or use '
                 '"bsp", which can all-reduce'
             )
-        if job.sync.servers and not self.allows_server:
+        if keys.servers and not self.allows_server:
             return f'"{name}" has no server; remove sync.servers'
-        if job.optimizer.custom and not self.needs_server:
-            return 'optimizer.custom corrects stale pushes at a server; use "wsp", "ssp" or "asp"'
-        if job.sync.policy and "D" not in self.settings:
+        if keys.policy and "D" not in self.settings:
             return 'sync.policy varies D; use "wsp" or "ssp"'
-        if job.sync.policy and job.sync.deterministic:
+        if keys.policy and keys.deterministic:
             return "sync.policy follows the timing, so the run cannot be deterministic; remove one"
         return None
 
-    def grouping(self, job: Job) -> GroupSettings | None:
+    def grouping(self, keys: SyncConfig, workers: int) -> GroupSettings | None:
         """The settings of its groups, if only some workers exchange weights at a time."""
         return None
 
@@ -65,5 +63,5 @@ class SyncMode(ABC):
         """Makes the link through which this rank pushes and pulls each of its blocks."""
         return [ServerLink(sync, each.block, each.changed, each.segments) for each in blocks]
 
-    async def coordinate(self, sync: SyncContext, job: Job) -> None:  # noqa: B027
+    async def coordinate(self, sync: SyncContext, keys: SyncConfig) -> None:  # noqa: B027
         """Runs on the coordinator's rank, until every worker has closed."""

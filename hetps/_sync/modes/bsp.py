@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hetps._comm.group import ProcessGroup
 from hetps._comm.transport.loop import Future, Queue
 from hetps._core.devices import Array
-from hetps._formats.job import Job
+from hetps._formats.job import SyncConfig
 from hetps._sync.context import SyncContext
 from hetps._sync.links import Link, LocalBlock, PeerLink
 from hetps._sync.messages import ORDERS, GradientInfo, Push, Snapshot, pooled
@@ -21,7 +21,7 @@ class Bsp(SyncMode):
 
     needs_server = False
 
-    def rule(self, job: Job, delay: int) -> Staleness:
+    def rule(self, keys: SyncConfig, in_flight: int, delay: int) -> Staleness:
         return Staleness(delay, 1, 0, combined=True)
 
     def default_in_flight(self, stages: int) -> int:
@@ -57,7 +57,7 @@ class Reducer:
     def __init__(self, sync: SyncContext, group: ProcessGroup, blocks: list[LocalBlock]) -> None:
         self._sync, self._group = sync, group
         self._order = sorted((each.block.index for each in blocks), reverse=True)
-        self._steps = {each.block.index: each.make_step() for each in blocks}
+        self._steps = {each.block.index: each.make_step() for each in blocks if each.make_step}
         self._spans = {each.block.index: [s.span for s in each.stepped] for each in blocks}
         first = self._order[0]
         peers = (rank for rank in sync.owners[first] if rank != sync.transport.rank)
@@ -134,7 +134,7 @@ class AllReduceLink(PeerLink):
         workers, hosts = tuple(range(len(self._owners))), hosts_of(self._group)
         while item := await self._gradients.get():
             push, gradient = item
-            algorithm = await self._reducer.reduce(index, push, gradient, self._values)
+            algorithm = await self._reducer.reduce(index, push, gradient, self.values)
             self._advance(gradient)
             entry = Addition(me, index, workers, push.first, push.last, algorithm, hosts)
             self._sync.log.record(entry)

@@ -11,7 +11,7 @@ import numpy as np
 
 from hetps._comm.transport.loop import Queue
 from hetps._core.devices import Array
-from hetps._formats.job import Job
+from hetps._formats.job import SyncConfig
 from hetps._sync.context import COORDINATOR, SyncContext
 from hetps._sync.links import Link, LocalBlock, PeerLink
 from hetps._sync.messages import ORDERS, REQUESTS, Close, Finish, Group, Push, Snapshot
@@ -28,19 +28,19 @@ class PartialAllReduce(SyncMode):
 
     needs_server = allows_server = False
 
-    def rule(self, job: Job, delay: int) -> Staleness:
+    def rule(self, keys: SyncConfig, in_flight: int, delay: int) -> Staleness:
         return Staleness(delay, 1, None)
 
-    def refusal(self, job: Job) -> str | None:
-        if job.sync.deterministic or job.sync.pull == "lazy":
+    def refusal(self, keys: SyncConfig) -> str | None:
+        if keys.deterministic or keys.pull == "lazy":
             return (
                 '"groups" joins whoever is ready, and pulls nothing, so it cannot be deterministic '
                 'or lazy; remove that, or use "ssp"'
             )
-        return super().refusal(job)
+        return super().refusal(keys)
 
-    def grouping(self, job: Job) -> GroupSettings:
-        return GroupSettings(job.sync.group_size, _PATIENCE * sum(w.count for w in job.worker))
+    def grouping(self, keys: SyncConfig, workers: int) -> GroupSettings:
+        return GroupSettings(keys.group_size, _PATIENCE * workers)
 
     def weight(self, workers: int) -> int:
         return workers  # Averaging thins an update out over all the workers' copies.
@@ -51,10 +51,10 @@ class PartialAllReduce(SyncMode):
     def links(self, sync: SyncContext, blocks: Sequence[LocalBlock]) -> list[Link]:
         return [GroupLink(sync, each) for each in blocks]
 
-    async def coordinate(self, sync: SyncContext, job: Job) -> None:
+    async def coordinate(self, sync: SyncContext, keys: SyncConfig) -> None:
         """Runs the group generator. The owner of a worker's first block speaks for the worker."""
         workers = range(len(sync.starts))
-        generator = GroupGenerator(sync.starts, self.grouping(job))
+        generator = GroupGenerator(sync.starts, self.grouping(keys, len(workers)))
 
         async def listen(worker: int) -> None:
             offers, offer = sync.channel(sync.owners[0][worker], REQUESTS, 0, Push | Close), None
@@ -84,6 +84,8 @@ class GroupGenerator:
         self._order = list(range(workers))
         """Those who were in a group longest ago come first."""
         self._steps, self._formed = list(start), 0
+        self._are_level = False
+        """Whether the latest group was that of all workers at a halt."""
 
     def handle(self, worker: int, offer: Push | Close) -> Iterator[Group | Finish]:
         self._offers[worker].append(offer)
@@ -101,7 +103,7 @@ class GroupGenerator:
         active = [worker for worker in self._order if worker not in resting]
         if not active:  # One group of all, so that they halt on the same weights.
             halted = any(isinstance(offers[0], Push) for offers in self._offers)
-            return list(resting) if halted or not self._formed else []
+            return list(resting) if halted or not self._are_level else []
         ready = [worker for worker in active if self._offers[worker]]
         if ready and self._components.must_join(active):
             distant = [worker for worker in ready if self._components.apart([ready[0], worker])]
@@ -117,7 +119,7 @@ class GroupGenerator:
                 self._offers[worker].popleft()
             self._order.remove(worker)
             self._order.append(worker)
-        self._formed += 1
+        self._formed, self._are_level = self._formed + 1, len(resting) == len(self._steps)
         return Group(self._formed, tuple(members), tuple(self._steps[n] for n in members), resting)
 
 
@@ -157,9 +159,9 @@ class GroupLink(PeerLink):
             # A new buffer: the replica may still need the update, for a minibatch in flight.
             values = self._sync.device.lease(self._block.size, self._block.dtype)
             if stepped := group.steps[group.members.index(self._worker)] > self._steps:
-                np.add(self._values, await self._updates.get(), out=values)
+                np.add(self.values, await self._updates.get(), out=values)
             else:
-                values[...] = self._values
+                values[...] = self.values
             members = self._group.subgroup(group.members)
             algorithm = await members.run("all_reduce", values, values)
             values /= members.size
@@ -167,7 +169,7 @@ class GroupLink(PeerLink):
             log.record(Averaging(transport.rank, index, *formed, algorithm, hosts_of(members)))
             if stepped:
                 self._advance(values)
-            self._values, self._averaging = values, False
+            self.values, self._averaging = values, False
             self._changed.notify()
             if len(group.resting) == len(self._owners):
                 self._publish(group.steps, quiescent=True)

@@ -1,6 +1,6 @@
 """The modes in which a server adds each worker's updates as they come: WSP, SSP and ASP."""
 
-from hetps._formats.job import Job
+from hetps._formats.job import SyncConfig
 from hetps._sync.modes.base import SyncMode
 from hetps._sync.staleness import Staleness
 
@@ -10,8 +10,8 @@ class Wsp(SyncMode):
 
     partner, settings = "hetpipe", ("Nm", "D")
 
-    def rule(self, job: Job, delay: int) -> Staleness:
-        return Staleness(delay, job.pipeline.Nm or 1, job.sync.D)
+    def rule(self, keys: SyncConfig, in_flight: int, delay: int) -> Staleness:
+        return Staleness(delay, in_flight, keys.D)
 
 
 class Ssp(SyncMode):
@@ -19,21 +19,21 @@ class Ssp(SyncMode):
 
     settings = ("D",)
 
-    def rule(self, job: Job, delay: int) -> Staleness:
-        return Staleness(delay, 1, job.sync.D)
+    def rule(self, keys: SyncConfig, in_flight: int, delay: int) -> Staleness:
+        return Staleness(delay, 1, keys.D)
 
 
 class Asp(SyncMode):
     """Asynchronous parallel: no worker waits for another."""
 
-    def rule(self, job: Job, delay: int) -> Staleness:
+    def rule(self, keys: SyncConfig, in_flight: int, delay: int) -> Staleness:
         return Staleness(delay, 1, None)
 
-    def refusal(self, job: Job) -> str | None:
-        if job.sync.deterministic or job.sync.pull == "lazy":
-            option = "deterministic = true" if job.sync.deterministic else 'pull = "lazy"'
+    def refusal(self, keys: SyncConfig) -> str | None:
+        if keys.deterministic or keys.pull == "lazy":
+            option = "deterministic = true" if keys.deterministic else 'pull = "lazy"'
             return (
                 f'mode "asp" has no bound, so with {option} the workers would never see each '
                 'other\'s updates; remove that, or use "ssp"'
             )
-        return super().refusal(job)
+        return super().refusal(keys)
