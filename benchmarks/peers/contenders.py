@@ -24,6 +24,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
 from hetps._cli import main as hetps
+from hetps.torch import DistributedOptimizer, init_process_group
 
 WORLD, RATE, WARM_UP, CUT = MPI.COMM_WORLD, 0.01, 8, 7
 
@@ -45,11 +46,11 @@ def timed(step, folder, batch, steps, replicas=WORLD.size):
     return replicas * batch * steps / WORLD.allreduce(time.perf_counter() - start, MPI.MAX)
 
 
-def stepper(model, between=lambda: None, set_to_none=True):
-    optimizer = torch.optim.SGD(model.parameters(), RATE)
+def stepper(model, between=lambda: None, optimizer=None):
+    optimizer = optimizer or torch.optim.SGD(model.parameters(), RATE)
 
     def step(x, y):
-        optimizer.zero_grad(set_to_none)
+        optimizer.zero_grad()
         cross_entropy(model(x), y).backward()
         between()
         optimizer.step()
@@ -76,11 +77,24 @@ def join_gloo():
         dist.init_process_group("gloo", store=store, rank=WORLD.rank, world_size=WORLD.size)
 
 
-def ddp(net, *task):
-    join_gloo()
+def join_hetps():
+    if not dist.is_initialized():
+        init_process_group()
+
+
+def ddp(join, net, *task):
+    join()
     model = build(net)
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
     return timed(stepper(wrapped), *task)
+
+
+def distributed_optimizer(net, *task):
+    model = build(net)
+    optimizer = DistributedOptimizer(torch.optim.SGD(model.parameters(), RATE), model)
+    speed = timed(stepper(model, optimizer=optimizer), *task)
+    optimizer.finish()
+    return speed
 
 
 def mpi_loop(net, *task):
@@ -157,7 +171,9 @@ def spread_out(bound):
 STAGES = f'worker = [{{ devices = ["cpu", "cpu"], cuts = [{CUT}] }}]\nsync.mode = "bsp"\n'
 CONTENDERS = {
     "plain loops": alone,
-    "DDP": ddp,
+    "DDP": partial(ddp, join_gloo),
+    "DDP on hetps": partial(ddp, join_hetps),
+    "DistributedOptimizer": distributed_optimizer,
     "mpi4py loop": mpi_loop,
     "PyTorch 1F1B": pipelining,
     "hetps bsp": partial(with_hetps, replicas(WORLD.size) + 'sync.mode = "bsp"'),

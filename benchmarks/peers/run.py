@@ -1,11 +1,11 @@
 """Trains the same PyTorch models with hetps, DDP, PyTorch's pipelining and a plain mpi4py loop.
 
-python benchmarks/peers/run.py [replicas] [stages] [one] [two-hosts] [hosts] [--rounds N]
+python benchmarks/peers/run.py [PART]... [--rounds N]
 
 Each rank has one thread. The contenders take turns, each in fresh processes. The figures are
 samples/s: the median and the range of the rounds, and the ratio to the first column.
-A round of all parts takes about four minutes. The two with hosts run only if they are named;
-they need root, for tools/testhosts.
+The parts replicas, scripts, stages and one run by default, in about five minutes a round. The parts
+two-hosts, scripts-two-hosts, scripts-1gbit and hosts need root, for tools/testhosts.
 """
 
 import argparse
@@ -26,18 +26,26 @@ sys.path.append(str(HERE.parent))
 from tables import heading, row  # noqa: E402
 
 REPLICATED = {"small": (64, 1500), "wide": (32, 120), "conv": (64, 120)}  # Batch size, and steps.
+ON_SLOW_LINKS = {"small": (64, 300), "wide": (32, 20), "conv": (64, 120)}
+SCRIPTS = ["DDP", "DDP on hetps", "DistributedOptimizer"]
 PARTS = {  # The tasks, and each contender's ranks on a host.
     "replicas": (REPLICATED, {"DDP": 2, "mpi4py loop": 2, "hetps bsp": 2, "plain loops": 2}),
     "stages": ({"deep": (256, 150)}, {"PyTorch 1F1B": 2, "hetps 1f1b": 2, "hetps hetpipe": 2}),
     "one": (REPLICATED, {"plain loops": 1, "hetps bsp": 1}),
-    "two-hosts": (
-        {"small": (64, 300), "wide": (32, 20), "conv": (64, 120)},
-        {"DDP": 1, "hetps bsp": 1},
-    ),
+    "two-hosts": (ON_SLOW_LINKS, {"DDP": 1, "hetps bsp": 1}),
+    "scripts": (REPLICATED, dict.fromkeys(SCRIPTS, 2)),
+    "scripts-two-hosts": (REPLICATED, dict.fromkeys(SCRIPTS, 1)),
+    "scripts-1gbit": (ON_SLOW_LINKS, dict.fromkeys(SCRIPTS, 1)),
     "hosts": (
         {"wide": (32, 32)},
         {"DDP": 1, "mpi4py loop": 1, "hetps wsp, D = 0": 2, "hetps wsp, D = 1": 2},
     ),
+}
+HOSTS = {  # The options of tools/testhosts.
+    "two-hosts": ["-H2", "-r1gbit"],
+    "scripts-two-hosts": ["-H2"],
+    "scripts-1gbit": ["-H2", "-r1gbit"],
+    "hosts": ["-H4", "-r1gbit"],
 }
 
 
@@ -45,14 +53,8 @@ def speeds(part, contender, ranks, folder):
     words = [str(HERE / "contenders.py"), contender, str(folder), json.dumps(PARTS[part][0])]
     command, environment = python_on_ranks(ranks, words)
     environment |= {"OMP_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "600"}
-    if count := {"two-hosts": 2, "hosts": 4}.get(part):
-        hosts = [
-            HERE.parent.parent / "tools/testhosts",
-            f"-H{count}",
-            f"-p{ranks}",
-            "-r1gbit",
-            "--",
-        ]
+    if part in HOSTS:
+        hosts = [HERE.parent.parent / "tools/testhosts", *HOSTS[part], f"-p{ranks}", "--"]
         command = [*hosts, sys.executable, *words]
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         environment |= {"GLOO_SOCKET_IFNAME": "eth0", "PATH": path}
@@ -78,7 +80,7 @@ def compare(part, rounds, folder):
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", default=["replicas", "stages", "one"])
+parser.add_argument("parts", nargs="*", default=["replicas", "scripts", "stages", "one"])
 parser.add_argument("--rounds", type=int, default=3)
 args = parser.parse_args()
 with tempfile.TemporaryDirectory() as scratch:

@@ -1,0 +1,113 @@
+"""DistributedOptimizer's `wsp` beside DDP, on four workers that stall at random (emulated).
+
+python benchmarks/peers/stragglers.py [speed] [accuracy] [--seeds 3] [--rates 0.001,0.002]
+
+Before each step a worker sleeps for 10 ms, or on a random quarter of its steps for 50 ms. Both
+contenders meet the same stalls, and train the small MLP on Fashion-MNIST with Adam.
+`speed` takes two minutes, and `accuracy`, which tries each learning rate on both, about fifteen.
+"""
+
+import argparse
+import copy
+import json
+import math
+import random
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).absolute().parent.parent))
+from tables import heading, row
+
+from hetps._comm.transport.world import launcher
+from hetps._launch.launcher import python_on_ranks
+
+WORKERS, BATCH, STEP_SECONDS, SLOWDOWN, STALLS = 4, 64, 0.01, 5, 0.25
+TARGET, MOST_EPOCHS, STEPS_PER_LOOK = 0.87, 8, 26
+STALE = {"mode": "wsp", "Nm": 4, "D": 2}
+
+
+def train(contender, rate, seed, epochs):
+    """On every rank. Returns the samples/s, and the seconds until worker 0's model was on target."""
+    import nets
+    import torch
+    from contenders import WORLD, join_gloo, join_hetps
+
+    from hetps._data import idx
+    from hetps.torch import DistributedOptimizer
+
+    (x, y), (test_x, test_y) = (
+        (torch.tensor(each.x) / 255, torch.tensor(each.y).long())
+        for each in idx.read("fashion-mnist", None)
+    )
+    torch.manual_seed(seed)
+    model = forward = nets.small()
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    if contender == "wsp":
+        optimizer = DistributedOptimizer(optimizer, model, **STALE)
+    else:
+        {"DDP": join_gloo, "DDP on hetps": join_hetps}[contender]()
+        forward = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    stalls, seconds = random.Random(seed * WORKERS + WORLD.rank), 0.0
+    for epoch in range(1, epochs + 1):
+        batches, copies = torch.randperm(len(y))[WORLD.rank :: WORKERS].split(BATCH), []
+        WORLD.Barrier()
+        start = time.perf_counter() - seconds
+        for step, rows in enumerate(batches, 1):
+            time.sleep(STEP_SECONDS * (SLOWDOWN if stalls.random() < STALLS else 1))
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(forward(x[rows]), y[rows]).backward()
+            optimizer.step()
+            if step % STEPS_PER_LOOK == 0 and not WORLD.rank:
+                copies.append((time.perf_counter() - start, copy.deepcopy(model)))
+        if contender == "wsp":
+            optimizer.finish()
+        seconds = max(WORLD.allgather(time.perf_counter() - start))
+        with torch.no_grad():  # The clock stands still.
+            hits = (
+                t for t, m in copies if (m(test_x).argmax(1) == test_y).float().mean() >= TARGET
+            )
+            reached = WORLD.bcast(next(hits, math.inf))
+        if reached < math.inf or epoch == epochs:
+            return epoch * len(y) / seconds, reached
+
+
+def run(contender, tasks):
+    command, environment = python_on_ranks(WORKERS, [__file__, contender, json.dumps(tasks)])
+    environment |= {"OMP_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "900"}
+    return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
+
+
+def spread(values, digits):
+    middle, low, high = (f"{f(values):,.{digits}f}" for f in (statistics.median, min, max))
+    return f"{middle} ({low} to {high})".replace("inf", "never")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["speed", "accuracy"])
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--rates", default="0.001,0.002,0.004,0.008")
+    args = parser.parse_args()
+    if "speed" in args.parts:
+        heading("contender", "samples/s", "ratio")
+        first = None
+        for name in ("DDP", "DDP on hetps", "wsp"):
+            speeds = [speed for speed, _ in run(name, [(1e-3, n, 1) for n in range(args.seeds)])]
+            first = first or statistics.median(speeds)
+            row(name, spread(speeds, 0), f"{statistics.median(speeds) / first:.2f}x")
+    if "accuracy" in args.parts:
+        heading("learning rate", f"DDP: seconds to {TARGET:.0%}", "wsp")
+        for rate in map(float, args.rates.split(",")):
+            tasks = [(rate, seed, MOST_EPOCHS) for seed in range(args.seeds)]
+            row(rate, *(spread([t for _, t in run(name, tasks)], 1) for name in ("DDP", "wsp")))
+
+
+if not launcher():
+    main()
+else:
+    results = [train(sys.argv[1], *task) for task in json.loads(sys.argv[2])]
+    if not launcher().rank:
+        print(json.dumps(results), flush=True)
