@@ -1,6 +1,6 @@
 """Pipelined training on unequal devices, and fast collectives, over MPI.
 
-The names in `__all__` are the public API. Every module is private.
+The names in `__all__` are the public API. Every module but `hetps.torch` is private.
 """
 
 from importlib import import_module as _import_module

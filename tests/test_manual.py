@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-import hetps
 from hetps import _cli
 from hetps._formats import job
 from hetps._formats.toml import Table
@@ -133,6 +132,6 @@ def undocumented(item):
         yield from ((item.__qualname__, name) for name in names if name not in described)
 
 
-@pytest.mark.parametrize("name", hetps.__all__)
+@pytest.mark.parametrize("name", REFERENCE["PUBLIC"])
 def test_every_argument_and_result_is_documented(name):
-    assert [*undocumented(getattr(hetps, name))] == []
+    assert [*undocumented(REFERENCE["PUBLIC"][name])] == []

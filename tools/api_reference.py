@@ -1,4 +1,4 @@
-"""Writes docs/reference/api.md from the docstrings of the names in `hetps.__all__`.
+"""Writes docs/reference/api.md from the docstrings of the public names.
 
 Run it after changing a public docstring or signature: python tools/api_reference.py
 """
@@ -12,14 +12,22 @@ from pathlib import Path
 from typing import Any
 
 import hetps
+import hetps.torch
 
 PAGE = Path(__file__).parent.parent / "docs/reference/api.md"
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (hetps, hetps.torch)
+    for name in sorted(module.__all__, key=str.lower)
+}
 
 _INTRODUCTION = """\
 # Python API
 
-Look here for the arguments, results and errors of everything that `import hetps` offers. All other
-modules and names are private. For examples, see [Call collectives](../how-to/call-collectives.md),
+Look here for the arguments, results and errors of everything that `hetps` and `hetps.torch` offer.
+All other modules and names are private. For examples, see
+[Call collectives](../how-to/call-collectives.md),
+[Adapt a PyTorch script](../how-to/adapt-a-pytorch-script.md),
 [Train your own model](../how-to/train-your-model.md#train-from-a-python-script) and
 [Use the parameter server](../how-to/use-the-parameter-server.md).
 
@@ -88,13 +96,12 @@ def entry(level: int, name: str, item: Any) -> Iterator[str]:
 
 
 def page() -> str:
-    items = {f"hetps.{name}": getattr(hetps, name) for name in sorted(hetps.__all__, key=str.lower)}
     contents = [
         f"| [`{name}`](#{name.lower().replace('.', '')}) | {inspect.getdoc(item).splitlines()[0]} |"
-        for name, item in items.items()
+        for name, item in PUBLIC.items()
     ]
     paragraphs = [_INTRODUCTION, "\n".join(["| name | purpose |", "| --- | --- |", *contents])]
-    for name, item in items.items():
+    for name, item in PUBLIC.items():
         paragraphs += entry(2, name, item)
     return "\n\n".join(paragraphs) + "\n"
 

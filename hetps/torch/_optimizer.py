@@ -112,7 +112,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return getattr(object.__getattribute__(self, "_optimizer"), name)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clears the gradients, as the wrapped optimizer does."""
+        """Clears the gradients, as the wrapped optimizer does.
+
+        Args:
+            set_to_none: Whether they become `None`, and not zeros.
+        """
         self._optimizer.zero_grad(set_to_none)
         if self._attempt:
             self._attempt.forget_gradients()
@@ -177,15 +181,22 @@ class DistributedOptimizer(torch.optim.Optimizer):
         broadcast(self._comm, self._buffers().values(), root=first)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds parameters to the wrapped optimizer, before the first step or after `finish`."""
+        """Adds parameters to the wrapped optimizer, before the first step or after `finish`.
+
+        Args:
+            param_group: The parameters and their options, as PyTorch takes them.
+        """
         self._require_finished("add_param_group")
         self._optimizer.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the wrapped optimizer's state, with what else a resume needs under `"hetps"`.
+        """Returns the state from which a run can resume.
 
         It waits for no other rank. Under `bsp`, and after `finish`, rank 0's is enough to resume
         from. Otherwise it also holds this worker's updates, and each rank must save its own.
+
+        Returns:
+            The wrapped optimizer's state dict, with one more key, `"hetps"`.
         """
         attempt, comm = self._attempt, self._comm
         ours = {

@@ -66,7 +66,11 @@ class ProportionalSampler(torch.utils.data.Sampler[list[int]]):
         )
 
     def set_epoch(self, epoch: int) -> None:
-        """Sets the number of the next epoch, from 0, which decides its order. A resume needs it."""
+        """Sets the number of the next epoch, from 0, which decides its order. A resume needs it.
+
+        Args:
+            epoch: The same number on every rank.
+        """
         self._epoch = int(epoch)
 
     def __len__(self) -> int:
