@@ -30,7 +30,7 @@ STALE = {"mode": "wsp", "Nm": 4, "D": 2}
 
 
 def train(contender, rate, seed, epochs):
-    """On every rank. Returns the samples/s, and the seconds until worker 0's model was on target."""
+    """On every rank. Returns the samples/s, and the seconds until worker 0 was on target."""
     import nets
     import torch
     from contenders import WORLD, join_gloo, join_hetps
@@ -70,8 +70,10 @@ def train(contender, rate, seed, epochs):
                 t for t, m in copies if (m(test_x).argmax(1) == test_y).float().mean() >= TARGET
             )
             reached = WORLD.bcast(next(hits, math.inf))
-        if reached < math.inf or epoch == epochs:
-            return epoch * len(y) / seconds, reached
+        samples = epoch * len(y)
+        if reached < math.inf:
+            break
+    return samples / seconds, reached
 
 
 def run(contender, tasks):

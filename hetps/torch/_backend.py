@@ -49,6 +49,7 @@ def init_process_group(*, timeout: timedelta | float | None = None) -> None:
         LOCAL_RANK=str(hosts[:rank].count(hosts[rank])),
         LOCAL_WORLD_SIZE=str(hosts.count(hosts[rank])),
     )
+    os.environ.setdefault("MASTER_ADDR", hosts[0])  # Accelerate insists on it, and never uses it.
 
     def create(options: Any, _: object) -> ProcessGroup:
         return _new_group(job, options.global_ranks_in_group, options.timeout.total_seconds())

@@ -111,6 +111,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """`param_groups`, `state`, `defaults` and the hooks are those of the wrapped optimizer."""
         return getattr(object.__getattribute__(self, "_optimizer"), name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_wrapped = name in ("param_groups", "state", "defaults")
+        object.__setattr__(self._optimizer if is_wrapped else self, name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise HetpsError(f"a {_NAME} cannot be copied or pickled; save its state_dict()")
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears the gradients, as the wrapped optimizer does.
 
@@ -243,6 +250,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         shapes = {name: each.shape for name, each in saved["sums"][0].items()}
         if shapes != {name: each.shape for name, each in parameters.named.items()}:
             raise HetpsError("this state_dict is for other trained parameters than the model's")
+        if len({*comm._dispatcher.share("resume", saved["attempt"], str)}) > 1:
+            raise HetpsError(
+                "a finish() or a resume came between the ranks' state_dicts, so they do not add "
+                "up; load those of one checkpoint, or rank 0's on every rank"
+            )
         own, steps = OwnUpdates.loaded(saved, parameters.blocks), saved["steps"]
         in_step = all(each == steps for each in comm._dispatcher.share("resume", steps, list[int]))
         fits = steps[1:] == [last for _, last in rule.waves(steps[0], steps[-1])]
@@ -257,7 +269,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _running(self) -> Attempt:
         if self._timer:
-            self._timer.stop()
+            self._timer.stop(self._optimizer.param_groups[0]["params"][0].device)
         attempt = self._attempt or self._begin()
         if any(each.grad is not None for each in self._others):
             raise HetpsError(
@@ -299,8 +311,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _buffers(self) -> dict[str, torch.Tensor]:
         """Those that belong to the model's state. Others are caches, whose shapes may differ."""
-        kept = self._model.state_dict().keys()
-        return {name: each for name, each in self._model.named_buffers() if name in kept}
+        return {
+            f"{path}.{name}".lstrip("."): buffer
+            for path, module in self._model.named_modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set
+        }
 
     def _check_arguments(self, settings: Settings) -> None:
         optimizer, model = self._optimizer, self._model

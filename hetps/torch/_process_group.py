@@ -40,6 +40,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._comm, self._ranks = comm, list(ranks)
         self._background, self._turn = Background(), threading.Lock()
         self._name = self._description = ""
+        self._latest_count: Work | None = None
 
     def getBackendName(self) -> str:
         return NAME
@@ -68,7 +69,10 @@ class ProcessGroup(dist.ProcessGroup):
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
         actions = [self._all_reduce(tensor, opts) for tensor in tensors]
-        return self._submit("all_reduce", tensors, opts, *actions)
+        work = self._submit("all_reduce", tensors, opts, *actions)
+        # DDP's `join` hands such a work to C++ code, which does not keep its Python half alive.
+        self._latest_count = work if tensors[0].numel() == 1 else self._latest_count
+        return work
 
     allreduce_coalesced = allreduce
 

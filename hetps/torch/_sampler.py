@@ -53,7 +53,9 @@ class ProportionalSampler(torch.utils.data.Sampler[list[int]]):
         shuffle: bool = True,
         seed: int = 0,
     ) -> None:
-        self._comm = comm = join()
+        # On the optimizer's communicator, a rank that is out of step gets an error, not a wait.
+        is_timed = isinstance(optimizer, DistributedOptimizer)
+        self._comm = comm = optimizer._comm if optimizer and is_timed else join()
         self._samples, self._shuffle, self._seed = len(dataset), bool(shuffle), seed
         problem = _problem(self._samples, comm.size, batch_size, optimizer, speed, seed)
         settings = f"{batch_size=!s}, {shuffle=!s}, {seed=!s}, optimizer={optimizer is not None}"

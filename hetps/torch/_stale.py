@@ -1,6 +1,7 @@
 """The modes of a `DistributedOptimizer` in which each worker pushes updates of its own."""
 
 import atexit
+import secrets
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from typing import Any
@@ -41,7 +42,9 @@ class StaleAttempt(Attempt):
         self, workers: Workers, parameters: FlatParameters, start: int, number: int
     ) -> None:
         """`start` is the number of steps before this attempt, and `number` that of attempts."""
+        self._workers = workers  # Its communicators must outlive an optimizer that is dropped.
         self._comm, self._dispatcher = workers.comm, workers.messages._dispatcher
+        self._name = self._comm._dispatcher.share("step", secrets.token_hex(8), str)[0]
         self._parameters, self._number = parameters, number
         self.start = self.steps = start
         keys, mode, self._rule, servers = workers.settings
@@ -131,7 +134,8 @@ class StaleAttempt(Attempt):
 
     def own_updates(self) -> dict[str, Any]:
         with self._thread.paused():
-            return self._own.saved(self._parameters.blocks, self._unfinished, self._weight)
+            saved = self._own.saved(self._parameters.blocks, self._unfinished, self._weight)
+        return saved | {"attempt": self._name}
 
     def finish(self) -> list[int]:
         atexit.unregister(self._leave_unfinished)

@@ -14,7 +14,7 @@ from hetps._core.errors import HetpsError
 from hetps._sync.record import Addition, Use
 from hetps.torch._attempt import Attempt, Workers
 from hetps.torch._record import Recorder
-from hetps.torch._tensors import FlatParameters, broadcast, describe, insist_alike
+from hetps.torch._tensors import FlatParameters, broadcast, describe, dtype_name, insist_alike
 
 _NO_VOTE = np.iinfo(np.int64).min
 
@@ -76,19 +76,37 @@ class SynchronousAttempt(Attempt):
             pass
         for hook in self._hooks:
             hook.remove()
-        broadcast(self._comm, self._parameters.tensors, root=self._seen.index(max(self._seen)))
+        if len(set(self._seen)) > 1:
+            furthest = self._seen.index(max(self._seen))
+            broadcast(self._comm, self._parameters.tensors, furthest)
+            self._copy_state(furthest)
         self._messages.guard("finish", self._messages.transport.loop.run, self._log.flush())
         self._log.end(self._seen)
         return self._seen
 
     def _copy_state(self, root: int) -> None:
+        """Gives every rank the optimizer's state of `root`, some of which it may not have made."""
+        named, states = self._parameters.named, self._optimizer.state
+        forms = [
+            (name, key, tuple(value.shape), dtype_name(value), value.is_cpu)
+            for name, parameter in named.items()
+            for key, value in states.get(parameter, {}).items()
+            if isinstance(value, torch.Tensor)
+        ]
+        kind = list[tuple[str, str, tuple[int, ...], str, bool]]
+        for name, key, shape, dtype, is_cpu in self._comm._dispatcher.share("step", forms, kind)[
+            root
+        ]:
+            if key not in (own := states[named[name]]):
+                device = "cpu" if is_cpu and not shape else named[name].device
+                own[key] = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
         state: dict[str, Any] = {
             f"{key!r} of {name}": value
-            for name, parameter in self._parameters.named.items()
-            for key, value in sorted(self._optimizer.state.get(parameter, {}).items())
+            for name, parameter in named.items()
+            for key, value in sorted(states.get(parameter, {}).items())
         }
         facts = [f"the optimizer's {key}: {describe(value)}" for key, value in state.items()]
-        insist_alike(self._comm, "the first step", facts)
+        insist_alike(self._comm, "DistributedOptimizer", facts)
         broadcast(self._comm, (v for v in state.values() if isinstance(v, torch.Tensor)), root)
 
     @torch.no_grad()

@@ -17,10 +17,10 @@ def describe(value: Any) -> str:
     if not isinstance(value, torch.Tensor):
         return repr(value)
     trained = ", trained" * value.requires_grad
-    return f"{_dtype_name(value)} with shape {tuple(value.shape)}{trained}"
+    return f"{dtype_name(value)} with shape {tuple(value.shape)}{trained}"
 
 
-def _dtype_name(tensor: torch.Tensor) -> str:
+def dtype_name(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
@@ -47,7 +47,7 @@ class FlatParameters:
 
     def __init__(self, named: Mapping[str, torch.Tensor]) -> None:
         self.named = named
-        dtypes = {name: dtype_named(_dtype_name(each)) for name, each in named.items()}
+        dtypes = {name: dtype_named(dtype_name(each)) for name, each in named.items()}
         self.blocks = make_blocks(
             [
                 Parameter(name, tuple(named[name].shape), accumulator(d))

@@ -19,10 +19,10 @@ class StepTimer:
     def start(self) -> None:
         self._started = perf_counter()
 
-    def stop(self) -> None:
+    def stop(self, device: torch.device) -> None:
         if self._started is not None:
-            if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-                torch.cuda.current_stream().synchronize()
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
             self._times.append(perf_counter() - self._started)
             self._started = None
 

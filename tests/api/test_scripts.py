@@ -13,13 +13,15 @@ pytest.importorskip("torch")
 
 SCRIPTS = ROOT / "examples/scripts"
 LOOP = """
-import sys, torch, hetps.torch
-model = torch.nn.Linear(2, 2)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
-optimizer = hetps.torch.DistributedOptimizer(optimizer, model, "wsp", Nm=2)
-for _ in range(3 + 20 * hetps.init().rank):
-    model(torch.ones(2)).sum().backward()
-    optimizer.step()
+import torch, hetps.torch
+def main():
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = hetps.torch.DistributedOptimizer(optimizer, model, "wsp", Nm=2)
+    for _ in range(3 + 20 * hetps.init().rank):
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+main()
 print("trained", flush=True)
 """
 

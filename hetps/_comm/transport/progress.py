@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from hetps._comm.transport.base import NAP_SECONDS
 from hetps._comm.transport.loop import Loop
+from hetps._core.errors import HetpsError
 
 
 class ProgressThread:
@@ -17,7 +18,8 @@ class ProgressThread:
 
     def __init__(self, loop: Loop, scope: Callable[[], AbstractContextManager[object]]) -> None:
         self._loop, self._scope = loop, scope
-        self._turn, self._stopped = threading.Lock(), threading.Event()
+        self._turn, self._stopped = threading.RLock(), threading.Event()
+        self._is_paused = False
         self._failure: Exception | None = None
         threading.Thread(target=self._run, name="hetps progress", daemon=True).start()
 
@@ -25,13 +27,21 @@ class ProgressThread:
     def paused(self) -> Iterator[None]:
         """Raises what a task has raised meanwhile. Any exception stops the thread."""
         with self._turn, self._scope():
+            if self._is_paused:
+                raise HetpsError(
+                    "this call came from a signal handler, in the middle of another; set a flag "
+                    "there, and make the call from your loop"
+                )
             try:
+                self._is_paused = True
                 if self._failure:
                     raise self._failure
                 yield
             except BaseException:
                 self.stop()
                 raise
+            finally:
+                self._is_paused = False
 
     @property
     def is_stopped(self) -> bool:

@@ -270,6 +270,21 @@ def test_states_saved_at_any_steps_hold_each_saved_step_once(device, mode):
     assert_same(weights(model), torch.full_like(weights(model), sum(UNEVEN) / SIZE + 2))
 
 
+def test_states_with_a_finish_between_them_are_refused():
+    script = Script("cpu", mode="wsp")
+    saved = [script.run(2).save(), script.finish(), script.run(4).save(), script.finish()]
+    with pytest.raises(hetps.HetpsError, match="do not add up"):
+        script.load(saved[2 * (RANK == LAST)])
+
+
+def test_under_bsp_finish_gives_a_worker_that_took_no_step_the_optimizers_state(device):
+    script = Script(device).run(3 * RANK)
+    script.finish()
+    state = [*script.optimizer.state_dict()["state"].values()]
+    assert state[0]["step"] == 3 * LAST
+    assert_close(state, WORLD.bcast(state, LAST), rtol=0, atol=0)
+
+
 def test_bsp_resumes_from_rank_0s_state_alone(device):
     first = Script(device).run(5)
     saved = WORLD.bcast(None if RANK else first.save())
@@ -398,6 +413,10 @@ def test_what_would_be_silently_wrong_is_refused():
     learn(model, optimizer, *batch(RANK, 1))
     with pytest.raises(hetps.HetpsError, match="mid-training"):
         optimizer.load_state_dict(optimizer.state_dict())
+    with pytest.raises(hetps.HetpsError, match="cannot be copied"):
+        copy.deepcopy(optimizer)
+    with optimizer._attempt._thread.paused(), pytest.raises(hetps.HetpsError, match="signal"):
+        optimizer.state_dict()
     model[0].requires_grad_(True)
     with pytest.raises(hetps.HetpsError, match="before you unfreeze"):
         learn(model, optimizer, *batch(RANK, 2))

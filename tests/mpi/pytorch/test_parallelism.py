@@ -24,14 +24,14 @@ def build(device, seed=0):
     return nn.Sequential(*layers).to(device, torch.float64)
 
 
-def losses(model, device, backward=None, seed=RANK):
+def losses(model, device, backward=None, seed=RANK, steps=10):
     def plain(x, y):
         (loss := mse_loss(model(x), y)).backward()
         return loss.item()
 
     optimizer, found = torch.optim.SGD(model.parameters(), 0.5, 0.9), []
     random = torch.Generator().manual_seed(seed)
-    for x, y in torch.randn(10, 2, 12, WIDTH, generator=random, dtype=torch.float64).to(device):
+    for x, y in torch.randn(steps, 2, 12, WIDTH, generator=random, dtype=torch.float64).to(device):
         optimizer.zero_grad()
         found.append((backward or plain)(x, y))
         optimizer.step()
@@ -43,6 +43,12 @@ def ddp(group, device):
     model[0].spare = nn.Parameter(torch.ones(3, dtype=torch.float64, device=device))
     options = {"find_unused_parameters": True, "bucket_cap_mb": 1e-4}
     return losses(DistributedDataParallel(model, process_group=group, **options), device)
+
+
+def ddp_with_uneven_inputs(group, device):
+    model = DistributedDataParallel(build(device), process_group=group)
+    with model.join(divide_by_initial_world_size=False):
+        return losses(model, device, steps=10 - RANK)
 
 
 def sharded(group, device, seed=0):
@@ -67,7 +73,7 @@ def one_f_one_b(group, device):
     return losses(part, device, backward, seed=0), [*part.cpu().parameters()]
 
 
-@pytest.mark.parametrize("train", [ddp, fsdp2, one_f_one_b])
+@pytest.mark.parametrize("train", [ddp, ddp_with_uneven_inputs, fsdp2, one_f_one_b])
 def test_ten_steps_give_gloos_losses(gloo, device, train):
     expected = train(gloo, torch.device("cpu"))
     assert_close(train(dist.group.WORLD, device), expected, rtol=0, atol=1e-12)
