@@ -17,6 +17,7 @@ from hetps._model.layout import Block
 from hetps._model.optimizers import Optimizer
 from hetps._sync.hooks import CUSTOM, Corrector, Hook
 from hetps._sync.messages import GradientInfo, Push, pooled
+from hetps._sync.modes.diloco import OUTER
 from hetps._sync.norms import clip_factor, norm, square
 from hetps._sync.replica import Past
 from hetps._train.plan.execution import ExecutionPlan
@@ -111,6 +112,28 @@ class ServerReplay(BlockReplay):
         return True
 
 
+class OuterReplay(BlockReplay):
+    """Replays `diloco`, whose server takes one step on each round of waves."""
+
+    def __init__(self, plan: ExecutionPlan, history: History, start: BlockStart) -> None:
+        super().__init__(plan, history, start)
+        self._last = history.header.starts[0]
+        self._shards = list(zip(plan.layout.segments[self._index], start.hooks, strict=True))
+
+    def _advance(self) -> bool:
+        if not all(self.pushes):
+            return False
+        pushed, first = [pushes.popleft() for pushes in self.pushes], self._last + 1
+        self._last, share = pushed[0].header.last, self._plan.updates.wave_share
+        parts = [each.update * share(n, first, self._last) for n, each in enumerate(pushed)]
+        total = sum(parts[1:], parts[0])
+        for segment, hooks in self._shards:
+            hooks[OUTER].function(total[segment.span], self.values[segment.span])
+        self.values = total
+        self._keep((self._last,) * len(pushed), total)
+        return True
+
+
 class AllReduceReplay(BlockReplay):
     """Replays `bsp`. All `blocks` step together, since clipping needs the norm of them all."""
 
@@ -191,7 +214,8 @@ def block_replays(
 ) -> list[BlockReplay]:
     """A replay of each block, of the kind that the run's sync mode calls for."""
     if not plan.rule.combined:
-        kind = GroupReplay if history.header.grouping else ServerReplay
+        on_servers = OuterReplay if plan.rule.outer else ServerReplay
+        kind = GroupReplay if history.header.grouping else on_servers
         return [kind(plan, history, start) for start in starts]
     blocks: list[AllReduceReplay] = []
     blocks += [AllReduceReplay(plan, history, start, blocks) for start in starts]

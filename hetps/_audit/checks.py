@@ -157,8 +157,8 @@ def _exactly_once(history: History) -> Iterator[str]:
 
 def _provenance(history: History) -> Iterator[str]:
     """Each version came from a state that the global weights really had, and lost no update."""
-    floors, starts = history.header.floors, history.header.starts
-    earlier = history.header.rule.waves(floors[0], starts[0])
+    floors, starts, rule = history.header.floors, history.header.starts, history.header.rule
+    earlier = rule.waves(floors[0], starts[0])
     inherited = [tuple(floors), *((last,) * len(floors) for _, last in earlier)]
     states: dict[tuple[int, int], set[tuple[int, ...]]] = {}
     for block, info in enumerate(history.header.blocks):
@@ -168,8 +168,8 @@ def _provenance(history: History) -> Iterator[str]:
             for addition in history.additions.get((block, holder), ()):
                 for worker in addition.workers:
                     sees[worker] = addition.last
-                whole_round = [min(addition.last, total) for total in history.totals]
-                if not history.header.rule.combined or sees == whole_round:
+                whole_round = [min(rule.wave_end(addition.last), n) for n in history.totals]
+                if not rule.steps_by_round or sees == whole_round:
                     states[block, holder].add(tuple(sees))
 
     latest: dict[tuple[int, int], tuple[int, ...]] = {}
@@ -178,7 +178,7 @@ def _provenance(history: History) -> Iterator[str]:
         holders = history.header.blocks[use.block].holders
         added_itself = own - use.pulled
         existed = all(snapshot in states[use.block, holder] for holder in holders)
-        if not existed or added_itself < 0 or (added_itself and history.header.rule.combined):
+        if not existed or added_itself < 0 or (added_itself and rule.combined):
             yield f"{_name(history, use)} saw {list(use.sees)}, which no pull can have given"
         now = (*snapshot, own)
         before, latest[use.worker, use.block] = latest.get((use.worker, use.block), now), now

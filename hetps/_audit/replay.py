@@ -81,6 +81,7 @@ class _WorkerReplay:
         self._scale = inherited.loss_scale(plan, number)
         self.state = plan.starting_state(state) | {n: v.copy() for n, v in inherited.state.items()}
         self._optimizers = [inherited.optimizer(plan.updates, block, HOST) for block in blocks]
+        self._compressors = [inherited.compressor(plan, block, HOST) for block in blocks]
         self._past = [inherited.take_past(block).items() for block in blocks]
         self._sums = [{p: v for (kind, _, p), v in each if kind == "sum"} for each in self._past]
         """Per block and minibatch: its update plus the earlier ones of its wave."""
@@ -103,6 +104,8 @@ class _WorkerReplay:
         local_state = LocalStateDict(state=dict(self.state), counters=counters)
         for index, (optimizer, sums) in enumerate(zip(self._optimizers, self._sums, strict=True)):
             local_state.add_optimizer(index, optimizer)
+            if compressor := self._compressors[index]:
+                local_state.add_compressor(index, compressor)
             if self._rule.fixed:
                 past = {("sum", self._first(last), last): each for last, each in sums.items()}
                 local_state.add_past(index, past)
@@ -129,7 +132,10 @@ class _WorkerReplay:
             sums[minibatch] = sums[minibatch - 1] + update if goes_on else update
             if minibatch % self._rule.wave == 0 or not self.uses:
                 header = Push(self._first(minibatch), minibatch, sees=use.sees, gradient=info)
-                pushed = ReplayedPush(header, sums[minibatch], version if corrected else None)
+                wave = sums[minibatch]
+                if compressor := self._compressors[block.index]:
+                    wave = compressor.decode(compressor.encode(wave))
+                pushed = ReplayedPush(header, wave, version if corrected else None)
                 weights[block.index].pushes[self._number].append(pushed)
         return True
 
@@ -139,6 +145,8 @@ class _WorkerReplay:
 
     def _version(self, block: BlockReplay, use: Use) -> Array:
         values = block.take(self._history.snapshot_of(use))
+        if compressor := self._compressors[use.block]:
+            values = compressor.as_pulled(values)
         own, sums = use.sees[use.worker], self._sums[use.block]
         for _, last in self._rule.waves(use.pulled, own):
             values = values + sums[last]

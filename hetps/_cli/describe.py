@@ -29,10 +29,13 @@ def overview(plan: ExecutionPlan) -> Iterator[str]:
     settings = [f"mode {job.sync.mode}", f"schedule {job.pipeline.schedule}"]
     if "Nm" in plan.strategy.mode.settings or plan.strategy.pipeline.traits.dynamic:
         settings.append(f"Nm = {job.pipeline.Nm}")
+    if "wave" in plan.strategy.mode.settings and (job.sync.wave or rule.outer):
+        settings.append(f"wave = {rule.wave}")
     if "D" in plan.strategy.mode.settings:
         settings.append(f"D {'up to' if job.sync.policy else '='} {job.sync.D}")
     settings += ["deterministic"] * rule.exact + ["emulated device speeds"] * job.emulated
     settings += [job.model.dtype] * bool(job.model.half_dtype)
+    settings += [f"compress = {job.sync.compress}"] * (job.sync.compress != "none")
     yield ", ".join(settings)
     yield staleness(rule)
     if after := plan.attempt.after:

@@ -7,6 +7,7 @@ from hetps._formats.job import Job
 from hetps._model.costs import ADD, OpCost, Pass
 from hetps._pipeline.actions import Action, Work
 from hetps._pipeline.schedule import Pipeline
+from hetps._sync.compression import DECODE, ENCODE
 from hetps._sync.strategy import strategy_of
 from hetps._sync.updates import step_traffic
 
@@ -35,6 +36,9 @@ class StageWorkload:
         if not rule.combined and rule.global_threshold != 0:
             traffic += ADD * (2 - 1 / rule.wave)  # Into the wave's sum, and into a version.
             copies += 2 + (rule.wave > 1)  # Pushes that no snapshot has yet, and that sum.
+        if job.sync.compress != "none":
+            traffic += (2 * ADD + 2 + ENCODE + 2 * DECODE) / rule.wave  # A push, and a pull.
+            copies += 3  # The residual, the next one, and the push as the server will see it.
         if not (rule.combined and job.sync.servers):
             copies += optimizer.buffers
         return cls(pipeline, bool(job.memory.recompute), traffic, copies)

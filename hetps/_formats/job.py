@@ -167,6 +167,10 @@ class SyncConfig(Table, frozen=True):
     group_size: Annotated[int, Meta(ge=2, le=MAX_RANKS)] = 2
     hosts: _Names | None = None
     sharding: Literal["even", "local"] = "even"
+    wave: _Positive | None = None
+    outer_lr: _Scale = 0.7
+    outer_momentum: _Fraction = 0.9
+    compress: str = "none"
 
 
 class PipelineConfig(Table, frozen=True):

@@ -13,7 +13,10 @@ from hetps._formats.cluster import OVERHEAD
 from hetps._formats.job import Job
 from hetps._model.costs import ADD
 from hetps._planner.fitting import Fit
+from hetps._sync import codecs
+from hetps._sync.compression import DECODE, ENCODE
 from hetps._sync.modes.base import SyncMode
+from hetps._sync.modes.diloco import OUTER_TRAFFIC
 from hetps._sync.strategy import Strategy
 from hetps._sync.updates import step_traffic
 
@@ -87,11 +90,17 @@ class Traffic:
         latency = max(fit.latency for fit in fits)
         # So many minibatches may start between a wave's last one and the first that needs it.
         lead = rule.delay + rule.wave * (rule.bound != 0)
+        rest = max(0, rule.wave - lead)  # Of a long wave, over which that wait is spread.
         stepping = step_traffic(job.optimizer) / len(fits) if rule.combined else 0
+        stepping += OUTER_TRAFFIC / len(fits) * rule.outer
+        stepping += (ENCODE + DECODE) * (compresses := job.sync.compress != "none")
+        kept = codecs.ratio(job.sync.compress, np.dtype(job.model.wide).itemsize)
         members = min(len(fits), job.sync.group_size) if strategy.grouping else len(fits)
         for servers in self._server_options(strategy.mode, fits):
             if servers.hosts:
-                moved, serving, wait = self._via_servers(servers, homes, stepping)
+                moved, serving, wait = self._via_servers(servers, homes, stepping, kept)
+            elif compresses:
+                continue
             else:
                 moved, serving, wait = self._via_all_reduce(members, homes)
             crowding = (on_cores + self._ranks(servers) * serving / rule.wave) / self._cores
@@ -100,7 +109,10 @@ class Traffic:
                 self._slowest_link(passing + moved / rule.wave),
                 Estimate(crowding.max(), f"the cores of {self._names[crowding.argmax()]}"),
                 Estimate(serving / rule.wave, "the servers"),
-                Estimate((latency + wait) / lead, "the wait for weights"),
+                Estimate(
+                    (latency + wait + rest * fits[slowest].period) / (lead + rest),
+                    "the wait for weights",
+                ),
             )
             found[servers] = max(limits, key=lambda limit: limit.seconds)
         return found
@@ -133,8 +145,10 @@ class Traffic:
         seconds = np.maximum(cards, (crossing / self._pairs).max(axis=1))
         return Estimate(float(seconds.max()), f"the links of {self._names[seconds.argmax()]}")
 
-    def _via_servers(self, servers: Servers, homes: Array, stepping: float) -> _SyncCost:
-        """`stepping` is the optimizer's memory traffic on a server, for each byte pushed."""
+    def _via_servers(
+        self, servers: Servers, homes: Array, stepping: float, kept: float
+    ) -> _SyncCost:
+        """Of each byte, a server moves `stepping` besides the sum, and `kept` crosses a link."""
         hosts, layers = len(self._names), np.arange(len(self._weights))
         ranks = self._ranks(servers)
         owners = np.zeros((hosts, len(layers)))
@@ -142,9 +156,10 @@ class Traffic:
         holders = ranks[:, None] * ((owners > 0) if servers.local else np.ones(len(layers)))
         pushed = (owners * self._weights) @ (holders / holders.sum(axis=0)).T
         each = np.maximum(ranks, 1)
-        port = (pushed.diagonal() / each / self._pairs.diagonal()).max()
         adding = ((ADD + stepping) * pushed.sum(axis=0) / each / self._memories).max()
         adding += len(homes) * OVERHEAD
+        pushed *= kept
+        port = (pushed.diagonal() / each / self._pairs.diagonal()).max()
         one_way = max(self._slowest_link(pushed)[0], port) + 2 * self._latencies[pushed > 0].max()
         return pushed + pushed.T, max(adding, port), 2 * one_way + adding
 

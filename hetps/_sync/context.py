@@ -1,12 +1,12 @@
 """The settings and services that all replicas, links and server shards on one rank share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from hetps._comm.transport.base import Topic, Transport
 from hetps._comm.transport.channel import Channel
-from hetps._core.devices import Device
+from hetps._core.devices import HOST, META, Device
 from hetps._pipeline.processor import Processor
 from hetps._sync.record import Entry
 from hetps._sync.staleness import Staleness
@@ -46,10 +46,18 @@ class SyncContext:
     """Whether a push comes with the weights that it was computed on, for `optimizer.custom`."""
     start: Sequence[int] | None = None
     """After a resume, how many updates of each worker the starting weights stand for."""
+    compress: str = "none"
+    wave_share: Callable[[int, int, int], float] = field(default=lambda worker, first, last: 1.0)
+    """The `Push.share` of a worker's wave."""
 
     @property
     def transport(self) -> Transport:
         return self.processor.transport
+
+    @property
+    def host(self) -> Device:
+        """Where compressed messages are."""
+        return META if self.device is META else HOST
 
     @property
     def starts(self) -> list[int]:

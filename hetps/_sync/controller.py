@@ -81,7 +81,7 @@ class StalenessController:
             self._set_clock(worker)
             if push.halt:
                 self._halted.add(worker)
-            yield Apply(worker)
+            yield Apply(worker, ends_round=worker == workers[-1])
         self._unpublished = True
         self._consult_policy()
         every = self._publish_every

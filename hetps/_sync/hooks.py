@@ -5,12 +5,12 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote, unquote
 
 import numpy as np
 
-from hetps._core.devices import Array, Device, to_host
+from hetps._core.devices import Array, Device, MetaArray, to_host
 from hetps._core.errors import InputError
 from hetps._formats import references
 from hetps._sync.messages import Push
@@ -49,19 +49,24 @@ Policy = Callable[[tuple[int, ...]], int]
 
 
 class Hook:
-    """A user's function, built by the factory that the job names under `key`.
+    """An object that the job key `key` has asked for, and whose state goes into checkpoints.
 
-    Each server shard builds its own, so that the function can keep state. As in PyTorch, that state
-    is saved through `state_dict()` and `load_state_dict(state)`.
+    Each server shard has its own. As in PyTorch, the state is saved through `state_dict()` and
+    `load_state_dict(state)`.
     """
 
-    def __init__(self, reference: str, key: str) -> None:
-        self.key, self.function = key, references.load(reference, key)()
-        if not callable(self.function):
-            raise InputError(f"{key} must return a function, not {type(self.function).__name__}.")
+    def __init__(self, function: Any, key: str) -> None:
+        self.key, self.function = key, function
         self.saves_state = all(hasattr(self.function, name) for name in _STATE_METHODS)
         # With the class in each name, another hook in a resumed job starts afresh.
         self._prefix = f"{key} {type(self.function).__name__} "
+
+    @classmethod
+    def named(cls, reference: str, key: str) -> "Hook":
+        """The user's function, built by the factory that the job names."""
+        if not callable(function := references.load(reference, key)()):
+            raise InputError(f"{key} must return a function, not {type(function).__name__}.")
+        return cls(function, key)
 
     def state(self) -> dict[str, Array]:
         """The state dict as arrays on the host. Any other value becomes the bytes of its JSON."""
@@ -72,6 +77,8 @@ class Hook:
         return arrays
 
     def _encoded(self, name: object, value: Any) -> tuple[str, Array]:
+        if isinstance(value, MetaArray):
+            return "array", cast(Array, value)
         if isinstance(name, str):
             if getattr(getattr(value, "dtype", None), "kind", "") in tuple("biuf"):
                 kind = "scalar" if isinstance(value, np.generic) else "array"

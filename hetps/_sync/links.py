@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import starmap, zip_longest
 from typing import NamedTuple, TypeVar
 
 from hetps._comm.group import ProcessGroup
@@ -12,6 +13,7 @@ from hetps._comm.transport.loop import Queue, Signal
 from hetps._core.devices import Array, to_host
 from hetps._model.layout import Block, Segment
 from hetps._sync import messages
+from hetps._sync.compression import Compressor, SegmentCodec
 from hetps._sync.context import COORDINATOR, SyncContext
 from hetps._sync.messages import Close, Publication, Pull, Push, Snapshot
 from hetps._sync.updates import CombinedStep
@@ -33,6 +35,7 @@ class LocalBlock(NamedTuple):
     """Without servers: the ranks that have it in each worker."""
     make_weights: Callable[[], Array]
     make_step: Callable[[], CombinedStep] | None = None
+    compressor: Compressor | None = None
 
 
 class Link(ABC):
@@ -50,6 +53,8 @@ class Link(ABC):
         """The minibatches of the pulls that are on their way or held."""
         self.answers: deque[tuple[Snapshot, Array]] = deque()
         self._pulls: Queue[bool] = Queue()
+        self.bytes_pushed = self.bytes_pulled = 0
+        """To servers, and from them."""
 
     @property
     def settled(self) -> bool:
@@ -85,10 +90,15 @@ class ServerLink(Link):
     """Pushes to, and pulls from, the parameter servers that hold the block's segments."""
 
     def __init__(
-        self, sync: SyncContext, block: Block, changed: Signal, segments: Sequence[Segment]
+        self,
+        sync: SyncContext,
+        block: Block,
+        changed: Signal,
+        segments: Sequence[Segment],
+        compressor: Compressor | None = None,
     ) -> None:
         super().__init__(sync, block, changed)
-        self._segments = segments
+        self._segments, self._compressor = segments, compressor
         self._requests = [
             Lender(sync.transport, sync.device, each.rank, messages.REQUESTS, block.index)
             for each in segments
@@ -104,8 +114,13 @@ class ServerLink(Link):
             await server.settle(most)
 
     def push(self, push: Push, *arrays: Array) -> None:
-        for server, segment in zip(self._requests, self._segments, strict=True):
-            server.send(push, *(array[segment.span] for array in arrays))
+        if self._compressor:
+            parts = [[payload] for payload in self._compressor.encode(arrays[0])]
+        else:
+            parts = [[array[segment.span] for array in arrays] for segment in self._segments]
+        for server, own in zip(self._requests, parts, strict=True):
+            server.send(push, *own)
+            self.bytes_pushed += sum(each.nbytes for each in own)
 
     def pull(self, minibatch: int) -> None:
         super().pull(minibatch)
@@ -117,20 +132,38 @@ class ServerLink(Link):
             server.send(Close())
 
     async def _answer(self) -> tuple[Snapshot, Array]:
-        return await assemble(self._sync, self._block, self._segments, messages.SNAPSHOTS, Snapshot)
+        codecs = self._compressor.pulls if self._compressor else ()
+        where = (self._block, self._segments, messages.SNAPSHOTS)
+        snapshot, values, nbytes = await assemble(self._sync, *where, Snapshot, codecs)
+        self.bytes_pulled += nbytes
+        return snapshot, values
 
 
 async def assemble(
-    sync: SyncContext, block: Block, segments: Sequence[Segment], topic: Topic, kind: type[H]
-) -> tuple[H, Array]:
-    """Receives a block's next weights on `topic`, one segment from each of its holders."""
+    sync: SyncContext,
+    block: Block,
+    segments: Sequence[Segment],
+    topic: Topic,
+    kind: type[H],
+    codecs: Sequence[SegmentCodec] = (),
+) -> tuple[H, Array, int]:
+    """Receives a block's next weights on `topic`, one segment from each of its holders.
+
+    It also returns the bytes that they took. `codecs` are the segments', if they are compressed.
+    """
     values = sync.device.lease(block.size, block.dtype)
-    headers: list[H] = await sync.transport.loop.gather(
-        sync.channel(segment.rank, topic, block.index, kind).receive_into(values[segment.span])
-        for segment in segments
-    )
-    assert all(header == headers[0] for header in headers), "a block's servers share a controller"
-    return headers[0], values
+
+    async def receive(segment: Segment, codec: SegmentCodec | None) -> tuple[H, int]:
+        channel, own = sync.channel(segment.rank, topic, block.index, kind), values[segment.span]
+        if not codec:
+            return await channel.receive_into(own), own.nbytes
+        header, (payload,) = await channel.receive(sync.host.empty)
+        codec.decode(payload, own)
+        return header, payload.nbytes
+
+    parts = await sync.transport.loop.gather(starmap(receive, zip_longest(segments, codecs)))
+    assert all(header == parts[0][0] for header, _ in parts), "a block's servers share a controller"
+    return parts[0][0], values, sum(nbytes for _, nbytes in parts)
 
 
 class PeerLink(Link):

@@ -39,6 +39,8 @@ class Push(_Message, frozen=True):
     sees: tuple[int, ...] = ()
     """For `optimizer.custom`: the updates in the weights that `last` ran on, which come along."""
     gradient: GradientInfo = GradientInfo()
+    share: float = 1.0
+    """What the server multiplies it by. Under `diloco`, updates travel whole."""
 
 
 class Pull(_Message, frozen=True):
@@ -58,6 +60,7 @@ class Apply(_Message, frozen=True):
     """An order to a server: add the worker's next push to the weights."""
 
     worker: int
+    ends_round: bool = True
 
 
 class Answer(_Message, frozen=True):

@@ -67,6 +67,7 @@ class Replica:
         self.block, self.link = block, link
         self._rule, self._worker = sync.rule_for(block.index, worker), worker
         self._device, self._corrected = sync.device, sync.corrected
+        self._wave_share = sync.wave_share
         self._used: Version | None = None
         self._info = GradientInfo()
         self._eager, self._minibatches = eager, minibatches
@@ -171,7 +172,9 @@ class Replica:
     def _push(self, halt: bool) -> None:
         if wave := self._filling:
             sees, stale = (self._used.sees, [self._used.values]) if self._used else ((), [])
-            self.link.push(Push(wave.first, wave.last, halt, sees, self._info), wave.values, *stale)
+            share = self._wave_share(self._worker, wave.first, wave.last)
+            push = Push(wave.first, wave.last, halt, sees, self._info, share)
+            self.link.push(push, wave.values, *stale)
             self._filling = None
             if not self._rule.combined:
                 self._waves.append(wave)

@@ -1,6 +1,7 @@
 """The parameter server: one `ServerShard` for each segment of a block that a rank holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +15,12 @@ from hetps._formats import trace
 from hetps._model.costs import ADD, OpCost
 from hetps._model.layout import Block, Segment
 from hetps._sync import messages
+from hetps._sync.compression import DECODE, ENCODE, SegmentCodec
 from hetps._sync.context import COORDINATOR, SyncContext
 from hetps._sync.controller import StalenessController
 from hetps._sync.hooks import Corrector, Policy
 from hetps._sync.messages import Answer, Apply, Close, Finish, GradientInfo, Order, Push, Request
 from hetps._sync.record import Addition
-from hetps._sync.updates import CombinedStep
 
 _Received = tuple[Push, Sequence[Array], bool]
 """A push, its arrays, and whether they are borrowed."""
@@ -28,8 +29,8 @@ _Received = tuple[Push, Sequence[Array], bool]
 class ShardHooks(NamedTuple):
     """What a shard does besides adding pushes to its weights."""
 
-    stepper: CombinedStep | None = None
-    """With this, pushes are gradients, and the weights change once per round."""
+    stepper: Callable[[Array, GradientInfo, Array, int], Awaitable[Array]] | None = None
+    """With this, the weights change once per round. It takes the arguments of a `CombinedStep`."""
     corrector: Corrector | None = None
     policy: Policy | None = None
 
@@ -43,9 +44,17 @@ class ServerShard:
     """
 
     def __init__(
-        self, sync: SyncContext, block: int, servers: list[int], values: Array, hooks: ShardHooks
+        self,
+        sync: SyncContext,
+        block: int,
+        servers: list[int],
+        values: Array,
+        hooks: ShardHooks,
+        codec: SegmentCodec | None,
     ) -> None:
-        self._sync, self.block, self._hooks = sync, block, hooks
+        self._sync, self.block, self._hooks, self._codec = sync, block, hooks, codec
+        self._payload: Array | None = None
+        """The compressed weights, once a pull has asked for them."""
         self._servers, self._owners = servers, sync.owners[block]
         self.values, self._was_sent = values, True
         self.sees = sync.starts
@@ -77,15 +86,19 @@ class ServerShard:
 
     async def _listen(self, worker: int) -> None:
         followers = [self._channel(rank, messages.ORDERS) for rank in self._servers[1:]]
-        request, receive, lease = None, self._workers[worker].receive, self._sync.device.lease
+        request = None
         while not isinstance(request, Close):
-            request, arrays, borrowed = await receive(lambda shape, dtype: lease(shape[0], dtype))
+            request, arrays, borrowed = await self._workers[worker].receive(self._allocate)
             if isinstance(request, Push):
                 self._pushes[worker].put((request, arrays, borrowed))
             for order in self._controller.handle(worker, request) if self._controller else ():
                 self._orders.put(order)
                 for follower in followers:
                     follower.send(order)
+
+    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        # A payload's length may vary, and a pool would keep a buffer of each.
+        return (self._sync.host.empty if self._codec else self._sync.device.lease)(shape[0], dtype)
 
     async def _follow(self) -> None:
         orders, order = self._channel(self._servers[0], messages.ORDERS, Order), None
@@ -96,35 +109,45 @@ class ServerShard:
     async def _execute(self) -> None:
         while not isinstance(order := await self._orders.get(), Finish):
             if isinstance(order, Apply):
-                await self._apply(order.worker, await self._pushes[order.worker].get())
+                await self._apply(order, await self._pushes[order.worker].get())
                 continue
             self._was_sent = True
             if isinstance(order, Answer):
                 snapshot = messages.Snapshot(tuple(self.sees), order.serves_until, order.bound)
                 owner = self._owners[order.worker]
-                self._channel(owner, messages.SNAPSHOTS).send(snapshot, self.values)
+                self._channel(owner, messages.SNAPSHOTS).send(snapshot, await self._as_pulled())
             else:
                 header = messages.Publication(tuple(self.sees), order.quiescent)
                 self._channel(COORDINATOR, messages.PUBLICATIONS).send(header, to_host(self.values))
 
-    async def _apply(self, worker: int, received: _Received) -> None:
-        push, arrays, borrowed = received
+    async def _as_pulled(self) -> Array:
+        if not (self._codec and self._codec.takes_pulls):
+            return self.values
+        if self._payload is None:
+            self._payload = await self._compute(partial(self._codec.encode, self.values), ENCODE)
+        return self._payload
+
+    async def _apply(self, order: Apply, received: _Received) -> None:
+        (push, arrays, borrowed), worker, self._payload = received, order.worker, None
         transport, log, device = self._sync.transport, self._sync.log, self._sync.device
         stepper, correct, _ = self._hooks
         start, update = log.begin(), arrays[0]
+        if codec := self._codec:
+            update = device.lease(codec.size, codec.dtype)
+            await self._compute(partial(codec.decode, arrays[0], update), DECODE)
 
         def spare() -> Array:
             return device.lease(update.size, update.dtype) if borrowed else update
 
         if stepper:
-            if self._gradient is not None:
-                await self._add(self._gradient, update, self._gradient)
+            if push.share != 1 or (borrowed and self._gradient is None):
+                update = await self._compute(partial(np.multiply, update, push.share, spare()), 2)
+            if self._gradient is None:
+                self._gradient = update
             else:
-                self._gradient = spare()
-                if borrowed:
-                    self._gradient[...] = update
+                await self._add(self._gradient, update, self._gradient)
             self._infos.append(push.gradient)
-            if worker == len(self.sees) - 1:
+            if order.ends_round:
                 info = messages.pooled(self._infos)
                 self.values = await stepper(self._gradient, info, self.values, push.last)
                 self._gradient, self._infos = None, []
@@ -141,8 +164,12 @@ class ServerShard:
         log.trace(trace.SERVE, start)
 
     async def _add(self, one: Array, other: Array, out: Array) -> Array:
-        cost = OpCost(traffic=ADD * out.nbytes)
-        return await self._sync.processor.compute(lambda: np.add(one, other, out=out), cost)
+        return await self._compute(lambda: np.add(one, other, out=out), ADD)
+
+    async def _compute(self, work: Callable[[], Array], traffic: int) -> Array:
+        """`traffic` is in multiples of the segment."""
+        cost = OpCost(traffic=traffic * self.values.nbytes)
+        return await self._sync.processor.compute(work, cost)
 
     def _channel(self, peer: int, topic: Topic, incoming: object = None) -> Channel[Any]:
         return Channel(self._sync.transport, peer, topic, self.block, incoming)
@@ -159,6 +186,8 @@ def shards_of(
     shards = []
     for block, parts in zip(blocks, segments, strict=True):
         if sync.transport.rank in (servers := [part.rank for part in parts]):
-            values = starting_weights(block, parts[servers.index(sync.transport.rank)].span)
-            shards.append(ServerShard(sync, block.index, servers, values, hooks(block)))
+            span = parts[servers.index(sync.transport.rank)].span
+            codec = None if sync.compress == "none" else SegmentCodec(sync.compress, block, span)
+            values = starting_weights(block, span)
+            shards.append(ServerShard(sync, block.index, servers, values, hooks(block), codec))
     return shards

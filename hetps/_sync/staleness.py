@@ -29,11 +29,18 @@ class Staleness:
     """Each round's gradients are summed and the optimizer steps once, as in `bsp`."""
     stashed: bool = False
     """The schedule gives each minibatch exactly the least of its own worker's updates."""
+    outer: bool = False
+    """The server steps an outer optimizer on each round of waves, as in `diloco`."""
+
+    @property
+    def steps_by_round(self) -> bool:
+        """Whether the global weights take one step on the sum of a round's pushes."""
+        return self.combined or self.outer
 
     @property
     def lockstep(self) -> bool:
         """Whether the global weights advance only by whole rounds of pushes."""
-        return self.exact or self.combined
+        return self.exact or self.steps_by_round
 
     @property
     def fixed(self) -> bool:

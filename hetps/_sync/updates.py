@@ -50,6 +50,7 @@ class UpdateRule:
         """`progress` gives a minibatch's step of the learning-rate schedule, and the last step."""
         self.settings, self._sampler, self._progress = job.optimizer, sampler, progress
         self._mode, self._combined = strategy.mode, strategy.rule.combined
+        self._outer = strategy.rule.outer
         self._microbatches, self._fewest = strategy.pipeline.microbatches, fewest_samples
         self._workers, self._averages = len(job.workers), job.sync.combine == "mean"
         self._mean_over_round = self._combined and self._averages
@@ -74,9 +75,16 @@ class UpdateRule:
     def share(self, worker: int, minibatch: int) -> float:
         """What a worker's update is multiplied by."""
         weight, sampler = self._mode.weight(self._workers), self._sampler
-        if not self._averages:
+        if self._outer or not self._averages:
             return weight
         return weight * sampler.size(worker, minibatch) / sampler.round_size(minibatch)
+
+    def wave_share(self, worker: int, first: int, last: int) -> float:
+        """What the server multiplies a wave by: under `diloco`, its share of the samples."""
+        if not (self._outer and self._averages):
+            return 1.0
+        sampler, rounds = self._sampler, range(first, last + 1)
+        return sum(sampler.size(worker, n) for n in rounds) / sum(map(sampler.round_size, rounds))
 
     def divisor(self, worker: int, minibatch: int) -> float:
         """What the summed loss is divided by. Under `bsp` that includes the worker's share."""

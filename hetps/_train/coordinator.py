@@ -240,7 +240,7 @@ class Coordinator:
             assemble(sync, block, segments[block.index], PUBLICATIONS, Publication)
             for block in blocks
         )
-        header, weights = parts[0][0], named(blocks, (values for _, values in parts))
+        header, weights = parts[0][0], named(blocks, (values for _, values, _ in parts))
         weights = self._plan.layout.unsharded(weights, self._spare)
         self._events.put(_Published(weights, header.sees, header.quiescent))
 

@@ -15,6 +15,7 @@ from hetps._formats import job as schema
 from hetps._formats.job import MAX_RANKS, Job, PipelineConfig, SyncConfig, TrainConfig, WorkerConfig
 from hetps._formats.references import locate
 from hetps._pipeline import registry
+from hetps._sync import codecs
 from hetps._sync.modes import DEFAULT_MODE, MODES, SYNCHRONOUS_MODE
 from hetps._sync.strategy import pipeline_of
 
@@ -102,6 +103,10 @@ def _refusal(job: Job) -> str | None:
             'cannot scale the loss for float16; use "bfloat16", or "2bw"'
         )
     mode = MODES[job.sync.mode or ""]
+    if job.optimizer.custom and job.sync.compress != "none":
+        return "optimizer.custom needs the exact weights of each push; remove it, or sync.compress"
+    if job.optimizer.custom and mode.rule(job.sync, 1, 1).outer:
+        return '"diloco" has a step of its own on the server; remove optimizer.custom'
     if job.optimizer.custom and not mode.needs_server:
         return 'optimizer.custom corrects stale pushes at a server; use "wsp", "ssp" or "asp"'
     return mode.refusal(job.sync)
@@ -262,12 +267,14 @@ def _sync_and_pipeline(job: Job, folder: Path) -> tuple[SyncConfig, PipelineConf
     name = DEFAULT_MODE if schedule in (None, usual) else SYNCHRONOUS_MODE
     if not (mode := MODES.get(name := name if sync.mode is None else sync.mode.lower())):
         raise InputError(f"sync.mode cannot be {sync.mode!r}. {suggest(name, MODES)}")
+    codec = codecs.is_users(sync.compress) and locate(sync.compress, codecs.COMPRESS, folder)
     sync = replace(
         sync,
         mode=name,
         servers=int(mode.needs_server) if sync.servers is None else sync.servers,
         device=_device(sync.device, "sync.device"),
         policy=locate(sync.policy, "sync.policy", folder),
+        compress=codec or sync.compress.lower(),
     )
     return sync, replace(
         pipeline,

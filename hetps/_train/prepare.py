@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from hetps._core.devices import HOST
 from hetps._core.errors import InputError, count
 from hetps._core.processes import host_memory
 from hetps._costmodel.placement import placed
@@ -20,6 +21,7 @@ from hetps._formats.hub import optional
 from hetps._formats.job import Job
 from hetps._model.build import build_model, check_init, starting_values
 from hetps._model.interface import CheckSamples, Model, ModelContext
+from hetps._sync.codecs import is_users
 from hetps._train import job_file, streams
 from hetps._train.checkpoint.store import Checkpoint
 from hetps._train.data_checks import check_labels
@@ -114,6 +116,10 @@ def prepare(
         raise InputError(f"memory.swap_folder: {swap} is no folder to write to; name another.")
     for hook in plan.hooks().values():
         hook.state()
+    for block in plan.layout.blocks if is_users(job.sync.compress) and not timing_only else ():
+        if compressor := plan.compressor(block, HOST):
+            compressor.decode(compressor.encode(np.ones(block.size, block.dtype)))
+            compressor.codec_state()
     return plan, dataset
 
 

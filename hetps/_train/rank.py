@@ -18,6 +18,7 @@ from hetps._pipeline.processor import Processor
 from hetps._sync.context import COORDINATOR, SyncContext
 from hetps._sync.hooks import CUSTOM, POLICY, Corrector
 from hetps._sync.links import LocalBlock
+from hetps._sync.modes.diloco import OUTER, OuterStep
 from hetps._sync.norms import GradientNorms
 from hetps._sync.replica import Replica
 from hetps._sync.server import ServerShard, ShardHooks, shards_of
@@ -73,6 +74,8 @@ async def run_rank(
         layout.delays,
         bool(plan.job.optimizer.custom),
         plan.attempt.start,
+        plan.job.sync.compress,
+        plan.updates.wave_share,
     )
     resumed = run_io.resumed if run_io else None
     train_state = TrainState(plan, sync, await _restore(transport, plan, resumed))
@@ -143,8 +146,9 @@ class _ServerRank:
 
         def shard_hooks(block: Block) -> ShardHooks:
             combined, hooks = plan.rule.combined, train_state.hooks(block)
+            outer = OuterStep(sync.processor, hooks[OUTER]) if OUTER in hooks else None
             return ShardHooks(
-                _combined_step(context, norms, block) if combined else None,
+                _combined_step(context, norms, block) if combined else outer,
                 Corrector(hooks[CUSTOM], plan.updates) if CUSTOM in hooks else None,
                 hooks[POLICY].function if POLICY in hooks else None,
             )
@@ -189,7 +193,7 @@ def _stage_rank(context: TrainContext, groups: Groups, dataset: Dataset | None) 
         layout, index = plan.layout, block.index
         homes = (layout.segments[index], layout.stepped[index], groups.get(layout.group_key(block)))
         makers = (partial(train_state.weights, block), partial(make_step, block))
-        return LocalBlock(block, changed, *homes, *makers)
+        return LocalBlock(block, changed, *homes, *makers, train_state.compressor(block))
 
     links = plan.strategy.mode.links(sync, [*map(local, role.blocks)])
     eager, loader = plan.job.sync.pull == "eager", None

@@ -45,6 +45,9 @@ class RankUsage(msgspec.Struct):
     """The minibatches that it left out, since float16 overflowed."""
     memory: int | None = None
     """The most bytes that training added, if that was measured."""
+    pushed: int = 0
+    """The bytes that it sent to servers. `pulled` are those that it got from them."""
+    pulled: int = 0
     seconds: dict[str, float] = {}
     """The time in each kind of span in the trace."""
 

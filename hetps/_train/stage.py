@@ -71,6 +71,8 @@ class StageRank:
             if each:
                 each.close()
         await background
+        self._log.usage.pushed = sum(each.link.bytes_pushed for each in executor.replicas)
+        self._log.usage.pulled = sum(each.link.bytes_pulled for each in executor.replicas)
 
     def prefetch(self, minibatch: int) -> str | None:
         # Every block is asked, so that their pulls overlap.

@@ -40,6 +40,8 @@ def summarise(plan: ExecutionPlan, outcome: Outcome) -> dict[str, Any]:
         "activations_held": [each.activations for each in stages],
         "utilisation": [round(share, 4) for share in outcome.utilisation],
         "seconds_waiting": statistics.fmean(waits),
+        "bytes_pushed": sum(each.pushed for each in stages),
+        "bytes_pulled": sum(each.pulled for each in stages),
         "memory_predicted": plan.memory,
     }
     optional = {

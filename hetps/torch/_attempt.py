@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hetps._comm.communicator import Communicator
+from hetps.torch._carried import Carried
 from hetps.torch._settings import Settings
 
 
@@ -44,6 +45,10 @@ class Attempt(ABC):
     @abstractmethod
     def finish(self) -> list[int]:
         """Waits for all, and leaves the final weights in the parameters. Returns their `steps`."""
+
+    def carried(self) -> Carried:
+        """What the next attempt takes over."""
+        return {}
 
     def own_updates(self) -> dict[str, Any] | None:
         """What a checkpoint needs of this worker, if its model lacks some of the others' work."""

@@ -14,10 +14,12 @@ from hetps._comm.call import Call
 from hetps._comm.communicator import Communicator
 from hetps._comm.transport.world import allows_threads, world
 from hetps._core.errors import HetpsError, InputError, warn
+from hetps._sync import codecs
 from hetps._sync import record as records
 from hetps._sync.hooks import POLICY, Hook
 from hetps._train.folder import claim
 from hetps.torch._attempt import Attempt, Workers
+from hetps.torch._carried import Carried, inherited
 from hetps.torch._launch import join
 from hetps.torch._own_updates import OwnUpdates
 from hetps.torch._settings import Settings, check_settings
@@ -43,13 +45,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
     Args:
         optimizer: Any `torch.optim` optimizer but `LBFGS`, for some or all of the parameters.
         model: The module that has those parameters. Do not wrap it in DDP.
-        mode: The sync mode: `"bsp"`, `"wsp"`, `"ssp"`, `"asp"` or `"groups"`.
-        D: How many waves a worker may run ahead of the slowest, under `wsp` and `ssp`.
+        mode: The sync mode: `"bsp"`, `"wsp"`, `"ssp"`, `"asp"`, `"diloco"` or `"groups"`.
+        D: How many waves a worker may run ahead of the slowest, where there is a bound.
         Nm: The number of steps in a wave, under `wsp`. A worker pushes once per wave.
         share: What this worker's gradients or updates are multiplied by: its share of a round's
             samples. The default is 1 / workers.
         record: A new folder in which rank 0 writes a record for `hetps audit`.
-        keys: Other keys of a job file's `[sync]`, such as `deterministic=True` or `pull="lazy"`.
+        keys: Other keys of a job file's `[sync]`, such as `wave=50` or `compress="int8"`.
             By default there are as many `servers` as ranks, and their `device` is the model's.
 
     Raises:
@@ -103,6 +105,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._workers = Workers(self._comm, messages, settings, path)
         self._attempt: Attempt | None = None
         self._steps = self._attempts = 0
+        self._carried: Carried = {}
         self._others: list[torch.Tensor] = []
         """The optimizer's parameters that were frozen when the attempt began."""
         self._timer: StepTimer | None = None
@@ -183,7 +186,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """
         attempt = self._attempt or self._begin()
         steps = attempt.finish()
-        self._attempt, self._steps = None, attempt.steps
+        self._attempt, self._steps, self._carried = None, attempt.steps, attempt.carried()
         first = next((rank for rank, last in enumerate(steps) if last > attempt.start), 0)
         broadcast(self._comm, self._buffers().values(), root=first)
 
@@ -212,6 +215,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             "workers": comm.size,
             "steps": attempt.steps if attempt else self._steps,
             "updates": attempt.own_updates() if attempt else None,
+            "carried": attempt.carried() if attempt else self._carried,
         }
         return self._optimizer.state_dict() | {_STATE_KEY: ours}
 
@@ -233,15 +237,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
         comm._dispatcher.insist(Call("load_state_dict()"), "load_state_dict")
         self._optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != _STATE_KEY})
         self._steps = ours["steps"]
+        self._carried = inherited(ours.get("carried", {}), is_own=ours.get("worker") == comm.rank)
         saver = (ours["worker"], ours["workers"]) if ours.get("updates") else None
         savers = comm._dispatcher.share("load_state_dict", saver, tuple[int, int] | None)
-        if {*savers} == {(rank, comm.size) for rank in range(comm.size)}:
+        are_all = {*savers} == {(rank, comm.size) for rank in range(comm.size)}
+        if are_all and "sums" in ours["updates"]:
             self._resume(ours["updates"])
         elif any(savers) and not comm.rank:
             warn(
-                "this state_dict was saved while the workers' weights differed, and not every "
-                "worker's was loaded. The run goes on from rank 0's model, which lacks the others' "
-                "latest updates. To lose none, call finish() before saving, or save on every rank"
+                "this state_dict was saved while the workers' weights differed, so the run goes on "
+                "from rank 0's model, which lacks the others' latest updates. To lose none, call "
+                "finish() before saving"
             )
 
     def _resume(self, saved: dict[str, Any]) -> None:
@@ -258,7 +264,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         own, steps = OwnUpdates.loaded(saved, parameters.blocks), saved["steps"]
         in_step = all(each == steps for each in comm._dispatcher.share("resume", steps, list[int]))
         fits = steps[1:] == [last for _, last in rule.waves(steps[0], steps[-1])]
-        if not (in_step and fits and rule.exact and not rule.combined):
+        if not (in_step and fits and rule.exact and not rule.steps_by_round):
             own.settle(steps[-1])
         parameters.write([comm.all_reduce(flat) for flat in own.total.flats])
         self._steps = own.total.last
@@ -289,7 +295,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if workers.settings.rule.combined:
             self._attempt = SynchronousAttempt(workers, parameters, self._optimizer, steps)
         else:
-            self._attempt = StaleAttempt(workers, parameters, max(steps), self._attempts)
+            self._attempt = StaleAttempt(
+                workers, parameters, max(steps), self._attempts, self._carried
+            )
         self._attempts += 1
         return self._attempt
 
@@ -334,8 +342,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise HetpsError('device="cuda" needs all trained parameters on one GPU; leave it out')
         if not settings.rule.combined and not allows_threads():
             raise HetpsError('this MPI was started without MPI_THREAD_MULTIPLE; use mode="bsp"')
+        if settings.keys.compress != "none":
+            codecs.factory(settings.keys.compress)
         if settings.keys.policy:
-            Hook(settings.keys.policy, POLICY)
+            Hook.named(settings.keys.policy, POLICY)
 
     def _require_finished(self, call: str) -> None:
         if self._attempt:

@@ -37,6 +37,8 @@ def check_settings(keywords: dict[str, Any], wave: object, hosts: Sequence[str])
         raise HetpsError('sharding="local" follows the stages of a pipeline; leave it out')
     if keys.servers and not mode.needs_server:
         raise HetpsError(f'here "{keys.mode}" uses all-reduce, and no server; leave servers out')
+    if keys.compress != "none" and not mode.needs_server:
+        raise HetpsError(f'compress is for pushes to a server, and here "{keys.mode}" has none')
     servers = _servers(keys, hosts) if mode.needs_server else []
     keys = structs.replace(keys, servers=len(servers))
     if refusal := mode.refusal(keys):

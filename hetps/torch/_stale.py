@@ -14,16 +14,19 @@ from hetps._comm.transport.loop import Signal, wait_all
 from hetps._comm.transport.progress import ProgressThread
 from hetps._core.devices import HOST, Array, Gpu, moved_to, to_host
 from hetps._core.errors import warn
-from hetps._model.layout import Block, shard_evenly
+from hetps._model.layout import Block, between_parameters, shard_evenly
 from hetps._pipeline.processor import RealProcessor
+from hetps._sync.codecs import is_users
 from hetps._sync.context import COORDINATOR, SyncContext
 from hetps._sync.hooks import POLICY, Hook
 from hetps._sync.links import LocalBlock, PeerLink
 from hetps._sync.memory import choose_memory
+from hetps._sync.modes.diloco import OuterStep
 from hetps._sync.record import Use
 from hetps._sync.replica import Replica
 from hetps._sync.server import ShardHooks, shards_of
 from hetps.torch._attempt import Attempt, Workers
+from hetps.torch._carried import Carried, CarriedState
 from hetps.torch._own_updates import OwnUpdates, Wave
 from hetps.torch._record import Recorder
 from hetps.torch._tensors import FlatParameters
@@ -39,7 +42,12 @@ class StaleAttempt(Attempt):
     """
 
     def __init__(
-        self, workers: Workers, parameters: FlatParameters, start: int, number: int
+        self,
+        workers: Workers,
+        parameters: FlatParameters,
+        start: int,
+        number: int,
+        carried: Carried,
     ) -> None:
         """`start` is the number of steps before this attempt, and `number` that of attempts."""
         self._workers = workers  # Its communicators must outlive an optimizer that is dropped.
@@ -47,6 +55,7 @@ class StaleAttempt(Attempt):
         self._name = self._comm._dispatcher.share("step", secrets.token_hex(8), str)[0]
         self._parameters, self._number = parameters, number
         self.start = self.steps = start
+        self._share = 1.0
         keys, mode, self._rule, servers = workers.settings
         transport, blocks = self._dispatcher.transport, parameters.blocks
         everyone, self._rank = range(transport.size), transport.rank
@@ -60,6 +69,8 @@ class StaleAttempt(Attempt):
         # On the program's own stream, the shards' sums would queue behind its passes.
         self._stream = home.side_stream() if isinstance(home, Gpu) else nullcontext()
         self._segments = shard_evenly(blocks, servers) if servers else [[] for _ in blocks]
+        if is_users(keys.compress):
+            self._segments = [*map(between_parameters, blocks, self._segments)]
         holders = [[each.rank for each in held] or everyone for held in self._segments]
         self._log = Recorder(transport, workers.record, workers.settings, blocks, holders, start)
         sync = SyncContext(
@@ -69,20 +80,29 @@ class StaleAttempt(Attempt):
             self._log,
             device=self._device,
             start=[start] * transport.size,
+            compress=keys.compress,
+            wave_share=lambda *_: self._share if self._rule.outer else 1.0,
         )
         groups = plain_groups(carrier, {block.index: everyone for block in blocks})
 
         def hooks(block: Block) -> ShardHooks:
-            return ShardHooks(policy=Hook(keys.policy, POLICY).function if keys.policy else None)
+            policy = Hook.named(keys.policy, POLICY).function if keys.policy else None
+            outer = self._carried.outer(block, mode.hooks(keys))
+            return ShardHooks(OuterStep(sync.processor, outer) if outer else None, policy=policy)
 
         self._changed = Signal()
         with self._scope():
+            self._carried = CarriedState(
+                carried, keys.compress, self._segments, self._rank, self._device
+            )
             flats = parameters.read(self._device)
             self._shards = shards_of(
                 sync, blocks, self._segments, lambda b, span: flats[b.index][span].copy(), hooks
             )
             local_blocks = [
-                LocalBlock(block, self._changed, held, [], groups[block.index], flat.copy)
+                LocalBlock(block, self._changed, held, [], groups[block.index], flat.copy)._replace(
+                    compressor=self._carried.compressor(block)
+                )
                 for block, held, flat in zip(blocks, self._segments, flats, strict=True)
             ]
             self._replicas = [
@@ -117,7 +137,9 @@ class StaleAttempt(Attempt):
             updates = self._parameters.read(self._device)
             for update, old in zip(updates, before, strict=True):
                 np.subtract(update, old, out=update)
-                update *= share * self._weight
+                if not self._rule.outer:
+                    update *= share * self._weight
+            self._share = share
             self._add(updates)
             weights = self._load_next_weights()
         self._weights = None if self._parameters.are_rounded else weights
@@ -133,9 +155,15 @@ class StaleAttempt(Attempt):
             self._load_next_weights()
 
     def own_updates(self) -> dict[str, Any]:
+        if self._rule.outer:  # Its weights are no sum of updates.
+            return {"attempt": self._name}
         with self._thread.paused():
             saved = self._own.saved(self._parameters.blocks, self._unfinished, self._weight)
         return saved | {"attempt": self._name}
+
+    def carried(self) -> Carried:
+        with self._thread.paused():
+            return self._carried.saved()
 
     def finish(self) -> list[int]:
         atexit.unregister(self._leave_unfinished)
@@ -143,6 +171,8 @@ class StaleAttempt(Attempt):
         self._drain()
         with self._scope():
             self._parameters.write([*map(self._final_weights, self._replicas)])
+            for block in self._parameters.blocks if self._rule.outer else ():
+                self._carried.gather_momentum(self._comm, block)
             self._device.finish()
             self._routes.close_ipc(self._rank)
         steps: list[int] = self._comm.all_gather(np.array([self.steps])).tolist()

@@ -2,6 +2,7 @@
 
 from hetps._sync.modes.base import SyncMode
 from hetps._sync.modes.bsp import Bsp
+from hetps._sync.modes.diloco import DiLoCo
 from hetps._sync.modes.groups import PartialAllReduce
 from hetps._sync.modes.stale import Asp, Ssp, Wsp
 
@@ -10,6 +11,7 @@ MODES: dict[str, SyncMode] = {
     "ssp": Ssp(),
     "asp": Asp(),
     "bsp": Bsp(),
+    "diloco": DiLoCo(),
     "groups": PartialAllReduce(),
 }
 DEFAULT_MODE, SYNCHRONOUS_MODE = "wsp", "bsp"

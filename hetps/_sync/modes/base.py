@@ -3,9 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from hetps._core.errors import suggest
 from hetps._formats.job import SyncConfig
 from hetps._pipeline.registry import BASELINE
+from hetps._sync.codecs import BUILT_IN, is_users
 from hetps._sync.context import SyncContext
+from hetps._sync.hooks import Hook
 from hetps._sync.links import Link, LocalBlock, ServerLink
 from hetps._sync.mixing import GroupSettings
 from hetps._sync.staleness import Staleness
@@ -21,7 +24,7 @@ class SyncMode(ABC):
     """The schedule that it was published with."""
     needs_server = allows_server = True
     settings: Sequence[str] = ()
-    """Which of "Nm" and "D" shape its rule."""
+    """Which of "Nm", "wave" and "D" shape its rule."""
 
     @abstractmethod
     def rule(self, keys: SyncConfig, in_flight: int, delay: int) -> Staleness:
@@ -41,6 +44,12 @@ class SyncMode(ABC):
             )
         if keys.servers and not self.allows_server:
             return f'"{name}" has no server; remove sync.servers'
+        if not is_users(keys.compress) and keys.compress not in (known := ["none", *BUILT_IN]):
+            advice = suggest(keys.compress, [*known, "module:function"]).removesuffix(".")
+            return f"sync.compress cannot be {keys.compress!r}. {advice}"
+        if keys.compress != "none" and not keys.servers:
+            remedy = "set sync.servers to 1 or more" if self.allows_server else "remove it"
+            return f"sync.compress is for pushes to a server; {remedy}"
         if keys.policy and "D" not in self.settings:
             return 'sync.policy varies D; use "wsp" or "ssp"'
         if keys.policy and keys.deterministic:
@@ -59,9 +68,13 @@ class SyncMode(ABC):
         """The entries of `sees` that tell how stale a worker's weights are."""
         return sees
 
+    def hooks(self, keys: SyncConfig) -> dict[str, Hook]:
+        """What the mode itself runs on one server shard, and saves in checkpoints."""
+        return {}
+
     def links(self, sync: SyncContext, blocks: Sequence[LocalBlock]) -> list[Link]:
         """Makes the link through which this rank pushes and pulls each of its blocks."""
-        return [ServerLink(sync, each.block, each.changed, each.segments) for each in blocks]
+        return [ServerLink(sync, b.block, b.changed, b.segments, b.compressor) for b in blocks]
 
     async def coordinate(self, sync: SyncContext, keys: SyncConfig) -> None:  # noqa: B027
         """Runs on the coordinator's rank, until every worker has closed."""

@@ -6,12 +6,12 @@ from hetps._sync.staleness import Staleness
 
 
 class Wsp(SyncMode):
-    """HetPipe's wave synchronous parallel: one push per Nm minibatches, at most D waves apart."""
+    """HetPipe's wave synchronous parallel: one push per wave, at most D waves apart."""
 
-    partner, settings = "hetpipe", ("Nm", "D")
+    partner, settings = "hetpipe", ("Nm", "wave", "D")
 
     def rule(self, keys: SyncConfig, in_flight: int, delay: int) -> Staleness:
-        return Staleness(delay, in_flight, keys.D)
+        return Staleness(delay, keys.wave or in_flight, keys.D)
 
 
 class Ssp(SyncMode):

@@ -17,6 +17,7 @@ from hetps._model.interface import Weights
 from hetps._model.layout import Block, Parameter
 from hetps._model.memory.loss_scaling import LossScale, LossScaleState
 from hetps._model.optimizers import Optimizer
+from hetps._sync.compression import CODEC, RESIDUAL, Compressor
 from hetps._sync.hooks import Hook
 from hetps._sync.replica import Past
 from hetps._sync.updates import UpdateRule
@@ -93,10 +94,23 @@ class LocalStateDict:
         optimizer.skipped.update({n: skipped[n] for n in block.unsharded_names & skipped.keys()})
         optimizer.state = {n: device.put(each) for n, each in self.take(block, OPTIMIZER).items()}
         optimizer.steps = self.counters.steps
-        for stored in _of_torch_optim(self.state, block.whole_within(span)):
+        for stored in _by_parameter(TORCH_OPTIM, self.state, block.whole_within(span)):
             key, _, name = stored.removeprefix(TORCH_OPTIM).partition("/")
             optimizer.inherited[key, name] = self.state.pop(stored)
         return optimizer
+
+    def add_compressor(self, block: int, compressor: Compressor) -> None:
+        if compressor.residual is not None:  # It is replaced, and never changed.
+            self.blocks[block][RESIDUAL] = to_host(compressor.residual)
+        self.state |= compressor.codec_state()
+
+    def compressor(self, plan: ExecutionPlan, block: Block, device: Device) -> Compressor | None:
+        """A new compressor for a block, which takes over the saved state."""
+        residual = self.blocks[block.index].pop(RESIDUAL, None)
+        own = {key: self.state.pop(key) for key in _by_parameter(CODEC, self.state, block.names)}
+        if compressor := plan.compressor(block, device):
+            compressor.load(residual, own)
+        return compressor
 
     def loss_scale(self, plan: ExecutionPlan, worker: int) -> LossScale:
         dynamic, start = plan.job.model.dtype == "float16", plan.attempt.start[worker]
@@ -170,16 +184,18 @@ class FullStateDict:
             slots = local_state.blocks[block.index]
             slots |= _slots(plan.layout, block, self.workers[stepper], OPTIMIZER)
             slots |= _slots(plan.layout, block, own, PAST) if plan.attempt.seamless else {}
-            local_state.state |= self._torch_optim(stepper, block.whole_within(None))
+            slots |= _slots(plan.layout, block, own, RESIDUAL) if worker == old else {}
+            local_state.state |= self._state(TORCH_OPTIM, stepper, block.whole_within(None))
+            local_state.state |= self._state(CODEC, old, block.names)
         for name in (part.name for part in state):
             if STATE + name in own or name in self.weights:
                 frozen = STATE + name not in own
                 local_state.state[name] = self.weights[name] if frozen else own[STATE + name]
         return local_state
 
-    def _torch_optim(self, worker: int, names: Container[str]) -> dict[str, Array]:
+    def _state(self, prefix: str, worker: int, names: Container[str]) -> dict[str, Array]:
         filed = self.workers[worker]
-        return {key.removeprefix(STATE): filed[key] for key in _of_torch_optim(filed, names)}
+        return {key.removeprefix(STATE): filed[key] for key in _by_parameter(prefix, filed, names)}
 
     def weights_of(self, layout: RankLayout, block: Block) -> Array:
         return layout.flattened(block, ((n, self.weights[n]) for n in block.unsharded_names))
@@ -215,16 +231,18 @@ class FullStateDict:
                 own = {name: flat[span].copy() for name, flat in whole.items() if span}
                 local_state.add(block.index, OPTIMIZER, own)
                 stepped = block.whole_within(span) if span else {}
-                for key in _of_torch_optim(local_state.state, block.names - stepped.keys()):
+                for key in _by_parameter(
+                    TORCH_OPTIM, local_state.state, block.names - stepped.keys()
+                ):
                     del local_state.state[key]
-                local_state.state |= self._torch_optim(0, stepped) if serves else {}
+                local_state.state |= self._state(TORCH_OPTIM, 0, stepped) if serves else {}
         return local_state
 
 
-def _of_torch_optim(keys: Iterable[str], names: Container[str]) -> list[str]:
-    """Those of `keys`, in a state dict or on the disk, that hold the state of these parameters."""
+def _by_parameter(prefix: str, keys: Iterable[str], names: Container[str]) -> list[str]:
+    """Those of `keys`, in a state dict or on the disk, that hold such state of these parameters."""
     parts = ((key, key.removeprefix(STATE).partition("/")) for key in keys)
-    return [key for key, (slot, _, name) in parts if slot.startswith(TORCH_OPTIM) and name in names]
+    return [key for key, (slot, _, name) in parts if slot.startswith(prefix) and name in names]
 
 
 def _shard_name(block: Block, span: slice) -> str:

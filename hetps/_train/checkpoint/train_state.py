@@ -10,6 +10,7 @@ from hetps._core.devices import Array, Device, to_host
 from hetps._model.layout import Block
 from hetps._model.memory.loss_scaling import LossScale
 from hetps._model.optimizers import Optimizer
+from hetps._sync.compression import Compressor
 from hetps._sync.context import COORDINATOR, SyncContext
 from hetps._sync.hooks import Hook
 from hetps._sync.replica import Replica
@@ -41,6 +42,7 @@ class TrainState:
         self._plan, self._sync, self._saved = plan, sync, inherited
         self._optimizers: dict[int, Optimizer] = {}
         self._hooks: dict[int, dict[str, Hook]] = {}
+        self._compressors: dict[int, Compressor] = {}
         self._replicas: list[Replica] = []
         self._state: dict[str, Array] = {}
         self._scale: LossScale | None = None
@@ -63,6 +65,11 @@ class TrainState:
     def hooks(self, block: Block) -> dict[str, Hook]:
         made = self._saved.hooks(self._plan, block, self._sync.device)
         return self._hooks.setdefault(block.index, made)
+
+    def compressor(self, block: Block) -> Compressor | None:
+        if compressor := self._saved.compressor(self._plan, block, self._sync.device):
+            self._compressors[block.index] = compressor
+        return compressor
 
     def adopt(self, replica: Replica) -> Replica:
         """Gives a new replica its old versions, and includes it in later checkpoints."""
@@ -97,6 +104,8 @@ class TrainState:
             local_state.add_optimizer(block, optimizer, copy)
         for block, hooks in self._hooks.items():
             local_state.blocks[block] |= state_dict.hook_slots(hooks)
+        for block, compressor in self._compressors.items():
+            local_state.add_compressor(block, compressor)
         for replica in self._replicas:
             local_state.add_past(replica.block.index, replica.past())
         local_state.send(self._sync.transport, COORDINATOR)

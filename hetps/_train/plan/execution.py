@@ -20,6 +20,7 @@ from hetps._model.costs import OpCost
 from hetps._model.interface import Model, Stage, StageChain
 from hetps._model.layout import Block, Parameter
 from hetps._model.tensor_parallel.group import TensorParallelGroup
+from hetps._sync.compression import Compressor
 from hetps._sync.hooks import CUSTOM, POLICY, Hook
 from hetps._sync.record import FORMAT, BlockInfo, Header
 from hetps._sync.staleness import Staleness
@@ -131,7 +132,13 @@ class ExecutionPlan:
     def hooks(self) -> dict[str, Hook]:
         """New instances of the job's hooks, for one server shard, by their keys in the job."""
         named = {CUSTOM: self.job.optimizer.custom, POLICY: self.job.sync.policy}
-        return {key: Hook(reference, key) for key in self._hook_keys if (reference := named[key])}
+        hooks = {key: Hook.named(name, key) for key in self._hook_keys if (name := named[key])}
+        return hooks | self.strategy.mode.hooks(self.job.sync)
+
+    def compressor(self, block: Block, device: Device) -> Compressor | None:
+        """A new one for a worker's block, if the job compresses."""
+        compress, segments = self.job.sync.compress, self.layout.segments[block.index]
+        return None if compress == "none" else Compressor(compress, block, segments, device)
 
     def header(self) -> Header:
         """The first entry of this attempt in the record."""

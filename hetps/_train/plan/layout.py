@@ -13,6 +13,7 @@ from hetps._core.ranges import split_evenly
 from hetps._formats.job import Job, WorkerConfig
 from hetps._model.interface import Model, Weights, state_of
 from hetps._model.layout import Block, Parameter, Segment, between_parameters, shard_evenly
+from hetps._sync.codecs import is_users
 from hetps._sync.strategy import Strategy
 from hetps._train.plan.ownership import Chunk, Ownership
 
@@ -90,7 +91,7 @@ class RankLayout:
                 self.owners[block.index].append(rank)
         self.segments = self._segments()
         """Where each block's global weights are. Without a server, worker 0's stand for them."""
-        if self.servers and self._combined:
+        if self.servers and (self._combined or is_users(job.sync.compress)):
             self.segments = [
                 [s for s in own if s.span.start < s.span.stop] or own[:1]
                 for own in self._fitted(self.segments)
@@ -132,8 +133,8 @@ class RankLayout:
         return self._fitted([[*map(Segment, o, split_evenly(b.size, len(o)))] for b, o in pairs])
 
     def _fitted(self, segments: list[list[Segment]]) -> list[list[Segment]]:
-        """An optimizer of PyTorch's steps whole parameters."""
-        is_whole = self._job.optimizer.torch
+        """An optimizer of PyTorch's steps whole parameters, and the user's codec takes such."""
+        is_whole = self._job.optimizer.torch or is_users(self._job.sync.compress)
         return [*map(between_parameters, self.blocks, segments)] if is_whole else segments
 
     def holders(self, block: Block) -> list[int]:

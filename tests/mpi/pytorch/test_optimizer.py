@@ -172,6 +172,37 @@ def test_a_deterministic_run_equals_a_serial_loop_of_the_rule(device, shared_fol
     assert audited(shared_folder)[0].totals == steps
 
 
+@pytest.mark.parametrize("steps", [EVEN, UNEVEN], ids=["even", "uneven"])
+def test_diloco_equals_a_serial_loop(device, shared_folder, steps):
+    models = [build() for _ in WORKERS]
+    schedulers = [StepLR(adam(each), 4, 0.5) for each in models]
+    outer = torch.optim.SGD([served := weights(models[0])], 0.7, 0.9, nesterov=True)
+    for first in range(0, max(steps), 3):
+        for n, (model, scheduler) in enumerate(zip(models, schedulers, strict=True)):
+            vector_to_parameters(served.clone(), model.parameters())
+            for step in range(first + 1, min(first + 3, steps[n]) + 1):
+                learn(model, scheduler.optimizer, *batch(n, step))
+                scheduler.step()
+        served.grad = sum(served - weights(each) for each in models) / SIZE
+        outer.step()
+    script = Script(device, mode="diloco", wave=3, record=shared_folder).run(steps[RANK])
+    assert_same(script.finish(), served)
+    audited(shared_folder)
+
+
+@pytest.mark.parametrize("compress", ["none", "int8"])
+def test_a_resume_after_finish_keeps_the_outer_momentum_and_the_residuals(device, compress):
+    keys = {"mode": "diloco", "wave": 3, "compress": compress}
+    whole, first = Script(device, **keys).run(12).finish(), Script(device, **keys).run(6)
+    first.finish()
+    saved = first.save()
+    assert_same(Script(device, **keys).load(saved).run(12).finish(), first.run(12).finish())
+    assert_close(first.finish(), whole, rtol=0, atol=1e-9 if compress == "none" else 0.05)
+    assert any(key.startswith("residual") for key in first.optimizer._carried) == (
+        compress != "none"
+    )
+
+
 def tight():
     return lambda clocks: 0
 
