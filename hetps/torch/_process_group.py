@@ -7,6 +7,7 @@ The methods have PyTorch's names and arguments. Where a version has renamed one,
 # mypy: disable-error-code="override, assignment"
 
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -40,7 +41,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._comm, self._ranks = comm, list(ranks)
         self._background, self._turn = Background(), threading.Lock()
         self._name = self._description = ""
-        self._latest_count: Work | None = None
+        self._latest_counts: deque[Work] = deque(maxlen=16)
 
     def getBackendName(self) -> str:
         return NAME
@@ -71,7 +72,8 @@ class ProcessGroup(dist.ProcessGroup):
         actions = [self._all_reduce(tensor, opts) for tensor in tensors]
         work = self._submit("all_reduce", tensors, opts, *actions)
         # DDP's `join` hands such a work to C++ code, which does not keep its Python half alive.
-        self._latest_count = work if tensors[0].numel() == 1 else self._latest_count
+        if tensors[0].numel() == 1:
+            self._latest_counts.append(work)
         return work
 
     allreduce_coalesced = allreduce
