@@ -3,8 +3,9 @@
 python benchmarks/peers/stragglers.py [speed] [accuracy] [--seeds 3] [--rates 0.001,0.002]
 
 Before each step a worker sleeps for 10 ms, or on a random quarter of its steps for 50 ms. Both
-contenders meet the same stalls, and train the small MLP on Fashion-MNIST with Adam.
-`speed` takes two minutes, and `accuracy`, which tries each learning rate on both, about fifteen.
+contenders meet the same stalls, and train the small MLP on Fashion-MNIST with Adam, whose rate
+falls linearly to 0 over five epochs. `speed` takes two minutes. `accuracy` takes ten: it tries each
+rate on both with a seed of its own, and then runs the best with the other seeds.
 """
 
 import argparse
@@ -25,8 +26,8 @@ from hetps._comm.transport.world import launcher
 from hetps._launch.launcher import python_on_ranks
 
 WORKERS, BATCH, STEP_SECONDS, SLOWDOWN, STALLS = 4, 64, 0.01, 5, 0.25
-TARGET, MOST_EPOCHS, STEPS_PER_LOOK = 0.87, 8, 26
-STALE = {"mode": "wsp", "Nm": 4, "D": 2}
+TARGET, EPOCHS, STEPS_PER_LOOK, TUNING_SEED = 0.87, 5, 26, 99
+STALE = {"wsp": {"Nm": 1, "D": 8}, "wsp, Nm = 4": {"Nm": 4, "D": 2}}
 
 
 def train(contender, rate, seed, epochs):
@@ -45,8 +46,10 @@ def train(contender, rate, seed, epochs):
     torch.manual_seed(seed)
     model = forward = nets.small()
     optimizer = torch.optim.Adam(model.parameters(), rate)
-    if contender == "wsp":
-        optimizer = DistributedOptimizer(optimizer, model, **STALE)
+    steps = EPOCHS * math.ceil(len(y) / WORKERS / BATCH)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+    if contender in STALE:
+        optimizer = DistributedOptimizer(optimizer, model, "wsp", **STALE[contender])
     else:
         {"DDP": join_gloo, "DDP on hetps": join_hetps}[contender]()
         forward = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -60,9 +63,10 @@ def train(contender, rate, seed, epochs):
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(forward(x[rows]), y[rows]).backward()
             optimizer.step()
+            scheduler.step()
             if step % STEPS_PER_LOOK == 0 and not WORLD.rank:
                 copies.append((time.perf_counter() - start, copy.deepcopy(model)))
-        if contender == "wsp":
+        if contender in STALE:
             optimizer.finish()
         seconds = max(WORLD.allgather(time.perf_counter() - start))
         with torch.no_grad():  # The clock stands still.
@@ -96,15 +100,18 @@ def main():
     if "speed" in args.parts:
         heading("contender", "samples/s", "ratio")
         first = None
-        for name in ("DDP", "DDP on hetps", "wsp"):
+        for name in ("DDP", "DDP on hetps", *STALE):
             speeds = [speed for speed, _ in run(name, [(1e-3, n, 1) for n in range(args.seeds)])]
             first = first or statistics.median(speeds)
             row(name, spread(speeds, 0), f"{statistics.median(speeds) / first:.2f}x")
     if "accuracy" in args.parts:
-        heading("learning rate", f"DDP: seconds to {TARGET:.0%}", "wsp")
-        for rate in map(float, args.rates.split(",")):
-            tasks = [(rate, seed, MOST_EPOCHS) for seed in range(args.seeds)]
-            row(rate, *(spread([t for _, t in run(name, tasks)], 1) for name in ("DDP", "wsp")))
+        rates = [*map(float, args.rates.split(","))]
+        heading("contender", *(f"tuning: {n}" for n in rates), f"seconds to {TARGET:.0%}")
+        for name in ("DDP", "wsp"):
+            tuning = [t for _, t in run(name, [(rate, TUNING_SEED, EPOCHS) for rate in rates])]
+            best = rates[tuning.index(min(tuning))]
+            times = [t for _, t in run(name, [(best, n, EPOCHS) for n in range(args.seeds)])]
+            row(name, *(f"{t:.1f}".replace("inf", "never") for t in tuning), spread(times, 1))
 
 
 if not launcher():
