@@ -1,6 +1,6 @@
 """DistributedOptimizer's `wsp` beside DDP, on four workers that stall at random (emulated).
 
-python benchmarks/peers/stragglers.py [speed] [accuracy] [--seeds 3] [--rates 0.001,0.002]
+python benchmarks/peers/stragglers.py [speed] [accuracy] [--seeds N] [--rates A,B] [--beta1 X]
 
 Before each step a worker sleeps for 10 ms, or on a random quarter of its steps for 50 ms. Both
 contenders meet the same stalls, and train the small MLP on Fashion-MNIST with Adam, whose rate
@@ -30,7 +30,7 @@ TARGET, EPOCHS, STEPS_PER_LOOK, TUNING_SEED = 0.87, 5, 26, 99
 STALE = {"wsp": {"Nm": 1, "D": 8}, "wsp, Nm = 4": {"Nm": 4, "D": 2}}
 
 
-def train(contender, rate, seed, epochs):
+def train(contender, beta1, rate, seed, epochs):
     """On every rank. Returns the samples/s, and the seconds until worker 0 was on target."""
     import nets
     import torch
@@ -45,7 +45,7 @@ def train(contender, rate, seed, epochs):
     )
     torch.manual_seed(seed)
     model = forward = nets.small()
-    optimizer = torch.optim.Adam(model.parameters(), rate)
+    optimizer = torch.optim.Adam(model.parameters(), rate, (beta1, 0.999))
     steps = EPOCHS * math.ceil(len(y) / WORKERS / BATCH)
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     if contender in STALE:
@@ -80,7 +80,8 @@ def train(contender, rate, seed, epochs):
     return samples / seconds, reached
 
 
-def run(contender, tasks):
+def run(contender, beta1, tasks):
+    tasks = [(beta1, *task) for task in tasks]
     command, environment = python_on_ranks(WORKERS, [__file__, contender, json.dumps(tasks)])
     environment |= {"OMP_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "900"}
     return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
@@ -96,21 +97,29 @@ def main():
     parser.add_argument("parts", nargs="*", default=["speed", "accuracy"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rates", default="0.001,0.002,0.004,0.008")
+    parser.add_argument("--beta1", type=float, default=0.9)
     args = parser.parse_args()
     if "speed" in args.parts:
         heading("contender", "samples/s", "ratio")
         first = None
         for name in ("DDP", "DDP on hetps", *STALE):
-            speeds = [speed for speed, _ in run(name, [(1e-3, n, 1) for n in range(args.seeds)])]
+            speeds = [
+                speed
+                for speed, _ in run(name, args.beta1, [(1e-3, n, 1) for n in range(args.seeds)])
+            ]
             first = first or statistics.median(speeds)
             row(name, spread(speeds, 0), f"{statistics.median(speeds) / first:.2f}x")
     if "accuracy" in args.parts:
         rates = [*map(float, args.rates.split(","))]
         heading("contender", *(f"tuning: {n}" for n in rates), f"seconds to {TARGET:.0%}")
         for name in ("DDP", "wsp"):
-            tuning = [t for _, t in run(name, [(rate, TUNING_SEED, EPOCHS) for rate in rates])]
+            tuning = [
+                t for _, t in run(name, args.beta1, [(rate, TUNING_SEED, EPOCHS) for rate in rates])
+            ]
             best = rates[tuning.index(min(tuning))]
-            times = [t for _, t in run(name, [(best, n, EPOCHS) for n in range(args.seeds)])]
+            times = [
+                t for _, t in run(name, args.beta1, [(best, n, EPOCHS) for n in range(args.seeds)])
+            ]
             row(name, *(f"{t:.1f}".replace("inf", "never") for t in tuning), spread(times, 1))
 
 
