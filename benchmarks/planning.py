@@ -1,10 +1,9 @@
-"""How well the planner and the simulator do, and how long they take.
+"""How well the planner does, and how long it and the simulator take.
 
 python benchmarks/planning.py speed       planning and timing-only simulation; four minutes
-python benchmarks/planning.py accuracy    predicted against real runs; needs root; ten minutes
 python benchmarks/planning.py gain        the plan against equal cuts and a grid; 25 minutes
 
-Real runs are of emulated devices: CPU ranks that sleep, on hosts that tools/testhosts makes.
+Real runs are of emulated devices: CPU ranks that sleep.
 """
 
 import csv
@@ -22,7 +21,7 @@ import tomlkit
 from tables import heading, row
 
 ROOT = Path(__file__).resolve().parent.parent
-TESTBED = ROOT / "benchmarks/hetpipe/testbed.toml"
+TESTBED = ROOT / "hetps/_study/hetpipe/testbed.toml"
 SIZES = [784, *[512] * 7, 10]
 LAYERS = 2 * len(SIZES) - 3
 BASE = {
@@ -42,18 +41,16 @@ def written(tables):
     return path
 
 
-def hetps(*words, hosts=None):
-    """Seconds taken. `hosts` are the arguments of tools/testhosts."""
+def hetps(*words):
+    """Seconds taken."""
     command = [sys.executable, "-m", "hetps", *map(str, words)]
-    if hosts:
-        command = [ROOT / "tools/testhosts", *hosts.split(), "--", *command]
     start = time.perf_counter()
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, timeout=600)
     return time.perf_counter() - start
 
 
-def trained(job, *words, hosts=None):
-    hetps("train", job, "--out", out := next(names), *words, hosts=hosts)
+def trained(job, *words):
+    hetps("train", job, "--out", out := next(names), *words)
     return out
 
 
@@ -105,73 +102,6 @@ def speed():
         short, long = simulate(devices, 4), simulate(devices, 4 + extra)
         each = (long - short) / extra
         row(devices, f"{short:.1f}", f"{short + 8 * each:.1f}", f"{1e3 * each / devices:.2f}")
-
-
-def placed(tables, workers, places):
-    """The job with a host for each rank. Its servers get the places that are left."""
-    free = iter(places)
-    expanded = [each | {"count": 1} for each in workers for _ in range(each.get("count", 1))]
-    workers = [each | {"hosts": [next(free) for _ in each["devices"]]} for each in expanded]
-    sync = tables.get("sync", {}) | ({"hosts": left} if (left := [*free]) else {})
-    train = {"steps": 32, "batch_size": 128}
-    return written(BASE | tables | {"sync": sync, "train": train, "worker": workers})
-
-
-def accuracy():
-    """None of the jobs is the profiled one.
-
-    A shared machine's speed drifts. So each network is profiled before, between and after its runs,
-    and the prediction is the median of the three.
-    """
-    on_one_core()
-    flushed = {"microbatches": 4}
-    cases = {
-        "-H 2 -p 2 -r 1gbit": [
-            ("wsp, Nm 3", {"pipeline": {"Nm": 3}}, [worker(8, 16, 24, cuts=[8, 12])]),
-            ("1f1b", {"pipeline": {"schedule": "1f1b", **flushed}}, [worker(8, 16, 24, 16)]),
-            ("2bw", {"pipeline": {"schedule": "2bw"}}, [worker(8, 24), worker(16, 16)]),
-            ("asp", {"sync": {"mode": "asp"}}, [worker(8), worker(16), worker(24)]),
-        ],
-        "-H 4 -p 1 -r 400mbit,1gbit,1gbit,100mbit": [
-            ("gpipe", {"pipeline": {"schedule": "gpipe", **flushed}}, [worker(16, 8, 16, 24)]),
-            ("pipedream", {"pipeline": {"schedule": "pipedream"}}, [worker(8, 8, 16, 24)]),
-            ("zero-bubble", {"pipeline": {"schedule": "zero-bubble"}}, [worker(24, 16, 16, 8)]),
-            ("wsp, D 1", {"sync": {"D": 1}, "pipeline": {"Nm": 4}}, [worker(8, 16), worker(24)]),
-        ],
-        "-H 2 -p 3 -r 2gbit": [
-            ("wsp, 2 servers", {"sync": {"servers": 2}}, [worker(8, 24), worker(16, 16)]),
-            ("all-reduce", {"sync": {"mode": "bsp"}}, [worker(16, 24, count=3)]),
-            (
-                "interleaved",
-                {"pipeline": {"schedule": "interleaved"}},
-                [worker(8, 16, 24, count=2)],
-            ),
-            ("ssp, D 2", {"sync": {"mode": "ssp", "D": 2}}, [worker(8, 16, 24), worker(16, 24)]),
-        ],
-    }
-    heading("hosts", "job", "predicted samples/s", "measured", "error")
-    errors = []
-    for hosts, jobs in cases.items():
-        number, each = map(int, hosts.split()[1:4:2])
-        places = [f"host{1 + rank // each}" for rank in range(number * each)]
-        survey = {"worker": [worker(16, count=len(places))], "sync": {"mode": "bsp"}}
-        profiled = written(BASE | survey | {"train": {"batch_size": 128}})
-        clusters, runs = [next(names) for _ in range(3)], {}
-        for turn, (label, tables, workers) in enumerate([*jobs, (None,) * 3]):
-            if turn % 2 == 0:
-                words = ("--batch-sizes=24,144", "--out", clusters[turn // 2])
-                hetps("profile", profiled, *words, hosts=hosts)
-            if label:
-                runs[label] = trained(placed(tables, workers, places), hosts=hosts)
-        for label, out in runs.items():
-            simulated = (
-                trained(out / "job.toml", "--timing-only", "--cluster", c) for c in clusters
-            )
-            predictions, measured = sorted(map(steady_speed, simulated)), steady_speed(out)
-            errors.append(abs(error := predictions[1] / measured - 1))
-            figures = ("{1:,.0f} ({0:,.0f} to {2:,.0f})".format(*predictions), f"{measured:,.0f}")
-            row(f"`{hosts}`", label, *figures, f"{error:+.1%}")
-    print(f"\nmedian error {statistics.median(errors):.1%}, worst {max(errors):.1%}")
 
 
 def layouts(slowdowns, samples):
@@ -236,6 +166,6 @@ def gain(clusters=UNEQUAL):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, accuracy, gain)}
+    parts = {part.__name__: part for part in (speed, gain)}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -48,12 +48,14 @@ def run(args: argparse.Namespace) -> int:
 def _summary(cluster: Cluster) -> Iterator[str]:
     rows = [("kind", "devices", "memory", "samples/s, forward and backward")]
     for kind in cluster.kind:
-        assert kind.profile
-        size, layers = kind.profile.batch_sizes[-1], (kind.profile.stage, *kind.profile.layer)
-        seconds = kind.slowdown * sum(n.forward_ms[-1] + n.backward_ms[-1] for n in layers) / 1e3
-        devices = sum(host.devices.count(kind.name) for host in cluster.host)
-        label = "measured" if kind.slowdown == 1 else "emulated"
-        speed = f"{size / seconds:,.0f} in batches of {size} ({label})"
+        devices, speed = sum(host.devices.count(kind.name) for host in cluster.host), "modelled"
+        if profile := kind.profile:
+            size, layers = profile.batch_sizes[-1], (profile.stage, *profile.layer)
+            seconds = (
+                kind.slowdown * sum(n.forward_ms[-1] + n.backward_ms[-1] for n in layers) / 1e3
+            )
+            label = "measured" if kind.slowdown == 1 else "emulated"
+            speed = f"{size / seconds:,.0f} in batches of {size} ({label})"
         rows.append((kind.name, str(devices), str(kind.memory), speed))
     yield from describe.table(rows)
 

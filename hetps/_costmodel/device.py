@@ -59,8 +59,8 @@ class DeviceCostModel:
         return op_cost.share * passes + op_cost.traffic / self.bandwidth
 
     def overhead(self, slowdown: float) -> float:
-        """The fixed seconds of one action. A slowdown stretches about half of them."""
-        return self.kind.overhead * (1 + slowdown) / 2
+        """The fixed seconds of one action. A slowdown stretches half of them, if measured."""
+        return self.kind.overhead * ((1 + slowdown) / 2 if self.kind.profile else 1)
 
     def _modelled(self, samples: float) -> dict[str, Array]:
         sizes = self.profile.columns

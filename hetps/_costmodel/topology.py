@@ -96,6 +96,11 @@ def nominal_placements(worker: WorkerConfig) -> list[Placement]:
     return [*map(Placement.join, worker.by_stage(placements))]
 
 
+def typical_kind(name: str, device: Literal["cpu", "cuda"], slowdown: float) -> DeviceKind:
+    flops, bandwidth = _SPEEDS[device]
+    return DeviceKind(name, device, flops, memory_bandwidth=bandwidth, slowdown=slowdown)
+
+
 def nominal(job: Job) -> Cluster:
     """The job's own devices at typical speeds, for when there is no cluster file."""
     stages = [stage for worker in job.workers for stage in nominal_placements(worker)]
@@ -104,9 +109,7 @@ def nominal(job: Job) -> Cluster:
     for host, name, slowdown, _ in devices_in(stages):
         assert name
         on_host[host] = (*on_host.get(host, ()), name)
-        device: Literal["cpu", "cuda"] = "cuda" if name.startswith("cuda") else "cpu"
-        flops, bandwidth = _SPEEDS[device]
-        kinds[name] = DeviceKind(name, device, flops, memory_bandwidth=bandwidth, slowdown=slowdown)
+        kinds[name] = typical_kind(name, "cuda" if name.startswith("cuda") else "cpu", slowdown)
     typical = partial(Host, inside=TYPICAL_INSIDE, network=_NETWORK)
     hosts = (typical(name, devices=devices) for name, devices in on_host.items())
     return Cluster(kind=tuple(kinds.values()), host=tuple(hosts))

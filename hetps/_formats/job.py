@@ -126,6 +126,7 @@ class TrainConfig(Table, frozen=True):
     metric: str | None = None
     callback: str | None = None
     tensorboard: bool | None = None
+    emulation: Literal["measured", "modelled"] = "measured"
 
 
 class OptimizerConfig(Table, frozen=True):
@@ -312,7 +313,8 @@ class Job(Table, frozen=True, kw_only=True):
     @property
     def emulated(self) -> bool:
         """Whether any device is slowed down on purpose."""
-        return any(t.jitter or t.stall_chance or max(t.each("slowdown")) > 1 for t in self.worker)
+        slowed = (t.jitter or t.stall_chance or max(t.each("slowdown")) > 1 for t in self.worker)
+        return self.train.emulation == "modelled" or any(slowed)
 
     @property
     def has_splits(self) -> bool:

@@ -102,7 +102,7 @@ def _train_rank(
             status.monitor = MemoryMonitor(device, held)
             members = plan.layout.process_groups
             groups = stack.enter_context(connected_groups(transport, carrier, routes, members))
-            processor = RealProcessor(carrier, device)
+            processor = RealProcessor(carrier, device, plan.emulated_time(transport.rank))
             training = run_rank(processor, device, groups, plan, dataset, run_io, status)
             outcome = transport.loop.run(_relaying_data_errors(rank, training))
             transport.loop.run(carrier.flush())

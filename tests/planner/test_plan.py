@@ -18,7 +18,7 @@ from hetps._train.simulate import prepare_simulation
 
 from support import KINDS, ROOT, WIRE, Run, assert_close, simulated, write_cluster, write_job
 
-HETPIPE = ROOT / "benchmarks/hetpipe"
+HETPIPE = ROOT / "hetps/_study/hetpipe"
 DEEP = {"sizes": [5, *[64] * 5, 3], "init": None}
 ENDLESS = {"train": None, "test": None, "name": "synthetic", "shape": [5], "classes": 3}
 
@@ -48,7 +48,7 @@ def test_the_testbed_is_grouped_as_the_paper_groups_it():
     assert found.job.sync.sharding == "local"
 
 
-@pytest.mark.parametrize("mode", ["wsp", "ssp", "asp", "bsp", "groups"])
+@pytest.mark.parametrize("mode", ["wsp", "ssp", "asp", "bsp", "diloco", "groups"])
 def test_the_plan_keeps_every_device_busy_and_predicts_what_arithmetic_does(tmp_path, mode):
     """Only multiplying takes time here: links, memory and overheads are next to free."""
     kinds = [k | {"efficiency": 1, "memory_bandwidth": "1 TB/s", "overhead": "0 s"} for k in KINDS]

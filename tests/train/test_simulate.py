@@ -115,7 +115,7 @@ def test_a_simulation_repeats_byte_for_byte_and_its_seed_changes_it(tmp_path):
 
 @pytest.mark.parametrize("model", ["vgg19", "resnet152"])
 def test_imagenet_sizes_take_no_memory_and_a_job_too_large_is_refused(tmp_path, capsys, model):
-    folder = ROOT / "benchmarks/hetpipe"
+    folder = ROOT / "hetps/_study/hetpipe"
     words = ["train", f"{folder}/{model}.toml", "--timing-only", f"--cluster={folder}/testbed.toml"]
     words += ["--set=train.steps=8", "--set=pipeline.Nm=2", "--out", str(tmp_path / "run")]
     assert main([*words, "--set=train.batch_size=512"]) == 2

@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, get_args
 
+from msgspec.structs import replace
+
 from hetps._core.errors import count
 from hetps._core.units import Bytes, Rate, Seconds
-from hetps._costmodel.topology import TYPICAL_INSIDE
+from hetps._costmodel.topology import TYPICAL_INSIDE, typical_kind
 from hetps._formats.cluster import (
     OVERHEAD,
     Cluster,
@@ -47,7 +49,7 @@ class RankMeasurements(NamedTuple):
     bandwidth: float
     host_bandwidth: float
     figures: list[Figures]
-    """For each batch size."""
+    """For each batch size. A device whose time is modelled has none."""
     links: list[tuple[int, float, float]]
     """To later ranks: the peer, seconds of latency, and bytes a second."""
 
@@ -65,15 +67,13 @@ def as_cluster(
         name = _plain(signature.hardware) if signature.gpu else "cpu"
         name += f"-{signature.slowdown:g}x-slower".replace("+", "") * (signature.slowdown != 1)
         name += f"-{len(kinds) + 1}" * any(kind.name == name for kind in kinds.values())
-        kinds[signature] = DeviceKind(
-            name,
-            "cuda" if signature.gpu else "cpu",
-            memory=Bytes(min(report.memory for report in alike)),
-            memory_bandwidth=Rate(statistics.median(report.bandwidth for report in alike)),
-            slowdown=signature.slowdown,
-            hardware=signature.hardware,
-            profile=_profile(alike, model, sizes),
-        )
+        kind = typical_kind(name, "cuda" if signature.gpu else "cpu", signature.slowdown)
+        if alike[0].figures:
+            bandwidth = Rate(statistics.median(report.bandwidth for report in alike))
+            profile = _profile(alike, model, sizes)
+            kind = replace(kind, flops=None, memory_bandwidth=bandwidth, profile=profile)
+        memory = Bytes(min(report.memory for report in alike))
+        kinds[signature] = replace(kind, memory=memory, hardware=signature.hardware)
 
     names = [_plain(host) for host in hosts]
     links = {

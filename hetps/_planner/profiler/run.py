@@ -62,7 +62,8 @@ def _measure(rank: RankContext, batch: Batch, sizes: Sequence[int]) -> RankMeasu
         return RankMeasurements(None, usable_cores(), _features(), 0, 0, on_host, [], [])
     role = plan.layout.stages[transport.rank]
     timer, figures = LayerTimer(transport, device, model, role.slowdown), []
-    for size in sizes:
+    is_modelled = plan.job.train.emulation == "modelled"
+    for size in () if is_modelled else sizes:
         some = Batch(tuple(array[:size].copy() for array in batch.inputs), batch.targets[:size])
         try:
             figures.append(run(timer.layers(plan.layout.parts(role.worker), some)))
@@ -77,7 +78,7 @@ def _measure(rank: RankContext, batch: Batch, sizes: Sequence[int]) -> RankMeasu
     else:
         signature = DeviceSignature(False, processor_name(), threads_in_use(), role.slowdown)
         memory = usable_memory() // transport.hosts.count(transport.hosts[transport.rank])
-    cores, bandwidth = usable_cores(), run(timer.bandwidth())
+    cores, bandwidth = usable_cores(), 0 if is_modelled else run(timer.bandwidth())
     return RankMeasurements(signature, cores, _features(), memory, bandwidth, on_host, figures, [])
 
 

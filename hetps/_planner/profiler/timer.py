@@ -81,7 +81,8 @@ class LayerTimer:
         for turn in range(3 * _LEAST_TRIES):
             three = (arrays[(3 * turn + n) % len(arrays)] for n in range(3))
             await self._timed("add", range(0), True, partial(np.add, *three))
-        return ADD * nbytes / statistics.median(self._times["add", range(0), True])
+        times = self._times["add", range(0), True]
+        return ADD * nbytes / (statistics.median(times) if self._slowdown == 1 else min(times))
 
     def _weights(self, part: range) -> Weights:
         layers = [self._model.layers[index] for index in part]
@@ -118,7 +119,8 @@ class LayerTimer:
         """One pass's seconds for each layer, and last the fixed cost of a stage."""
 
         def slowed(span: range) -> float:
-            return statistics.fmean(self._times[name, span, True])
+            times = self._times[name, span, True]
+            return statistics.fmean(times) if self._slowdown == 1 else min(times)  # As a run does.
 
         pieces = [piece for part in parts for piece in self._pieces(part)]
         extra = sum(map(slowed, pieces)) - sum(map(slowed, parts))

@@ -1,7 +1,7 @@
 """The execution plan, which holds the parts together."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 from msgspec.structs import replace
@@ -114,6 +114,14 @@ class ExecutionPlan:
         """The cost of each chunk, without a split stage's collectives, since those really run."""
         costs = self.costs.op_costs(role.config, role.stage, role.member)
         return [cost._replace(stalled=0) for cost in costs]
+
+    def emulated_time(self, rank: int) -> Callable[[OpCost], float] | None:
+        """How long a rank's work takes before its slowdown, if that is not to be measured."""
+        if self.job.train.emulation == "measured" or rank in self.layout.servers:
+            return None
+        role = self.layout.stages[rank]
+        device = self.costs.pipeline(role.config).placements[role.stage].members[role.member]
+        return self.costs.topology.costs_of(device).seconds
 
     def starting_weights(self, block: Block) -> Array:
         wanted = (each for each in self.model.parameters if each.name in block.unsharded_names)
