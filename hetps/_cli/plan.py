@@ -1,6 +1,7 @@
 """Write the best job file for a cluster's devices."""
 
 import argparse
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -14,7 +15,9 @@ from hetps._pipeline.registry import SCHEDULES
 from hetps._planner import launching
 from hetps._planner.candidate import Candidate
 from hetps._planner.groupings import devices_of
+from hetps._planner.modes import USUAL_MODES, ModeEstimate, compare_modes
 from hetps._planner.plan import ORIGINS, Constraints, SearchResult, plan
+from hetps._sync.modes import MODES
 from hetps._sync.strategy import strategy_of
 from hetps._train import job_file
 
@@ -49,6 +52,10 @@ def add(parser: options.Parser) -> None:
     parser.option("--schedule", "A,B", _some_of(SCHEDULES), among, default=())
     among = f"choose among these (default: {','.join(ORIGINS)})"
     parser.option("--grouping", "A,B", _some_of(ORIGINS), among, default=ORIGINS)
+    among = f"choose among these by their time to a target; auto is {','.join(USUAL_MODES)}"
+    parser.option("--mode", "A,B", _some_of([*MODES, "auto"]), f"{among} (default: the job's own)")
+    trials = "with --mode: simulate each for this many rounds, to tune it and see how it learns"
+    parser.option("--trials", "ROUNDS", values.whole_number(1), trials, default=0)
     parser.option("--memory", "SIZE", values.size, "use at most this much of any device")
     for name, suffix, what in (
         ("--emit-sbatch", ".sbatch", "a Slurm script that asks for the plan's hosts"),
@@ -76,7 +83,11 @@ def run(args: argparse.Namespace) -> int:
     elif assumed := [host.name for host in cluster.host if host.assumed]:
         print(f"note: the link inside {listed(assumed)} is assumed, not measured")
     memory = None if args.memory is None else Bytes(max(1, args.memory))
-    found = plan(job, cluster, Constraints(args.round, args.schedule, args.grouping, memory))
+    constraints = Constraints(args.round, args.schedule, args.grouping, memory)
+    asked = args.mode or ["auto"] * bool(args.trials)
+    modes = [name for each in asked for name in (USUAL_MODES if each == "auto" else [each])]
+    estimates = compare_modes(job, cluster, constraints, modes, args.trials) if modes else []
+    found = estimates[0].found if estimates else plan(job, cluster, constraints)
     wrote = [options.write(out, _MARK + toml.dumps(toml.without_defaults(found.job)))]
     try:
         if hosts:
@@ -85,9 +96,22 @@ def run(args: argparse.Namespace) -> int:
             wrote.append(options.write(script, launching.sbatch(found.job, found.topology, out)))
     finally:
         tables = _comparison(_RANKING, found.ranking), _comparison(_FRONTIER, found.frontier)
-        parts = _verdict(found), _devices(found), *tables, wrote
+        chosen = [_modes(estimates, args.trials)] if estimates else []
+        parts = *chosen, _verdict(found), _devices(found), *tables, wrote
         print(*map("\n".join, parts), sep="\n\n", flush=True)
     return 0
+
+
+def _modes(estimates: list[ModeEstimate], trials: int) -> list[str]:
+    def row(each: ModeEstimate) -> tuple[object, ...]:
+        job, speed = each.found.job, f"{each.found.ranking[0].speed:,.1f}"
+        slower = estimates[0].progress / each.progress if each.progress else math.inf
+        return job.sync.mode, job.optimizer.lr or "-", speed, f"{each.samples:.2f}", f"{slower:.2f}"
+
+    basis = f"from simulated trials of {count(trials, 'round')}" if trials else "assumed"
+    heads = ("mode", "learning rate", "samples/s", "samples needed", "time to a target")
+    title = f"the modes, relative to the best (the samples needed are {basis}):"
+    return [title, *describe.table([heads, *map(row, estimates)])]
 
 
 def _workers(candidate: Candidate) -> str:

@@ -22,6 +22,8 @@ from hetps._train.prepare import load
 ORIGINS = ("NP", "ED", "HD", SEARCH)
 
 _FINALISTS = 12
+_CHALLENGERS = 3
+_OPTIMISM = 1.2  # A formula's lead over a simulated speed that is worth a second allowance.
 _MESSAGES = 25_000  # For all simulations, times the root of the number of devices.
 
 
@@ -81,6 +83,13 @@ def plan(job: Job, cluster: Cluster | None, constraints: Constraints) -> SearchR
     # The favourite may take the whole allowance, and more.
     first, *others = map(search.polish, _finalists(search.found))
     ranking = [simulate(first, leeway=2), *map(simulate, others)]
+    if ranking[0].simulated:
+        # A favourite that disappoints must not win only because it took the allowance.
+        waiting = sorted((each for each in ranking if not each.simulated), key=SCORE, reverse=True)
+        for candidate in waiting[:_CHALLENGERS]:
+            if candidate.score > _OPTIMISM * max(each.score for each in ranking if each.simulated):
+                allowance = budget
+                ranking[ranking.index(candidate)] = simulate(candidate, leeway=4)
     if SEARCH in constraints.origins and ranking[0].simulated:
         best = max((each for each in ranking if each.simulated), key=SCORE)
         allowance = budget / 2
