@@ -22,7 +22,7 @@ FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 REFERENCE = runpy.run_path(str(ROOT / "tools/api_reference.py"))
 
 # These install hetps, or take minutes.
-SKIPPED = ("make ", "python benchmarks/hetpipe/run.py")
+SKIPPED = ("make ", "hetps study ")
 
 
 def blocks(page, language):

@@ -19,9 +19,9 @@ from hetps._core.errors import HetpsError, InputError
 from hetps._core.processes import exit_as_error
 from hetps._launch import streams
 
-_NAMES = "demo init train audit profile plan sweep bench compare report doctor"
+_NAMES = "demo init train audit profile plan sweep study bench compare report doctor"
 _COMMANDS = {name: import_module(f"{__name__}.{name}") for name in _NAMES.split()}
-_SERIAL = {"init", "audit", "plan", "compare", "report"}
+_SERIAL = {"init", "audit", "plan", "study", "compare", "report"}
 """Under a launcher, these commands run on the first rank alone."""
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from typing import Literal, NamedTuple
 
-from hetps._report import plots
+from hetps._report import page, plots
 from hetps._report.page import heading, section
 from hetps._report.series import Points
 
@@ -82,11 +82,8 @@ def parts(
     """The HTML for a sweep. `target` is an accuracy, and `timing` says how time was measured."""
     trials = [trial for group in groups for trial in group.trials]
     yield heading(f"Sweep {name}", {"runs": _tally(trials), "times are": timing or "-"})
-    yield "<p>Means over the seeds, with their ranges. Waiting is a stage's for weights.</p><table>"
-    for number, row in enumerate(table(groups, target)):
-        tag = "td" if number else "th"
-        yield "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
-    yield "</table>"
+    yield "<p>Means over the seeds, with their ranges. Waiting is a stage's for weights.</p>"
+    yield page.table(table(groups, target))
     drawn = groups[:_MOST_DRAWN]
     note = f" These are the first {len(drawn)} settings." * (len(drawn) < len(groups))
     panels = {

@@ -110,6 +110,15 @@ def heading(title: str, facts: Mapping[str, object]) -> str:
     return f"<h1>{escape(title)}</h1><dl>{''.join(items)}</dl>"
 
 
+def table(rows: Iterable[Iterable[str]]) -> str:
+    """The first row is the heading."""
+    lines: list[str] = []
+    for row in rows:
+        tag = "td" if lines else "th"
+        lines.append("<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row))
+    return "\n".join(["<table>", *lines, "</table>"])
+
+
 def section(title: str, note: str, figure: Figure) -> str:
     return f"<h2>{title}</h2><p>{note}</p>{svg(figure)}"
 
