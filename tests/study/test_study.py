@@ -5,6 +5,7 @@ import math
 import shlex
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from hetps._cli import main
@@ -115,3 +116,10 @@ def test_bad_arguments_are_refused(tmp_path, monkeypatch, capsys, words, message
     (tmp_path / "mine.txt").touch()
     assert main(["study", *words]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_stored_result_opens():
+    stored = msgspec.json.decode(
+        (support.FORMATS / "study-result-1.json").read_bytes(), type=Result
+    )
+    assert 0 < stored.reached(0.9)[0] <= stored.curve[-1][0]

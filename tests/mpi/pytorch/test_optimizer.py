@@ -19,6 +19,8 @@ from hetps._audit import history
 from hetps._audit.folder import audit
 from hetps.torch import DistributedOptimizer
 
+from support import FORMATS
+
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 LAST, WORKERS = SIZE - 1, range(SIZE)
@@ -285,6 +287,14 @@ def test_a_deterministic_run_resumes_as_if_never_stopped(device, shared_folder, 
     second = Script(device, **keys, record=shared_folder).load(saved).run(14)
     assert_same((second.used, second.finish()), (first.used[saved_at:], final))
     audited(shared_folder)
+
+
+@pytest.mark.skipif(SIZE != 2, reason="two ranks saved it")
+def test_a_state_of_format_1_resumes():
+    keys = {"mode": "wsp", "Nm": 3, "D": 1, "deterministic": True}
+    saved = (FORMATS / f"optimizer-1/rank{RANK}.pt").read_bytes()
+    resumed = Script("cpu", **keys).load(saved).run(14).finish()
+    assert_same(resumed, Script("cpu", **keys).run(14).finish())
 
 
 @pytest.mark.parametrize("mode", ["wsp", "asp", "groups"])
