@@ -1,8 +1,8 @@
 """When staleness pays: the time to a target under each mode, by link speed and kind of devices.
 
-The settings at the top were fixed before the runs. Every mode is treated alike. Each of its
-variants gets its own learning rate. In each cell, the mode then runs the variant that should be
-soonest: that with the fewest samples to the target, over its speed in that cell.
+Every mode is treated alike. Each of its variants gets its own learning rate. In each cell, the mode
+then runs the variant that should be soonest: that with the fewest samples to the target, over its
+speed in that cell.
 """
 
 import statistics
@@ -175,6 +175,8 @@ class _Study:
             "worker": workers,
         }
         tables["train"] = tables["train"] | {"emulation": "modelled"}
+        if sync["mode"] == "wsp":  # As `hetps plan` sets it.
+            tables["optimizer"] = tables["optimizer"] | {"lookahead": True}
         network = LinkSpeed(Rate.parse(link) if _LINKS[link] else Rate(1e12), Seconds(50e-6))
         hosts = (
             Host(name, devices=("cpu",), inside=TYPICAL_INSIDE, network=network) for name in names
