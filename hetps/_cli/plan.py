@@ -11,6 +11,7 @@ from hetps._core.errors import InputError, count, listed, suggest
 from hetps._core.units import Bytes
 from hetps._formats import toml
 from hetps._launch import slurm
+from hetps._launch.hosts import host_file
 from hetps._pipeline.registry import SCHEDULES
 from hetps._planner import launching
 from hetps._planner.candidate import Candidate
@@ -91,9 +92,9 @@ def run(args: argparse.Namespace) -> int:
     wrote = [options.write(out, _MARK + toml.dumps(toml.without_defaults(found.job)))]
     try:
         if hosts:
-            wrote.append(options.write(hosts, f"{slurm.MARK}\n{launching.host_file(found.job)}"))
+            wrote.append(options.write(hosts, f"{slurm.MARK}\n{host_file(found.job.hosts or ())}"))
         if script:
-            wrote.append(options.write(script, launching.sbatch(found.job, found.topology, out)))
+            wrote.append(options.write(script, launching.sbatch(found, out, args.cluster)))
     finally:
         tables = _comparison(_RANKING, found.ranking), _comparison(_FRONTIER, found.frontier)
         chosen = [_modes(estimates, args.trials)] if estimates else []

@@ -1,7 +1,7 @@
 """Train the model of a job file."""
 
 import argparse
-import itertools
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -10,13 +10,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hetps._cli import describe, options, progress, values
-from hetps._comm.transport import supervisor
+from hetps._cli import describe, options, progress, restarts, values
 from hetps._comm.transport.world import is_first_rank, launcher
 from hetps._core.errors import HetpsError, InputError, warn
-from hetps._core.log import logger
 from hetps._formats.job import Job
-from hetps._launch.launcher import supervise
 from hetps._launch.run import train
 from hetps._report import render_run
 from hetps._train import folder, job_file
@@ -35,8 +32,10 @@ def add(parser: options.Parser) -> None:
     parser.switch("--dry-run", "check the job, and print its schedule, ranks and cuts")
     resume = "go on from the folder's latest checkpoint, if it has one; the layout may differ"
     parser.switch("--resume", resume)
-    restarts = "after a crash, start the ranks again and resume, up to N times"
-    parser.option("--restarts", "N", values.whole_number(0), restarts, default=0)
+    again = "after a crash, resume on the hosts that are left, up to N times"
+    parser.option("--restarts", "N", values.whole_number(0), again, default=0)
+    starts = "start the ranks with this, such as 'mpirun --hostfile {hosts}' (default: mpiexec)"
+    parser.option("--launcher", "COMMAND", shlex.split, starts)
     options.add_simulation(parser)
 
 
@@ -54,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
 
     _check_options(args)
     run_folder = folder.RunFolder(out, args.resume, origin.encode(out), render_run)
-    if launcher() and not args.dry_run and not options.simulates(args):
+    if launcher() and not args.dry_run and not _simulates(args):
         return _conclude(train(load, run_folder, _display), out)
     if not is_first_rank():
         return 0
@@ -62,18 +61,19 @@ def run(args: argparse.Namespace) -> int:
     job = load()
     if not args.resume:
         folder.check_unused(out)
-    if options.simulates(args) and not args.dry_run:
+    if _simulates(args) and not args.dry_run:
         with run_folder:
             cluster, resumed = options.cluster(args), run_folder.inspect()
             prepared = prepare_simulation(job, cluster, args.timing_only, resumed)
             summary = simulate(prepared, run_folder, _display)
         return _conclude(summary, out)
     if job.model.pretrained and not args.dry_run:  # Loading it twice would take too long.
-        return _launch(job.ranks, args, out)
+        return restarts.launch(job, args, out)
     if not args.dry_run:
         # Rank 0 does the costly check itself, and alone knows whether a checkpoint replaces init.
         model = replace(job.model, init=None if args.resume else job.model.init)
-        return _launch(prepare(replace(job, model=model), verifies=False)[0].job.ranks, args, out)
+        prepare(replace(job, model=model), verifies=False)
+        return restarts.launch(job, args, out)
     plan, dataset = prepare(job, options.cluster(args), args.timing_only)
     if not args.timing_only:
         check_test_data(plan, dataset)
@@ -94,29 +94,19 @@ def _note_no_run(origin: Origin) -> None:
 
 
 def _check_options(args: argparse.Namespace) -> None:
-    if args.cluster and not (args.simulate or args.timing_only or args.dry_run):
-        raise InputError("--cluster is for --simulate; a real run uses the ranks that it is given.")
     if args.resume and args.timing_only:
         raise InputError("a timing-only run has no checkpoints; remove --resume.")
-    under_launcher = launcher() and not supervisor.is_supervised()
-    if args.restarts and (options.simulates(args) or under_launcher):
+    if args.cluster and not (args.simulate or args.timing_only or args.dry_run or args.launcher):
+        raise InputError("--cluster is for --simulate; a real run uses the ranks that it is given.")
+    if (args.restarts or args.launcher) and (_simulates(args) or launcher()):
         raise InputError(
-            "--restarts is for ranks that hetps starts itself. Under mpirun or srun, run the "
-            "command again with --resume instead."
+            "--restarts and --launcher are for ranks that hetps starts itself. Under mpirun or "
+            "srun, run the command again with --resume instead, or give that command as --launcher."
         )
 
 
-def _launch(ranks: int, args: argparse.Namespace, out: Path) -> int:
-    words = [args.words[0], f"--out={out}", *args.words[1:]]
-    for restart in itertools.count(1):
-        status, signalled, cut_off = supervise(ranks, words)
-        if cut_off:
-            folder.RunFolder(out).tidy_if_free()
-        if status != 1 or signalled or not cut_off or restart > args.restarts:
-            break
-        logger.info("restart %d of %d", restart, args.restarts)
-        words.insert(1, "--resume")
-    return status
+def _simulates(args: argparse.Namespace) -> bool:
+    return bool(args.simulate or args.timing_only)
 
 
 def _conclude(summary: dict[str, Any] | None, out: Path) -> int:

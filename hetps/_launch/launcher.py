@@ -8,7 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import BinaryIO, NamedTuple
 
@@ -70,15 +70,17 @@ def supervise(
     words: Sequence[str],
     launcher: Sequence[str] | None = None,
     output: BinaryIO | None = None,
+    is_hung: Callable[[], bool] = bool,
 ) -> Exit:
     """Runs `hetps WORDS` on that many ranks, and waits for them.
 
     It passes signals on, names a rank that is killed, and leaves no process behind. The ranks write
-    to `output` if that is given.
+    to `output` if that is given. The launcher is killed once `is_hung`.
     """
     # -P: a folder called hetps where the user stands must not hide the installed package.
     command, environment = python_on_ranks(ranks, ["-P", "-m", "hetps", *words], launcher)
     signalled, deadline, started = False, math.inf, time.time()
+    was_hung = False
 
     def pass_on() -> None:
         nonlocal signalled
@@ -115,7 +117,7 @@ def supervise(
             relay()
             if monitor.first_to_go or len(monitor.statuses) == ranks:
                 deadline = min(deadline, time.monotonic() + _WINDING_UP_SECONDS)
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or (was_hung := was_hung or is_hung()):
                 job.kill()
         relay()
     # A kill that comes after every rank has done its work spoils nothing.
@@ -123,7 +125,11 @@ def supervise(
     status, cut_off = code if code in (0, 2) else 1, bool(code) and monitor.first_to_go != "ended"
     if cut_off and not monitor.training:
         remove_orphaned_segments(started)
-    if cut_off and not signalled and (monitor.first_to_go == "killed" or job.returncode < 0):
+    if (
+        cut_off
+        and not (signalled or was_hung)
+        and (monitor.first_to_go == "killed" or job.returncode < 0)
+    ):
         victim = f"the launcher, {command[0]}," if job.returncode < 0 else monitor.victim
         message = (
             f"hetps: {victim or 'a rank'} was killed, or crashed. If nobody killed it, the host "

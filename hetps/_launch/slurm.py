@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable
 
 MARK = "# Written by hetps."
-SRUN = 'srun ${HETPS_MPI:+--mpi="$HETPS_MPI"}'
 
 
 def script(name: str, options: Iterable[str], commands: Iterable[str]) -> str:

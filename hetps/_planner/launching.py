@@ -1,56 +1,52 @@
-"""Files that ask a launcher for a planned job's hosts. Once there, the ranks find their roles."""
+"""A Slurm script that asks for a planned job's hosts. Once there, the ranks find their roles."""
 
-import re
+import math
 import shlex
+import sys
 from collections import Counter, defaultdict
-from itertools import groupby
 from pathlib import Path
 
 from hetps._core.errors import InputError
 from hetps._costmodel.topology import Topology
-from hetps._formats.cluster import DeviceKind
-from hetps._formats.job import Job
+from hetps._formats.cluster import DeviceKind, Host
 from hetps._launch import slurm
+from hetps._launch.hosts import PLACEHOLDER
+from hetps._planner.plan import SearchResult
 
-# SIGUSR1 comes two minutes before the time limit.
-_REQUEUE = ("--requeue", "--signal=USR1@120", "--open-mode=append")
+# SIGUSR1 comes two minutes before the time limit. With --no-kill, the job outlives a node.
+_SURVIVAL = ("--requeue", "--signal=USR1@120", "--open-mode=append", "--no-kill")
+_RESTARTS = 3
+
+_GIB = 1 << 30
+_PER_RANK = 2 * _GIB  # For Python, its libraries and the data.
+_MARGIN = 1.25  # On a stage's predicted memory.
 
 
-def host_file(job: Job) -> str:
-    """A line for each rank, which MPICH, Open MPI and Slurm all read alike."""
-    for host in (host for host in job.hosts or () if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", host)):
-        raise InputError(f"{host!r} is no host's name, so there is no host file; mend the hosts.")
-    return "".join(f"{host}\n" * ranks for host, ranks in Counter(job.hosts).items())
-
-
-def sbatch(job: Job, topology: Topology, path: Path) -> str:
-    """A heterogeneous job, with a component for each type of host."""
-    kinds = defaultdict(list)
+def sbatch(found: SearchResult, path: Path, cluster: Path | None) -> str:
+    """A heterogeneous job, with a component for each type of host. `path` is the planned job's."""
+    job, topology, kinds = found.job, found.topology, defaultdict(list)
     for worker in job.workers:
         for host, kind in zip(worker.each("hosts"), worker.each("kinds"), strict=True):
             kinds[host].append(topology.kinds[kind])
 
     _check_distinct(kinds, topology)
 
-    def options_for(name: str, ranks: int) -> tuple[str, ...]:
+    # As few components as can be: Slurm lets a job outlive a node only if each has several.
+    alike, ranks, memory = defaultdict(list), Counter(job.hosts), _host_memory(found)
+    for name in ranks:
         host = topology.hosts[name]
-        gpus = Counter(kind.gres or "gpu" for kind in kinds[name] if kind.device == "cuda")
-        options = {
-            "ntasks-per-node": ranks,
-            "gres": ",".join(f"{gres}:{number}" for gres, number in sorted(gpus.items())),
-            "constraint": host.constraint,
-            "partition": host.partition,
-        }
-        return tuple(f"--{option}={value}" for option, value in options.items() if value)
-
-    wanted = [options_for(*host) for host in Counter(job.hosts).items()]
-    components = [
-        [f"--nodes={len([*alike])}", *options]
-        for options, alike in groupby(sorted(wanted, key=wanted.index))
-    ]
-    options = [option for each in components for option in ("hetjob", *each, *_REQUEUE)][1:]
-    groups = f" --het-group=0-{len(components) - 1}" * (len(components) > 1)
-    train = slurm.command("train", path.absolute(), "--resume")
+        alike[host.cores, _requirements(host, kinds[name])].append(name)
+    components = []
+    for (cores, requirements), names in alike.items():
+        tasks, size = max(ranks[name] for name in names), max(memory[name] for name in names)
+        cpus = max(1, cores // tasks) if cores else 2
+        counts = f"--nodes={len(names)}", f"--ntasks-per-node={tasks}", f"--cpus-per-task={cpus}"
+        components.append([*counts, f"--mem={math.ceil(size / _GIB)}G", *requirements])
+    options = [option for each in components for option in ("hetjob", *each, *_SURVIVAL)][1:]
+    srun = [sys.executable, "-Pm", "hetps._launch.srun", *map(",".join, alike.values())]
+    restarts = [f"--restarts={_RESTARTS}", f"--launcher={shlex.join(srun)} {PLACEHOLDER}"]
+    restarts += [f"--cluster={cluster.absolute()}"] if cluster else []
+    train = slurm.command("train", path.absolute(), "--resume", *restarts)
     commands = [
         f"run={shlex.quote(f'runs/{path.stem}-')}$SLURM_JOB_ID before=",
         "for word; do",
@@ -64,7 +60,7 @@ def sbatch(job: Job, topology: Topology, path: Path) -> str:
         "earlier=$(stamp)",
         "# On SIGTERM, wait for the checkpoint. Slurm itself requeues a job that it pre-empts.",
         "ended=; trap ended=1 TERM",
-        f'{slurm.SRUN}{groups} {train} --out "$run" "$@" && exit',
+        f'{train} --out "$run" "$@" && exit',
         "status=$?",
         'if [[ $ended || ! -f $summary || $(stamp) == "$earlier" ]]; then exit "$status"; fi',
         "# Without a new checkpoint, the next attempt would get no further.",
@@ -75,6 +71,33 @@ def sbatch(job: Job, topology: Topology, path: Path) -> str:
         'exit "$status"',
     ]
     return slurm.script(path.stem, options, commands)
+
+
+def _requirements(host: Host, kinds: list[DeviceKind]) -> tuple[str, ...]:
+    """The options that pick a node such as `host`, for those devices."""
+    gpus = Counter(kind.gres or "gpu" for kind in kinds if kind.device == "cuda")
+    gres = ",".join(f"{name}:{number}" for name, number in sorted(gpus.items()))
+    options = {"gres": gres, "constraint": host.constraint, "partition": host.partition}
+    return tuple(f"--{option}={value}" for option, value in options.items() if value)
+
+
+def _host_memory(found: SearchResult) -> dict[str, float]:
+    """The bytes that each host needs, in the job's order. Every rank may build the whole model."""
+    best, topology = found.ranking[0], found.topology
+    weights = float(topology.profile.columns["weights"].sum())
+    needs = {
+        host: ranks * (_PER_RANK + weights) for host, ranks in Counter(found.job.hosts).items()
+    }
+    needs[next(iter(needs))] += 3 * weights  # Rank 0 evaluates, and collects checkpoints.
+    for host in best.servers.hosts:
+        needs[host] += (2 + len(best.fits)) * weights / len(best.servers.hosts)
+    for fit in best.fits:
+        for stage, need in zip(fit.placements, fit.needs, strict=True):
+            for device in stage.members:
+                needs[device.host] += (
+                    _MARGIN * need * (topology.costs_of(device).kind.device == "cpu")
+                )
+    return needs
 
 
 def _check_distinct(kinds: dict[str, list[DeviceKind]], topology: Topology) -> None:

@@ -27,7 +27,7 @@ from hetps._core.threads import THREAD_VARIABLES, limit_threads, usable_cores
 from hetps._formats import cluster_file, toml
 from hetps._formats.cluster import Cluster
 from hetps._formats.job import Job
-from hetps._planner.launching import host_file
+from hetps._launch.hosts import PLACEHOLDER, host_file
 from hetps._study.results import Result, Table
 from hetps._train import job_file, metrics
 from hetps._train.folder import read_summary
@@ -142,11 +142,13 @@ class Runner:
         (path, _), inputs = self._write(run)
         out, hosts = self.folder / "runs" / run.name, path.with_suffix(".hosts")
         words = shlex.split(self.launcher or "")
-        words = [each.replace("{hosts}", str(hosts)).replace("{rate}", run.link) for each in words]
+        words = [
+            each.replace(PLACEHOLDER, str(hosts)).replace("{rate}", run.link) for each in words
+        ]
         command = [*words, "-n", str(run.job.ranks), sys.executable, "-m", "hetps", "train"]
 
         def work() -> Result:
-            hosts.write_text(host_file(run.job))
+            hosts.write_text(host_file(run.job.hosts or ()))
             shutil.rmtree(out, ignore_errors=True)
             with (log := out.with_name(f"{out.name}.log")).open("wb") as file:
                 subprocess.run([*command, path, "--out", out], stdout=file, stderr=file)

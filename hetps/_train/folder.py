@@ -194,6 +194,12 @@ class RunFolder(ExitStack):
         self._store.discard_draft()
         durable.discard_drafts(self.path)
 
+    def is_locked(self) -> bool:
+        """Whether a run is writing here."""
+        with suppress(OSError), self._record.open("r+b") as file:
+            return not durable.lock(file)
+        return False
+
     def tidy_if_free(self) -> None:
         with suppress(OSError), self._record.open("r+b") as file:
             if durable.lock(file):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from hetps._cli import main
-from hetps._launch.launcher import python_on_ranks
+from hetps._launch.launcher import find_mpiexec, python_on_ranks
 
 import reference
 from support import (
@@ -62,6 +62,26 @@ def test_a_killed_rank_is_named_and_the_run_restarts(tmp_path):
     assert re.search(r"rank 1 \(worker 0 stage 1\) on \S+, process \d+, was killed", result.stderr)
     assert run.summary["resumed_from"] in (4, 8)
     assert_as_if_undisturbed(run)
+
+
+def test_a_job_is_planned_again_without_a_lost_host(tmp_path):
+    """The launcher cannot reach b once rank 1 has died there."""
+    (launcher := tmp_path / "launcher").write_text(f"""#!/bin/sh
+if [ -e {tmp_path}/startup.py.happened ] && grep -qx b "$1"; then exit 1; fi
+shift; exec {find_mpiexec()} "$@"
+""")
+    launcher.chmod(0o755)
+    env = on_startup(tmp_path, MISHAP.format(rank=1, mishap="os.kill(os.getpid(), 9)"))
+    tables = {"sync": {"mode": "bsp"}, "checkpoint": {"every_steps": 4}}
+    job = write_job(tmp_path, [worker(hosts=[host], batch_size=2) for host in "ab"], **tables)
+    words = ["--out", tmp_path / "run", "--restarts=1", f"--launcher={launcher} {{hosts}}"]
+    result, run = hetps("train", job, *words, env=env), Run(tmp_path / "run")
+    assert result.returncode == 0, result.stderr
+    assert re.search("cannot reach b, .* had 2 workers .* has 1 worker .* on a\\.", result.stderr)
+    assert run.summary["resumed_from"] in (4, 8)
+    one_process = reference.stale_sgd(START, X, Y, [4], 12, reference.least_seen(1, 1, 0, 1), 0.05)
+    assert_close(run.weights, one_process)
+    assert run.failures() == {}
 
 
 def test_kills_at_random_moments():

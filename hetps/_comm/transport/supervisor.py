@@ -42,10 +42,6 @@ def connect(name: str) -> None:
         tell("starting", name)
 
 
-def is_supervised() -> bool:
-    return VARIABLE in os.environ
-
-
 def tell(state: RankState, name: str = "") -> None:
     """Reports this rank's state, with its name or, if it has ended, its exit status."""
     if _connection:

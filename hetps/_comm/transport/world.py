@@ -176,3 +176,5 @@ def abort(message: str, status: int = 1) -> None:
         time.sleep(0.1)  # An abort discards output that the launcher has not yet read.
     finally:
         comm.Abort(status)
+        time.sleep(2)  # MPICH returns if the launcher fails to end this rank, as Slurm may.
+        os._exit(status)

@@ -3,13 +3,12 @@
 import os
 import re
 import subprocess
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
 
-from hetps._bench.links import LinkProber, rounds
+from hetps._bench.links import LinkProber, ranks_by_host, rounds
 from hetps._comm.transport.base import USER
 from hetps._comm.transport.channel import Channel, meet, share, together
 from hetps._core.devices import HOST, Gpu
@@ -98,9 +97,7 @@ def _links(rank: RankContext) -> list[tuple[int, float, float]]:
     """Times the links between the first ranks of each two hosts, and one within each host."""
     transport, me = rank.transport, rank.transport.rank
     prober, found = LinkProber(transport, rank.carrier, rank.device), []
-    on_host = defaultdict(list)
-    for number, host in enumerate(transport.hosts):
-        on_host[host].append(number)
+    on_host = ranks_by_host(transport.hosts)
     firsts = [ranks[0] for ranks in on_host.values()]
     turns = [[(ranks[0], ranks[1]) for ranks in on_host.values() if ranks[1:]]]
     turns += [[(firsts[a], firsts[b]) for a, b in pairs] for pairs in rounds([*on_host])]
