@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from hetps._bench.reading import OSU
+from hetps._bench.logs import IMB, OSU
 from hetps._bench.results import BenchmarkResults, Row
-from hetps._core.errors import InputError, suggest
+from hetps._core.errors import InputError, listed, suggest
 
-# For these, OSU prints one rank's block where nccl-tests prints the whole buffer.
-_BY_BLOCK_IN_OSU = ("all_gather", "all_to_all", "gather", "scatter")
+# For these, OSU and IMB print one rank's block where nccl-tests prints the whole buffer.
+_BY_BLOCK = ("all_gather", "all_to_all", "all_to_allv", "gather", "scatter")
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,26 @@ class Pair:
         return self.before_us / self.after_us
 
 
+def matches(
+    first: list[BenchmarkResults], second: list[BenchmarkResults]
+) -> list[tuple[BenchmarkResults, BenchmarkResults]]:
+    """The benchmarks that both files have. One without a name may be any single other."""
+    found = [(a, b) for a in first for b in second if a.collective == b.collective]
+    if (
+        not found
+        and len(first) == 1 == len(second)
+        and not (first[0].collective and second[0].collective)
+    ):
+        return [(first[0], second[0])]
+    if not found:
+        one, other = (
+            listed([n.collective or "a collective" for n in each]) or "links"
+            for each in (first, second)
+        )
+        raise InputError(f"one file times {one} and the other {other}.")
+    return found
+
+
 def choose(results: BenchmarkResults, wanted: str | None) -> str:
     """The implementation to compare: `wanted`, or else "hetps", or else the first."""
     if wanted and wanted not in results.implementations:
@@ -38,16 +58,14 @@ def pairs(
     first: BenchmarkResults, first_table: str, second: BenchmarkResults, second_table: str
 ) -> list[Pair]:
     """The out-of-place times of the cases that both have."""
-    if first.collective and second.collective and first.collective != second.collective:
-        raise InputError(f"one file times {first.collective} and the other {second.collective}.")
-    scales = [1, 1]
-    if (first_table == OSU) != (second_table == OSU):
-        osu, other = (first, second) if first_table == OSU else (second, first)
-        if osu.collective in _BY_BLOCK_IN_OSU and not other.ranks:
+    scales, by_block = [1, 1], [table in (OSU, IMB) for table in (first_table, second_table)]
+    if by_block[0] != by_block[1]:
+        own, other = (first, second) if by_block[0] else (second, first)
+        if own.collective in _BY_BLOCK and not (ranks := own.ranks or other.ranks):
             raise InputError(
                 "OSU's sizes are per rank, so keep the `# Rank` lines in the other file."
             )
-        scales[osu is second] = (other.ranks or 1) if osu.collective in _BY_BLOCK_IN_OSU else 1
+        scales[by_block[1]] = ranks or 1 if own.collective in _BY_BLOCK else 1
 
     befores: dict[int, list[Row]] = {}
     for row in first.implementations[first_table]:

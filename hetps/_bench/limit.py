@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from hetps._bench.links import LinkProber
+from hetps._bench.links import LinkProber, flow_rates
 from hetps._bench.measure import TimingSettings, alternate
 from hetps._bench.results import Limit, bus_factor
 from hetps._bench.workload import Bound
@@ -19,20 +19,18 @@ def measure_limit(
     hosts = comm._dispatcher.transport.hosts
     leaders = [hosts.index(host) for host in dict.fromkeys(hosts)]
     if len(leaders) == 1:
-        rates = {size: _copy_rate(comm, device, size) for size in sizes}
+        rates = {size: copy_rate(comm, device, size) for size in sizes}
         return Limit("a memory copy on every rank at once", rates)
-    prober, rate = LinkProber.of(comm), np.inf
+    prober = LinkProber.of(comm)
     # Round the hosts in turn, so that no two transfers share a link.
-    for sender, receiver in zip(leaders, [*leaders[1:], leaders[0]], strict=True):
-        if comm.rank in (sender, receiver):
-            rate = min(rate, prober.one_way(sender, receiver))
-        comm.barrier()
-    rate = float(comm.all_reduce(np.array(rate), "min"))
+    flows = zip(leaders, [*leaders[1:], leaders[0]], strict=True)
+    rate = min(flow_rates(comm, prober, [flow])[0] for flow in flows)
     algbw = rate / bus_factor(collective, len(leaders))
     return Limit(f"the slowest link between hosts, {rate:.3g} GB/s", dict.fromkeys(sizes, algbw))
 
 
-def _copy_rate(comm: Communicator, device: Device, size: int) -> float:
+def copy_rate(comm: Communicator, device: Device, size: int) -> float:
+    """The GB/s of a memory copy that all ranks make at once."""
     # Half a page out of step: some CPUs copy many times slower between equal offsets in a page.
     gap = (2048 - size) % 4096
     memory = device.put(np.ones(2 * size + gap, np.uint8))

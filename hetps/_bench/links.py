@@ -1,14 +1,17 @@
-"""Measures latency and bandwidth between every pair of ranks, and finds the slow links."""
+"""Measures latency and bandwidth between pairs of ranks."""
 
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from hetps._bench.causes import Flow
+from hetps._bench.findings import Finding
 from hetps._bench.results import FORMAT
 from hetps._comm.communicator import Communicator
 from hetps._comm.transport.base import PROBE, Transport
@@ -20,7 +23,9 @@ _TAG = PROBE.tag()
 _FIRST_BYTES, _MOST_BYTES = 256 << 10, 32 << 20
 _LONG_ENOUGH_SECONDS = 0.06
 _TRIES, _PINGS = 3, 50
-_SLOW = 1 / 3  # Of similar links' upper quartile. Healthy links within a host differ twofold.
+
+Schedule = list[list[tuple[int, int]]]
+"""Rounds, each with the pairs of ranks that are timed at once."""
 
 
 class LinkMeasurement(msgspec.Struct):
@@ -46,9 +51,23 @@ class LinkSurvey(msgspec.Struct, kw_only=True):
     links: list[LinkMeasurement]
     all_at_once: float
     """GB/s per rank when every rank sends to every other, until the last has finished."""
+    findings: list[Finding] = []
+
+    def __post_init__(self) -> None:
+        ranks = {rank for link in self.links for rank in link.ranks}
+        if not ranks or not ranks <= {*range(len(self.hosts))}:
+            raise ValueError("its links do not fit its hosts")
+
+    def rates(self) -> dict[Flow, float]:
+        """GB/s by sender and receiver."""
+        return {
+            flow: rate
+            for link in self.links
+            for flow, rate in zip((link.ranks, link.ranks[::-1]), link.one_way, strict=True)
+        }
 
 
-def rounds(hosts: Sequence[str]) -> list[list[tuple[int, int]]]:
+def rounds(hosts: Sequence[str]) -> Schedule:
     """All pairs of ranks, in rounds in which no two share a rank or a host's network link."""
     schedule: list[tuple[list[tuple[int, int]], set[int | str]]] = []
     # In the order of a round-robin tournament, first fit finds close to the fewest rounds.
@@ -63,8 +82,42 @@ def rounds(hosts: Sequence[str]) -> list[list[tuple[int, int]]]:
     return [pairs for pairs, _ in schedule]
 
 
+def ranks_by_host(hosts: Sequence[str]) -> dict[str, list[int]]:
+    found = defaultdict(list)
+    for rank, host in enumerate(hosts):
+        found[host].append(rank)
+    return dict(found)
+
+
+def rail_rounds(hosts: Sequence[str]) -> Schedule:
+    """All pairs within a host; between hosts, only those of one *rail*: each host's nth rank."""
+    by_host = ranks_by_host(hosts).values()
+
+    def among(ranks: list[int]) -> Schedule:
+        own = rounds([hosts[rank] for rank in ranks])
+        return [[(ranks[a], ranks[b]) for a, b in pairs] for pairs in own]
+
+    inside = itertools.zip_longest(*map(among, by_host), fillvalue=[])
+    schedule = [[*itertools.chain(*each)] for each in inside]
+    for rail in range(max(map(len, by_host))):
+        schedule += among(sorted(ranks[rail] for ranks in by_host if rail < len(ranks)))
+    return schedule
+
+
+def best_rate(seconds_for: Callable[[int], float], most_bytes: int = _MOST_BYTES) -> float:
+    """GB/s, by a transfer long enough to time. The best try counts, since noise only slows it."""
+    size, best, tries = min(_FIRST_BYTES, most_bytes), 0.0, 0
+    while tries < _TRIES:
+        seconds = seconds_for(size)
+        if seconds < _LONG_ENOUGH_SECONDS and size < most_bytes:
+            size, best, tries = min(4 * size, most_bytes), 0.0, 0
+        else:
+            best, tries = max(best, size / seconds / 1e9), tries + 1
+    return best
+
+
 class LinkProber:
-    """Times point-to-point transfers. The best try counts, since noise only slows a link."""
+    """Times point-to-point transfers."""
 
     def __init__(self, transport: MpiTransport, carrier: Transport, device: Device) -> None:
         """`carrier` is the transport for buffers on `device`."""
@@ -104,20 +157,16 @@ class LinkProber:
 
     def rate(self, to: Sequence[int], sources: Sequence[int]) -> float:
         """GB/s to or from each peer. All ranks that take part must be each other's peers."""
-        peers, size, best = sorted({*to, *sources}), _FIRST_BYTES, 0.0
-        most, tries = _MOST_BYTES // len(peers), 0
-        while tries < _TRIES:
-            size = min(size, most)
+        peers = sorted({*to, *sources})
+
+        def seconds_for(size: int) -> float:
             self._greatest(0.0, peers)
             start = time.perf_counter()
             receives = [(self._incoming[n * size :][:size], peer) for n, peer in enumerate(sources)]
             self._transfer([(self._outgoing[:size], peer) for peer in to], receives)
-            seconds = self._greatest(time.perf_counter() - start, peers)
-            if seconds < _LONG_ENOUGH_SECONDS and size < most:
-                size, best, tries = 4 * size, 0.0, 0
-            else:
-                best, tries = max(best, size / seconds / 1e9), tries + 1
-        return best
+            return self._greatest(time.perf_counter() - start, peers)
+
+        return best_rate(seconds_for, _MOST_BYTES // len(peers))
 
     def _greatest(self, value: float, peers: Sequence[int]) -> float:
         """The maximum of `value` over this rank and its peers. It also acts as a barrier."""
@@ -132,49 +181,27 @@ class LinkProber:
         transport.loop.run(wait_all(transfers))
 
 
-def survey(comm: Communicator, **facts: Any) -> LinkSurvey:
-    """Measures every link. All ranks must call it. `facts` are further fields of the result."""
-    dispatcher, prober, mine = comm._dispatcher, LinkProber.of(comm), []
-    for pairs in rounds(dispatcher.transport.hosts):
+def survey(comm: Communicator, prober: LinkProber, schedule: Schedule, **facts: Any) -> LinkSurvey:
+    """Measures those links. All ranks must call it. `facts` are further fields of the result."""
+    mine = []
+    for pairs in schedule:
         for a, b in (pair for pair in pairs if comm.rank in pair):
             peer = a + b - comm.rank
             latency, rates = prober.latency_us(peer), (prober.one_way(a, b), prober.one_way(b, a))
             link = LinkMeasurement((a, b), latency, rates, 2 * prober.rate([peer], [peer]))
             mine += [link] * (comm.rank == a)
         comm.barrier()
-    peers = [rank for rank in range(comm.size) if rank != comm.rank]
-    sent = len(peers) * prober.rate(peers, peers)
-    by_rank = dispatcher.share("links", mine, list[LinkMeasurement])
+    by_rank = comm._dispatcher.share("links", mine, list[LinkMeasurement])
     links = sorted(itertools.chain(*by_rank), key=lambda link: link.ranks)
-    return LinkSurvey(links=links, all_at_once=sent, **facts)
+    others = [rank for rank in range(comm.size) if rank != comm.rank]
+    return LinkSurvey(links=links, all_at_once=len(others) * prober.rate(others, others), **facts)
 
 
-def slow_links(result: LinkSurvey, expected: float | None = None) -> list[LinkMeasurement]:
-    """The links below `expected` GB/s either way, or by default far below similar links."""
-    slow = []
-    for between_hosts in (False, True):
-        alike = [link for link in result.links if _crosses(result, link) == between_hosts]
-        rates = sorted(max(link.one_way) for link in alike)
-        if rates:
-            floor = _SLOW * rates[3 * len(rates) // 4] if expected is None else expected
-            slow += [link for link in alike if min(link.one_way) < floor]
-    return slow
-
-
-def blame(result: LinkSurvey, slow: list[LinkMeasurement]) -> Iterator[str]:
-    """Describes the slow links. It names a host instead if all its links to others are slow."""
-    crossing = [link for link in result.links if _crosses(result, link)]
-    unexplained = list(slow)
-    for host in dict.fromkeys(result.hosts) if any(link not in slow for link in crossing) else ():
-        own = [link for link in crossing if host in (result.hosts[rank] for rank in link.ranks)]
-        if all(link in slow for link in own):
-            best = max(min(link.one_way) for link in own)
-            yield f"host {host} is slow: its links to other hosts reach {best:.3g} GB/s at most"
-            unexplained = [link for link in unexplained if link not in own]
-    for link in unexplained:
-        a, b = (f"rank {rank} on {result.hosts[rank]}" for rank in link.ranks)
-        yield f"the link between {a} and {b} is slow: {min(link.one_way):.3g} GB/s"
-
-
-def _crosses(result: LinkSurvey, link: LinkMeasurement) -> bool:
-    return result.hosts[link.ranks[0]] != result.hosts[link.ranks[1]]
+def flow_rates(comm: Communicator, prober: LinkProber, flows: Sequence[Flow]) -> list[float]:
+    """The GB/s of flows that run at once. They share no rank, and all ranks must call it."""
+    rates = np.zeros(len(flows))
+    comm.barrier()
+    for number, flow in enumerate(flows):
+        if comm.rank in flow:
+            rates[number] = prober.one_way(*flow)
+    return [*map(float, comm.all_reduce(rates, "max"))]

@@ -11,13 +11,10 @@ from itertools import repeat
 
 import numpy as np
 
-from hetps._bench.results import Row, Timing
+from hetps._bench.results import CallTimes, Row, Timing
 from hetps._bench.workload import Bound, Case, Workload
 from hetps._comm.communicator import Communicator
 from hetps._core.devices import HOST
-
-TYPE_NAMES = {"float32": "float", "float64": "double", "float16": "half"}
-OP_NAMES = {"mean": "avg"}
 
 _ITERATIONS, _WARMUP = 20, 5
 _SECONDS_PER_TIMING = 0.02
@@ -40,6 +37,10 @@ class TimingSettings:
     """Rounds go on until they have taken this long."""
     blocking: bool = False
     """Whether to wait for the GPU after each call, and not only after all of a timing's."""
+    is_cputime: bool = False
+    """Whether a timing ends when its calls are queued."""
+    skipped_calls: int | None = None
+    """If set, each call is also timed alone, and so many first ones are left out."""
 
 
 def measure(
@@ -47,13 +48,10 @@ def measure(
     case: Case,
     binders: Mapping[str, Binder],
     settings: TimingSettings,
-    rooted: bool,
 ) -> dict[str, Row]:
     """Each implementation's row for a case, timed both out of place and in place."""
     apart, in_place = (timings(comm, case, binders, settings, place) for place in (False, True))
-    dtype = TYPE_NAMES.get(case.dtype.name, case.dtype.name)
-    op, root = case.op and OP_NAMES.get(case.op, case.op), case.root if rooted else -1
-    return {n: Row(case.size, case.count, dtype, op, root, apart[n], in_place[n]) for n in binders}
+    return {name: case.row(apart[name], in_place[name]) for name in binders}
 
 
 def timings(
@@ -69,6 +67,8 @@ def timings(
     workloads = {name: copy.copy(shared) for name in binders}
     calls = {name: bind(workloads[name]) for name, bind in binders.items()}
     result = dict(zip(calls, alternate(comm, list(calls.values()), settings), strict=True))
+    for name, call in calls.items() if settings.skipped_calls is not None else ():
+        result[name].each_call = _each_call(comm, settings, call)
     # After the timing, so that the path that was timed is the one that is checked.
     for name, call in calls.items() if settings.check else ():
         shared.reset()
@@ -101,7 +101,23 @@ def alternate(comm: Communicator, calls: list[Bound], settings: TimingSettings) 
         rounds.append([1e6 * settings.average(times) for times in everyone.T.tolist()])
         elapsed += float(everyone.max(axis=0) @ counts)
     quartiles = np.percentile(rounds, [25, 50, 75], axis=0).T.tolist()
-    return [Timing(median, (low, high)) for low, median, high in quartiles]
+    return [
+        Timing(median, (low, high), iterations=count)
+        for (low, median, high), count in zip(quartiles, counts, strict=True)
+    ]
+
+
+def _each_call(comm: Communicator, settings: TimingSettings, call: Bound) -> CallTimes:
+    comm.barrier()
+    mine = [
+        1e6 * _seconds(comm, settings, call, 1) for _ in range(settings.iterations or _ITERATIONS)
+    ]
+    times, skipped = comm.all_reduce(np.array(mine), "max"), settings.skipped_calls or 0
+    kept = times[skipped:]
+    p50, p95, p99 = np.percentile(kept, [50, 95, 99], method="inverted_cdf").tolist()
+    least, most, mean, deviation = (float(f(kept)) for f in (min, max, np.mean, np.std))
+    spread = deviation, 100 * deviation / mean
+    return CallTimes(skipped, least, most, mean, p50, p95, p99, *spread, times.tolist())
 
 
 def _seconds(comm: Communicator, settings: TimingSettings, call: Bound, times: int) -> float:
@@ -111,5 +127,6 @@ def _seconds(comm: Communicator, settings: TimingSettings, call: Bound, times: i
         start = time.perf_counter()
         for _ in repeat(None, times):
             function(*arguments)
+        queued = time.perf_counter()
         finish()
-        return time.perf_counter() - start
+        return (queued if settings.is_cputime else time.perf_counter()) - start

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 from hetps._bench.results import BenchmarkResults, Row, Timing
 
-_TIMING_HEADS = f"{'time':>9} {'algbw':>7} {'busbw':>7} {'#wrong':>6}"
-_TIMING_UNITS = f"{'(us)':>9} {'(GB/s)':>7} {'(GB/s)':>7} {'':>6}"
-IMPLEMENTATION = "# Implementation: "
+_CALL_HEADS, _CALL_UNITS = ("i_min", "i_max", "i_p99", "i_cv%"), ("(us)", "(us)", "(us)", "(%)")
+IMPLEMENTATION, ORDER = "# Implementation: ", "# Timing: "
 
 
 def preamble(results: BenchmarkResults) -> Iterator[str]:
@@ -16,36 +15,44 @@ def preamble(results: BenchmarkResults) -> Iterator[str]:
     for rank, host in enumerate(results.hosts):
         device = results.devices[rank] if results.devices else "cpu"
         yield f"#  Rank {rank:>2} on {host} device {device}, through {results.transport}"
+    if len(results.implementations) > 1:
+        yield ORDER + ", ".join(results.implementations)
     for name, reason in results.missing.items():
         yield f"# Left out: {name}, since {reason}"
 
 
-def heading(implementation: str) -> Iterator[str]:
+def heading(
+    results: BenchmarkResults, implementation: str, each_call: bool = False, stamps: bool = False
+) -> Iterator[str]:
+    time = "cputime" if results.is_cputime else "time"
+    heads = _cells(time, "algbw", "busbw", "#wrong", *_CALL_HEADS * each_call)
+    units = _cells("(us)", "(GB/s)", "(GB/s)", "", *_CALL_UNITS * each_call)
     yield "#"
     yield IMPLEMENTATION + implementation
-    yield f"# {'':<51}{'out-of-place':^33} {'in-place':^33}".rstrip()
+    yield f"# {'':<51}{'out-of-place':^{len(heads) + 1}} {'in-place':^{len(heads) + 1}}".rstrip()
     labels = f"{'size':>10} {'count':>13} {'type':>9} {'redop':>7} {'root':>7}"
-    yield f"# {labels} {_TIMING_HEADS}  {_TIMING_HEADS}"
-    yield f"# {'(B)':>10} {'(elements)':>13} {'':>25} {_TIMING_UNITS}  {_TIMING_UNITS}".rstrip()
+    yield f"# {labels} {heads}  {heads}" + f"{'timestamp':>21}" * stamps
+    yield f"# {'(B)':>10} {'(elements)':>13} {'':>25} {units}  {units}".rstrip()
 
 
 def line(results: BenchmarkResults, row: Row) -> str:
-    cells = (
-        f"{timing.time_us:>9.2f} {row.algbw(timing):>7.2f} {results.busbw(row, timing):>7.2f} "
-        f"{'N/A' if timing.wrong is None else timing.wrong:>6}"
-        for timing in row.timings
-    )
+    def cells(timing: Timing) -> str:
+        figures = [timing.time_us, row.algbw(timing), results.busbw(row, timing)]
+        if calls := timing.each_call:
+            figures += [calls.min_us, calls.max_us, calls.p99_us, calls.cv_pct]
+        words = [f"{each:.2f}" for each in figures]
+        return _cells(*words[:3], "N/A" if timing.wrong is None else str(timing.wrong), *words[3:])
+
     labels = f"{row.size:>12} {row.count:>13} {row.type:>9} {row.op or 'none':>7} {row.root:>7}"
-    return f"{labels} {'  '.join(cells)}"
+    return f"{labels} {'  '.join(map(cells, row.timings))}"
 
 
-def count_wrong(results: BenchmarkResults, implementation: str) -> int:
-    rows = results.implementations[implementation]
-    return sum(timing.wrong or 0 for row in rows for timing in row.timings)
+def _cells(*words: str) -> str:
+    return " ".join(map(str.rjust, words, (9, 7, 7, 6, 9, 9, 9, 7)))
 
 
 def footer(results: BenchmarkResults, implementation: str) -> Iterator[str]:
-    wrong = count_wrong(results, implementation)
+    wrong = results.count_wrong(implementation)
     yield f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}"
     yield f"# Avg bus bandwidth    : {results.average_busbw(implementation):g}"
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hetps._bench.results import Row, Timing
 from hetps._comm.algorithms.collective import COLLECTIVES, Distribution
 from hetps._comm.algorithms.reductions import OPS
 from hetps._comm.backends.gpu import nccl
@@ -18,6 +19,8 @@ from hetps._core.devices import HOST, Array, Device, accumulator, to_host
 SENDRECV = "sendrecv"
 TUNABLE = tuple(name for name, kind in COLLECTIVES.items() if not kind.is_scan)
 NAMES = (*TUNABLE, SENDRECV)
+TYPE_NAMES = {"float32": "float", "float64": "double", "float16": "half"}
+OP_NAMES = {"mean": "avg"}
 
 _PERIOD = 251  # Of the test pattern: a prime, so that no misplaced piece goes unseen.
 _BLOCK_BYTES = 16
@@ -38,11 +41,21 @@ class Case:
     root: int
     ranks: int
     device: Device = HOST
+    offset: int = 0
+    """The elements by which the buffers are misaligned."""
 
     @property
     def size(self) -> int:
         """The bytes in the whole buffer, as nccl-tests counts them."""
         return self.count * self.dtype.itemsize * (self.ranks if is_cut(self.name) else 1)
+
+    def row(self, *timings: Timing) -> Row:
+        """Its line of the table, in nccl-tests' words."""
+        dtype, op = TYPE_NAMES.get(self.dtype.name, self.dtype.name), OP_NAMES.get(self.op or "")
+        is_rooted = self.name != SENDRECV and COLLECTIVES[self.name].rooted
+        return Row(
+            self.size, self.count, dtype, op or self.op, self.root if is_rooted else -1, *timings
+        )
 
 
 def is_cut(name: str) -> bool:
@@ -68,8 +81,8 @@ class Workload:
         own = slice(rank * case.count, (rank + 1) * case.count)
         x_part = own if kind and kind.has is Distribution.OWN else slice(None)
         out_part = own if kind and kind.wants is Distribution.OWN else slice(None)
-        first = case.device.empty(whole, case.dtype)
-        second = first if in_place else case.device.empty(whole, case.dtype)
+        buffers = [case.device.empty(case.offset + whole, case.dtype) for _ in range(2 - in_place)]
+        first, second = (buffers[n][case.offset :] for n in (0, -1))
         self.x = first[x_part]
         self.out = self.x if in_place and x_part == out_part else second[out_part]
         self.gets = not kind or kind.wants is not Distribution.ALL_ON_ROOT or rank == case.root

@@ -12,14 +12,18 @@ from typing import Literal
 import numpy as np
 
 from hetps import __version__
+from hetps._bench import inventory
+from hetps._bench.findings import Finding
 from hetps._comm.communicator import Communicator, init
 from hetps._comm.transport.endpoint import has_extension
 from hetps._comm.transport.routes import TransferPath, bind
 from hetps._comm.transport.world import allows_threads, is_first_rank, launcher, library_name
 from hetps._core.devices import Array, to_host, wheels
-from hetps._core.errors import HetpsError, count
+from hetps._core.errors import HetpsError, count, listed
+from hetps._core.processes import usable_memory
 from hetps._core.threads import usable_cores
 from hetps._data import idx
+from hetps._launch.assignment import processor_name
 from hetps._launch.launcher import find_mpiexec, python_on_ranks
 
 _PROBE_SECONDS = 60
@@ -49,6 +53,29 @@ def describe_extension() -> str:
     return f"no C extension: small collectives are many times slower. {cure}"
 
 
+def examine(comm: Communicator) -> tuple[list[dict[str, str]], list[Finding]]:
+    """Each rank's software, hardware and settings, with their faults and their differences."""
+    hosts, gpus = comm._dispatcher.transport.hosts, comm._dispatcher.gpus
+    mine = {
+        "MPI": library_name(),
+        "the C extension": "built" if has_extension() else "absent",
+        "processor": processor_name(),
+        "cores": str(len(usable_cores())),
+        "memory": f"{usable_memory() / 2**30:.0f} GiB",
+        "ranks": str(hosts.count(hosts[comm.rank])),
+        **({"GPU": gpus.device.model} if gpus else {}),
+        **inventory.software(),
+    }
+    by_rank = comm._dispatcher.share("doctor", mine, dict[str, str])
+    findings = [Finding("note", n) for n in inventory.differences(inventory.tally(hosts, by_rank))]
+    problems = comm._dispatcher.share("doctor", wheels.mismatch(), str | None)
+    for problem in dict.fromkeys(filter(None, problems)):
+        ranks = tuple(rank for rank, each in enumerate(problems) if each == problem)
+        where = listed([*dict.fromkeys(hosts[rank] for rank in ranks)])
+        findings.append(Finding("fault", f"on {where}: {problem}", ranks))
+    return by_rank, findings
+
+
 def _installation() -> Iterator[Line]:
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("numpy", "mpi4py"))
     yield "ok", f"hetps {__version__}, Python {platform.python_version()}, {versions}"
@@ -58,7 +85,7 @@ def _installation() -> Iterator[Line]:
         yield "ok", f"PyTorch {metadata.version('torch')}"
     except metadata.PackageNotFoundError:
         yield "note", "no PyTorch; for jobs with model.torch: pip install torch"
-    if mismatch := wheels.mismatch():
+    if not launcher() and (mismatch := wheels.mismatch()):
         yield "FAILED", mismatch
     try:
         yield "ok", f"Fashion-MNIST is in {idx.find('fashion-mnist', None)}"
@@ -83,6 +110,10 @@ def _try_ranks() -> Iterator[Line]:
     if not allows_threads():
         yield "note", "this MPI does not allow threads, so non-blocking calls will block"
     yield from _try_gpus(comm)
+    _, findings = examine(comm)
+    yield from (("FAILED" if each.kind == "fault" else "note", each.text) for each in findings)
+    if hosts > 1 and not findings:
+        yield "ok", "all hosts have the same software, hardware and settings"
 
 
 def _try_gpus(comm: Communicator) -> Iterator[Line]:

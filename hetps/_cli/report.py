@@ -21,11 +21,11 @@ def add(parser: options.Parser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # Matplotlib is slow to import.
-    from hetps._report import page
+    from hetps._report import acceptance, page
     from hetps._sweep.results import SweepResults
 
     parts: list[str] = []
-    results: dict[str, BenchmarkResults] = {}
+    results: list[tuple[str, BenchmarkResults]] = []
     for path in args.paths:
         if (path / sweep.FILE_NAME).is_file():
             parts += SweepResults(sweep.Sweep.open(path)).parts()
@@ -40,7 +40,10 @@ def run(args: argparse.Namespace) -> int:
         files = sorted([*path.glob("*.json"), *path.glob("*.json.gz")]) if path.is_dir() else [path]
         if not files:
             raise InputError(f"{path} holds neither a run nor any benchmark's JSON.")
-        results |= {str(file): reading.read(file) for file in files}
+        for file, (benchmarks, links, whole) in ((each, reading.read(each)) for each in files):
+            if links:
+                parts += acceptance.parts(str(file), links, whole)
+            results += [] if whole else [(str(file), each) for each in benchmarks]
     options.check_free(args.out, page.MARK)
     text = page.page("hetps report", [*parts, *page.benchmark_parts(results)])
     print(options.write(args.out, text))

@@ -23,6 +23,12 @@ def rate(text: str) -> float:
     return float(match[1]) * scale / (1 if match[3] in (None, "B") else 8)
 
 
+def number(text: str) -> float:
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    raise ArgumentTypeError(f"{text!r} is not a number such as 10 or 0.5")
+
+
 def percentage(text: str) -> float:
     if match := re.fullmatch(_NUMBER + "%?", text):
         return float(match[1])

@@ -1,7 +1,7 @@
 """Builds the report's HTML, with the figures inline as SVG."""
 
 import io
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ svg { width: 100%; height: auto } pre { background: #f6f8fa; padding: 1em; overf
 dl { display: flex; flex-wrap: wrap; gap: .5em 2.5em } dt { color: #57606a; font-size: .85em }
 table { border-collapse: collapse; margin: 1em 0 } tr { border-bottom: 1px solid #d0d7de }
 th, td { padding: .3em 1.4em .3em 0; text-align: left }
-dd { margin: 0; font-size: 1.4em }
+dd { margin: 0; font-size: 1.4em } .fault b { color: #cf222e } .doubt b { color: #9a6700 }
 """
 
 
@@ -92,10 +92,10 @@ def run_parts(folder: Path, job: Job, summary: dict[str, Any]) -> Iterator[str]:
     yield f"<h2>The job</h2><pre>{escape(toml.dumps(job))}</pre>"
 
 
-def benchmark_parts(files: dict[str, BenchmarkResults]) -> Iterator[str]:
+def benchmark_parts(files: Sequence[tuple[str, BenchmarkResults]]) -> Iterator[str]:
     """One figure for each collective, with every file and implementation that timed it."""
-    for collective in dict.fromkeys(results.collective for results in files.values()):
-        alike = {name: each for name, each in files.items() if each.collective == collective}
+    for collective in dict.fromkeys(results.collective for _, results in files):
+        alike = {name: each for name, each in files if each.collective == collective}
         facts = {}
         for name, each in alike.items():
             ranks = count(each.ranks, "rank") if each.ranks else None

@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -144,6 +145,30 @@ def benchmark(files: dict[str, BenchmarkResults]) -> Figure:
         handles, labels = axes.get_legend_handles_labels()
         if distinct := dict(zip(labels, handles, strict=True)):
             axes.legend(distinct.values(), distinct, frameon=False, fontsize=9)
+    return figure
+
+
+def links(hosts: list[str], rates: dict[tuple[int, int], float]) -> Figure:
+    """A heat map of the slowest link from each host to each other; on one host, of the ranks."""
+    labels = hosts if len({*hosts}) > 1 else [f"rank {rank}" for rank in range(len(hosts))]
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(labels))}
+    cells = np.full((len(numbers), len(numbers)), np.nan)
+    for (a, b), rate in rates.items():
+        if labels[a] != labels[b]:
+            place = numbers[labels[a]], numbers[labels[b]]
+            cells[place] = np.fmin(cells[place], rate)
+    figure, (axes,) = _figure(min(9.0, 3.5 + len(numbers) / 8))
+    image = axes.imshow(cells, cmap="viridis", vmin=0, interpolation="none")
+    figure.colorbar(image, label="GB/s")
+    ticks = range(0, len(numbers), -(-len(numbers) // 32))
+    names = [_literal(name) for name in [*numbers][:: ticks.step]]
+    axes.set_xticks(ticks, names, rotation=90, fontsize=8)
+    axes.set_yticks(ticks, names, fontsize=8)
+    axes.set(xlabel="to", ylabel="from", anchor="C")
+    for (a, b), rate in np.ndenumerate(cells) if len(numbers) <= 8 else ():
+        if not np.isnan(rate):
+            colour = "black" if rate > 0.6 * np.nanmax(cells) else "white"
+            axes.text(b, a, f"{rate:.2g}", color=colour, ha="center", va="center", fontsize=8)
     return figure
 
 

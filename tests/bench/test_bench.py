@@ -3,12 +3,14 @@
 import json
 import re
 import shutil
+import subprocess
 import sysconfig
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from hetps._bench.microbenchmarks import MICROBENCHMARKS
 from hetps._bench.workload import NAMES, Case, Workload
 from hetps._cli import main
 from hetps._cli.values import rate
@@ -48,7 +50,7 @@ for name in {NAMES}:
         assert (len(saved["hosts"]), saved["versions"]["numpy"]) == (3, np.__version__)
         algbw = 98304 / saved["implementations"]["hetps"][1]["out_of_place"]["time_us"] / 1e3
         expected = [algbw, algbw * factors.get(name, 2 / 3)]
-        assert list(map(float, table[1][6:8])) == pytest.approx(expected, abs=0.0051)
+        assert list(map(float, table[-1][6:8])) == pytest.approx(expected, abs=0.0051)
 
 
 @pytest.mark.launches
@@ -76,7 +78,7 @@ Communicator.all_reduce = faulty
 """)
     result = hetps("bench", "all_reduce", *QUICK, "--load", tmp_path / "fault.py")
     assert result.returncode == 1
-    assert [row[8] for row in rows(result.stdout)] == ["0", "1", "0", "0"]
+    assert [row[8] for row in rows(result.stdout)] == ["0", "0", "0", "1"]
     assert "# Out of bounds values : 2 FAILED" in result.stdout
 
 
@@ -93,6 +95,7 @@ def test_a_call_that_does_nothing_is_found_wrong(name, in_place):
     [
         (["all_reduce", *QUICK, "--min-busbw", "1KB/s"], 0, "0 OK"),
         (["all_reduce", *QUICK, "--min-busbw", "99999"], 1, "below the 99999 asked for"),
+        (["all_reduce", *QUICK, "--min-peak-busbw=999", "--max-latency=0"], 1, "for; and the lat"),
         (["links", "--expect", "1kbit"], 0, "Verdict: OK"),
         (["links", "--expect", "99999"], 1, "1 link fell short"),
     ],
@@ -146,6 +149,13 @@ def test_a_users_own_plan_is_timed():
         ("all_gather -b 8 -e 8", "16 bytes per rank"),
         ("all_reduce --json missing/a.json", "cannot write"),
         ("all_reduce --expect 1", "use --min-busbw"),
+        ("all_reduce -G 1", "-G .--cudagraph. can only be 0, since"),
+        ("all_reduce -K 3", "needs -I 1"),
+        ("latency -J a.json", "--output_file is for a collective"),
+        ("latency -d half", "plain bytes"),
+        ("links --minutes 1", "is for accept"),
+        ("accept --tolerance 5", "needs a --baseline"),
+        ("accept --baseline /nowhere.json", "nowhere.json"),
         ("links --ranks 1", "start 2 or more"),
         ("sendrecv --tune", "nothing to tune"),
     ],
@@ -160,3 +170,48 @@ def test_bad_flags_are_refused_with_the_way_out(capsys, words, message):
 )
 def test_a_rate_is_read_in_bits_or_bytes(text):
     assert rate(text) == pytest.approx(12.5)
+
+
+@pytest.mark.launches
+def test_a_shim_takes_every_flag_of_nccl_tests_and_prints_one_table(tmp_path, capsys):
+    folder = tmp_path / "a b"
+    assert main(["bench", "--install-shims", str(folder)]) == 0
+    flags = "-t 1 -g 2 -b 64 -e 128 -i 64 -f 1 -n 4 -m 1 -w 1 -N 2 -p 0 -c 1 -o sum -d float -r 0"
+    flags += (
+        " -z 0 -y 0 -T 0 -G 0 -C 0 -S 1 -J a.json -a 1 -R 0 -x 0 -D 0 -V 16 -M 0 -u 1 -I 1 -K 1"
+    )
+    command = [folder / "alltoall_perf", *flags.split()]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    assert [(row[0], len(row)) for row in rows(result.stdout)] == 2 * [("64", 23), ("128", 23)]
+    assert result.stdout.count("out-of-place") == 1
+    saved = json.loads((tmp_path / "a.json").read_text())
+    calls = saved["results"][0]["in_place_per_iter"]
+    assert (calls["max_us"], len(saved["config"]["devices"])) == (max(calls["times_us"][1:]), 2)
+    (tmp_path / "a.log").write_text(result.stdout)
+    assert main(["compare", str(tmp_path / "a.log"), str(tmp_path / "a.json")]) == 0
+
+    (folder / "gather_perf").write_bytes(b"\x7fELF")
+    assert main(["bench", "--install-shims", str(folder)]) == 2
+    assert (folder / "gather_perf").read_bytes() == b"\x7fELF"
+
+
+@pytest.mark.launches
+def test_every_microbenchmark_is_timed_and_checked(tmp_path):
+    script = f"""
+from hetps import Communicator
+from hetps._bench import measure
+from hetps._cli import main
+measure._MAX_ROUNDS = 5
+for name in {[*MICROBENCHMARKS]}:
+    assert not main(["bench", name, *{QUICK}, "--json", name + ".json"])
+receive = Communicator.recv
+Communicator.recv = lambda self, source, out, tag=0: receive(self, source, None, tag)
+assert main(["bench", "bandwidth", *{QUICK}]) == 1
+"""
+    result = python("-c", script, ranks=3, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "wrong, of hetps, hetps back, hetps both." in result.stderr
+    for name in MICROBENCHMARKS:
+        path = str(tmp_path / f"{name}.json")
+        assert main(["compare", path, path, "--impl=mpi,hetps"]) == 0

@@ -35,6 +35,22 @@ OSU = """\
 1024                    5.00
 4096                   40.00
 """
+IMB = """\
+# Benchmarking PingPong
+# #processes = 2
+       #bytes #repetitions      t[usec]   Mbytes/sec
+            0         1000         0.40         0.00
+         1024         1000         1.00      1024.00
+
+# Benchmarking Allgather
+# #processes = 2
+#----------------------------------------------------------------
+       #bytes #repetitions  t_min[usec]  t_max[usec]  t_avg[usec]
+         1024         1000         2.00         3.00         2.50
+         4096         1000        70.00        90.00        80.00
+
+# All processes entering MPI_Finalize
+"""
 
 
 @pytest.fixture
@@ -61,6 +77,35 @@ def test_osus_sizes_per_rank_are_matched_with_whole_sizes(compare):
 @pytest.mark.parametrize(("tolerance", "status"), [("99", 1), ("100%", 0)])
 def test_a_size_slower_than_the_tolerance_fails(compare, tolerance, status):
     assert compare(NCCL, OSU, "--tolerance", tolerance)[0] == status
+
+
+def test_imb_is_matched_by_benchmark(compare):
+    assert speeds(compare(NCCL, IMB)[1]) == [4, 0.25]
+    assert speeds(compare(OSU, IMB)[1]) == [2, 0.5]
+    assert speeds(compare(IMB, IMB)[1]) == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("log", "message"),
+    [
+        (NCCL.replace("0.11      0", "0.11      7"), "b has wrong results: 7 elements"),
+        (NCCL.replace("0.11      0", "0.11 1.2e+06"), "b has wrong results: 1,200,000"),
+        (NCCL.replace("0 OK", "3 FAILED"), "b has wrong results: 3"),
+        (NCCL[: NCCL.index("   8192")], "b is cut off"),
+        (IMB[: IMB.index("         4096")], "b is cut off"),
+    ],
+    ids=lambda value: value[-12:],
+)
+def test_a_log_that_proves_nothing_fails(compare, log, message):
+    status, text = compare(NCCL, log, "--tolerance=1000")
+    assert (status, message in text) == (1, True)
+    assert compare(log, NCCL, "--tolerance=1000")[0] == 1
+
+
+def test_older_and_newer_columns_of_nccl_tests_are_read(tmp_path):
+    stamped = re.sub(r"(?m)^( +\d.*)", r"\1  2026-01-01 10:00:00", NCCL)
+    for text in NCCL.replace("none", "    "), stamped.replace("g\n", "g  timestamp\n"):
+        assert read(tmp_path, text) == read(tmp_path, NCCL)
 
 
 PROLOGUE = '{"job": 7}\nLoading openmpi/5.0\n2 nodes, 16 GPUs\n'
@@ -92,7 +137,7 @@ def read(folder, content):
 
 
 @pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
-@pytest.mark.parametrize("text", [NCCL, OSU], ids=["nccl", "osu"])
+@pytest.mark.parametrize("text", [NCCL, OSU, IMB], ids=["nccl", "osu", "imb"])
 def test_output_reads_the_same_however_it_was_saved(tmp_path, text, save):
     assert read(tmp_path, save(text)) == read(tmp_path, text)
 
@@ -110,7 +155,7 @@ def test_json_is_found_within_a_log_and_after_another_program_rewrote_it(tmp_pat
 
 
 def test_each_figure_stands_beside_the_measured_limit():
-    results = reading.read(STORED)
+    (results,) = reading.read(STORED).benchmarks
     rows = results.implementations["hetps"]
     results.limit.algbw = {row.size: 4 * row.size / row.out_of_place.time_us / 1e3 for row in rows}
     lines = [*table.summary(results)]
@@ -120,10 +165,10 @@ def test_each_figure_stands_beside_the_measured_limit():
 
 
 def test_stored_json_opens_and_agrees_with_its_own_table(compare):
-    results = reading.read(STORED)
+    (results,) = reading.read(STORED).benchmarks
     lines = [*table.preamble(results)]
     for name, rows in results.implementations.items():
-        lines += [*table.heading(name), *(table.line(results, row) for row in rows)]
+        lines += [*table.heading(results, name), *(table.line(results, row) for row in rows)]
         lines += table.footer(results, name)
     text = "\n".join([*lines, *table.summary(results)])
     assert speeds(compare(STORED.read_text(), text, "--impl", "mpi")[1]) == [1, 1, 1]

@@ -114,7 +114,7 @@ def read_cifar(path):
 
 
 def read_benchmark(path):
-    results = reading.read(path)
+    (results,) = reading.read(path).benchmarks
     name = comparison.choose(results, None)
     assert all(pair.speed > 0 for pair in comparison.pairs(results, name, results, name))
 

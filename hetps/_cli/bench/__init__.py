@@ -1,86 +1,95 @@
-"""Time a collective, with the flags and the table of nccl-tests; survey the links; or tune."""
+"""Time a collective as nccl-tests does, or the OSU staples; test links or a cluster; or tune."""
 
 import argparse
 import os
 import runpy
 from pathlib import Path
+from types import ModuleType
 
-from hetps._bench.reading import known_collective
+from hetps._bench.microbenchmarks import MICROBENCHMARKS
+from hetps._bench.names import known_benchmark
 from hetps._bench.workload import NAMES
-from hetps._cli.bench import cases, collective, links, tune
-from hetps._cli.values import rate, size, whole_number
+from hetps._cli import options
+from hetps._cli.bench import accept, collective, flags, links, microbenchmark, shims, tune
+from hetps._cli.values import number, percentage, rate, whole_number
 from hetps._comm.communicator import init
 from hetps._comm.transport.routes import bind
 from hetps._comm.transport.world import end_job, is_first_rank, launcher
 from hetps._core.errors import InputError, suggest
 from hetps._launch.launcher import launch
 
-_SUBJECTS = (*NAMES, "links")
+_MODES: dict[str, ModuleType] = {
+    **dict.fromkeys(NAMES, collective),
+    **dict.fromkeys(MICROBENCHMARKS, microbenchmark),
+    "links": links,
+    "accept": accept,
+}
+_USERS = {collective: "a collective", links: "links", accept: "accept"}
 
 
 def _subject(word: str) -> str:
-    if name := "links" if word == "links" else known_collective(word):
+    if name := word if word in _MODES else known_benchmark(word):
         return name
-    raise argparse.ArgumentTypeError(f"there is no {word!r}. {suggest(word, _SUBJECTS)}")
+    raise argparse.ArgumentTypeError(f"there is no {word!r}. {suggest(word, _MODES)}")
 
 
-def add(parser: argparse.ArgumentParser) -> None:
-    flag, positive, natural = parser.add_argument, whole_number(1), whole_number(0)
-    flag("collective", nargs="?", type=_subject, metavar="COLLECTIVE", help=", ".join(_SUBJECTS))
+def add(parser: options.Parser) -> None:
+    flag = parser.add_argument
+    flag("collective", nargs="?", type=_subject, metavar="COLLECTIVE", help=", ".join(_MODES))
     usual = "(default: hetps and its peer)"
     flag("--impl", metavar="A,B", help=f"hetps, mpi, nccl or an algorithm {usual}")
     flag("--load", type=Path, metavar="FILE", help="a Python file that registers algorithms")
     flag("--device", choices=["cpu", "cuda"], default="cpu")
-    flag("--ranks", type=positive, metavar="N", help="how many to start (default: 2)")
+    flag("--ranks", type=whole_number(1), metavar="N", help="how many to start (default: 2)")
     flag("--json", type=Path, metavar="FILE", help="also write the results there")
     flag("--tune", action="store_true", help="find and save the best algorithms for these ranks")
-    flag("--min-busbw", type=rate, metavar="RATE", help="exit with 1 if the average is below it")
-    flag("--expect", type=rate, metavar="RATE", help="for links: exit with 1 if one is below it")
+    flag("--install-shims", type=Path, metavar="DIR", help="write all_reduce_perf and its siblings")
+    flag("--shim", action="store_true", help=argparse.SUPPRESS)
 
-    flag = parser.add_argument_group("as in nccl-tests").add_argument
-    flag("-b", "--minbytes", type=size, metavar="SIZE", help="smallest size (default: 8)")
-    flag("-e", "--maxbytes", type=size, metavar="SIZE", help="largest size (default: 32M)")
-    flag("-i", "--stepbytes", type=size, metavar="SIZE", help="add this to each size")
-    flag("-f", "--stepfactor", type=positive, metavar="N", help="or multiply it (default: 4)")
-    flag("-n", "--iters", type=positive, metavar="N", help="calls per timing (default: up to 20)")
-    flag("-m", "--agg_iters", type=positive, default=1, metavar="N", help="multiplies -n")
-    flag("-w", "--warmup_iters", type=natural, metavar="N", help="(default: up to 5)")
-    flag("-o", "--op", choices=[*cases.OPS, "all"], default="sum")
-    flag("-d", "--datatype", choices=[*cases.TYPES, "all"], default="float")
-    flag("-r", "--root", default="0", metavar="RANK|all")
-    flag("-c", "--check", type=natural, default=1, metavar="0|1", help="verify the results")
-    flag("-a", "--average", type=int, choices=range(4), default=1, help="rank 0's, mean, min, max")
-    flag("-z", "--blocking", type=natural, metavar="0|1", help="wait for the GPU after each call")
-    flag("-T", "--timeout", type=positive, default=300, metavar="SECONDS", help="(default: 300)")
-    flag("-g", "--ngpus", type=positive, default=1, metavar="1")
-    flag("-t", "--nthreads", type=positive, default=1, metavar="1")
+    flag = parser.add_argument_group("gates, which exit with 1 on a miss").add_argument
+    flag("--min-busbw", type=rate, metavar="RATE", help="the average over the sizes")
+    flag("--min-peak-busbw", type=rate, metavar="RATE", help="the best over the sizes")
+    flag("--max-latency", type=number, metavar="US", help="the time at the smallest size")
+    flag("--expect", type=rate, metavar="RATE", help="for links and accept: each link's least")
+
+    flag = parser.add_argument_group("for accept").add_argument
+    flag("--minutes", type=number, metavar="M", help="end with a soak that long")
+    flag("--baseline", type=Path, metavar="FILE", help="an earlier accept.json, to do as well as")
+    flag("--tolerance", type=percentage, metavar="PERCENT", help="against it (default: 30)")
+    flag("--out", type=Path, metavar="DIR", help="(default: a new folder under runs/)")
+    flags.add_nccl_tests(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    started = launcher()
-    ranks = started.size if started else args.ranks or 2
-    if args.ranks not in (None, ranks):
-        raise InputError(f"--ranks is {args.ranks}, but {ranks} were started; leave it out.")
-    if (devices := args.ngpus * args.nthreads) > 1:
-        total = devices * (ranks if started else args.ranks or 1)
-        raise InputError(f"a rank has one device. Leave out -g and -t, and start {total} ranks.")
+    if args.install_shims:
+        if is_first_rank():
+            shims.install(args.install_shims, args.device)
+        return 0
     if not args.tune and not args.collective:
-        raise InputError(f"name what to time, or give --tune. Choose from: {', '.join(_SUBJECTS)}.")
+        raise InputError(f"name what to time, or give --tune. Choose from: {', '.join(_MODES)}.")
+    if args.shim:
+        flags.take_defaults_of_nccl_tests(args)
+    ranks, mode = _ranks(args), tune if args.tune else _MODES[args.collective]
     if args.load:
         if not args.load.is_file():
             raise InputError(f"--load: {args.load} does not exist.")
         runpy.run_path(str(args.load))
-    mode = tune if args.tune else links if args.collective == "links" else collective
-    if args.expect is not None and mode is not links:
-        raise InputError("--expect is for `bench links`; for a collective use --min-busbw.")
-    if args.min_busbw is not None and mode is not collective:
-        raise InputError("--min-busbw is for timing a collective; for links use --expect.")
+    _check_flags(args, mode)
     mode.check(args, ranks)
-    if not started:
-        _check_writable(args.json)
-        return launch(ranks, args.words)
-    comm = init(timeout=args.timeout)
-    comm._dispatcher.together(lambda: _check_writable(args.json) if is_first_rank() else None)
+
+    def check_files() -> None:
+        """Before the benchmark, so that its results are not lost afterwards."""
+        for path in filter(None, (args.json, args.output_file)):
+            if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+                raise InputError(f"cannot write {path}; name a file in a folder that exists.")
+        if mode is accept:
+            accept.check_files(args, ranks)
+
+    if not launcher():
+        check_files()
+        return launch(ranks, [*args.words, "-g1", "-t1"])
+    comm = init(timeout=args.timeout or 300)
+    comm._dispatcher.together(lambda: check_files() if is_first_rank() else None)
     device = bind(comm._dispatcher.transport, args.device)
     if args.device == "cuda":
         comm._dispatcher.use_gpu(device)
@@ -92,7 +101,24 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _check_writable(path: Path | None) -> None:
-    """Before the benchmark, so that its results are not lost afterwards."""
-    if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
-        raise InputError(f"cannot write {path}; name a file in a folder that exists.")
+def _ranks(args: argparse.Namespace) -> int:
+    started, devices = launcher(), args.ngpus * args.nthreads
+    if args.shim and not started:  # As nccl-tests drives that many GPUs from one process.
+        return int(args.ranks or devices)
+    ranks = started.size if started else args.ranks or 2
+    if args.ranks not in (None, ranks):
+        raise InputError(f"--ranks is {args.ranks}, but {ranks} were started; leave it out.")
+    if devices > 1:
+        total = devices * (ranks if started else args.ranks or 1)
+        raise InputError(f"a rank has one device. Leave out -g and -t, and start {total} ranks.")
+    return int(ranks)
+
+
+def _check_flags(args: argparse.Namespace, mode: ModuleType) -> None:
+    flags.check(args)
+    for name in (name for each in _USERS for name in each.OWN_FLAGS if name not in mode.OWN_FLAGS):
+        if getattr(args, name) is not None:
+            users = " and ".join(words for each, words in _USERS.items() if name in each.OWN_FLAGS)
+            spelt = name if name in flags.FOR_COLLECTIVES else name.replace("_", "-")
+            advice = "for a collective use --min-busbw" if name == "expect" else "leave it out"
+            raise InputError(f"--{spelt} is for {users}; {advice}.")

@@ -4,8 +4,7 @@ import argparse
 from collections.abc import Sequence
 from itertools import accumulate, product, repeat, takewhile
 
-from hetps._bench.measure import OP_NAMES, TYPE_NAMES
-from hetps._bench.workload import Case, count_for, lacks
+from hetps._bench.workload import OP_NAMES, TYPE_NAMES, Case, count_for, lacks
 from hetps._comm.algorithms.collective import COLLECTIVES
 from hetps._comm.algorithms.reductions import reduction
 from hetps._core.devices import HOST, Device, dtype_named
@@ -20,9 +19,10 @@ _MOST_SIZES = 100_000
 _MOST_BYTES = 1 << 40
 
 
-def sizes(args: argparse.Namespace) -> Sequence[int]:
+def sizes(args: argparse.Namespace, factor: int = 4, most: int = 32 << 20) -> Sequence[int]:
+    """`factor` and `most` are the defaults of -f and -e."""
     least = args.minbytes if args.minbytes is not None else min(8, args.maxbytes or 8)
-    most = args.maxbytes if args.maxbytes is not None else max(32 << 20, least)
+    most = args.maxbytes if args.maxbytes is not None else max(most, least)
     if not least <= most <= _MOST_BYTES:
         raise InputError(f"-b is {least} and -e is {most}; they must rise, to 1024G at most.")
     # As in nccl-tests, a factor of 1 means steps, of 1M unless -i says otherwise.
@@ -31,7 +31,9 @@ def sizes(args: argparse.Namespace) -> Sequence[int]:
         if len(steps) > _MOST_SIZES:
             raise InputError(f"that is {len(steps):,} sizes; give a larger -i, or use -f.")
         return steps
-    growing = accumulate(repeat(args.stepfactor or 4), lambda n, f: max(1, n * f), initial=least)
+    growing = accumulate(
+        repeat(args.stepfactor or factor), lambda n, f: max(1, n * f), initial=least
+    )
     return list(takewhile(lambda size: size <= most, growing))
 
 
@@ -41,6 +43,7 @@ def cases(
     ranks: int,
     peers: Sequence[str] = (),
     device: Device = HOST,
+    **defaults: int,
 ) -> tuple[list[Case], list[str]]:
     """The cases that can be run, and the reasons why the others cannot."""
     kind = COLLECTIVES.get(name)
@@ -49,9 +52,11 @@ def cases(
     roots = _roots(args.root, ranks) if kind and kind.rooted else [0]
     reducing = ops if kind and kind.reduces else [None]
     found, reasons = [], []
-    for dtype, op, root, size in product(map(dtype_named, dtypes), reducing, roots, sizes(args)):
+    for dtype, op, root, size in product(
+        map(dtype_named, dtypes), reducing, roots, sizes(args, **defaults)
+    ):
         count = count_for(name, size, dtype.itemsize, ranks)
-        case = Case(name, count, dtype, op, root, ranks, device)
+        case = Case(name, count, dtype, op, root, ranks, device, args.unalign or 0)
         try:
             reduction(op or "sum", dtype)
         except HetpsError:

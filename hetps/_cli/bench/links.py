@@ -1,12 +1,17 @@
 """`hetps bench links`: times every pair of ranks, and names the slow links."""
 
 import argparse
+from functools import partial
 
-from hetps._bench.links import blame, slow_links, survey
-from hetps._cli.bench.output import facts, save, say, transfer_paths
+from hetps._bench.diagnosis import diagnose
+from hetps._bench.findings import verdict
+from hetps._bench.links import LinkProber, LinkSurvey, Schedule, flow_rates, rounds, survey
+from hetps._cli.bench.output import facts, save, say, say_findings, transfer_paths
 from hetps._comm.communicator import Communicator
 from hetps._core.devices import Device
 from hetps._core.errors import HetpsError, InputError, count
+
+OWN_FLAGS = ("expect",)
 
 
 def check(args: argparse.Namespace, ranks: int) -> None:
@@ -14,10 +19,21 @@ def check(args: argparse.Namespace, ranks: int) -> None:
         raise InputError("one rank has no links; start 2 or more.")
 
 
+def judged(
+    comm: Communicator, prober: LinkProber, schedule: Schedule, expected: float | None
+) -> LinkSurvey:
+    """The survey of those links, with its findings."""
+    how = transfer_paths(comm) if comm._dispatcher.gpus else "MPI"
+    links = count(sum(map(len, schedule)), "link")
+    say(f"# Timing {links} in {count(len(schedule), 'round')}, through {how}")
+    result = survey(comm, prober, schedule, **facts(comm))
+    result.findings = diagnose(result, partial(flow_rates, comm, prober), expected)
+    return result
+
+
 def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
-    how = "MPI" if device.name == "cpu" else transfer_paths(comm)
-    say(f"# Timing {count(comm.size * (comm.size - 1) // 2, 'link')} through {how}")
-    result = survey(comm, **facts(comm))
+    schedule = rounds(comm._dispatcher.transport.hosts)
+    result = judged(comm, LinkProber.of(comm), schedule, args.expect)
     places = [f"{rank} {host}" for rank, host in enumerate(result.hosts)]
     width = max(map(len, places))
     heads = ("latency (us)", "A>B (GB/s)", "B>A (GB/s)", "both ways")
@@ -28,13 +44,7 @@ def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
         say(f"  {a}  {b}{link.latency_us:>14.1f}{rates}")
     say(f"# All at once, each rank sent {result.all_at_once:.4f} GB/s")
     save(comm, args.json, result)
-
-    odd = slow_links(result)
-    missed = [] if args.expect is None else slow_links(result, args.expect)
-    say(*(f"# Verdict: {finding}" for finding in blame(result, missed or odd)))
-    if missed:
-        raise HetpsError(f"{count(len(missed), 'link')} fell short of {args.expect:g} GB/s.")
-    if not odd and args.expect is not None:
-        say(f"# Verdict: OK, every link reaches {args.expect:g} GB/s")
-    elif not odd:
-        say("# Verdict: OK, no link is much slower than others of its kind; --expect sets a floor")
+    say_findings(result.findings)
+    if args.expect is not None and verdict(result.findings) == "failed":
+        missed = sum(min(link.one_way) < args.expect for link in result.links)
+        raise HetpsError(f"{count(missed, 'link')} fell short of {args.expect:g} GB/s.")

@@ -11,6 +11,8 @@ from hetps._comm.communicator import Communicator
 from hetps._core.devices import Device
 from hetps._core.errors import InputError
 
+OWN_FLAGS = ()
+
 
 def _names(args: argparse.Namespace) -> list[str]:
     return [args.collective] if args.collective else list(TUNABLE)
