@@ -65,7 +65,7 @@ def test_every_other_command_has_valid_arguments(monkeypatch):
     lines = [shlex.join(words) for page in DOCS for words in commands(page)]
     found = [re.match(r"(?:(?:mpirun|srun) .*?)?(?<!\S)hetps (.+)", line) for line in lines]
     arguments = [shlex.split(each[1]) for each in found if each]
-    assert ["bench", "links"] in arguments
+    assert ["bench", "latency"] in arguments
     assert [words for words in arguments if _cli.main(words)] == []
 
 

@@ -22,6 +22,13 @@ _FAULTY, _DOUBTFUL, _FAULTY_INSIDE = 0.6, 0.75, 1 / 3
 _SAMPLE = 2  # Of a suspect's flows in each direction.
 _MOST_AGAIN, _MOST_AGAIN_PER_RANK = 64, 4
 
+ONLY_LINK = Finding("doubt", "one link has no other to be compared with; --expect sets a floor")
+_ALL_ALIKE = Finding(
+    "note",
+    "links were compared with each other, which misses a fault that slows all alike; --expect sets "
+    "a floor",
+)
+
 
 def diagnose(survey: LinkSurvey, measure: Measure, expected: float | None = None) -> list[Finding]:
     """Compares with `expected` GB/s, or else with the best. Better second measurements are kept."""
@@ -34,13 +41,7 @@ def diagnose(survey: LinkSurvey, measure: Measure, expected: float | None = None
     for link in survey.links:
         link.one_way = rates[link.ranks], rates[link.ranks[1], link.ranks[0]]
     if expected is None:
-        is_alone = len({*hosts}) == 2 or len(survey.links) == 1
-        why = (
-            "one link has no other to be compared with"
-            if is_alone
-            else ("links were compared with each other, which misses a fault that slows all alike")
-        )
-        findings.append(Finding("doubt" if is_alone else "note", f"{why}; --expect sets a floor"))
+        findings.append(ONLY_LINK if len({*hosts}) == 2 or len(survey.links) == 1 else _ALL_ALIKE)
     return findings
 
 
@@ -48,11 +49,18 @@ class _Diagnosis:
     """For one kind of link: those within hosts, or those between them."""
 
     def __init__(
-        self, hosts: list[str], rates: dict[Flow, float], measure: Measure, expected: float | None
+        self,
+        hosts: list[str],
+        rates: dict[Flow, float],
+        measure: Measure,
+        expected: float | None = None,
+        median: float | None = None,
     ) -> None:
-        self._hosts, self._rates, self._measure, self._expected = hosts, rates, measure, expected
+        """Links are compared with `expected`, or else with `median`, or else with the best."""
+        self._hosts, self._rates, self._measure = hosts, rates, measure
+        self._expected, self._median = expected, median
         self._is_inside = len({hosts[rank] for rank in next(iter(rates))}) == 1
-        self._reference = best = max(rates.values()) if expected is None else expected
+        self._reference = best = (median or max(rates.values())) if expected is None else expected
         shares = (_FAULTY_INSIDE,) * 2 if self._is_inside else (_FAULTY, _DOUBTFUL)
         self._faulty, self._floor = (best * n if expected is None else best for n in shares)
         self._alone: set[Flow] = set()
@@ -68,7 +76,7 @@ class _Diagnosis:
             where = "within a host" if self._is_inside else "between hosts"
             yield self._finding(f"every link {where} is slow", [cause])
             if self._expected is not None:  # Some may still be far worse than the rest.
-                yield from _Diagnosis(self._hosts, self._rates, self._measure, None).findings()
+                yield from _Diagnosis(self._hosts, self._rates, self._measure).findings()
         yield from self._of_ranks([each for each in confirmed if each.kind == "rank"])
         yield from self._of_groups([each for each in confirmed if each.kind == "group"])
         yield from self._of_links([each for each in confirmed if each.kind == "link"])
@@ -83,6 +91,8 @@ class _Diagnosis:
             cleared = {key for key, (rate, _) in self._together.items() if rate >= self._floor}
             is_slow = {flow: rate < self._floor for flow, rate in self._rates.items()}
             causes = explain(self._hosts, is_slow, cleared)
+            # If the allowance runs out, it was spent on hosts, and then on the slowest links.
+            causes.sort(key=lambda each: self._rates[each.flows[0]] if each.kind == "link" else 0)
             self._claims = Counter(flow for each in causes for flow in each.flows)
             groups = [c for c in causes if c.kind == "group" and c.ranks not in self._together]
             flows = [*dict.fromkeys(flow for each in causes for flow in self._to_repeat(each))]
@@ -95,14 +105,23 @@ class _Diagnosis:
                 self._alone.add(flow)
 
     def _to_repeat(self, cause: Cause) -> list[Flow]:
-        """The flows likeliest to clear it: the fastest that nothing else explains."""
+        """Its fastest flows that nothing else explains, which may clear it; and its worst."""
 
         def promise(flow: Flow) -> tuple[bool, float]:
             return self._claims[flow] == 1, self._rates[flow]
 
         ways = () if cause.kind == "group" else (cause.outgoing, cause.incoming)
-        fastest = (sorted(way, key=promise)[-_SAMPLE:] for way in ways)
-        return [flow for way in fastest for flow in way if flow not in self._alone]
+        flows = [flow for way in ways for flow in sorted(way, key=promise)[-_SAMPLE:]]
+        if flows and max(map(self._rates.__getitem__, flows)) >= self._faulty:
+            flows += self._far_slower([cause])[:1]
+        return [flow for flow in flows if flow not in self._alone]
+
+    def _far_slower(self, causes: list[Cause]) -> list[Flow]:
+        """The slowest first: those that are a fault, however fast a cause's other flows are."""
+        own = (flow for each in causes for flow in each.flows if self._claims[flow] == 1)
+        return sorted(
+            (n for n in own if self._rates[n] < self._faulty / 2), key=self._rates.__getitem__
+        )
 
     def _at_once(self, group: Cause) -> tuple[float, int]:
         """The partners are spread out, so that no link of theirs is the limit."""
@@ -152,7 +171,8 @@ class _Diagnosis:
         if self._expected is None and len(groups) > 2 and 2 * sizes[-1] <= sum(sizes):
             # All racks are oversubscribed, as many networks are by design: compare their uplinks.
             best = max(totals.values())
-            groups = [each for each in groups if totals[each.ranks] < _FAULTY * best]
+            racks, groups = groups, [n for n in groups if totals[n.ranks] < _FAULTY * best]
+            yield from self._between(racks, groups)
             yield Finding(
                 "note",
                 f"the hosts form {len(sizes)} groups, each of which shares a link to the rest; the "
@@ -170,16 +190,27 @@ class _Diagnosis:
                 group.ranks,
             )
 
+    def _between(self, racks: list[Cause], thin: list[Cause]) -> Iterator[Finding]:
+        """Every flow between racks is slower than the best link, but some may be far slower."""
+        left_out = {flow for each in thin for flow in each.flows}
+        rates = {n: self._rates[n] for each in racks for n in each.flows if n not in left_out}
+        if rates and self._median is None:
+            median = statistics.median(rates.values())
+            yield from _Diagnosis(self._hosts, rates, self._measure, median=median).findings()
+
     def _finding(self, subject: str, causes: list[Cause]) -> Finding:
         flows = {flow for each in causes for flow in each.flows}
         best, again = max(self._rates[flow] for flow in flows), len(flows & self._alone)
+        worst = [self._rates[n] for n in self._far_slower(causes)[:1] if best >= self._faulty]
+        least = "".join(f", and as little as {rate:.3g} GB/s," for rate in worst)
         return Finding(
-            "fault" if best < self._faulty else "doubt",
-            f"{subject}: at most {self._share(best)} in {count(len(flows), 'measurement')}, "
+            "fault" if best < self._faulty or worst else "doubt",
+            f"{subject}: at most {self._share(best)}{least} in {count(len(flows), 'measurement')}, "
             f"{again} of them repeated alone",
             tuple(sorted({rank for each in causes for rank in each.ranks})),
         )
 
     def _share(self, rate: float) -> str:
-        whose = "the best link's" if self._expected is None else "the expected"
+        usual = "the median between racks," if self._median else "the best link's"
+        whose = usual if self._expected is None else "the expected"
         return f"{rate:.3g} GB/s ({rate / self._reference:.0%} of {whose} {self._reference:.3g})"

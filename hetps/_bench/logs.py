@@ -85,7 +85,7 @@ def _from_table(text: str, path: Path) -> BenchmarkResults:
         elif line.startswith("#") and words[:1] == ["rank"]:
             ranks.update(words[1:2])
         elif line.startswith("#") and words[:1] == ["size"] and words[1:2] != ["(b)"]:
-            columns, above = words, []
+            columns, above, results.is_cputime = words, [], "cputime" in words
         elif words[:4] == ["out", "of", "bounds", "values"] or words[:2] == ["avg", "bus"]:
             if words[0] == "out" and words[-1] == "failed":
                 results.wrong_in_footer[tool] = int(words[-2]) if words[-2].isdecimal() else 1

@@ -51,8 +51,14 @@ def encode(
 
 
 class _Timed(msgspec.Struct):
-    time: Microseconds
+    time: Microseconds | None = None
+    cpu_time: Microseconds | None = None
     nwrong: Whole | None = None
+
+    def timing(self) -> Timing:
+        if not (time := self.time or self.cpu_time):
+            raise msgspec.ValidationError("a result has no `time`")
+        return Timing(time, wrong=self.nwrong)
 
 
 class _Entry(msgspec.Struct):
@@ -79,7 +85,7 @@ def decode(text: str, table: str) -> BenchmarkResults:
     """The file does not say which collective it timed."""
     file, rows = msgspec.json.decode(text, type=_File, strict=False), []
     for each in (each for each in file.results if each.size):
-        timings = (Timing(n.time, wrong=n.nwrong) for n in (each.out_of_place, each.in_place))
+        timings = each.out_of_place.timing(), each.in_place.timing()
         op, root = each.redop.strip().removeprefix("none"), each.root.strip()
         labels = each.size, each.count, each.type, op or None
         rows.append(Row(*labels, int(root) if root.isdecimal() else -1, *timings))
@@ -87,5 +93,6 @@ def decode(text: str, table: str) -> BenchmarkResults:
         collective=None,
         ranks=len(file.config.devices) or None,
         implementations={table: rows},
+        is_cputime=any(each.out_of_place.cpu_time for each in file.results),
         is_cut_off=not file.out_of_bounds,
     )

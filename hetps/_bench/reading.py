@@ -47,7 +47,7 @@ def read(path: Path) -> Stored:
     if not stored.benchmarks and not stored.links:
         raise InputError(
             f"{path}, line {lines}: the file ends without a table of results. Expected the JSON "
-            "of `hetps bench`, or the output of nccl-tests, OSU or IMB."
+            "of `hetps bench --json`, or a table by size from nccl-tests, OSU or IMB."
         )
     return stored
 

@@ -42,6 +42,8 @@ def _compare_sizes(
     """Prints the table, and yields the reasons to fail."""
     wanted = args.impl.split(",")
     a, b = comparison.choose(first, wanted[0]), comparison.choose(second, wanted[-1])
+    if first.is_cputime != second.is_cputime:
+        raise InputError("one file times only the queueing of calls, by -C 1; run both alike.")
     pairs = comparison.pairs(first, a, second, b)
     print(f"# {first.collective or second.collective or 'A collective'}")
     print(f"# A: {a} in {args.first}\n# B: {b} in {args.second}")
@@ -71,6 +73,8 @@ def _compare_clusters(args: argparse.Namespace, first: Stored, second: Stored) -
         assert stored.links
         return overall_figures(stored.links, stored.acceptance) | host_figures(stored.links)
 
+    if args.impl:
+        raise InputError("surveys of links have no tables to choose from; leave out --impl.")
     before, after = figures(first), figures(second)
     speeds = {name: after[name].speed_against(before[name]) for name in after if name in before}
     if not speeds:

@@ -56,7 +56,7 @@ def add(parser: options.Parser) -> None:
     among = f"choose among these by their time to a target; auto is {','.join(USUAL_MODES)}"
     parser.option("--mode", "A,B", _some_of([*MODES, "auto"]), f"{among} (default: the job's own)")
     trials = "with --mode: simulate each for this many rounds, to tune it and see how it learns"
-    parser.option("--trials", "ROUNDS", values.whole_number(1), trials, default=0)
+    parser.option("--trials", "ROUNDS", values.whole_number(10), trials, default=0)
     parser.option("--memory", "SIZE", values.size, "use at most this much of any device")
     for name, suffix, what in (
         ("--emit-sbatch", ".sbatch", "a Slurm script that asks for the plan's hosts"),

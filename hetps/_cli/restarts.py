@@ -1,6 +1,8 @@
 """Starts a job's ranks, and starts them again after a crash, on the hosts that are left."""
 
 import argparse
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 from hetps._cli import options
@@ -10,9 +12,9 @@ from hetps._formats import toml
 from hetps._formats.job import Job
 from hetps._launch import hosts
 from hetps._launch.launcher import Exit, supervise
-from hetps._planner.replanning import without_hosts
+from hetps._planner.replanning import own_cluster, without_hosts
 from hetps._train import job_file
-from hetps._train.folder import RunFolder
+from hetps._train.folder import RunFolder, read_summary
 
 _MARK = "# Written by `hetps train --restarts`, for the hosts that were left.\n"
 
@@ -26,8 +28,9 @@ def launch(job: Job, args: argparse.Namespace, out: Path) -> int:
         raise InputError(
             "--cluster is for --simulate, or for --restarts with {hosts} in --launcher."
         )
-    cluster, first, lost = options.cluster(args), job, list[str]()
-    if names_hosts and args.restarts and out.parent.is_dir():
+    cluster = own_cluster(job, options.cluster(args)) if names_hosts and args.restarts else None
+    first, lost = job, list[str]()
+    if cluster and out.parent.is_dir():
         options.check_free(_file_beside(out), _MARK)
     source = [*(f"--set={each}" for each in args.set), "--", str(args.job)]
     for restart in range(args.restarts + 1):
@@ -36,7 +39,7 @@ def launch(job: Job, args: argparse.Namespace, out: Path) -> int:
         if status != 1 or signalled or not cut_off or restart == args.restarts:
             break
         logger.info("restart %d of %d", restart + 1, args.restarts)
-        if names_hosts and (gone := hosts.unreachable(args.launcher, _hosts(job))):
+        if cluster and (gone := hosts.unreachable(args.launcher, _hosts(job))):
             lost += gone
             try:
                 planned = without_hosts(first, cluster, lost)
@@ -54,14 +57,19 @@ def launch(job: Job, args: argparse.Namespace, out: Path) -> int:
 
 def _attempt(job: Job, args: argparse.Namespace, out: Path, words: list[str]) -> Exit:
     folder, words = RunFolder(out), ["train", f"--out={out}", *words]
-    if _names_hosts(args):
-        watch = hosts.LauncherWatch(folder.is_locked, args.launcher, _hosts(job))
-        with hosts.launcher_for(args.launcher, job.hosts or ()) as launcher:
-            ending = supervise(
-                job.ranks, words, launcher, is_hung=watch.is_hung if args.restarts else bool
-            )
-    else:
-        ending = supervise(job.ranks, words, args.launcher)
+    earlier = folder.summary_stamp()
+    is_hung: Callable[[], bool] = bool
+    with ExitStack() as stack:
+        launcher = args.launcher
+        if _names_hosts(args):
+            launcher = stack.enter_context(hosts.launcher_for(args.launcher, job.hosts or ()))
+            watch = hosts.LauncherWatch(folder.is_locked, args.launcher, _hosts(job))
+            is_hung = watch.is_hung if args.restarts else bool
+        ending = supervise(job.ranks, words, launcher, None, is_hung, folder.is_locked)
+    # Ranks on other hosts cannot tell the supervisor that they ended in order.
+    summary = read_summary(out) if folder.summary_stamp() != earlier else None
+    if summary and summary["stopped"] in ("interrupted", "diverged"):
+        return ending._replace(cut_off=False)
     if ending.cut_off:
         folder.tidy_if_free()
     return ending

@@ -1,9 +1,10 @@
 """The tables and keys of a cluster file, which the planner and the simulator read."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from hetps._core.errors import InputError, suggest
 from hetps._core.units import Bytes, Flops, Rate, Seconds
@@ -104,6 +105,12 @@ class Cluster(Table, frozen=True, kw_only=True):
     kind: Annotated[tuple[DeviceKind, ...], Meta(min_length=1)]
     host: Annotated[tuple[Host, ...], Meta(min_length=1)]
     link: tuple[HostLink, ...] = ()
+
+    def of_hosts(self, hosts: Sequence[Host]) -> "Cluster":
+        """With only these hosts, and the links among them."""
+        names = {host.name for host in hosts}
+        links = tuple(link for link in self.link if names.issuperset(link.between))
+        return replace(self, host=tuple(hosts), link=links)
 
 
 def check_known(names: Iterable[str], known: Collection[str], complaint: str) -> None:

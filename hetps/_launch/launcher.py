@@ -71,11 +71,13 @@ def supervise(
     launcher: Sequence[str] | None = None,
     output: BinaryIO | None = None,
     is_hung: Callable[[], bool] = bool,
+    is_training: Callable[[], bool] = bool,
 ) -> Exit:
     """Runs `hetps WORDS` on that many ranks, and waits for them.
 
     It passes signals on, names a rank that is killed, and leaves no process behind. The ranks write
-    to `output` if that is given. The launcher is killed once `is_hung`.
+    to `output` if that is given. The launcher is killed once `is_hung`. `is_training` speaks for
+    ranks on other hosts.
     """
     # -P: a folder called hetps where the user stands must not hide the installed package.
     command, environment = python_on_ranks(ranks, ["-P", "-m", "hetps", *words], launcher)
@@ -86,7 +88,8 @@ def supervise(
         nonlocal signalled
         signalled = True
         # Open MPI would follow a SIGTERM with SIGKILL before the ranks could save.
-        job.send_signal(signal.SIGUSR1 if monitor.training else signal.SIGTERM)
+        saves = monitor.training or (launcher and is_training())
+        job.send_signal(signal.SIGUSR1 if saves else signal.SIGTERM)
 
     def destination(descriptor: int) -> BinaryIO | int | None:
         """The launcher would die of a closed pipe, so only a terminal is handed down to it."""

@@ -17,6 +17,10 @@ def step(
     components: Sequence[Sequence[str]], hosts: Sequence[str], command: Sequence[str]
 ) -> list[str]:
     """srun's arguments, to run `command` once for each entry of `hosts`."""
+    if unknown := {*hosts}.difference(*components):
+        raise SystemExit(
+            f"hetps: the allocation has no node for {min(unknown)}; plan the job again."
+        )
     parts, is_heterogeneous = [], len(components) > 1
     for number, labels in enumerate(components):
         nodes = _nodes("SLURM_JOB_NODELIST" + f"_HET_GROUP_{number}" * is_heterogeneous)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from hetps._core.errors import InputError
+from hetps._core.errors import InputError, warn
 from hetps._formats.cluster import Cluster
 from hetps._formats.job import Job, PipelineConfig
 from hetps._planner.plan import Constraints, SearchResult, plan
@@ -25,7 +25,7 @@ USUAL_MODES = ("bsp", "wsp", "diloco")
 
 # The samples that a mode needs, in multiples of synchronous training's, in `hetps study staleness`.
 _WITH_OUTER_STEP, _WITH_STALE_WEIGHTS = 1.25, 2.0
-_RATES = (0.25, 0.5, 1, 2)
+_RATES = (1, 0.5, 2, 0.25)  # A tie goes to the first.
 _POINTS = 10
 
 
@@ -49,15 +49,17 @@ def compare_modes(
     With `rounds`, simulated trials of that length tune each mode's learning rate and count its
     samples. Otherwise typical counts are assumed.
     """
-    plans, refusals = [], []
+    plans, refusals = [], {}
     for mode in dict.fromkeys(modes):
         try:
             check_combination(changed := _in_mode(job, mode))
             plans.append(plan(changed, cluster, constraints))
         except InputError as error:
-            refusals.append(error)
+            refusals[mode] = error
     if not plans:
-        raise refusals[0]
+        raise refusals[modes[0]]
+    for mode, reason in refusals.items():
+        warn(f"{mode} is left out: {reason}")
     estimates = _tried(plans, cluster, rounds) if rounds else [*map(_assumed, plans)]
     return sorted(estimates, key=lambda each: -each.progress)
 

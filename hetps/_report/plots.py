@@ -138,9 +138,10 @@ def benchmark(files: dict[str, BenchmarkResults]) -> Figure:
             limits: Points = list(results.limit.algbw.items())
             _plot(bandwidth, limits, color="grey", linestyle="--", label="measured limit")
     latency.set(ylabel="time, microseconds", yscale="log")
-    bandwidth.set(ylabel="algbw, GB/s", yscale="log")
+    has_sizes = latency.dataLim.xmax > 0  # A barrier has none.
+    bandwidth.set(ylabel="algbw, GB/s", yscale="log" if has_sizes else "linear")
     for axes in (latency, bandwidth):
-        axes.set_xscale("log", base=2)
+        axes.set_xscale("log" if has_sizes else "symlog", base=2)
         axes.set_xlabel("size, bytes")
         handles, labels = axes.get_legend_handles_labels()
         if distinct := dict(zip(labels, handles, strict=True)):

@@ -9,10 +9,8 @@ import os
 import shlex
 import shutil
 import signal
-import subprocess
-import sys
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -21,13 +19,14 @@ from typing import NamedTuple, Self, TypeVar
 import msgspec
 
 from hetps._core import durable
-from hetps._core.errors import HetpsError
+from hetps._core.errors import HetpsError, InputError, listed
 from hetps._core.log import logger
 from hetps._core.threads import THREAD_VARIABLES, limit_threads, usable_cores
 from hetps._formats import cluster_file, toml
 from hetps._formats.cluster import Cluster
 from hetps._formats.job import Job
-from hetps._launch.hosts import PLACEHOLDER, host_file
+from hetps._launch.hosts import launcher_for, unreachable
+from hetps._launch.launcher import supervise
 from hetps._study.results import Result, Table
 from hetps._train import job_file, metrics
 from hetps._train.folder import read_summary
@@ -138,20 +137,23 @@ class Runner:
         logger.info("%s: %s samples/s", name, f"{result.speed:,.0f}")
         return result
 
+    def check_hosts(self, names: Sequence[str]) -> None:
+        """Before any simulation, since those take long."""
+        if self.launcher and (lost := unreachable(self._launcher(""), names)):
+            raise InputError(f"--launcher cannot start Python on {listed(lost)}; try it by hand.")
+
+    def _launcher(self, rate: str) -> list[str]:
+        return [word.replace("{rate}", rate) for word in shlex.split(self.launcher or "")]
+
     def _launch(self, run: Run) -> Result:
-        (path, _), inputs = self._write(run)
-        out, hosts = self.folder / "runs" / run.name, path.with_suffix(".hosts")
-        words = shlex.split(self.launcher or "")
-        words = [
-            each.replace(PLACEHOLDER, str(hosts)).replace("{rate}", run.link) for each in words
-        ]
-        command = [*words, "-n", str(run.job.ranks), sys.executable, "-m", "hetps", "train"]
+        (path, _), files = self._write(run)
+        out, words = self.folder / "runs" / run.name, self._launcher(run.link)
+        inputs, log = _digest(files + shlex.join(words)), out.with_name(f"{out.name}.log")
 
         def work() -> Result:
-            hosts.write_text(host_file(run.job.hosts or ()))
             shutil.rmtree(out, ignore_errors=True)
-            with (log := out.with_name(f"{out.name}.log")).open("wb") as file:
-                subprocess.run([*command, path, "--out", out], stdout=file, stderr=file)
+            with log.open("wb") as file, launcher_for(words, run.job.hosts or ()) as launcher:
+                supervise(run.job.ranks, ["train", f"--out={out}", "--", str(path)], launcher, file)
             summary = read_summary(out)
             if not summary or summary["stopped"] == "interrupted":
                 raise HetpsError(f"{path} did not finish; see {log}, and run the study again.")

@@ -39,6 +39,7 @@ _QUICK_TASK: dict[str, Any] = _TASK | {
     "train": {"epochs": 20, "eval_every": 8, "target_accuracy": 0.9},
 }
 _LINKS = {"100 Mbit/s": "100mbit", "1 Gbit/s": "1gbit", "10 Gbit/s": "10gbit", "unlimited": ""}
+_HOSTS = ("host1", "host2", "host3", "host4")
 _DEVICES = {  # The slowdowns of the four, and the share of steps on which each is 5 times slower.
     "steady": ((10, 10, 10, 10), 0.0),
     "unequal": ((10, 10, 20, 40), 0.0),
@@ -57,6 +58,7 @@ _REAL = [("100 Mbit/s", "steady"), ("1 Gbit/s", "unequal"), ("unlimited", "stall
 
 
 def run(runner: Runner, parts: Sequence[str], quick: bool) -> list[Table]:
+    runner.check_hosts(_HOSTS)
     study = _Study(runner, quick)
     return [{"map": study.map, "compression": study.compression}[part]() for part in parts]
 
@@ -161,14 +163,13 @@ class _Study:
     def _run(self, variant: str, compress: str, link: str, devices: str) -> Run:
         """Four workers, each on a host of its own, with batches in proportion to their speeds."""
         (slowdowns, stalls), sync = _DEVICES[devices], _VARIANTS[variant] | {"compress": compress}
-        names = [f"host{number + 1}" for number in range(len(slowdowns))]
         total = sum(1 / each for each in slowdowns)
         workers = [
             {"devices": ["cpu"], "hosts": [name], "slowdown": float(each), "stall_chance": stalls}
             | {"batch_size": round(_ROUND / each / total)}
-            for name, each in zip(names, slowdowns, strict=True)
+            for name, each in zip(_HOSTS, slowdowns, strict=True)
         ]
-        sync["servers"] = 0 if (sync["mode"], compress) == ("bsp", "none") else len(names)
+        sync["servers"] = 0 if (sync["mode"], compress) == ("bsp", "none") else len(_HOSTS)
         tables: dict[str, Any] = self._task | {
             "sync": sync,
             "pipeline": {"schedule": "1f1b"},
@@ -179,7 +180,7 @@ class _Study:
             tables["optimizer"] = tables["optimizer"] | {"lookahead": True}
         network = LinkSpeed(Rate.parse(link) if _LINKS[link] else Rate(1e12), Seconds(50e-6))
         hosts = (
-            Host(name, devices=("cpu",), inside=TYPICAL_INSIDE, network=network) for name in names
+            Host(name, devices=("cpu",), inside=TYPICAL_INSIDE, network=network) for name in _HOSTS
         )
         cluster = Cluster(kind=(typical_kind("cpu", "cpu", 1),), host=tuple(hosts))
         name = "-".join([variant, compress, _LINKS[link] or link, devices]).replace(", ", "-")

@@ -200,6 +200,12 @@ class RunFolder(ExitStack):
             return not durable.lock(file)
         return False
 
+    def summary_stamp(self) -> int | None:
+        """Changes whenever a run ends here."""
+        with suppress(OSError):
+            return (self.path / SUMMARY).stat().st_mtime_ns
+        return None
+
     def tidy_if_free(self) -> None:
         with suppress(OSError), self._record.open("r+b") as file:
             if durable.lock(file):

@@ -56,6 +56,13 @@ soak.Workload = Faulty
 
 
 @pytest.mark.launches
+def test_a_baseline_of_another_layout_is_refused(tmp_path):
+    result = hetps("bench", "accept", "--baseline", STORED, cwd=tmp_path)
+    assert result.returncode == 2
+    assert "had 4 CPU ranks on 4 hosts, not 2 CPU ranks on 1 host" in result.stderr
+
+
+@pytest.mark.launches
 def test_doctor_says_how_the_ranks_differ(tmp_path):
     env = on_startup(tmp_path, RANK_1 + '    os.environ["NCCL_DEBUG"] = "INFO"\n')
     result = hetps("doctor", ranks=2, env=env)

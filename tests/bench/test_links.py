@@ -81,6 +81,20 @@ def test_a_thin_uplink_is_found_even_if_one_host_cannot_fill_it(usual, thin):
     assert suspect_ranks(network.survey().findings) == [*range(24, 32)]
 
 
+def test_oversubscribed_racks_hide_no_fault_between_them():
+    network = Network(48, rack=8, oversubscription=2)
+    network.capacity[0, 20] = 0.05
+    assert faults(network) == ["the link from rank 0 on node0 to rank 20 on node20 is slow"]
+    network.capacity |= {(0, other): 0.05 for other in range(8, 48)}
+    assert faults(network) == ["host node0 sends slowly"]
+
+
+def test_one_fair_link_does_not_excuse_a_host():
+    network = Network(6, disturbed=0)
+    network.capacity |= {(0, 1): 0.7 * network.RATE} | {(0, other): 0.1 for other in range(2, 6)}
+    assert suspect_ranks(network.survey().findings) == [0]
+
+
 def test_what_cannot_be_judged_is_said():
     assert verdict(Network(2).survey().findings) == "unsure"
     assert verdict(Network(2).survey(expected=1).findings) == "ok"

@@ -84,6 +84,13 @@ shift; exec {find_mpiexec()} "$@"
     assert run.failures() == {}
 
 
+def test_ranks_on_other_hosts_that_were_interrupted_are_not_restarted(tmp_path):
+    interrupt = "os.kill(os.getpid(), signal.SIGUSR1)"
+    remote = f"--launcher=env -u HETPS_SUPERVISOR {find_mpiexec()}"
+    result, run = train_with(tmp_path, 1, interrupt, "--restarts=1", remote, train={"steps": 9999})
+    assert (result.returncode, run.summary["stopped"]) == (1, "interrupted")
+
+
 def test_kills_at_random_moments():
     result = python(ROOT / "benchmarks/faults.py", 2)
     assert result.returncode == 0, result.stderr

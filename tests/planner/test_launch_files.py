@@ -8,10 +8,13 @@ import sys
 import tomllib
 
 import pytest
+from msgspec.structs import replace
 
 from hetps._cli import main
 from hetps._core.errors import InputError
+from hetps._formats import cluster_file
 from hetps._launch.hosts import host_file
+from hetps._planner.replanning import own_cluster, without_hosts
 from hetps._train import job_file
 
 from support import KINDS, python, worker, write_cluster, write_job
@@ -93,3 +96,12 @@ def test_a_hosts_name_cannot_add_to_a_host_file(tmp_path):
     job = job_file.load(write_job(tmp_path, [worker(hosts=["a slots=9\nb"])]))
     with pytest.raises(InputError, match="is no host's name"):
         host_file(job.hosts)
+
+
+def test_a_new_plan_keeps_to_the_devices_that_the_job_had(tmp_path):
+    cluster = cluster_file.load(write_cluster(tmp_path))
+    cluster = replace(cluster, host=(*cluster.host, replace(cluster.host[0], name="spare")))
+    workers = [worker(hosts=[host], batch_size=256) for host in "ab"]
+    job = job_file.load(write_job(tmp_path, workers, model=DEEP, sync={"mode": "bsp"}))
+    planned = without_hosts(job, own_cluster(job, cluster), ["a"])
+    assert (planned.hosts, planned.workers[0].batch_size) == (["b"], 512)

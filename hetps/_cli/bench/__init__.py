@@ -83,11 +83,11 @@ def run(args: argparse.Namespace) -> int:
             if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
                 raise InputError(f"cannot write {path}; name a file in a folder that exists.")
         if mode is accept:
-            accept.check_files(args, ranks)
+            accept.check_files(args)
 
     if not launcher():
         check_files()
-        return launch(ranks, [*args.words, "-g1", "-t1"])
+        return launch(ranks, [*args.words, *["-g1", "-t1"] * args.shim])
     comm = init(timeout=args.timeout or 300)
     comm._dispatcher.together(lambda: check_files() if is_first_rank() else None)
     device = bind(comm._dispatcher.transport, args.device)

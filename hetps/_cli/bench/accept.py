@@ -2,17 +2,19 @@
 
 import argparse
 import datetime
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from hetps._bench import inventory, reading, results
 from hetps._bench.acceptance import Acceptance, Figure, overall_figures
+from hetps._bench.diagnosis import ONLY_LINK
 from hetps._bench.findings import Finding, suspect_ranks, verdict
 from hetps._bench.gates import regressions
 from hetps._bench.hosts import measure_hosts
-from hetps._bench.links import LinkProber, flow_rates, rail_rounds, ranks_by_host
-from hetps._bench.measure import TimingSettings, timings
+from hetps._bench.links import LinkProber, LinkSurvey, flow_rates, rail_rounds, ranks_by_host
+from hetps._bench.measure import timings
 from hetps._bench.results import BenchmarkResults
 from hetps._bench.soak import soak
 from hetps._bench.workload import Case, bind_hetps
@@ -33,19 +35,25 @@ _LONG_CALL_US = 50_000  # Larger sizes would only take longer, at the same rate.
 _SOAK_CALL_US, _SOAK_BYTES = 10_000, 1 << 20
 _TOLERANCE, _TRIES = 30.0, 3
 
+_Baseline = tuple[dict[str, Figure], int]
+"""Its figures, and the size of its soak or 0."""
+
 
 def check(args: argparse.Namespace, ranks: int) -> None:
     links.check(args, ranks)
     if args.json or args.impl or "all" in (args.op, args.datatype, args.root):
         raise InputError("accept times hetps with one op and type, and writes into --out DIR.")
+    if not args.check:
+        raise InputError("accept checks every result; leave out -c 0.")
     if args.tolerance is not None and not args.baseline:
         raise InputError("--tolerance needs a --baseline to compare with.")
     for name in _COLLECTIVES:
         _cases(args, name, ranks)
 
 
-def check_files(args: argparse.Namespace, ranks: int) -> None:
-    _baseline(args, ranks)
+def check_files(args: argparse.Namespace) -> None:
+    if args.baseline:
+        _stored(args.baseline)
     if args.out and any((args.out / name).exists() for name in (_JSON, _PAGE)):
         raise InputError(f"{args.out} has a result already; name another folder with --out.")
     try:
@@ -58,8 +66,8 @@ def check_files(args: argparse.Namespace, ranks: int) -> None:
 
 def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
     dispatcher, hosts = comm._dispatcher, comm._dispatcher.transport.hosts
-    mine = _baseline(args, comm.size) if is_first_rank() else {}
-    baseline = dispatcher.share("baseline", mine, dict[str, Figure])[0]
+    mine = dispatcher.together(lambda: _baseline(args, hosts) if is_first_rank() else ({}, 0))
+    baseline, soak_size = dispatcher.share("baseline", mine, _Baseline)[0]
     say(f"# Accepting {count(comm.size, 'rank')} on {count(len({*hosts}), 'host')}")
     by_rank, findings = doctor.examine(comm)
     prober = LinkProber.of(comm)
@@ -71,8 +79,7 @@ def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
     result = Acceptance(
         date=date, inventory=inventory.tally(hosts, by_rank), links=survey, hosts=alone
     )
-    # A link with nothing to compare it with can still be judged by a baseline.
-    findings += [n for n in survey.findings if n.ranks or n.kind == "fault" or not baseline]
+    findings += [each for each in survey.findings if not (baseline and each == ONLY_LINK)]
     findings += slow_hosts
 
     wrong: list[Finding] = []
@@ -86,7 +93,9 @@ def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
             break
     if args.minutes:
         say(f"# Soaking for {args.minutes:g} minutes")
-        result.soak = soak(comm, _soak_case(args, comm, device, result), 60 * args.minutes)
+        case = _cases(args, "all_reduce", comm.size, device)[0]
+        length = (soak_size or _soak_size(result)) // case.dtype.itemsize
+        result.soak = soak(comm, replace(case, count=length), 60 * args.minutes)
         findings += result.soak.findings(hosts)
     misses = (Finding("fault", text) for text in _misses(args, result, baseline))
     result.findings = [*dict.fromkeys([*findings, *wrong, *misses])]
@@ -94,15 +103,25 @@ def run(args: argparse.Namespace, comm: Communicator, device: Device) -> None:
     _conclude(args, comm, result)
 
 
-def _baseline(args: argparse.Namespace, ranks: int) -> dict[str, Figure]:
-    if not args.baseline:
-        return {}
-    stored = reading.read(args.baseline / _JSON if args.baseline.is_dir() else args.baseline)
+def _stored(path: Path) -> tuple[LinkSurvey, Acceptance | None]:
+    stored = reading.read(path / _JSON if path.is_dir() else path)
     if not stored.links:
-        raise InputError(f"{args.baseline} is no baseline; name an {_JSON}, or a survey of links.")
-    if stored.acceptance and (before := len(stored.links.hosts)) != ranks:
-        raise InputError(f"the baseline had {before} ranks, not {ranks}; start as many.")
-    return overall_figures(stored.links, stored.acceptance)
+        raise InputError(f"{path} is no baseline; name an {_JSON}, or a survey of links.")
+    return stored.links, stored.acceptance
+
+
+def _baseline(args: argparse.Namespace, hosts: Sequence[str]) -> _Baseline:
+    def layout(names: Sequence[str], on_cpus: bool) -> str:
+        ranks = count(len(names), f"{'CPU' if on_cpus else 'GPU'} rank")
+        return f"{ranks} on {count(len({*names}), 'host')}"
+
+    if not args.baseline:
+        return {}, 0
+    links, rest = _stored(args.baseline)
+    before = layout(links.hosts, {*links.devices} <= {"cpu"})
+    if before != (now := layout(hosts, args.device == "cpu")):
+        raise InputError(f"the baseline had {before}, not {now}; start the same.")
+    return overall_figures(links, rest), rest.soak.size if rest and rest.soak else 0
 
 
 def _bisection(comm: Communicator, prober: LinkProber) -> float:
@@ -121,7 +140,9 @@ def _time(
 ) -> BenchmarkResults:
     rows, binders = [], {"hetps": partial(bind_hetps, comm, "auto")}
     for case in _cases(args, name, comm.size, device):
-        timing = timings(comm, case, binders, TimingSettings(seconds=0.05), False)["hetps"]
+        timing = timings(comm, case, binders, replace(flags.timing(args), seconds=0.05), False)[
+            "hetps"
+        ]
         rows.append(case.row(timing))
         if timing.time_us > _LONG_CALL_US:
             break
@@ -151,13 +172,11 @@ def _misses(
     yield from regressions(baseline, overall_figures(result.links, result), tolerance)
 
 
-def _soak_case(
-    args: argparse.Namespace, comm: Communicator, device: Device, result: Acceptance
-) -> Case:
-    """The largest all-reduce that is still quick, so that there are many."""
+def _soak_size(result: Acceptance) -> int:
+    """That of the largest all-reduce that is still quick, so that there are many."""
     rows = result.collectives[0].implementations["hetps"]
-    quick = [r for r in rows if r.out_of_place.time_us < _SOAK_CALL_US and r.size <= _SOAK_BYTES]
-    return _cases(args, "all_reduce", comm.size, device)[max(0, len(quick) - 1)]
+    quick = (r for r in rows if r.out_of_place.time_us < _SOAK_CALL_US and r.size <= _SOAK_BYTES)
+    return max((row.size for row in quick), default=rows[0].size)
 
 
 def _conclude(args: argparse.Namespace, comm: Communicator, result: Acceptance) -> None:

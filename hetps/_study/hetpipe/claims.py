@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from hetps._study.hetpipe.throughput import EQUAL, PROPORTIONAL, SPEED
@@ -16,13 +17,14 @@ _ABSTRACT, _REPORTED = "the abstract", "reported; not checked"
 _TIME = "seconds to the target"
 
 
-def _by(records: _Records, key: str, value: str) -> defaultdict[Any, float]:
-    return defaultdict(lambda: math.nan, {each[key]: each[value] for each in records})
+def _by(records: _Records, key: str, value: str) -> dict[Any, float]:
+    return {each[key]: each[value] for each in records}
 
 
 def _sooner(baseline: str, records: _Records) -> _Finding:
     times = _by(records, "method", _TIME)
-    best = min((each for each in times if each.startswith("Nm")), key=times.__getitem__)
+    ours = (each for each in times if each.startswith("Nm"))
+    best = min(ours, key=times.__getitem__, default="")
     if math.isinf(times[best]) or math.isinf(times[baseline]):
         return "a miss", times[best] < times[baseline]
     gain = 1 - times[best] / times[baseline]
@@ -31,7 +33,7 @@ def _sooner(baseline: str, records: _Records) -> _Finding:
 
 def _too_small(records: _Records) -> _Finding:
     pieces = _by(records, "method", "micro-batches")
-    if pieces[EQUAL] == 1:
+    if pieces.get(EQUAL) == 1:
         return "every device fits the model alone", False
     return "some need micro-batches alone, and none in a pipeline", pieces["ED-local"] == 1
 
@@ -52,8 +54,10 @@ def _leads(other: str, margin: float, records: _Records) -> _Finding:
 
 def _ranks(method: str, pick: Callable[..., str], records: _Records) -> _Finding:
     speeds = _by(records, "method", SPEED)
-    found = pick((n for n in ("NP", "ED", "ED-local", "HD") if n in speeds), key=speeds.get)
-    return found, found == method
+    found = pick(
+        (n for n in ("NP", "ED", "ED-local", "HD") if n in speeds), key=speeds.get, default=""
+    )
+    return found, speeds[found] == speeds[method]
 
 
 def _grows(records: _Records) -> _Finding:
@@ -123,7 +127,11 @@ def claims(tables: Sequence[Table], timing: str) -> Table:
             by_model = defaultdict(list)
             for record in by_name.get(name, ()):
                 by_model[record["model"]].append(record)
-            if findings := {model: judge(records) for model, records in by_model.items()}:
+            findings = {}
+            for model, records in by_model.items():
+                with suppress(KeyError):  # A method that it needs does not fit in memory.
+                    findings[model] = judge(records)
+            if findings:
                 holds = [model for model, (_, does) in findings.items() if does]
                 verdict = (
                     "yes" if len(holds) == len(findings) else f"for {holds[0]}" if holds else "no"

@@ -36,6 +36,7 @@ def run(
             "a profile holds for one model, and the studies have several. In the cluster file, "
             "give each kind its flops and memory_bandwidth in place of its profile."
         )
+    runner.check_hosts([host.name for host in cluster.host] if cluster else [])
     protocol = tomllib.loads((testbed.FOLDER / "protocol.toml").read_text())
     speed, learning = (protocol[key] for key in ("throughput", "convergence"))
     if quick:

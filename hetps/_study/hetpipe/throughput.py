@@ -172,10 +172,7 @@ def _growing(name: str, whole: Layouts) -> Iterator[tuple[str, Layouts]]:
     speeds = {each[0].host: whole.speed(each[0]) for each in whole.allocations["NP"]}
     hosts = sorted((h for h in whole.cluster.host if h.devices), key=lambda h: -speeds[h.name])
     for count in range(1, len(hosts)):
-        names = {host.name for host in hosts[:count]}
-        links = tuple(link for link in whole.cluster.link if names.issuperset(link.between))
-        cluster = replace(whole.cluster, host=tuple(hosts[:count]), link=links)
-        yield f"{name}-{count}-hosts", Layouts(whole.job, cluster)
+        yield f"{name}-{count}-hosts", Layouts(whole.job, whole.cluster.of_hosts(hosts[:count]))
     yield name, whole
 
 
@@ -183,7 +180,7 @@ def _variants(layouts: Layouts, quick: bool) -> dict[str, Cluster]:
     cluster = layouts.cluster
     ten = testbed.with_links(cluster, network=Rate.parse("10 Gbit/s"))
     variants = {"as assumed": cluster, "a 10 Gbit/s network": ten}
-    if quick or any(kind.profile for kind in cluster.kind):
+    if quick:
         return variants
     ranked = [
         *dict.fromkeys(each.kind for each in sorted(layouts.topology.devices, key=layouts.speed))
