@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from hetps._cli import main, train
+from hetps._cli import main, restarts
 from hetps._core.errors import InputError
 from hetps._formats import toml
 from hetps._train import job_file
@@ -17,7 +17,7 @@ from support import ROOT, START, worker, write_job
 
 @pytest.fixture(autouse=True)
 def no_ranks(monkeypatch):
-    monkeypatch.setattr(train, "supervise", lambda *_: pytest.fail("the job was not refused"))
+    monkeypatch.setattr(restarts, "supervise", lambda *_: pytest.fail("the job was not refused"))
 
 
 @pytest.mark.parametrize(

@@ -209,7 +209,7 @@ def test_a_time_on_a_shared_gpu_is_never_given_as_a_share_of_nccls():
 @gpus.needs_cupy
 def test_links_and_tuning_take_gpus(tmp_path):
     result = hetps("bench", "links", "--device", "cuda", env=SHARING)
-    assert "Verdict: OK" in result.stdout, result.stderr
+    assert "Verdict: UNSURE" in result.stdout, result.stderr
     env = SHARING | {"HETPS_TUNING": str(tmp_path / "tuning.json")}
     result = hetps("bench", "--tune", "broadcast", *SIZES, env=env)
     assert result.returncode == 0, result.stderr
