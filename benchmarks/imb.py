@@ -2,9 +2,11 @@
 
 .venv-intel/bin/python benchmarks/imb.py [TURNS]       (the extra `intel` brings IMB-MPI1)
 
-The two take turns on 2 ranks. The difference of their times is Python's share of a call.
+The two take turns on 2 ranks, and each one's least time is shown, since noise only adds to it. Their
+difference is Python's share of a call.
 """
 
+import os
 import statistics
 import subprocess
 import sys
@@ -15,7 +17,8 @@ from tables import heading, row
 
 from hetps._bench import reading
 
-BIN, SIZES = Path(sys.executable).parent, [4**power for power in range(1, 13)]
+BIN, SIZES = Path(sys.executable).parent, [4**power for power in range(1, 12)]
+os.environ["LD_LIBRARY_PATH"] = str(BIN.parent / "lib")  # IMB-MPI1 does not find it itself.
 NAMES = {"latency": "PingPong", "all_reduce": "Allreduce"}
 
 
@@ -37,12 +40,10 @@ for ours, theirs in NAMES.items():
             times(BIN / "IMB-MPI1", theirs, "-msglen", "sizes"),
             times(*bench, f"-b{SIZES[0]}", f"-e{SIZES[-1]}", "-f4"),
         )
-        for _ in range(int(sys.argv[1]) if sys.argv[1:] else 7)
+        for _ in range(int(sys.argv[1]) if sys.argv[1:] else 11)
     ]
-    heading(f"{theirs}, bytes", "IMB, us", "hetps bench, us", "ratio", "its range")
+    heading(f"{theirs}, bytes", "IMB, us", "hetps bench, us", "ratio", "ratio of the medians")
     for number, size in enumerate(SIZES):
-        pairs = [(c[number], python[number]) for c, python in turns]
-        medians = (f"{statistics.median(side):.2f}" for side in zip(*pairs, strict=True))
-        ratios = sorted(python / c for c, python in pairs)
-        spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"
-        row(f"{size:,}", *medians, f"{statistics.median(ratios):.2f}", spread)
+        c, python = ([turn[side][number] for turn in turns] for side in (0, 1))
+        ratios = (f"{pick(python) / pick(c):.2f}" for pick in (min, statistics.median))
+        row(f"{size:,}", f"{min(c):.2f}", f"{min(python):.2f}", *ratios)

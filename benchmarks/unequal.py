@@ -1,6 +1,6 @@
 """Eight emulated devices with speeds 1:1:2:2:3:3:4:4: planned jobs against synchronous ones.
 
-python benchmarks/unequal.py       (about five minutes)
+python benchmarks/unequal.py       (about seven minutes)
 
 All have 1,280 samples in a round, of an MLP with 1.9 million weights. The devices' summed speed is
 that of each training alone on whole rounds. Under `bsp` the batch sizes do not change the numbers,
@@ -20,7 +20,7 @@ from tables import heading, row
 from hetps._study.results import steady_speed
 from hetps._train import job_file
 
-SPEEDS, UNIT, ROUNDS = (1, 2, 3, 4), 64, 3
+SPEEDS, UNIT, ROUNDS = (1, 2, 3, 4), 64, 2
 SLOWEST = 96  # So that all eight together take less than one core.
 JOB = """
 model.sizes = [784, 512, 512, 512, 512, 512, 512, 256, 10]
