@@ -23,8 +23,8 @@ from hetps._train.simulate import prepare_simulation
 
 USUAL_MODES = ("bsp", "wsp", "diloco")
 
-# The samples that a mode needs, in multiples of synchronous training's, in `hetps study staleness`.
-_WITH_OUTER_STEP, _WITH_STALE_WEIGHTS = 1.25, 2.0
+# In multiples of synchronous training's samples. The studies find 1.2 to over 2 for stale weights.
+_WITH_STALE_WEIGHTS = 2.0
 _RATES = (1, 0.5, 2, 0.25)  # A tie goes to the first.
 _POINTS = 10
 
@@ -78,10 +78,8 @@ def _in_mode(job: Job, name: str) -> Job:
 
 def _assumed(found: SearchResult) -> ModeEstimate:
     rule = strategy_of(found.job).rule
-    if rule.global_threshold == 0:
-        return ModeEstimate(found, 1)
-    is_fresh = rule.outer and rule.bound == 0 and rule.delay == 1
-    return ModeEstimate(found, _WITH_OUTER_STEP if is_fresh else _WITH_STALE_WEIGHTS)
+    is_fresh = rule.global_threshold == 0 or (rule.outer and rule.bound == 0 and rule.delay == 1)
+    return ModeEstimate(found, 1 if is_fresh else _WITH_STALE_WEIGHTS)
 
 
 def _tried(plans: list[SearchResult], cluster: Cluster | None, rounds: int) -> list[ModeEstimate]:
