@@ -2,8 +2,8 @@
 
 .venv-intel/bin/python benchmarks/imb.py [TURNS]       (the extra `intel` brings IMB-MPI1)
 
-The two take turns on 2 ranks, and each one's least time is shown, since noise only adds to it. Their
-difference is Python's share of a call.
+The two take turns on 2 ranks, and each one's least time is shown, since noise only adds to it.
+Their difference is Python's share of a call.
 """
 
 import os
