@@ -4,6 +4,8 @@ PYTHON ?= python3
 MPI ?= mpich
 VENV ?= .venv
 RANKS ?= 2 5
+# Which of the multi-rank tests to run, as for pytest's -k.
+CASES ?=
 # Extras to install along with hetps. Each that comes later builds the C extension once more.
 EXTRAS ?=
 # The machine that `make gpu-wheels` fetches for, and the folder that `make gpu-check` writes to.
@@ -41,18 +43,18 @@ test: test-mpi test-pytorch
 test-mpi: $(VENV)/.test
 	for ranks in $(RANKS); do \
 	  $(BIN)/mpiexec -n $$ranks $(if $(PRELOAD),env LD_PRELOAD='$(PRELOAD)') \
-	    $(ON_RANKS) tests/mpi --ignore tests/mpi/pytorch || exit; \
+	    $(ON_RANKS) tests/mpi --ignore tests/mpi/pytorch -k '$(CASES)' || exit; \
 	done
 
 test-pytorch: $(VENV)/.torch $(VENV)/.test
 	for ranks in 2 3; do $(BIN)/mpiexec -n $$ranks $(ON_RANKS) tests/mpi/pytorch || exit; done
 
-# The cases of `test-mpi` that use the extension, built with AddressSanitizer and UBSan. Python and
-# MPI leak by design, and UCX's hooks on malloc do not go with the sanitizer's.
+# `test-mpi` with the extension built for AddressSanitizer and UBSan. Python and MPI leak by design,
+# and UCX's hooks on malloc do not go with the sanitizer's.
 test-sanitized: $(VENV)/.test $(SANITIZED)/.built
 	cp -r --parents $$(find hetps -name '*.py') $(SANITIZED)
 	PYTHONSAFEPATH=1 PYTHONPATH=$(abspath $(SANITIZED)) ASAN_OPTIONS=detect_leaks=0 UCX_MEM_EVENTS=no \
-	  PYTEST_ADDOPTS='--capture=sys -k "not [python"' $(MAKE) test-mpi \
+	  PYTEST_ADDOPTS=--capture=sys $(MAKE) test-mpi \
 	  PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)"
 
 $(SANITIZED)/.built: $(SOURCES) | $(BIN)/python

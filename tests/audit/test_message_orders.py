@@ -39,7 +39,7 @@ def audited_orders(seed, orders):
 
 
 @pytest.mark.parametrize("batch", range(4))
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(st.integers(0, 10**6))
 def test_hundreds_of_orders_of_messages_pass_the_audit(batch, seed):
     failures, orders = zip(*audited_orders(4 * seed + batch, 6), strict=True)

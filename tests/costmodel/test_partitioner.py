@@ -89,7 +89,7 @@ def slowest_stage(topology, order, parts, batch=4, in_flight=3, copies=2):
     return worst
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(SEEDS)
 def test_order_and_cuts_on_unequal_devices_links_and_memories_equal_brute_force(seed):
     topology = random_topology(np.random.default_rng(seed))

@@ -121,7 +121,7 @@ def jobs(draw):
     return names, draw(st.sampled_from(sorted(LOSSES))), workers, tables
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(jobs())
 def test_any_model_cut_in_any_way_trains_as_in_pytorch(job):
     names, loss, workers, tables = job

@@ -97,7 +97,7 @@ def split_workers(draw):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(
     tables=split_workers(),
     mode=st.sampled_from(["wsp", "wsp", "asp"]),

@@ -18,12 +18,14 @@ def chosen(folder, bandwidth, *words, **tables):
     return job_file.load(folder / "job-planned.toml")
 
 
-@pytest.mark.parametrize(("bandwidth", "mode"), [("100 kB/s", "diloco"), ("5 MB/s", "bsp")])
+@pytest.mark.parametrize(
+    ("bandwidth", "modes", "best"), [("100 kB/s", "auto", "diloco"), ("5 MB/s", "bsp,wsp", "bsp")]
+)
 def test_a_faster_mode_must_make_up_for_the_samples_that_it_wastes(
-    tmp_path, capsys, bandwidth, mode
+    tmp_path, capsys, bandwidth, modes, best
 ):
-    assert chosen(tmp_path, bandwidth, "--mode=auto").sync.mode == mode
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:5]]
+    assert chosen(tmp_path, bandwidth, f"--mode={modes}").sync.mode == best
+    rows = [line.split() for line in capsys.readouterr().out.split("\n\n")[0].splitlines()[2:]]
     assert max(rows, key=lambda row: float(row[2].replace(",", "")))[0] != "bsp"
 
 

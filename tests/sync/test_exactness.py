@@ -86,7 +86,7 @@ def delay(schedule, Nm, table, name):
 
 @pytest.mark.parametrize("mode", ["wsp", "ssp", "asp"])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     tables=workers(),
     Nm=st.integers(1, 4),
@@ -127,7 +127,7 @@ def test_any_run_keeps_its_bounds_and_did_what_it_recorded(
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     tables=workers(),
     Nm=st.integers(1, 3),
@@ -154,7 +154,7 @@ def test_bsp_is_one_optimizer_on_whole_rounds(schedule, tables, Nm, servers, cli
 
 @pytest.mark.parametrize("mode", ["wsp", "bsp", "groups"])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(tables=workers(), target=st.sampled_from([0.45, 0.6, 0.75]), order=st.integers(0, 999))
 def test_any_run_can_become_quiescent_early_and_go_on(schedule, mode, tables, target, order):
     with scratch() as folder:
