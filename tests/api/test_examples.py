@@ -10,6 +10,7 @@ from support import ROOT, Run, hetps, python
 pytestmark = pytest.mark.launches
 
 
+@pytest.mark.slow
 def test_the_pytorch_example_learns_and_replays(tmp_path):
     words = ["train", ROOT / "examples/torch.toml", "--set=train.epochs=3"]
     result = hetps(*words, "--out", tmp_path / "run", ranks=3)
@@ -18,6 +19,7 @@ def test_the_pytorch_example_learns_and_replays(tmp_path):
     assert main(["audit", f"{tmp_path}/run", "--replay"]) == 0
 
 
+@pytest.mark.slow
 def test_the_data_parallel_example_learns_as_one_process_does():
     pytest.importorskip("torch")
     alone, shared = (python(ROOT / "examples/data_parallel.py", ranks=n).stdout for n in (1, 2))
@@ -34,6 +36,7 @@ def test_the_python_examples_run(tmp_path):
     assert main(["audit", f"{tmp_path}/record", "--replay"]) == 2
 
 
+@pytest.mark.slow
 def test_training_from_python():
     result = python(ROOT / "examples/train_from_python.py", ranks=5)
     assert result.returncode == 0, result.stderr

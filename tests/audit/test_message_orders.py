@@ -38,8 +38,9 @@ def audited_orders(seed, orders):
             yield run.failures(replay=False), tuple((event.pid, event.name) for event in events)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", range(4))
-@settings(max_examples=10)
+@settings(max_examples=20)
 @given(st.integers(0, 10**6))
 def test_hundreds_of_orders_of_messages_pass_the_audit(batch, seed):
     failures, orders = zip(*audited_orders(4 * seed + batch, 6), strict=True)

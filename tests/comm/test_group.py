@@ -96,6 +96,7 @@ sys.exit(hetps._cli.main(sys.argv[1:]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.launches
 @pytest.mark.parametrize(
     ("table", "plans", "algorithm"),

@@ -44,6 +44,7 @@ def small_all_reduce(hosts, odd_rank=None):
     return simulation.run(program), sent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "per_host"), [(1024, 1), (256, 8), (100, 7)])
 def test_a_small_all_reduce_sends_at_most_2_log_n_messages_from_any_rank(ranks, per_host):
     results, sent = small_all_reduce([str(rank // per_host) for rank in range(ranks)])

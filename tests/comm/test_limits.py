@@ -22,6 +22,7 @@ print("right")
     succeeds("-c", PRELUDE + script, ranks=3)
 
 
+@pytest.mark.slow
 def test_more_elements_than_a_c_int_counts():
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 15 << 30:
         pytest.skip("needs 16 GB of memory")

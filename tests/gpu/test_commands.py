@@ -158,6 +158,7 @@ def test_without_cupy_the_error_says_what_to_install(tmp_path):
     assert "libcuda.so.1 is missing); install hetps[cuda1" in result.stderr
 
 
+@pytest.mark.slow
 @gpus.needs_standin
 @pytest.mark.parametrize(("visible", "expected"), [("4,6", "010"), ("3", "000")])
 def test_a_plain_cuda_takes_the_visible_gpus_in_turn(visible, expected):
@@ -206,6 +207,7 @@ def test_a_time_on_a_shared_gpu_is_never_given_as_a_share_of_nccls():
     assert "Ranks share a GPU" in result.stdout
 
 
+@pytest.mark.slow
 @gpus.needs_cupy
 def test_links_and_tuning_take_gpus(tmp_path):
     result = hetps("bench", "links", "--device", "cuda", env=SHARING)
@@ -216,6 +218,7 @@ def test_links_and_tuning_take_gpus(tmp_path):
     assert "; GPUs" in (tmp_path / "tuning.json").read_text()
 
 
+@pytest.mark.slow
 @gpus.needs_standin
 @pytest.mark.parametrize(
     ("flags", "env", "message"),
@@ -231,6 +234,7 @@ def test_a_peer_that_must_run_but_cannot_is_refused_with_the_fix(flags, env, mes
     assert (result.returncode, result.stderr.count(message)) == (2, 1)
 
 
+@pytest.mark.slow
 @gpus.needs_standin
 def test_with_an_old_nccl_on_one_gpu_the_others_are_timed_and_its_absence_is_explained(tmp_path):
     flags = ["--impl", "nccl,ring,mpi", "--json", tmp_path / "results.json"]
@@ -244,6 +248,7 @@ def test_with_an_old_nccl_on_one_gpu_the_others_are_timed_and_its_absence_is_exp
     assert (list(saved["implementations"]), list(saved["missing"])) == (["ring"], ["nccl", "mpi"])
 
 
+@pytest.mark.slow
 @gpus.needs_standin
 def test_a_profile_tells_gpus_apart_and_a_planned_stage_finds_its_kind(tmp_path):
     job = write_job(tmp_path, [{"devices": ["cuda:0", "cuda:7"]}], sync={"mode": "bsp"})

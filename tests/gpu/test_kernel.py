@@ -36,6 +36,7 @@ def sanitized(*arguments):
     return result
 
 
+@pytest.mark.slow
 @gpus.needs_standin
 def test_every_op_dtype_and_boundary_equals_numpy_without_a_race():
     result = sanitized()
@@ -43,6 +44,7 @@ def test_every_op_dtype_and_boundary_equals_numpy_without_a_race():
     assert "equal NumPy's" in result.stdout
 
 
+@pytest.mark.slow
 @gpus.needs_standin
 @pytest.mark.parametrize(
     ("fault", "findings"),

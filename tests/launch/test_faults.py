@@ -91,6 +91,7 @@ def test_ranks_on_other_hosts_that_were_interrupted_are_not_restarted(tmp_path):
     assert (result.returncode, run.summary["stopped"]) == (1, "interrupted")
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments():
     result = python(ROOT / "benchmarks/faults.py", 2)
     assert result.returncode == 0, result.stderr
@@ -111,6 +112,7 @@ def test_a_frozen_rank_ends_the_job_with_one_message(tmp_path, rank, waiting):
         assert "stopped" not in Path("/proc", frozen, "status").read_text()
 
 
+@pytest.mark.slow
 def test_a_slow_rank_gets_a_warning_and_no_more(tmp_path):
     result, run = train_with(tmp_path, 1, "time.sleep(4.5)", train={"timeout": 3})
     assert result.returncode == 0, result.stderr

@@ -126,6 +126,7 @@ def test_a_users_model_trains_as_in_pytorch_wherever_it_is_cut(tmp_path, name, c
     assert_like_pytorch(tmp_path, make, rows_of(X), tables, schedule, model=users(name))
 
 
+@pytest.mark.slow
 def test_a_tiny_gpt2_with_tied_embeddings_on_sentences_of_changing_length(tmp_path):
     pytest.importorskip("transformers")
     data = {
@@ -147,6 +148,7 @@ def test_a_tiny_gpt2_with_tied_embeddings_on_sentences_of_changing_length(tmp_pa
     assert (run.weights["lm_head.weight"] == run.weights["transformer.wte.weight"]).all()
 
 
+@pytest.mark.slow
 def test_a_tiny_resnet_18_of_another_library(tmp_path):
     pytest.importorskip("transformers")
     x, data = images(tmp_path, (3, 40, 40))

@@ -96,6 +96,7 @@ def test_ten_steps_equal_a_plain_loop_and_load_with_from_pretrained(tmp_path, na
     assert run.summary["test_loss"] == pytest.approx(test_loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "t5", "vit", "layer-drop"])
 def test_a_stale_run_passes_its_audit_and_replay(tmp_path, name):
     run = trained(tmp_path, name, pipeline={"Nm": 2}, sync={"mode": "wsp", "D": 1})
@@ -165,6 +166,7 @@ def test_lora_moves_and_saves_only_its_adapters(tmp_path):
     assert_close(state(loaded), state(module))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("all_in_float64")
 @pytest.mark.parametrize("model", [{}, {"lora": {}}])
 def test_a_pytorch_optimizer_resumes_with_other_cuts(tmp_path, model):

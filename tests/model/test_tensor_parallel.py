@@ -96,8 +96,9 @@ def split_workers(draw):
     return tables
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@settings(max_examples=4)
+@settings(max_examples=6)
 @given(
     tables=split_workers(),
     mode=st.sampled_from(["wsp", "wsp", "asp"]),

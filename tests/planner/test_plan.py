@@ -98,6 +98,7 @@ def test_a_device_behind_a_dreadful_link_is_left_out(tmp_path):
     assert sorted(kind for each in found.job.workers for kind in each.kinds) == ["fast", "slow"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("schedule", "limit"), [("2bw", "1.2 GiB"), ("hetpipe", "4.5 GiB")])
 def test_less_memory_is_met_by_micro_batches_or_recomputation(schedule, limit):
     job, cluster = (

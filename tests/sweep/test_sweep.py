@@ -16,6 +16,7 @@ from hetps._train.coordinator import Coordinator
 from support import FORMATS, hetps, worker, write_cluster, write_job
 
 
+@pytest.mark.slow
 @pytest.mark.launches
 @pytest.mark.parametrize("ranks", [None, 2])
 @pytest.mark.reports

@@ -128,6 +128,7 @@ def test_a_nan_loss_stops_the_run_and_says_why(tmp_path, sync):
     assert not (tmp_path / "run" / "weights.safetensors").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sync", SYNCS[:5])
 def test_memory_does_not_grow_with_the_steps(tmp_path, monkeypatch, sync):
     held, begin = {}, StageExecutor.begin
