@@ -1,15 +1,16 @@
 """DistributedOptimizer's `wsp` beside DDP, on four workers that stall at random (emulated).
 
-python benchmarks/peers/stragglers.py [speed] [accuracy] [--seeds N] [--rates A,B] [--beta1 X]
+python benchmarks/peers/stragglers.py [speed] [accuracy] [--seeds N] [--rates A,B] [--beta1 A,B]
 
 Before each step a worker sleeps for 10 ms, or on a random quarter of its steps for 50 ms. Both
 contenders meet the same stalls, and train the small MLP on Fashion-MNIST with Adam, whose rate
-falls linearly to 0 over five epochs. `speed` takes two minutes. `accuracy` takes ten: it tries each
-rate on both with a seed of its own, and then runs the best with the other seeds.
+falls linearly to 0 over five epochs. `speed` takes two minutes. `accuracy` takes twenty: it tries
+each rate and momentum on both with a seed of its own, and then runs the best with the other seeds.
 """
 
 import argparse
 import copy
+import itertools
 import json
 import math
 import random
@@ -80,8 +81,7 @@ def train(contender, beta1, rate, seed, epochs):
     return samples / seconds, reached
 
 
-def run(contender, beta1, tasks):
-    tasks = [(beta1, *task) for task in tasks]
+def run(contender, tasks):
     command, environment = python_on_ranks(WORKERS, [__file__, contender, json.dumps(tasks)])
     environment |= {"OMP_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "900"}
     return json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
@@ -96,30 +96,25 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["speed", "accuracy"])
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--rates", default="0.001,0.002,0.004,0.008")
-    parser.add_argument("--beta1", type=float, default=0.9)
+    parser.add_argument("--rates", default="0.002,0.004,0.008")
+    parser.add_argument("--beta1", default="0,0.9")
     args = parser.parse_args()
+    seeds = range(args.seeds)
     if "speed" in args.parts:
         heading("contender", "samples/s", "ratio")
         first = None
         for name in ("DDP", "DDP on hetps", *STALE):
-            speeds = [
-                speed
-                for speed, _ in run(name, args.beta1, [(1e-3, n, 1) for n in range(args.seeds)])
-            ]
+            speeds = [speed for speed, _ in run(name, [(0.9, 1e-3, n, 1) for n in seeds])]
             first = first or statistics.median(speeds)
             row(name, spread(speeds, 0), f"{statistics.median(speeds) / first:.2f}x")
     if "accuracy" in args.parts:
-        rates = [*map(float, args.rates.split(","))]
-        heading("contender", *(f"tuning: {n}" for n in rates), f"seconds to {TARGET:.0%}")
+        axes = (map(float, text.split(",")) for text in (args.beta1, args.rates))
+        grid = [*itertools.product(*axes)]
+        heading("contender", *(f"beta1 {b}, rate {n}" for b, n in grid), f"seconds to {TARGET:.0%}")
         for name in ("DDP", "wsp"):
-            tuning = [
-                t for _, t in run(name, args.beta1, [(rate, TUNING_SEED, EPOCHS) for rate in rates])
-            ]
-            best = rates[tuning.index(min(tuning))]
-            times = [
-                t for _, t in run(name, args.beta1, [(best, n, EPOCHS) for n in range(args.seeds)])
-            ]
+            tuning = [t for _, t in run(name, [(*point, TUNING_SEED, EPOCHS) for point in grid])]
+            best = grid[tuning.index(min(tuning))]
+            times = [t for _, t in run(name, [(*best, n, EPOCHS) for n in seeds])]
             row(name, *(f"{t:.1f}".replace("inf", "never") for t in tuning), spread(times, 1))
 
 
