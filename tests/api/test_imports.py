@@ -5,6 +5,7 @@ import pytest
 from support import python, succeeds
 
 
+@pytest.mark.slow
 @pytest.mark.launches
 def test_a_data_loaders_processes_may_import_hetps(tmp_path):
     pytest.importorskip("torch")

@@ -43,6 +43,7 @@ def test_the_manual_shows_each_examples_whole_difference(name, pages):
         assert changed in [changes(block.splitlines()) for block in shown]
 
 
+@pytest.mark.slow
 @pytest.mark.launches
 def test_the_examples_learn():
     program = "import runpy, sys; [*map(runpy.run_path, sys.argv[1:])]"
@@ -77,6 +78,7 @@ def test_an_exception_on_one_rank_is_printed_once_and_ends_the_job():
     assert result.stderr.count("ZeroDivisionError") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.launches
 def test_a_script_without_finish_is_warned_and_its_shard_serves_on():
     result = python("-c", LOOP, ranks=2)

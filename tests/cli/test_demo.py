@@ -18,6 +18,7 @@ def test_the_demo_says_whether_the_c_extension_is_built(monkeypatch, capsys):
         assert words in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.launches
 @pytest.mark.reports
 def test_the_demo_learns_audits_and_benchmarks(tmp_path):

@@ -132,6 +132,7 @@ pathlib.Path(f"{sys.argv[-1]}.{os.getpid()}.waits").write_text(str(cupy.cuda._bl
     assert max(waits) < 40  # For setting up, evaluating and saving.
 
 
+@pytest.mark.slow
 @gpus.needs_standin
 @pytest.mark.parametrize(
     ("device", "env", "status", "message"),
@@ -185,6 +186,7 @@ sys.exit(main(["doctor"]))
     assert "by nccl works" in result.stdout
 
 
+@pytest.mark.slow
 @gpus.needs_standin
 @pytest.mark.parametrize("name", ["all_reduce", "all_to_all", "gather"])
 def test_the_benchmark_times_hetps_beside_nccl(tmp_path, name):

@@ -102,6 +102,7 @@ def test_no_tensor_of_a_stage_stays_on_the_cpu(device, make, x, y, devices_of_a_
     assert devices_of_a_step(device, make, x, y) == {device}
 
 
+@pytest.mark.slow
 def test_nor_does_one_of_a_transformer(devices_of_a_step):
     loss = f"{models.__file__}:next_token_loss"
     assert devices_of_a_step("cuda:0", models.tiny_gpt2, TOKENS, TOKENS, loss=loss) == {"cuda:0"}

@@ -24,6 +24,7 @@ def test_an_error_is_printed_once(tmp_path, ranks, tables, status, message):
     assert run.folder.exists() == (status == 1)
 
 
+@pytest.mark.slow
 def test_an_exception_in_one_stage_ends_the_job(tmp_path):
     (tmp_path / "faulty.py").write_text(
         "from torch import nn\n"

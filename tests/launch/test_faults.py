@@ -97,6 +97,7 @@ def test_kills_at_random_moments():
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rank", "waiting"), [(1, r"rank 0 .*: waiting"), (0, r"rank 1 .*: waiting")]
 )

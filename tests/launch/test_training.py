@@ -35,6 +35,7 @@ def test_bsp_by_all_reduce_equals_one_process(tmp_path, tables):
     assert audit(run.folder, run.attempts, True)[-1].claim.endswith("bit for bit")
 
 
+@pytest.mark.slow
 def test_a_fast_worker_reaches_the_bound_on_real_ranks(tmp_path):
     tables = [worker(2), worker(2, slowdown=100)]
     result, run = launched(

@@ -128,6 +128,7 @@ def test_a_tied_embedding_crosses_the_cut_once_a_minibatch_each_way(tmp_path, mo
     assert shapes.count((hugging_face.VOCABULARY, 8)) == 2 * 3
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_is_cut_between_its_layers(tmp_path):
     run = trained(tmp_path, "experts", model={"dtype": "float32"})  # Its kernels have no float64.
     module = hugging_face.load("experts", tmp_path / "hub")
@@ -253,6 +254,7 @@ def test_masked_text_replays(tmp_path):
     assert trained(tmp_path, "masked", data=data, train={"steps": 3}).failures() == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "collate"), [("bert", None), ("gpt2", f"{RECIPE}:causal_lm_of_texts")]
 )

@@ -73,6 +73,7 @@ def test_16_bits_round_as_in_pytorch_and_halve_the_messages(
     assert run.failures() == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", sorted(SCHEDULES.keys() - {"pipedream"}))
 @pytest.mark.parametrize("mode", ["wsp", "bsp"])
 def test_stages_agree_on_a_loss_scale_that_overflows_and_grows(

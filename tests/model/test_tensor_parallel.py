@@ -30,6 +30,7 @@ def tp_group(*shares, **keys):
     return {"devices": [["cpu"] * len(shares)], "shares": [[*shares]], **keys}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shares", [(1, 3), (2, 1, 4)])
 @pytest.mark.parametrize(("first", "second"), PAIRS)
 def test_every_change_of_type_gives_one_devices_gradients(tmp_path, first, second, shares):
@@ -141,6 +142,7 @@ def test_splits_work_under_every_schedule_beside_workers_that_split_otherwise(
             assert_close(run.weights, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["bsp", "groups", "wsp"])
 def test_a_split_run_can_become_quiescent_early_and_go_on(tmp_path, mode):
     tables = [

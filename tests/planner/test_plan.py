@@ -31,6 +31,7 @@ def planned(folder, cluster=None, constraints=None, **tables):
     ), cluster
 
 
+@pytest.mark.slow
 def test_the_testbed_is_grouped_as_the_paper_groups_it():
     found = plan(
         job_file.load(HETPIPE / "vgg19.toml"),

@@ -12,6 +12,7 @@ from support import Run, hetps, worker, write_job
 pytestmark = pytest.mark.launches
 
 
+@pytest.mark.slow
 def test_profile_plan_and_train_follow_one_another(tmp_path):
     model = {"sizes": [5, 400, 400, 3], "init": None}
     job = write_job(tmp_path, [worker(2, slowdown=[1, 2])], model=model, train={"batch_size": 32})

@@ -83,6 +83,7 @@ def test_the_saved_job_runs_again_from_anywhere(tmp_path):
     assert (tmp_path / "again" / "job.toml").read_bytes() == moved.read_bytes()
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.sampled_from(SYNCS), st.integers(1, 7), st.integers(0, 999))
 def test_a_run_that_stops_at_its_target_has_reached_it(sync, eval_every, order):
@@ -105,6 +106,7 @@ def test_a_deterministic_run_stops_at_the_same_round_every_time():
     assert len({stop(order) for order in range(5)}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sync", SYNCS)
 def test_max_seconds_ends_the_run_soon_and_cleanly(tmp_path, sync):
     train = {"steps": 10**9, "max_seconds": 1.0}
