@@ -74,6 +74,7 @@ class ProcessGroup:
         self._gpu_plans = self.plans
         self._backends: dict[str, Backend] = dict.fromkeys((DIRECT, MPI, NCCL), _NOT_CONNECTED)
         self._choices: dict[object, tuple[Task, Choice]] = {}
+        self._first_halves: dict[object, tuple[str, str]] = {}
         self._started: deque[tuple[Callable[[], Awaitable[None]], str]] = deque()
         """Of each bucket that has been begun: how to wait for it, and the algorithm of its sum."""
 
@@ -214,13 +215,23 @@ class ProcessGroup:
         self, values: Array, spans: Sequence[slice], algorithm: str
     ) -> tuple[str, Array, Array, Sequence[int], str]:
         """The arguments of the `run` that leaves each rank with the sum of its span."""
-        half = self._task("reduce_scatter", values.dtype, _lengths(spans))
+        if (key := (values.dtype, lengths := _lengths(spans), algorithm)) not in self._first_halves:
+            self._first_halves[key] = self._choose_first_half(*key)
+        name, algorithm = self._first_halves[key]
+        if name == "reduce_scatter":
+            return name, values, values[spans[self.rank]], lengths, algorithm
+        return name, values, values, (values.size,), algorithm
+
+    def _choose_first_half(
+        self, dtype: np.dtype[Any], lengths: tuple[int, ...], algorithm: str
+    ) -> tuple[str, str]:
+        """Its collective and algorithm. One that only all-reduce has does a whole all-reduce."""
+        half = self._task("reduce_scatter", dtype, lengths)
         if algorithm == "auto" and not self._tuned(half):
-            whole = self._task("all_reduce", values.dtype, (values.size,))
+            whole = self._task("all_reduce", dtype, (sum(lengths),))
             algorithm = self.choose(whole, "auto").algorithm if self._tuned(whole) else "auto"
-        if algorithm in ("auto", *registry.names(half.collective, gpu=True)):
-            return "reduce_scatter", values, values[spans[self.rank]], half.lengths, algorithm
-        return "all_reduce", values, values, (values.size,), algorithm
+        has_half = algorithm in ("auto", *registry.names(half.collective, gpu=True))
+        return "reduce_scatter" if has_half else "all_reduce", algorithm
 
     def _chosen(
         self, name: str, dtype: np.dtype[Any], lengths: Sequence[int], algorithm: str

@@ -1,10 +1,12 @@
 """The `Device` interface, and its implementation for host memory."""
 
 import mmap
+import os
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -91,11 +93,16 @@ class Device:
     def used(self) -> int:
         """The bytes that this process has resident, without mapped files. 0 if unknown."""
         try:
-            with open("/proc/self/statm", "rb", buffering=0) as file:  # noqa: PTH123
-                _, resident, mapped, *_ = file.read().split()
+            _, resident, mapped, *_ = os.pread(_statm(), 256, 0).split()
         except OSError:
             return 0
         return (int(resident) - int(mapped)) * mmap.PAGESIZE
+
+
+@cache
+def _statm() -> int:
+    """It stays open, since opening it takes longer than a small layer does."""
+    return os.open("/proc/self/statm", os.O_RDONLY)
 
 
 class _MetaDevice(Device):
