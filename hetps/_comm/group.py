@@ -225,7 +225,7 @@ class ProcessGroup:
     def _choose_first_half(
         self, dtype: np.dtype[Any], lengths: tuple[int, ...], algorithm: str
     ) -> tuple[str, str]:
-        """Its collective and algorithm. One that only all-reduce has does a whole all-reduce."""
+        """The collective and its algorithm: all-reduce, if reduce-scatter lacks that algorithm."""
         half = self._task("reduce_scatter", dtype, lengths)
         if algorithm == "auto" and not self._tuned(half):
             whole = self._task("all_reduce", dtype, (sum(lengths),))

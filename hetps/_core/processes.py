@@ -1,17 +1,42 @@
 """Calls into the operating system: stop signals, child processes and the host's memory."""
 
 import ctypes
+import mmap
 import os
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class ResidentMemory(NamedTuple):
+    """The bytes that a process has in RAM: its own, and those of mapped files."""
+
+    anonymous: int
+    mapped: int
+
+
+def resident_memory() -> ResidentMemory:
+    """This process's. Raises `OSError` where there is no /proc."""
+    _, resident, mapped, *_ = map(int, os.pread(_statm(), 256, 0).split())
+    return ResidentMemory((resident - mapped) * mmap.PAGESIZE, mapped * mmap.PAGESIZE)
+
+
+@cache
+def _statm() -> int:
+    """It stays open, since opening it takes longer than a small layer does."""
+    return os.open("/proc/self/statm", os.O_RDONLY)
+
+
+os.register_at_fork(after_in_child=_statm.cache_clear)  # Or a child would read its parent's.
 
 
 def keep_freed_memory() -> None:

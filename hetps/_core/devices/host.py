@@ -1,18 +1,16 @@
 """The `Device` interface, and its implementation for host memory."""
 
-import mmap
-import os
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from hetps._core.devices.meta import MetaArray
+from hetps._core.processes import resident_memory
 
 T = TypeVar("T")
 
@@ -93,16 +91,9 @@ class Device:
     def used(self) -> int:
         """The bytes that this process has resident, without mapped files. 0 if unknown."""
         try:
-            _, resident, mapped, *_ = os.pread(_statm(), 256, 0).split()
+            return resident_memory().anonymous
         except OSError:
             return 0
-        return (int(resident) - int(mapped)) * mmap.PAGESIZE
-
-
-@cache
-def _statm() -> int:
-    """It stays open, since opening it takes longer than a small layer does."""
-    return os.open("/proc/self/statm", os.O_RDONLY)
 
 
 class _MetaDevice(Device):

@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 
 from hetps._core.devices.host import Array
+from hetps._core.processes import resident_memory
 
 LARGE_BYTES = 256 << 20
 """A model with more weights than this is kept in files by the ranks that do not train all of it."""
@@ -78,18 +79,14 @@ def _forget(start: int, unmap: Callable[[], object]) -> None:
         unmap()
 
 
-def _resident() -> int:
-    return int(Path("/proc/self/statm").read_bytes().split()[2]) * PAGE
-
-
 def _run() -> None:
     madvise, least = ctypes.CDLL(None).madvise, 0
     while True:
         time.sleep(_LOOK_SECONDS)
-        if _resident() > least + _MOST_BYTES:
+        if resident_memory().mapped > least + _MOST_BYTES:
             with _lock:
                 for start in list(_spans):
                     if length := _spans.get(start):
                         madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
-            least = _resident()
-        least = min(least, _resident())
+            least = resident_memory().mapped
+        least = min(least, resident_memory().mapped)
